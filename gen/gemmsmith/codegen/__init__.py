@@ -1,0 +1,1 @@
+"""From a config to a source, and from sources to libraries."""

@@ -1,0 +1,37 @@
+"""Kernel families. A module here that defines a Config with a `family` name is found by itself."""
+
+import importlib
+import inspect
+import pkgutil
+
+from gemmsmith.errors import InputError
+from gemmsmith.families.base import Config
+from gemmsmith.problem import Gemm, check_choice
+from gemmsmith.targets.device import Device
+
+FAMILIES: dict[str, type[Config]] = {
+    member.family: member
+    for module in pkgutil.iter_modules(__path__)
+    for _, member in inspect.getmembers(importlib.import_module(f"{__name__}.{module.name}"), inspect.isclass)
+    if issubclass(member, Config) and hasattr(member, "family")
+}
+
+
+def ranked_configs(gemm: Gemm, device: Device, family: str | None = None) -> dict[Config, float]:
+    """Every legal config with its estimate, the cost model's best first."""
+    if family is not None:
+        check_choice("family", family, FAMILIES)
+    estimates = {
+        config: config.estimate_us(gemm, device)
+        for name, kind in FAMILIES.items()
+        if family in (None, name)
+        for config in kind.legal(gemm, device)
+    }
+    if not estimates:
+        raise InputError(f"no {family or device.kind} kernel can run {gemm} in {gemm.dtype} on {device.name}")
+    return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].oddness)))
+
+
+def general_config(device: Device) -> Config:
+    """The defaults of the portable family, which with run-time sizes make the general kernel."""
+    return FAMILIES["cpu" if device.kind == "cpu" else "simt"]()

@@ -1,0 +1,78 @@
+"""What every kernel family declares: its knobs, its legality rules and a rough cost."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, ClassVar, Self
+
+from gemmsmith.problem import Gemm
+from gemmsmith.targets.device import Device
+
+
+def knob(*choices: int, default: int, coarse: bool = False) -> int:
+    """A choice for the search. Coarse knobs change how the work is divided; the first trials spread over those."""
+    return field(default=default, metadata={"choices": choices, "coarse": coarse})
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+@dataclass(frozen=True)
+class Config(ABC):
+    family: ClassVar[str]
+    template: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def suits(cls, gemm: Gemm, device: Device) -> bool:
+        """Whether the family can serve at all."""
+
+    @abstractmethod
+    def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
+        """Why this cannot run, or could only repeat another config. Whether it is slow is for the search to find."""
+
+    @abstractmethod
+    def estimate_us(self, gemm: Gemm, device: Device) -> float: ...
+
+    @abstractmethod
+    def workspace_bytes(self, gemm: Gemm, device: Device) -> int: ...
+
+    def smem_bytes(self, gemm: Gemm) -> int:
+        return 0
+
+    def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
+        """What the template needs besides the knobs."""
+        return {}
+
+    @classmethod
+    def choices(cls) -> dict[str, tuple[int, ...]]:
+        return {item.name: item.metadata["choices"] for item in fields(cls)}
+
+    @classmethod
+    def legal(cls, gemm: Gemm, device: Device) -> list[Self]:
+        if not cls.suits(gemm, device):
+            return []
+        configs = itertools.starmap(cls, itertools.product(*cls.choices().values()))
+        return [config for config in configs if not any(config.violations(gemm, device))]
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return asdict(self)
+
+    @property
+    def outline(self) -> tuple[str | int, ...]:
+        return (self.family, *(getattr(self, item.name) for item in fields(self) if item.metadata["coarse"]))
+
+    @property
+    def oddness(self) -> int:
+        """How many knobs are off their defaults."""
+        return sum(getattr(self, item.name) != item.default for item in fields(self))
+
+    def oversized(self, name: str, size: int) -> bool:
+        """Whether the next smaller choice of a tile knob would already cover `size`."""
+        return any(size <= choice < getattr(self, name) for choice in self.choices()[name])
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])

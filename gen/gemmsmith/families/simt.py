@@ -1,0 +1,79 @@
+"""Register-tiled FFMA. Its defaults make the general kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gemmsmith.families import tiling
+from gemmsmith.families.base import Config, ceil_div, knob
+from gemmsmith.problem import Gemm
+from gemmsmith.targets.device import Device
+
+
+@dataclass(frozen=True)
+class Simt(Config):
+    family = "simt"
+    template = "cuda/simt.cu.j2"
+
+    block_m: int = knob(16, 32, 64, 128, 256, default=64, coarse=True)
+    block_n: int = knob(16, 32, 64, 128, 256, default=128, coarse=True)
+    block_k: int = knob(8, 16, 32, default=8, coarse=True)
+    thread_m: int = knob(4, 8, 16, default=8, coarse=True)
+    thread_n: int = knob(4, 8, default=8, coarse=True)
+    unroll: int = knob(8, 16, 32, default=8)
+    raster: int = knob(1, 8, default=tiling.DEFAULT_RASTER)
+    split_k: int = knob(*tiling.SPLITS, default=1, coarse=True)
+
+    @classmethod
+    def suits(cls, gemm: Gemm, device: Device) -> bool:
+        return device.kind == "cuda"
+
+    @property
+    def threads(self) -> int:
+        return self.block_m // self.thread_m * (self.block_n // self.thread_n)
+
+    def registers(self, gemm: Gemm) -> int:
+        carried = sum(4 * ceil_div(lines * self.block_k, 4 * self.threads) for lines in (self.block_m, self.block_n))
+        ragged = gemm.dynamic or any(size % 4 for size in (gemm.m, gemm.n, gemm.k))
+        return self.thread_m * self.thread_n + self.thread_m + self.thread_n + carried + (44 if ragged else 32)
+
+    def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
+        if self.unroll > self.block_k:
+            yield "unroll exceeds block_k"
+        if not 64 <= self.threads <= 256:
+            yield f"a block of {self.threads} threads"
+        if self.registers(gemm) > 232:
+            yield "the registers would spill"
+        if (self.oversized("block_m", gemm.m) and self.block_m > 32) or (
+            self.oversized("block_n", gemm.n) and self.block_n > 32
+        ):
+            yield "the tile is larger than the problem needs"
+        if self.smem_bytes(gemm) > device.smem_bytes:
+            yield f"needs {self.smem_bytes(gemm)} B of shared memory, {device.name} has {device.smem_bytes}"
+        tiles = tiling.tile_count(gemm, self.block_m, self.block_n)
+        yield from tiling.split_violations(gemm, self.split_k, self.block_k, tiles, 2048 // self.threads * device.units)
+        yield from tiling.raster_violations(gemm, self.raster, self.block_m, self.block_n)
+
+    def resident_blocks(self, gemm: Gemm, device: Device) -> int:
+        return tiling.resident_blocks(self.threads, self.registers(gemm), self.smem_bytes(gemm), device)
+
+    def estimate_us(self, gemm: Gemm, device: Device) -> float:
+        blocks = ceil_div(tiling.tile_count(gemm, self.block_m, self.block_n) * self.split_k, device.units)
+        resident = self.resident_blocks(gemm, device)
+        terms = tiling.slice_terms(gemm, self.split_k, self.block_k)
+        loads = 2 / self.thread_m + 2 / self.thread_n + 6 / self.block_m + 6 / self.block_n + 1 / self.block_k
+        latency = 1 + 48 / (min(blocks, resident) * self.threads)
+        flops = blocks * 2 * self.block_m * self.block_n * (terms + 8)
+        arithmetic_us = flops * (0.6 + loads) * latency / device.ffma_flops_per_unit_us
+        waiting_us = ceil_div(blocks, resident) * terms / self.block_k * 0.5  # one trip to memory a step
+        busy_us = max(arithmetic_us, waiting_us, gemm.traffic_bytes / device.bytes_per_us) + 0.05 * arithmetic_us
+        return tiling.LAUNCH_US + busy_us + tiling.reduction_us(gemm, self.split_k, device)
+
+    def smem_bytes(self, gemm: Gemm) -> int:
+        return 2 * self.block_k * (self.block_m + self.block_n + 8) * 4
+
+    def workspace_bytes(self, gemm: Gemm, device: Device) -> int:
+        return tiling.partial_bytes(gemm, self.split_k)
+
+    def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
+        return {"resident_blocks": self.resident_blocks(gemm, device)}

@@ -1,0 +1,202 @@
+"""What is multiplied, and the products that its gradients pose."""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from gemmsmith.errors import InputError
+from gemmsmith.runtime.shapes import MAX_SIZE, Lowered, lower, spell
+
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+PRECISIONS = ("full", "tf32")
+ACTIVATIONS = ("relu", "gelu", "gelu-tanh", "silu")
+ROLES = ("forward", "grad_a", "grad_b")
+MAX_RANK = 16
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """What one kernel computes: `batch` products of (m, k) @ (k, n), written row by row."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    transpose_a: bool = False  # A is stored (k, m)
+    transpose_b: bool = False  # B is stored (n, k)
+    shared_a: bool = False  # one matrix serves the whole batch
+    shared_b: bool = False
+    dtype: str = "float32"
+    precision: str = "full"
+    dynamic: str | None = None  # "m" or "k": given at run time; the size above is the one that is tuned for
+    bias: bool = False
+    activation: str | None = None
+
+    @property
+    def element_bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype]
+
+    @property
+    def fused(self) -> bool:
+        return self.bias or self.activation is not None
+
+    @property
+    def a_count(self) -> int:
+        return 1 if self.shared_a else self.batch
+
+    @property
+    def b_count(self) -> int:
+        return 1 if self.shared_b else self.batch
+
+    @property
+    def outputs(self) -> int:
+        return self.batch * self.m * self.n
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.outputs * self.k
+
+    @property
+    def traffic_bytes(self) -> int:
+        """Each input read once and each output written once."""
+        return ((self.a_count * self.m + self.b_count * self.n) * self.k + self.outputs) * self.element_bytes
+
+    def swapped(self) -> "Gemm":
+        """B.T @ A.T, from the same memory."""
+        layouts = replace(self, transpose_a=not self.transpose_b, transpose_b=not self.transpose_a)
+        return replace(layouts, m=self.n, n=self.m, shared_a=self.shared_b, shared_b=self.shared_a)
+
+    def __str__(self) -> str:
+        def operand(count: int, rows: int, columns: int, transposed: bool) -> str:
+            stored = spell([count] * (count > 1) + ([columns, rows] if transposed else [rows, columns]))
+            return f"({stored}).T" if transposed else stored
+
+        a = operand(self.a_count, self.m, self.k, self.transpose_a)
+        return f"{a} @ {operand(self.b_count, self.k, self.n, self.transpose_b)}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A product as the user names it. `a` and `b` are the operands' shapes as stored."""
+
+    a: tuple[int, ...]
+    b: tuple[int, ...]
+    transpose_a: bool = False
+    transpose_b: bool = False
+    dtype: str = "float32"
+    precision: str = "full"
+    dynamic_rows: bool = False
+    bias: bool = False
+    activation: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, ELEMENT_BYTES)
+        check_choice("precision", self.precision, PRECISIONS)
+        if self.activation is not None:
+            check_choice("activation", self.activation, ACTIVATIONS)
+        if self.precision == "tf32" and self.dtype != "float32":
+            raise InputError(f"precision tf32 is for float32 operands, not {self.dtype}")
+        for name, shape, transposed in (("A", self.a, self.transpose_a), ("B", self.b, self.transpose_b)):
+            if not 1 <= len(shape) <= MAX_RANK:
+                raise InputError(f"{name} has {len(shape)} dimensions: it needs 1 to {MAX_RANK}")
+            if min(shape) < 1:
+                raise InputError(f"sizes must be positive, but {name} is {spell(shape)}")
+            if transposed and len(shape) == 1:
+                raise InputError(f"{name} is a vector, which cannot be transposed")
+        try:
+            stack, m, n, k, _ = self.lowered
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        if (size := max(math.prod(stack), m, n, k)) > MAX_SIZE:
+            raise InputError(f"{self} is too large: a size of {size} is past the limit of {MAX_SIZE}")
+        if self.dynamic_rows and (stack or self.transpose_a):
+            raise InputError("dynamic rows need an A that is not transposed, and a B that is one matrix")
+
+    @property
+    def lowered(self) -> Lowered:
+        return lower(as_used(self.a, self.transpose_a), as_used(self.b, self.transpose_b))
+
+    @property
+    def fused(self) -> bool:
+        return self.bias or self.activation is not None
+
+    @property
+    def swapped_roles(self) -> tuple[str, ...]:
+        """Gradients that are computed transposed, so that they come out in their operand's stored layout."""
+        forward = self._as_laid_out()
+        return ("grad_a",) * forward.transpose_a + ("grad_b",) * forward.transpose_b
+
+    def gemm(self, role: str) -> Gemm:
+        gemm = base = self._as_laid_out()
+        if role == "forward":
+            gemm = replace(base, bias=self.bias, activation=self.activation)
+        elif role == "grad_a":
+            gemm = replace(base, n=base.k, k=base.n, transpose_a=False, shared_a=False)
+            gemm = replace(gemm, transpose_b=not base.transpose_b)
+        else:
+            gemm = replace(base, m=base.k, k=base.m, transpose_b=False, dynamic=base.dynamic and "k")
+            gemm = replace(gemm, transpose_a=not base.transpose_a)
+        if role in self.swapped_roles:
+            gemm = gemm.swapped()
+        # A single line is the same memory in both layouts. Kernels like it along k.
+        return replace(gemm, transpose_a=gemm.transpose_a and gemm.m > 1, transpose_b=gemm.transpose_b or gemm.n == 1)
+
+    def _as_laid_out(self) -> Gemm:
+        """The operands after broadcasting or folding, which copies those that no view can describe."""
+        stack, m, n, k, _ = self.lowered
+        batch, a_count, b_count = math.prod(stack), math.prod(self.a[:-2]), math.prod(self.b[:-2])
+        return Gemm(
+            *(m, n, k, batch),
+            transpose_a=self.transpose_a and a_count in (1, batch),
+            transpose_b=self.transpose_b and b_count in (1, batch),
+            shared_a=a_count == 1 < batch,
+            dtype=self.dtype,
+            precision=self.precision,
+            dynamic="m" if self.dynamic_rows else None,
+        )
+
+    def kind_flags(self) -> list[str]:
+        """The flags that hold for any sizes and layouts."""
+        return [
+            *["--dtype", self.dtype] * (self.dtype != "float32"),
+            *["--precision", self.precision] * (self.precision != "full"),
+            *["--dynamic-rows"] * self.dynamic_rows,
+            *["--bias"] * self.bias,
+            *(["--activation", self.activation] if self.activation else []),
+        ]
+
+    def arguments(self) -> list[str]:
+        layouts = ["--transpose-a"] * self.transpose_a + ["--transpose-b"] * self.transpose_b
+        return [spell(self.a), spell(self.b), *layouts, *self.kind_flags()]
+
+    def default_name(self, arch: str) -> str:
+        operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
+        kind = self.dtype if self.precision == "full" else self.precision
+        extras = ["dynamic"] * self.dynamic_rows + ["bias"] * self.bias + [self.activation or ""]
+        return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
+
+    def __str__(self) -> str:
+        sides = ((self.a, self.transpose_a), (self.b, self.transpose_b))
+        text = " @ ".join(f"({spell(shape)}).T" if transposed else spell(shape) for shape, transposed in sides)
+        text += " + bias" * self.bias
+        return f"{self.activation}({text})" if self.activation else text
+
+
+def as_used(stored: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
+    return (*stored[:-2], stored[-1], stored[-2]) if transposed else stored
+
+
+def check_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"unknown {what} {value!r}: choose from {', '.join(choices)}")
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    """Reads 512x384, 512X384, 512×384, 512,384 or (512, 384)."""
+    if "," in text and re.search("[xX×]", text):
+        raise InputError(f"{text[:80]!r} mixes commas with x: write sizes without thousands separators")
+    sizes = re.split("[xX×,]", text.strip("()[] ").removesuffix(","))
+    if not all(re.fullmatch(r"\s*-?[0-9]{1,30}\s*", size) for size in sizes):
+        raise InputError(f"{text[:80]!r} is not a shape: write whole numbers, such as 512x384")
+    return tuple(map(int, sizes))

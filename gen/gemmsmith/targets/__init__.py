@@ -1,0 +1,1 @@
+"""Where kernels run: facts about a device, and its clock."""

@@ -1,0 +1,65 @@
+"""Asks torch and the driver about the device that is really there."""
+
+import platform
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import torch
+
+from gemmsmith.errors import InputError
+from gemmsmith.runtime.kernel_set import architecture
+from gemmsmith.targets.device import Device, host_memory_bytes
+
+BUSY_PERCENT = 10
+
+
+def resolve(name: str | None) -> torch.device:
+    """The device that --device names; by default the first GPU, or the CPU where there is none."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", name)):
+        raise InputError(f"unknown device {name!r}: choose cuda, cuda:N or cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        raise InputError(f"there is no {name}: torch {torch.__version__} {cause}")
+    if (index := int(match[1] or 0)) >= torch.cuda.device_count():
+        raise InputError(f"there is no {name}: the last GPU is cuda:{torch.cuda.device_count() - 1}")
+    return torch.device("cuda", index)
+
+
+def describe(where: torch.device) -> Device:
+    if where.type == "cpu":
+        return Device(cpu_name(), "cpu", torch.get_num_threads(), 0, host_memory_bytes())
+    gpu = torch.cuda.get_device_properties(where)
+    smem_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
+    return Device(gpu.name, architecture(where.index), gpu.multi_processor_count, smem_bytes, gpu.total_memory)
+
+
+def cpu_name() -> str:
+    facts = Path("/proc/cpuinfo")
+    match = re.search(r"^model name\s*: (.+)$", facts.read_text(), re.MULTILINE) if facts.exists() else None
+    return match[1] if match else platform.machine()
+
+
+def ask_driver(where: torch.device, field: str) -> str:
+    """One field of nvidia-smi, or "" where there is no answer."""
+    if where.type == "cpu" or not shutil.which("nvidia-smi"):
+        return ""
+    gpu = f"--id=GPU-{torch.cuda.get_device_properties(where).uuid}"
+    command = ["nvidia-smi", gpu, f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    return "" if result.returncode else result.stdout.strip()
+
+
+def foreign_load_percent(where: torch.device) -> int:
+    """How busy the GPU stays while this process leaves it alone; 0 if it is idle."""
+    for wait_s in (0.0, 0.3, 0.9):  # the driver averages over up to a second, which may hold work that has ended
+        time.sleep(wait_s)
+        load = ask_driver(where, "utilization.gpu")
+        if not load.isdigit() or int(load) < BUSY_PERCENT:
+            return 0
+    return int(load)
