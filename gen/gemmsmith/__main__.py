@@ -1,0 +1,3 @@
+from gemmsmith.cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""gemmsmith.tune: the command line's flags as keywords."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from gemmsmith.artifact.loading import load
+from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.errors import InputError
+from gemmsmith.problem import Problem, as_used, parse_shape
+from gemmsmith.reports import console
+from gemmsmith.tuning import tuner
+from gemmsmith.tuning.request import Request
+
+Example = torch.Tensor | Sequence[int] | str
+
+
+def stored_layout(example: Example, transposed: bool | None) -> tuple[tuple[int, ...], bool]:
+    """An operand's shape as stored, and whether it is used transposed."""
+    if not isinstance(example, torch.Tensor):
+        shape = parse_shape(example) if isinstance(example, str) else tuple(map(operator.index, example))
+        return shape, bool(transposed)
+    if (
+        transposed is None
+        and example.ndim > 1
+        and example.stride(-2) == 1 < min(example.stride(-1), *example.shape[-2:])
+    ):
+        return as_used(tuple(example.shape), True), True
+    return tuple(example.shape), bool(transposed)
+
+
+def common(what: str, values: set[str]) -> str | None:
+    if len(values) > 1:
+        raise InputError(f"the operands differ in {what}: {' and '.join(sorted(values))}")
+    return values.pop() if values else None
+
+
+def tune(
+    a: Example,
+    b: Example,
+    *,
+    transpose_a: bool | None = None,
+    transpose_b: bool | None = None,
+    dtype: torch.dtype | str | None = None,
+    precision: str = "full",
+    backward: bool = True,
+    no_backward: bool = False,
+    dynamic_rows: bool = False,
+    bias: bool = False,
+    activation: str | None = None,
+    device: torch.device | str | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    family: str | None = None,
+    out: str | os.PathLike[str] = "tuned",
+    name: str | None = None,
+    force: bool = False,
+    quiet: bool = False,
+) -> ModuleType:
+    """Tunes `a @ b`, saves the folder under `out`, and returns it imported.
+
+    The operands are example tensors, whose values are not read, or shapes. Tensors also give the dtype, the device
+    and the layout: pass `w.T` as you would to torch.matmul, or `w` with `transpose_b=True`.
+    """
+    tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
+    dtype = dtype or common("dtype", {str(x.dtype) for x in tensors}) or "float32"
+    device = device or common("device", {str(x.device) for x in tensors if not x.is_meta})
+    (a_shape, transpose_a), (b_shape, transpose_b) = stored_layout(a, transpose_a), stored_layout(b, transpose_b)
+    dtype = str(dtype).removeprefix("torch.")
+    request = Request(
+        Problem(a_shape, b_shape, transpose_a, transpose_b, dtype, precision, dynamic_rows, bool(bias), activation),
+        name=name,
+        out=Path(out),
+        backward=backward and not no_backward,
+        family=family,
+        force=force,
+        device=None if device is None else str(device),
+        trials=trials,
+        seconds=seconds,
+        seed=seed,
+        jobs=jobs,
+    )
+    with contextlib.nullcontext(lambda status: None) if quiet else console.progress() as watch:
+        folder = tuner.tune(request, watch)
+    if not quiet:
+        console.print_summary(read_manifest(folder), folder)
+    return load(folder)

@@ -1,0 +1,108 @@
+"""manifest.json: what a folder holds, how it was made, and what was measured."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
+from gemmsmith.artifact.records import decode
+from gemmsmith.errors import InputError
+from gemmsmith.problem import ROLES, Problem
+from gemmsmith.targets.device import Device
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MOST_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Environment:
+    gemmsmith: str
+    python: str
+    torch: str = ""  # these four are empty in an unmeasured folder
+    driver: str = ""
+    compiler: str = ""
+    flags: str = ""
+
+
+@dataclass(frozen=True)
+class Winner:
+    family: str
+    knobs: dict[str, int]
+    workspace_bytes: int
+    smem_bytes: int
+    registers: int | None = None
+    accuracy: Accuracy | None = None
+    speed: Speed | None = None
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    command: str
+    problem: Problem
+    device: Device
+    environment: Environment
+    seed: int
+    measured: bool
+    kernels: dict[str, Winner]  # by role
+    sources: dict[str, str]  # by file name: source_hash of its text
+    ceilings: Ceilings | None = None
+    warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if "forward" not in self.kernels or not set(self.kernels) <= set(ROLES):
+            raise ValueError(f"kernels must hold forward, and may hold {' and '.join(ROLES[1:])}")
+        if self.measured and not all(winner.speed and winner.accuracy for winner in self.kernels.values()):
+            raise ValueError("a measured kernel lacks its measurements")
+        if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
+            raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
+        expected = {"__init__.py", *(name + self.device.suffix for name in (*self.kernels, "general"))}
+        if set(self.sources) != expected:
+            raise ValueError(f"sources must list {', '.join(sorted(expected))}")
+
+    def as_json(self) -> dict[str, object]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps(self.as_json(), indent=1, allow_nan=False)
+        text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # one line each
+        (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+    def edited_sources(self, folder: Path) -> list[str]:
+        """The sources that are gone or no longer match their hashes."""
+        return [
+            name
+            for name, recorded in self.sources.items()
+            if not (folder / name).is_file() or source_hash(read_source(folder / name)) != recorded
+        ]
+
+
+def read_source(path: Path) -> str:
+    """The text, whatever line ends or byte order mark a checkout gave it."""
+    return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def source_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{folder} is not a tuned folder: it has no {MANIFEST}")
+    if path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path} is damaged: it is larger than {MOST_BYTES >> 20} MiB")
+    try:
+        content = json.loads(path.read_bytes())
+        version = decode(int, content.get("format") if isinstance(content, dict) else None, "format")
+        if version <= FORMAT:
+            return decode(Manifest, content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    raise InputError(f"{path} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade gemmsmith")

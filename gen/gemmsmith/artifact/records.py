@@ -1,0 +1,38 @@
+"""Reads dataclasses back from JSON, and names the field that is wrong."""
+
+import dataclasses
+import math
+import types
+import typing
+from typing import Any, TypeVar
+
+Record = TypeVar("Record")
+
+
+def decode(kind: type[Record], value: Any, path: str = "") -> Record:
+    """Raises ValueError unless `value` is what dataclasses.asdict and json would have made of a `kind`."""
+    return typing.cast(Record, _decode(kind, value, path))
+
+
+def _decode(kind: Any, value: Any, path: str) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:  # always "something or None"
+        return None if value is None else _decode(parts[0], value, path)
+    if origin in (list, tuple) and isinstance(value, list):
+        return origin(_decode(parts[0], item, f"{path}[{index}]") for index, item in enumerate(value))
+    if origin is dict and isinstance(value, dict):
+        return {key: _decode(parts[1], item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints, given = typing.get_type_hints(kind), {}
+        for field in dataclasses.fields(kind):
+            inner = f"{path}.{field.name}".lstrip(".")
+            if field.name in value:
+                given[field.name] = _decode(hints[field.name], value[field.name], inner)
+            elif field.default is dataclasses.MISSING:
+                raise ValueError(f"{inner} is missing")
+        return kind(**given)
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if kind in (int, str, bool) and type(value) is kind:
+        return value
+    raise ValueError(f"{path or 'the top level'} cannot be {repr(value)[:40]}")

@@ -1,0 +1,1 @@
+"""The search, and the worker process that checks and times its candidates."""

@@ -1,0 +1,146 @@
+"""The work that happens inside the worker process: everything that touches the device."""
+
+import platform
+import shlex
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gemmsmith.artifact.loading import load
+from gemmsmith.artifact.manifest import Environment
+from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed, median_us
+from gemmsmith.problem import Gemm, Problem
+from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.runtime.layer import ACTIVATIONS
+from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
+from gemmsmith.targets import probe, timing
+from gemmsmith.targets.device import Device
+from gemmsmith.tuning.harness import Harness, stored_operands
+from gemmsmith.version import VERSION
+
+SUSTAINED_S = {"cuda": 0.75, "cpu": 0.25}
+
+
+def rounds_within(seconds: float, round_us: float, least: int, most: int) -> int:
+    return max(least, min(most, int(seconds * 1e6 / (timing.BURST * round_us))))
+
+
+def speed_of(ours: timing.Rival, torchs: timing.Rival, where: torch.device) -> Speed:
+    round_us = sum(median_us(rounds) for rounds in timing.race([ours, torchs], where, 1))
+    bursts = timing.race([torchs, ours], where, rounds_within(2, round_us, 6, 12 if where.type == "cuda" else 24))
+    torch_us, ours_us = ([[round(time_us, 2) for time_us in burst] for burst in side] for side in bursts)
+    sustained = (round(timing.back_to_back_us(rival, where, SUSTAINED_S[where.type]), 2) for rival in (ours, torchs))
+    return Speed(ours_us, torch_us, *sustained)
+
+
+def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    if b.ndim == 2:
+        return ACTIVATIONS[activation](torch.nn.functional.linear(a, b.mT, bias))
+    return ACTIVATIONS[activation](a @ b if bias is None else a @ b + bias)
+
+
+class Bench:
+    def __init__(self, device: str | None) -> None:
+        self.where = probe.resolve(device)
+        self.harness: Harness | None = None
+        torch.set_grad_enabled(False)
+        if self.where.type == "cuda":
+            torch.cuda.set_device(self.where)
+
+    def describe(self) -> tuple[Device, Environment]:
+        device = probe.describe(self.where)
+        compiler = find_compiler(device.arch)
+        return device, Environment(
+            gemmsmith=VERSION,
+            python=platform.python_version(),
+            torch=str(torch.__version__),
+            driver=probe.ask_driver(self.where, "driver_version"),
+            compiler=compiler.version if compiler else "",
+            flags=shlex.join(compiler_flags(device.arch)),
+        )
+
+    def foreign_load_percent(self) -> int:
+        return probe.foreign_load_percent(self.where)
+
+    def prepare(self, gemm: Gemm, seed: int) -> float:
+        """Sets up the operands for the calls below, if they are not there yet. Returns about how long torch takes."""
+        if not self.harness or (self.harness.gemm, self.harness.seed) != (gemm, seed):
+            self._clear(gemm.precision)
+            self.harness = Harness(gemm, seed, self.where)
+            self.torch_us = timing.back_to_back_us(self.harness.run_torch, self.where, 0)
+        return self.torch_us
+
+    def trial(self, library: Path) -> float:
+        assert self.harness
+        self.harness.check(library)
+        return self.race([library], 0.05, 1, 3)[0]
+
+    def race(self, libraries: list[Path], seconds: float = 1.0, least: int = 3, most: int = 8) -> list[float]:
+        harness = self.harness
+        assert harness
+        rivals = [partial(harness.run, Launcher(harness.kernel, path), harness.gemm.fused) for path in libraries]
+        rounds = rounds_within(seconds, len(rivals) * self.torch_us, least, most)
+        return [round(median_us(bursts), 2) for bursts in timing.race(rivals, self.where, rounds)]
+
+    def judge(self, library: Path) -> Accuracy:
+        assert self.harness
+        return self.harness.judge(library)
+
+    def measure(self, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
+        """Whole calls through the folder's module, beside torch's."""
+        self._clear(problem.precision)
+        module, gemm, dtype = load(folder), problem.gemm(role), getattr(torch, problem.dtype)
+        torch.manual_seed(seed)
+        ours: Callable[[], object]
+        if role == "forward":
+            a, b, bias = (
+                torch.randn(shape, dtype=dtype, device=self.where) for shape in (problem.a, problem.b, (gemm.n,))
+            )
+            a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
+        else:
+            stacks = (x.normal_().expand(gemm.batch, -1, -1).squeeze(0) for x in stored_operands(gemm, self.where))
+            a, b = stacks
+        if gemm.fused:
+            offsets = bias if problem.bias else None
+            ours, torchs = (
+                partial(module._layer.apply, a, b, offsets),
+                partial(torch_layer, a, b, offsets, gemm.activation),
+            )
+        else:
+            operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
+            ours = (
+                partial(module.matmul, a, b)
+                if role == "forward"
+                else partial(module._product.multiply, *operands, role)
+            )
+            torchs = partial(torch.matmul, a, b)
+        module.launches.clear()
+        speed = speed_of(ours, torchs, self.where)
+        assert set(module.launches) == {role}, f"the module ran {set(module.launches)} for {role}"
+        return speed
+
+    def ceilings(self) -> Ceilings:
+        self._clear("full")
+        on_gpu = self.where.type == "cuda"
+
+        def best_us(rival: timing.Rival) -> float:
+            return min(min(burst) for burst in timing.race([rival], self.where, 1)[0])
+
+        def tflops(size: int, dtype: torch.dtype) -> float:
+            a, b = torch.randn(2, size, size, dtype=dtype, device=self.where)
+            return round(2 * size**3 / best_us(partial(torch.matmul, a, b)) / 1e6, 4)
+
+        source, copy = torch.ones(2, (1 << 27) if on_gpu else (1 << 24), device=self.where)
+        bandwidth = round(2 * source.nbytes / best_us(partial(copy.copy_, source)) / 1e3, 1)
+        if not on_gpu:
+            return Ceilings(bandwidth, tflops(1024, torch.float32), None)
+        return Ceilings(bandwidth, tflops(4096, torch.float32), tflops(8192, torch.float16))
+
+    def _clear(self, precision: str) -> None:
+        self.harness = None
+        if self.where.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")

@@ -1,0 +1,150 @@
+"""Finds the winner for one kernel: a search, a final among the best, then the accuracy contract."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmsmith.artifact.measurement import Accuracy
+from gemmsmith.artifact.trials import Trial, append_trials
+from gemmsmith.codegen.build import Build
+from gemmsmith.errors import GemmsmithError
+from gemmsmith.families.base import Config
+from gemmsmith.problem import Gemm
+from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.search import Search
+from gemmsmith.tuning.worker import Worker
+
+FINALISTS = 5
+HANG_LIMIT_S = 20.0  # for a trial, plus HANG_FACTOR times torch's time
+HANG_FACTOR = 1000
+
+
+@dataclass(frozen=True)
+class Status:
+    """How far one kernel has come."""
+
+    role: str
+    activity: str
+    tried: int
+    limit: int | None
+    failed: int
+    best_us: float | None
+
+
+@dataclass
+class Contest:
+    role: str
+    gemm: Gemm
+    estimates: dict[Config, float]
+    seed: int
+    limit: int | None
+    context: str
+    log: Path
+    trials: list[Trial]  # this contest's so far, from an earlier run too
+    worker: Worker
+    build: Callable[[list[Config]], list[Build]]
+    watch: Callable[[Status], None]
+
+    def __post_init__(self) -> None:
+        by_knobs = {(config.family, *config.knobs.items()): config for config in self.estimates}
+        self.times_us: dict[Config, float | None] = {}  # None for a config that failed at any stage
+        for trial in self.trials:
+            config = by_knobs.get((trial.family, *trial.knobs.items()))
+            if config and (trial.stage == "search" or trial.cause):
+                self.times_us[config] = trial.time_us
+
+    def search(self, batch: int, deadline: float) -> None:
+        """Goes on until the limit or the deadline, but past the deadline while nothing has worked."""
+        limit = min(self.limit or math.inf, len(self.estimates))
+        search = Search(self.estimates, self.limit or 32, self.seed)
+        for config, time_us in self.times_us.items():
+            search.tell(config, time_us)
+
+        def out_of_time(ahead_s: float = 0.0) -> bool:
+            return time.monotonic() + ahead_s > deadline and bool(self.standing() or len(self.times_us) >= 32)
+
+        build_s = 0.0
+        while len(self.times_us) < limit and not out_of_time(build_s):
+            configs, started = search.ask(int(min(batch, limit - len(self.times_us)))), time.monotonic()
+            self.report("compiling")
+            builds = self.build(configs)
+            build_s = time.monotonic() - started
+            for config, build in zip(configs, builds, strict=True):
+                if out_of_time(-build_s):  # what is compiled is worth a little overtime
+                    break
+                self.report("timing")
+                self.times_us[config] = None
+                try:
+                    self.times_us[config] = self.call("trial", library_of(build))
+                    self.record(config, "search", self.times_us[config])
+                except Rejection as rejection:
+                    self.record(config, "search", None, rejection)
+                search.tell(config, self.times_us[config])
+
+    def decide(self) -> tuple[Config, Build, Accuracy]:
+        """A single timing may be lucky, so the best few race each other before one is asked to keep the contract."""
+        while finalists := self.standing()[:FINALISTS]:
+            self.report("timing finalists")
+            builds = dict(zip(finalists, self.build(finalists), strict=True))
+            times_us = self.race(builds)
+            for config in sorted(times_us, key=times_us.__getitem__):
+                self.report("checking accuracy")
+                try:
+                    accuracy: Accuracy = self.call("judge", library_of(builds[config]), patience=10)
+                    if accuracy.failures:
+                        raise Rejection("wrong", str(accuracy.failures[0]))
+                    return config, builds[config], accuracy
+                except Rejection as rejection:
+                    self.disqualify(config, rejection)
+        failures = [trial for trial in self.trials if trial.cause]
+        causes = ", ".join(f"{count} {cause}" for cause, count in Counter(trial.cause for trial in failures).items())
+        example = " ".join(failures[-1].detail.split())
+        raise GemmsmithError(f"no {self.role} kernel passed ({causes}), such as: {example}. All are in {self.log}")
+
+    def race(self, builds: dict[Config, Build]) -> dict[Config, float]:
+        try:
+            times_us = self.call("race", [library_of(build) for build in builds.values()], patience=FINALISTS)
+        except Rejection as rejection:
+            if len(builds) == 1:
+                self.disqualify(next(iter(builds)), rejection)
+                return {}
+            # One of them fails only now and then. Alone, each answers for itself.
+            return {config: time_us for one in builds for config, time_us in self.race({one: builds[one]}).items()}
+        for config, time_us in zip(builds, times_us, strict=True):
+            self.record(config, "final", time_us)
+        return dict(zip(builds, times_us, strict=True))
+
+    def standing(self) -> list[Config]:
+        """The configs that have not failed, the fastest first."""
+        timed = {config: time_us for config, time_us in self.times_us.items() if time_us is not None}
+        return sorted(timed, key=timed.__getitem__)
+
+    def call(self, method: str, argument: object, patience: int = 1) -> Any:
+        torch_us = self.worker.require("prepare", self.gemm, self.seed)
+        return self.worker.call(method, argument, limit_s=patience * (HANG_LIMIT_S + HANG_FACTOR * torch_us / 1e6))
+
+    def disqualify(self, config: Config, rejection: Rejection) -> None:
+        self.times_us[config] = None
+        self.record(config, "final", None, rejection)
+
+    def record(self, config: Config, stage: str, time_us: float | None, rejection: Rejection | None = None) -> None:
+        failure = (rejection.cause, rejection.detail) if rejection else (None, "")
+        estimate_us = round(self.estimates[config], 1)
+        trial = Trial(self.context, self.role, stage, config.family, config.knobs, estimate_us, time_us, *failure)
+        append_trials(self.log, [trial])
+        self.trials.append(trial)
+
+    def report(self, activity: str) -> None:
+        standing, tried = self.standing(), len(self.times_us)
+        best_us = self.times_us[standing[0]] if standing else None
+        self.watch(Status(self.role, activity, tried, self.limit, tried - len(standing), best_us))
+
+
+def library_of(build: Build) -> Path:
+    if build.library is None:
+        raise Rejection("compile", build.error)
+    return build.library.absolute()

@@ -1,0 +1,17 @@
+"""Why a candidate cannot win."""
+
+import re
+from pathlib import Path
+
+
+class Rejection(Exception):
+    """`cause` is one of the words in Trial.cause. The detail names no folder, since trial logs get committed."""
+
+    def __init__(self, cause: str, detail: str) -> None:
+        if len(Path.home().parts) > 1:
+            detail = detail.replace(f"{Path.home()}/", "/home/")
+        self.cause, self.detail = cause, re.sub(r"(?<![\w./])/(?:[^/\n:'\"]+/)+", "", detail).strip()[:600]
+        super().__init__(self.cause, self.detail)
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.detail}"

@@ -1,0 +1,90 @@
+"""What the user asked `tune` or `emit` for, checked as far as it can be without a device."""
+
+import math
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmsmith.artifact.destination import Destination, check_name
+from gemmsmith.errors import InputError
+from gemmsmith.families import FAMILIES, ranked_configs
+from gemmsmith.families.base import Config
+from gemmsmith.problem import ROLES, Problem, check_choice
+from gemmsmith.targets.device import GIB, Device
+
+DEFAULT_TRIALS = {"cuda": 32, "cpu": 12}
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    name: str | None = None
+    out: Path = Path("tuned")
+    backward: bool = True
+    family: str | None = None
+    force: bool = False
+    device: str | None = None
+    trials: int | None = None  # a kernel
+    seconds: float | None = None  # in all
+    seed: int = 0
+    jobs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            check_name(self.name)
+        if self.family is not None:
+            check_choice("family", self.family, FAMILIES)
+        for flag, value in (("trials", self.trials), ("seconds", self.seconds), ("jobs", self.jobs)):
+            if value is not None and not 0 < value < math.inf:
+                raise InputError(f"--{flag} must be a positive number, not {value}")
+        if not 0 <= self.seed < 1 << 32:
+            raise InputError(f"--seed must be from 0 to {(1 << 32) - 1}, not {self.seed}")
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ROLES if self.backward else ROLES[:1]
+
+    def destination(self, device: Device) -> Destination:
+        return Destination(self.out, self.name or self.problem.default_name(device.arch))
+
+    def trial_limit(self, device: Device) -> int | None:
+        """With only --seconds, the clock is the limit."""
+        return self.trials or (None if self.seconds else DEFAULT_TRIALS[device.kind])
+
+    def candidates(self, device: Device) -> dict[str, dict[Config, float]]:
+        """By role, every legal config and its estimate. Raises InputError if the device cannot serve."""
+        device.check_serves(self.problem)
+        candidates = {}
+        for role in self.roles:
+            gemm = self.problem.gemm(role)
+            if gemm.traffic_bytes > 0.9 * device.memory_bytes:
+                raise InputError(
+                    f"{self.problem} is too large for {device.name}: {role} needs {gemm.traffic_bytes / GIB:,.1f} GiB"
+                    f" for its operands and result, and may use 90% of {device.memory_bytes / GIB:.1f} GiB"
+                )
+            # A gradient has another shape, which the family that was asked for may not serve.
+            insist = role == "forward" or (self.family is not None and FAMILIES[self.family].suits(gemm, device))
+            candidates[role] = ranked_configs(gemm, device, self.family if insist else None)
+        return candidates
+
+    def command(self, verb: str, device: Device) -> str:
+        """The command that makes the same folder on any machine, so without paths and core counts."""
+        options: dict[str, object] = {"name": self.name, "family": self.family}
+        if verb == "emit":
+            options["arch"] = device.arch
+        else:
+            options |= {
+                "device": device.kind,
+                "trials": self.trial_limit(device),
+                "seconds": self.seconds,
+                "seed": self.seed,
+            }
+        words = ["gemmsmith", verb, *self.problem.arguments(), *["--no-backward"] * (not self.backward)]
+        for flag, value in options.items():
+            words += [] if value is None else [f"--{flag}", str(value)]
+        return shlex.join(words)

@@ -1,0 +1,164 @@
+"""From a request to a published folder."""
+
+import math
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from gemmsmith.artifact.destination import Destination
+from gemmsmith.artifact.manifest import Environment, Manifest, Winner, source_hash
+from gemmsmith.artifact.sources import folder_sources
+from gemmsmith.artifact.trials import TRIALS, Trial, append_trials, read_trials
+from gemmsmith.codegen.build import Build, build_all, require_compiler
+from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_source
+from gemmsmith.errors import GemmsmithError
+from gemmsmith.families.base import Config
+from gemmsmith.runtime.cache import cache_root, private_folder, store_library
+from gemmsmith.targets.device import Device, nominal_device
+from gemmsmith.tuning.contest import Contest, Status
+from gemmsmith.tuning.request import Request, usable_cores
+from gemmsmith.tuning.worker import Worker
+from gemmsmith.version import VERSION
+
+CLOSING_S = 4.0  # about what a kernel's final, contract and measurement take
+
+
+def emit(request: Request, arch: str) -> Path:
+    """Writes a folder from the cost model's picks. Needs no device and no compiler."""
+    device = nominal_device(arch)
+    configs = {role: next(iter(estimates)) for role, estimates in request.candidates(device).items()}
+    destination = request.destination(device)
+    destination.check_replaceable(request.problem, device, False, request.force)
+    with destination.claim():
+        destination.check_replaceable(request.problem, device, False, request.force)
+        environment = Environment(VERSION, platform.python_version())
+        stage(request, "emit", device, environment, configs, destination).write(destination.staged)
+        destination.publish()
+    return destination.folder
+
+
+def stage(
+    request: Request, verb: str, device: Device, environment: Environment, configs: dict[str, Config], to: Destination
+) -> Manifest:
+    """Writes the sources, and returns their manifest, so far unmeasured."""
+    problem, command = request.problem, request.command(verb, device)
+    sources = folder_sources(problem, device, configs, command)
+    to.stage(sources)
+    winners = {
+        role: Winner(config.family, config.knobs, config.workspace_bytes(gemm, device), config.smem_bytes(gemm))
+        for role, config in configs.items()
+        for gemm in [problem.gemm(role)]
+    }
+    hashes = {name: source_hash(text) for name, text in sources.items()}
+    return Manifest(to.folder.name, command, problem, device, environment, request.seed, False, winners, hashes)
+
+
+def tune(request: Request, watch: Callable[[Status], None]) -> Path:
+    deadline = time.monotonic() + (request.seconds or math.inf)
+    with Worker(request.device) as worker:
+        tuner = Tuner(request, worker, watch)
+        tuner.check_destination()
+        with tuner.destination.claim():
+            tuner.run(deadline)
+    return tuner.destination.folder
+
+
+class Tuner:
+    def __init__(self, request: Request, worker: Worker, watch: Callable[[Status], None]) -> None:
+        """Refuses what cannot work, and writes nothing."""
+        self.request, self.worker, self.watch = request, worker, watch
+        self.device: Device
+        self.environment: Environment
+        self.device, self.environment = worker.require("describe")
+        self.candidates = request.candidates(self.device)
+        self.compiler = require_compiler(self.device.arch)
+        self.destination = request.destination(self.device)
+        self.command = request.command("tune", self.device)
+        self.jobs = request.jobs or usable_cores()
+        self.log = self.destination.partial / TRIALS
+        self.general = general_source(request.problem.gemm("forward"), self.device, self.command)
+
+    def check_destination(self) -> None:
+        self.destination.check_replaceable(self.request.problem, self.device, True, self.request.force)
+
+    def run(self, deadline: float) -> None:
+        private_folder(cache_root())  # better to hear of a bad cache now than after the search
+        load_percent = self.worker.require("foreign_load_percent")
+        contests = self.contests()
+        decisions = {}
+        for done, contest in enumerate(contests):
+            now = time.monotonic()
+            spare_s = deadline - now - CLOSING_S * len(contests)
+            contest.search(max(self.jobs, 4), now + spare_s / (len(contests) - done))
+            decisions[contest.role] = contest.decide()
+            contest.report("chosen")
+
+        configs = {role: config for role, (config, _, _) in decisions.items()}
+        manifest = stage(self.request, "tune", self.device, self.environment, configs, self.destination)
+        manifest.write(self.destination.staged)
+        self.warm_cache(configs)
+
+        winners = {}
+        for contest in contests:
+            contest.report("measuring")
+            role, (_, build, accuracy) = contest.role, decisions[contest.role]
+            speed = self.worker.require(
+                "measure", self.destination.staged.absolute(), manifest.problem, role, manifest.seed
+            )
+            winners[role] = replace(manifest.kernels[role], registers=build.registers, accuracy=accuracy, speed=speed)
+            contest.report("done")
+        manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
+        replace(manifest, warnings=self.warnings(winners, load_percent)).write(self.destination.staged)
+        append_trials(self.destination.staged / TRIALS, [trial for contest in contests for trial in contest.trials])
+        self.check_destination()  # the search took a while
+        self.destination.publish()
+
+    def contests(self) -> list[Contest]:
+        """One a role, holding what an interrupted run, or else the folder that is being replaced, had tried."""
+        request = self.request
+        logs = [read_trials(path) for path in (self.log, self.destination.folder / TRIALS)]
+        contests = []
+        for role, estimates in self.candidates.items():
+            gemm = request.problem.gemm(role)
+            setting = (gemm, self.device, self.environment.compiler, self.environment.flags, request.seed)
+            context = source_hash(repr((role, setting, kernel_recipe(self.device.kind))))[:16]
+            earlier: list[Trial] = [trial for trial in logs[0] if trial.context == context]
+            if not earlier and not request.force:
+                earlier = [trial for trial in logs[1] if trial.context == context and trial.stage == "search"]
+                append_trials(self.log, earlier)
+
+            def build(configs: list[Config], role: str = role) -> list[Build]:
+                return self.build([self.source(role, config) for config in configs])[:-1]
+
+            limit = request.trial_limit(self.device)
+            facts = (role, gemm, estimates, request.seed, limit, context, self.log, earlier)
+            contests.append(Contest(*facts, self.worker, build, self.watch))
+        return contests
+
+    def source(self, role: str, config: Config) -> str:
+        return kernel_source(self.request.problem.gemm(role), config, self.device, self.command)
+
+    def build(self, sources: list[str]) -> list[Build]:
+        """Builds `sources`, and last the general kernel: if that fails, the compiler is at fault and no candidate."""
+        builds = build_all([*sources, self.general], self.device.arch, self.destination.partial / "build", self.jobs)
+        if builds[-1].library is None:
+            raise GemmsmithError(f"{self.compiler.version} cannot build for {self.device.arch}: {builds[-1].error}")
+        return builds
+
+    def warm_cache(self, configs: dict[str, Config]) -> None:
+        """The module then runs the very binaries that were checked, and its first call compiles nothing."""
+        sources = [self.source(role, config) for role, config in configs.items()]
+        for source, build in zip([*sources, self.general], self.build(sources), strict=True):
+            assert build.library
+            store_library(source, self.device.arch, self.compiler, build.library.read_bytes())
+
+    def warnings(self, winners: dict[str, Winner], load_percent: int) -> tuple[str, ...]:
+        found = [f"other work kept the GPU {load_percent}% busy, so the timings are in doubt"] if load_percent else []
+        if unsteady := [role for role, winner in winners.items() if winner.speed and winner.speed.unsteady]:
+            found.append(f"timings of {', '.join(unsteady)} were unsteady: is the device busy with other work?")
+        for role, winner in winners.items():
+            if self.request.family not in (None, winner.family):
+                found.append(f"the {self.request.family} family cannot run {role}, so all families competed for it")
+        return tuple(found)

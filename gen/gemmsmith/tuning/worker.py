@@ -1,0 +1,103 @@
+"""A replaceable process that runs a Bench, so that a kernel that faults or hangs costs one call."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from gemmsmith.errors import GemmsmithError
+from gemmsmith.tether import tethered
+from gemmsmith.tuning.rejection import Rejection
+
+PATIENCE_S = 1800.0  # for calls that run no candidate
+
+
+class Worker:
+    def __init__(self, device: str | None) -> None:
+        self.device = device
+        self._process = contextlib.ExitStack()
+        self._connection: Connection | None = None
+
+    def __enter__(self) -> Self:
+        self._start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+    def call(self, method: str, *arguments: object, limit_s: float = PATIENCE_S) -> Any:
+        """Runs a method of Bench. After a Rejection, the process is gone and the next call starts a fresh one."""
+        connection = self._connection or self._start()
+        try:
+            connection.send((method, arguments))
+            answer = connection.recv() if connection.poll(limit_s) else Rejection("hang", f"no end in {limit_s:.0f} s")
+        except (EOFError, ConnectionError):
+            answer = Rejection("crash", self._last_words())
+        if isinstance(answer, Exception):
+            self._stop()
+            raise answer
+        return answer
+
+    def require(self, method: str, *arguments: object) -> Any:
+        """A call whose failure is no candidate's fault."""
+        try:
+            return self.call(method, *arguments)
+        except Rejection as rejection:
+            raise GemmsmithError(f"the worker failed in its {method} step ({rejection})") from None
+
+    def _start(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        self._output = self._process.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self.device or ""]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        with theirs:
+            options = {
+                "pass_fds": [theirs.fileno()],
+                "env": environment,
+                "stdout": self._output,
+                "stderr": self._output,
+            }
+            self._tether = self._process.enter_context(tethered(command, **options))
+        self._connection = self._process.enter_context(Connection(ours.detach()))
+        return self._connection
+
+    def _stop(self) -> None:
+        self._connection = None
+        self._process.close()
+
+    def _last_words(self) -> str:
+        status = self._tether.wait()
+        self._output.seek(0)
+        lines = self._output.read().decode(errors="replace").strip().splitlines()
+        ending = f"killed by {signal.strsignal(status - 128)}" if 128 < status < 160 else f"exit status {status}"
+        return ": ".join([ending, *lines[-1:]])
+
+
+def serve(connection: Connection, device: str | None) -> None:
+    import torch
+
+    from gemmsmith.tuning.bench import Bench
+
+    bench = None
+    while True:
+        method, arguments = connection.recv()
+        try:
+            bench = bench or Bench(device)
+            answer = getattr(bench, method)(*arguments)
+        except (Rejection, GemmsmithError) as error:
+            answer = error
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            answer = Rejection("memory", str(error).partition(". GPU")[0])
+        except RuntimeError as error:
+            answer = Rejection(
+                "launch" if "could not be launched" in str(error) else "crash", str(error).split("\n")[0]
+            )
+        connection.send(answer)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])), sys.argv[2] or None)

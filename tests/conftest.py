@@ -1,0 +1,53 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from support import ROOT, cli, module_maker, needs_gpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_gpu = "cuda" in getattr(getattr(item, "callspec", None), "id", "").split("-")
+        if item.path.parent.name == "gpu" or on_gpu:
+            item.add_marker(pytest.mark.gpu)
+            item.add_marker(needs_gpu)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """A cache of the tests' own, and child processes that import this checkout."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEMMSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", str(ROOT / "gen"), prepend=os.pathsep)
+        patch.setenv("OMP_WAIT_POLICY", "passive")  # tests run side by side, and spinning threads starve each other
+        yield
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def make_module(tmp_path_factory):
+    """make_module(device, "64x32", "32x48", **options): an emitted module, built once."""
+    return module_maker(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def _tuned_once(tmp_path_factory, environment):
+    out = tmp_path_factory.mktemp("tuned")
+    result = cli("tune", "192x160", "160x224", "--device", "cpu", "--trials", 3, "--out", out, "--name", "demo")
+    assert result.returncode == 0, result.stderr
+    return out / "demo"
+
+
+@pytest.fixture
+def tuned_folder(_tuned_once, tmp_path):
+    """A private copy of a folder that was really tuned on the CPU."""
+    return shutil.copytree(_tuned_once, tmp_path / "tuned" / "demo")

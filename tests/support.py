@@ -1,0 +1,51 @@
+"""What tests of every kind share."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gemmsmith
+from gemmsmith.problem import Problem, parse_shape
+from gemmsmith.runtime.kernel_set import architecture
+from gemmsmith.runtime.toolchain import find_compiler
+from gemmsmith.tuning import tuner
+from gemmsmith.tuning.request import Request
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = [sys.executable, "-m", "gemmsmith"]
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_nvcc = pytest.mark.skipif(find_compiler("sm_75") is None, reason="needs nvcc")
+
+
+def arch_of(device):
+    return architecture(0 if device == "cuda" else -1)
+
+
+def emit(out, a, b, arch="cpu", name="product", family=None, backward=True, **kind):
+    """A folder from the cost model's picks. `kind` holds Problem's keywords."""
+    problem = Problem(parse_shape(a), parse_shape(b), **kind)
+    return tuner.emit(Request(problem, name, Path(out), backward, family), arch)
+
+
+def fresh(module):
+    """The module with no launch counted and no warning given yet."""
+    module.launches.clear()
+    module._kernels.warned.clear()
+    return module
+
+
+def module_maker(tmp_path_factory):
+    @functools.cache
+    def loaded(device, a, b, **options):
+        return gemmsmith.load(emit(tmp_path_factory.mktemp("emitted"), a, b, arch_of(device), **options))
+
+    return lambda *arguments, **options: fresh(loaded(*arguments, **options))
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
