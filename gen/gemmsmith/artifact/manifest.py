@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
+from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.records import decode
 from gemmsmith.errors import InputError
 from gemmsmith.problem import ROLES, Problem
@@ -52,6 +53,7 @@ class Manifest:
     measured: bool
     kernels: dict[str, Winner]  # by role
     sources: dict[str, str]  # by file name: source_hash of its text
+    model: Model | None = None  # where the problem came from a file
     ceilings: Ceilings | None = None
     warnings: tuple[str, ...] = ()
 

@@ -1,17 +1,22 @@
 """The source files of a folder, from its winners."""
 
+from gemmsmith.artifact.model import Model
 from gemmsmith.codegen.render import general_source, kernel_source, render
 from gemmsmith.families.base import Config
 from gemmsmith.problem import Problem
 from gemmsmith.targets.device import Device
 
 
-def folder_sources(problem: Problem, device: Device, configs: dict[str, Config], command: str) -> dict[str, str]:
+def folder_sources(
+    problem: Problem, device: Device, configs: dict[str, Config], command: str, model: Model | None
+) -> dict[str, str]:
     """Text by file name."""
     sources = {
         role + device.suffix: kernel_source(problem.gemm(role), config, device, command)
         for role, config in configs.items()
     }
     sources["general" + device.suffix] = general_source(problem.gemm("forward"), device, command)
-    module = render("module/init.py.j2", problem=problem, device=device, roles=list(configs), command=command)
+    module = render(
+        "module/init.py.j2", problem=problem, device=device, roles=list(configs), command=command, model=model
+    )
     return {"__init__.py": module, **sources}

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import typer
 
-from gemmsmith.cli import doctor, make
+from gemmsmith.cli import doctor, export, make, review
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.version import VERSION
 
@@ -13,7 +13,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 # A negative size looks like an option. Let through, it gets a message about sizes.
 app.command(context_settings={"ignore_unknown_options": True})(make.tune)
 app.command(context_settings={"ignore_unknown_options": True})(make.emit)
-app.command()(doctor.doctor)
+for command in (export.export, review.report, review.reproduce, doctor.doctor):
+    app.command()(command)
 
 
 def show_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemmsmith.artifact.destination import Destination, check_name
+from gemmsmith.artifact.model import Model
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.base import Config
@@ -33,6 +34,7 @@ class Request:
     seconds: float | None = None  # in all
     seed: int = 0
     jobs: int | None = None
+    model: Model | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None:

@@ -15,6 +15,7 @@ from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
+from gemmsmith.reports.page import write_report
 from gemmsmith.runtime.cache import cache_root, private_folder, store_library
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.contest import Contest, Status
@@ -35,6 +36,7 @@ def emit(request: Request, arch: str) -> Path:
         destination.check_replaceable(request.problem, device, False, request.force)
         environment = Environment(VERSION, platform.python_version())
         stage(request, "emit", device, environment, configs, destination).write(destination.staged)
+        write_report(destination.staged)
         destination.publish()
     return destination.folder
 
@@ -44,7 +46,7 @@ def stage(
 ) -> Manifest:
     """Writes the sources, and returns their manifest, so far unmeasured."""
     problem, command = request.problem, request.command(verb, device)
-    sources = folder_sources(problem, device, configs, command)
+    sources = folder_sources(problem, device, configs, command, request.model)
     to.stage(sources)
     winners = {
         role: Winner(config.family, config.knobs, config.workspace_bytes(gemm, device), config.smem_bytes(gemm))
@@ -52,7 +54,9 @@ def stage(
         for gemm in [problem.gemm(role)]
     }
     hashes = {name: source_hash(text) for name, text in sources.items()}
-    return Manifest(to.folder.name, command, problem, device, environment, request.seed, False, winners, hashes)
+    return Manifest(
+        to.folder.name, command, problem, device, environment, request.seed, False, winners, hashes, request.model
+    )
 
 
 def tune(request: Request, watch: Callable[[Status], None]) -> Path:
@@ -112,6 +116,7 @@ class Tuner:
         manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
         replace(manifest, warnings=self.warnings(winners, load_percent)).write(self.destination.staged)
         append_trials(self.destination.staged / TRIALS, [trial for contest in contests for trial in contest.trials])
+        write_report(self.destination.staged)
         self.check_destination()  # the search took a while
         self.destination.publish()
 

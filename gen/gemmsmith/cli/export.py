@@ -1,0 +1,4 @@
+"""`export`."""
+
+
+def export() -> None: ...

@@ -1,0 +1,7 @@
+"""`report` and `reproduce`."""
+
+
+def report() -> None: ...
+
+
+def reproduce() -> None: ...

@@ -1,0 +1,1 @@
+"""Problems as users have them, other than as two shapes."""
