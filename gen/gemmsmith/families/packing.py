@@ -151,13 +151,15 @@ class Packing:
     def derived(self) -> dict[str, Any]:
         gemm = self.gemm
         sliced = [name for name in ("batch", "m", "n") if getattr(self.slab, name) != getattr(gemm, name)]
+        # Otherwise the repair kernel needs more than the 128 registers that two blocks would leave it.
+        lean = self.device.capability == 90 and not (sliced or gemm.dynamic)
         return {
             "operands": {"a": self.a, "b": self.b},
             "block_k": block_k(gemm),
             "scaled": is_scaled(gemm),
             "slab": self.slab,
             "runtime_sizes": (*sliced, gemm.dynamic),
-            "repair_blocks": 1 if gemm.dynamic == "k" else 2,  # run-time strides take more than 128 registers
+            "repair_blocks": 2 if lean else 1,
         }
 
 

@@ -17,10 +17,10 @@ class Simt(Config):
 
     block_m: int = knob(16, 32, 64, 128, 256, default=64, coarse=True)
     block_n: int = knob(16, 32, 64, 128, 256, default=128, coarse=True)
-    block_k: int = knob(8, 16, 32, default=8, coarse=True)
+    block_k: int = knob(8, 16, 32, default=16, coarse=True)
     thread_m: int = knob(4, 8, 16, default=8, coarse=True)
     thread_n: int = knob(4, 8, default=8, coarse=True)
-    unroll: int = knob(8, 16, 32, default=8)
+    unroll: int = knob(8, 16, 32, default=16)
     raster: int = knob(1, 8, default=tiling.DEFAULT_RASTER)
     split_k: int = knob(*tiling.SPLITS, default=1, coarse=True)
 
@@ -35,7 +35,7 @@ class Simt(Config):
     def registers(self, gemm: Gemm) -> int:
         carried = sum(4 * ceil_div(lines * self.block_k, 4 * self.threads) for lines in (self.block_m, self.block_n))
         ragged = gemm.dynamic or any(size % 4 for size in (gemm.m, gemm.n, gemm.k))
-        return self.thread_m * self.thread_n + self.thread_m + self.thread_n + carried + (44 if ragged else 32)
+        return self.thread_m * self.thread_n + self.thread_m + self.thread_n + carried * 3 // 2 + (40 if ragged else 28)
 
     def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
         if self.unroll > self.block_k:
@@ -64,7 +64,7 @@ class Simt(Config):
         loads = 2 / self.thread_m + 2 / self.thread_n + 6 / self.block_m + 6 / self.block_n + 1 / self.block_k
         latency = 1 + 48 / (min(blocks, resident) * self.threads)
         flops = blocks * 2 * self.block_m * self.block_n * (terms + 8)
-        arithmetic_us = flops * (0.6 + loads) * latency / device.ffma_flops_per_unit_us
+        arithmetic_us = flops * (0.75 + 0.5 * loads) * latency * (1 + 0.4 / self.unroll) / device.ffma_flops_per_unit_us
         waiting_us = ceil_div(blocks, resident) * terms / self.block_k * 0.5  # one trip to memory a step
         busy_us = max(arithmetic_us, waiting_us, gemm.traffic_bytes / device.bytes_per_us) + 0.05 * arithmetic_us
         return tiling.LAUNCH_US + busy_us + tiling.reduction_us(gemm, self.split_k, device)

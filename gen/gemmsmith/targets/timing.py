@@ -9,6 +9,7 @@ Rival = Callable[[], object]
 
 FLUSH_BYTES = 256 << 20
 BURST = 4
+HEAD_START_CYCLES = 200_000  # a call
 CPU_SAMPLE_US = 300
 
 
@@ -59,6 +60,8 @@ def _race_on_gpu(rivals: Sequence[Rival], where: torch.device, rounds: int) -> l
         return start, end
 
     with torch.cuda.device(where):
+        # The host gets far enough ahead that a slow or busy one never leaves the GPU waiting inside a span.
+        torch.cuda._sleep(HEAD_START_CYCLES * BURST * rounds * len(rivals))
         turns = [[[span(rival) for _ in range(BURST)] for rival in rivals] for _ in range(rounds)]
         torch.cuda.synchronize()
     return [

@@ -1,0 +1,53 @@
+"""Seeded random products, each with a legal config."""
+
+import random
+from dataclasses import dataclass, replace
+
+from gemmsmith.codegen.build import build_all
+from gemmsmith.codegen.render import kernel_source
+from gemmsmith.families import FAMILIES
+from gemmsmith.families.base import Config
+from gemmsmith.problem import ACTIVATIONS, Gemm
+from gemmsmith.targets.device import Device
+from gemmsmith.tuning.request import usable_cores
+
+KINDS = [("float32", "full"), ("bfloat16", "full"), ("float32", "full"), ("float16", "full"), ("float32", "tf32")]
+
+
+@dataclass(frozen=True)
+class Case:
+    gemm: Gemm
+    config: Config
+    device: Device
+
+
+def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 12000, 40000)):
+    draw = random.Random(f"{family} {seed}")
+    dtype, precision = KINDS[0 if family == "cpu" else seed % len(KINDS)]
+    while True:
+        step = draw.choice([1, 8])
+        m, n, k = (draw.randint(1, top // step) * step for top in (largest, largest, draw.choice(longest)))
+        if family == "gemv":
+            m, n = draw.choice([(draw.randint(1, 20), n), (m, draw.randint(1, 20))])
+        batch, shared = draw.choice([(1, ""), (1, ""), (1, ""), (3, ""), (3, "a"), (2, "b")])
+        gemm = Gemm(
+            m, n, k, batch, draw.random() < 0.5, draw.random() < 0.5, shared == "a", shared == "b", dtype, precision
+        )
+        if draw.random() < 0.3:
+            gemm = replace(gemm, bias=draw.random() < 0.8, activation=draw.choice([None, *ACTIVATIONS]))
+        if batch == 1 and draw.random() < 0.4:
+            gemm = draw.choice([replace(gemm, dynamic="k"), replace(gemm, dynamic="m", transpose_a=False)])
+        cramped = replace(device, memory_bytes=16 * 4 * 600 * (k + 500))  # so little room that it takes slabs
+        target = cramped if draw.random() < 0.3 else device
+        whole = draw.random() < 0.6
+        if legal := [
+            one for one in FAMILIES[family].legal(gemm, target) if not whole or getattr(one, "split_k", 1) == 1
+        ]:
+            return Case(gemm, draw.choice(legal), target)
+
+
+def build_cases(cases, folder):
+    sources = [kernel_source(case.gemm, case.config, case.device, "test") for case in cases]
+    builds = build_all(sources, cases[0].device.arch, folder, usable_cores())
+    assert [build.error for build in builds if not build.library] == []
+    return [build.library for build in builds]

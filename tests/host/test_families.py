@@ -1,0 +1,71 @@
+"""Legality rules and workspace plans, which need no compiler."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gemmsmith.codegen.render import kernel_source
+from gemmsmith.families import FAMILIES, ranked_configs
+from gemmsmith.families.packing import Packing, workspace_limit_bytes
+from gemmsmith.problem import Gemm
+from gemmsmith.targets.device import NOMINAL
+
+HOPPER = NOMINAL["sm_90a"]
+sizes = st.sampled_from([1, 2, 7, 64, 129, 1000, 4096, 50257])
+gemms = st.builds(
+    Gemm,
+    sizes,
+    sizes,
+    sizes,
+    st.sampled_from([1, 5]),
+    st.booleans(),
+    st.booleans(),
+    dtype=st.sampled_from(["float32", "float16"]),
+)
+
+
+@settings(max_examples=15)
+@given(gemms, st.sampled_from(list(NOMINAL.values())))
+def test_every_family_that_suits_has_a_config_that_fits(gemm, device):
+    ranked = ranked_configs(gemm, device)
+    assert {config.family for config in ranked} == {name for name, kind in FAMILIES.items() if kind.suits(gemm, device)}
+    assert max(config.smem_bytes(gemm) for config in ranked) <= device.smem_bytes
+    assert min(ranked.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("gemm", "intervals"),
+    [
+        (Gemm(512, 512, 255), {1}),
+        (Gemm(512, 512, 256), {1, 2}),
+        (Gemm(512, 512, 1024), {1, 2, 4}),
+        (Gemm(512, 512, 8192, dynamic="k"), {1}),
+    ],
+)
+def test_a_short_or_unknown_k_is_promoted_more_often(gemm, intervals):
+    assert {config.promote_every for config in FAMILIES["wgmma"].legal(gemm, HOPPER)} == intervals
+
+
+def test_gpus_that_were_not_measured_promote_after_every_step():
+    assert {config.promote_steps for config in FAMILIES["mma"].legal(Gemm(512, 512, 4096), NOMINAL["sm_80"])} == {1}
+
+
+@pytest.mark.parametrize(
+    "gemm", [Gemm(60_000, 60_000, 30_000), Gemm(2048, 2048, 2048, batch=900), Gemm(3 << 20, 64, 512)]
+)
+def test_huge_products_work_in_slabs(gemm):
+    plan = Packing(gemm, HOPPER, 1)
+    assert plan.slab != gemm
+    assert 0 < plan.workspace_bytes <= workspace_limit_bytes(HOPPER)
+
+
+def test_aligned_16_bit_operands_need_no_workspace():
+    assert Packing(Gemm(512, 256, 128, transpose_a=True, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 0
+    assert Packing(Gemm(512, 257, 128, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 257 * 128 * 2
+
+
+def test_a_source_names_its_template_config_and_command():
+    gemm, config = Gemm(300, 200, 100), FAMILIES["simt"]()
+    header = kernel_source(gemm, config, HOPPER, "gemmsmith emit 300x100 100x200").partition("#include")[0]
+    for fact in ("300x100 @ 100x200", "cuda/simt.cu.j2", str(config), "gemmsmith emit 300x100 100x200"):
+        assert fact in header

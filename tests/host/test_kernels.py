@@ -1,0 +1,67 @@
+"""Random sizes, layouts, dtypes and legal configs keep the whole accuracy contract, in every family."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cases import Case, build_cases, random_case
+from gemmsmith.families import FAMILIES, ranked_configs
+from gemmsmith.problem import Gemm
+from gemmsmith.targets import probe
+from gemmsmith.tuning import inputs
+from gemmsmith.tuning.harness import Harness
+
+GPU_CASES = {"wgmma": 20, "mma": 10, "simt": 5, "gemv": 10}
+EVERY_FAMILY = [("cpu", "cpu"), *(("cuda", family) for family in GPU_CASES)]
+
+
+def failures(case, library, where):
+    """A run-time size is also tried at two others."""
+    gemm = case.gemm
+    sizes = [{gemm.dynamic: size} for size in (1, 2 * getattr(gemm, gemm.dynamic) + 1)] if gemm.dynamic else []
+    for other in sizes:
+        Harness(replace(gemm, **other), 1, where).check(library)
+    accuracy = Harness(gemm, 1, where).judge(library)
+    assert len(accuracy.verdicts) >= (22 if gemm.dtype == "float32" else 14)
+    return [f"{gemm!r} with {case.config}: {verdict}" for verdict in accuracy.failures]
+
+
+def described(device, family):
+    where = probe.resolve(device)
+    target = probe.describe(where)
+    if not FAMILIES[family].suits(Gemm(1, 1, 1), target):
+        pytest.skip(f"{family} does not run on {target.arch}")
+    return where, target
+
+
+@pytest.mark.parametrize(("target", "family"), EVERY_FAMILY)
+def test_random_cases(target, family, tmp_path):
+    where, device = described(target, family)
+    if family == "cpu":
+        cases = [random_case(family, seed, device, 150, (20, 200, 1500)) for seed in range(8)]
+    else:
+        cases = [random_case(family, seed, device) for seed in range(GPU_CASES[family])]
+    libraries = build_cases(cases, tmp_path)
+    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+
+
+@pytest.mark.parametrize(("target", "family"), [("cpu", "cpu"), ("cuda", "wgmma")])
+def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, family, tmp_path):
+    where, device = described(target, family)
+    side = 96 if target == "cpu" else 1024
+    gemms = [*(Gemm(side, side, k) for k in (1, 32, 256, 1024)), Gemm(1, 1, 5000)]
+    cases = [Case(gemm, next(iter(ranked_configs(gemm, device, family))), device) for gemm in gemms]
+    libraries = build_cases(cases, tmp_path)
+    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+
+
+def test_there_are_22_input_families_and_each_is_drawn_alike_in_pieces(monkeypatch):
+    assert len({family.name for family in inputs.FAMILIES}) == 22
+    by_name = {family.name: family for family in inputs.FAMILIES}
+    whole, pieced = torch.empty(2, 2, 40, 50)
+    inputs.fill(whole, by_name["rotated ramp"].a, torch.Generator().manual_seed(0))
+    monkeypatch.setattr(inputs, "PIECE_ELEMENTS", 7)
+    inputs.fill(pieced, by_name["rotated ramp"].a, torch.Generator().manual_seed(0))
+    assert torch.equal(whole, pieced)
+    assert whole.max() / whole.min() > 2.0**55
