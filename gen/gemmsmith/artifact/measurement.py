@@ -7,6 +7,12 @@ from functools import cached_property
 
 TIE = 0.03
 UNSTEADY = 0.10
+RESAMPLES = 1000
+
+
+def plausible(figure: float) -> bool:
+    """Whether a clock could have given this time or rate. Ratios and logarithms of such figures are finite."""
+    return 1e-6 <= figure <= 1e15
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,8 @@ class Speed:
 
     def __post_init__(self) -> None:
         bursts = [*self.bursts_us, *self.torch_bursts_us, [self.sustained_us, self.torch_sustained_us]]
-        if not 0 < len(self.bursts_us) == len(self.torch_bursts_us) or any(
-            min(burst, default=0) <= 0 for burst in bursts
-        ):
+        same_rounds = 0 < len(self.bursts_us) == len(self.torch_bursts_us)
+        if not same_rounds or not all(burst and all(map(plausible, burst)) for burst in bursts):
             raise ValueError("timings must be positive, and come in the same rounds for both sides")
 
     @property
@@ -74,7 +79,7 @@ class Speed:
     def interval(self) -> tuple[float, float]:
         """95% confidence for the ratio. The bootstrap draws whole rounds, since calls in one round share its clocks."""
         rounds, draw = list(zip(self.bursts_us, self.torch_bursts_us, strict=True)), random.Random(0)
-        samples = (draw.choices(rounds, k=len(rounds)) for _ in range(1000))
+        samples = (draw.choices(rounds, k=len(rounds)) for _ in range(RESAMPLES))
         ratios = [
             median_us([pair[1] for pair in sample]) / median_us([pair[0] for pair in sample]) for sample in samples
         ]
@@ -84,7 +89,7 @@ class Speed:
     @property
     def verdict(self) -> str:
         """Against torch: "faster", "slower", or "tie" within 3% or where the interval holds 1."""
-        if abs(self.ratio - 1) <= TIE or self.interval[0] <= 1 <= self.interval[1]:
+        if 1 - TIE <= self.ratio <= 1 + TIE or self.interval[0] <= 1 <= self.interval[1]:
             return "tie"
         return "faster" if self.ratio > 1 else "slower"
 
@@ -101,6 +106,10 @@ class Accuracy:
     verdicts: list[Verdict]
     checksum: str  # of the whole output's bits, on the seed's normal inputs
 
+    def __post_init__(self) -> None:
+        if not self.verdicts:
+            raise ValueError("accuracy must hold a verdict for at least one family of inputs")
+
     @property
     def failures(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if not verdict.passed]
@@ -113,3 +122,8 @@ class Ceilings:
     copy_gb_per_s: float  # bytes read plus bytes written
     float32_tflops: float
     tensor_tflops: float | None  # float16; None on a CPU
+
+    def __post_init__(self) -> None:
+        rates = (self.copy_gb_per_s, self.float32_tflops, self.tensor_tflops)
+        if not all(rate is None or plausible(rate) for rate in rates):
+            raise ValueError("ceilings must be positive")

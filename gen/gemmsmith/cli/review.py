@@ -1,7 +1,61 @@
-"""`report` and `reproduce`."""
+"""`report` and `reproduce`: the commands that read a folder."""
+
+import json
+import re
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from gemmsmith.errors import InputError
+from gemmsmith.reports import reproduce as reproducing
+from gemmsmith.reports.comparison import print_comparison, printable
+from gemmsmith.reports.page import render_report, write_report
+
+Folder = Annotated[Path, Argument(metavar="FOLDER", help="A folder that tune or emit made.")]
 
 
-def report() -> None: ...
+def report(
+    folder: Folder,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write here, not to the folder's report.html.")
+    ] = None,
+) -> None:
+    """Rebuild a folder's report.html. Needs no GPU and no compiler."""
+    if output is None:
+        output = write_report(folder)
+    elif output.is_dir() or not output.parent.is_dir():
+        raise InputError(f"cannot write to {output}: name a file in a folder that exists")
+    else:
+        output.write_bytes(render_report(folder))
+    print(printable(f"Wrote {output}"))
 
 
-def reproduce() -> None: ...
+def reproduce(
+    folder: Folder,
+    tolerance: Annotated[
+        float, Option(help="The fraction by which a ratio to torch may fall.")
+    ] = reproducing.TOLERANCE,
+    device: Annotated[
+        str | None, Option(help="cuda, cuda:N or cpu. By default the kind that the folder is for.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON value in place of the table.")] = False,
+) -> None:
+    """Rebuild a folder's kernels, and check their results and speed against its record.
+
+    This runs the folder's code, and changes nothing in it.
+
+    Exit status: 0 reproduced, 2 bad input, 3 sources edited, 4 wrong results, 5 slower, 6 cannot run on this machine.
+    Where several apply, the order is 3, 6, 4, 5.
+    """
+    if device is not None and not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", device):  # a typo is 2, an absent GPU is 6
+        raise InputError(f"unknown device {device[:80]!r}: choose cuda, cuda:N or cpu")
+    result = reproducing.reproduce(folder, tolerance, device, partial(print, file=sys.stderr))
+    if as_json:
+        print(json.dumps({"folder": str(folder), **result.as_json()}))
+    else:
+        print_comparison(result)
+    raise typer.Exit(int(result.outcome))

@@ -1,0 +1,198 @@
+"""Checks a folder against its record: its sources, their results and their speed."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, read_source, source_hash
+from gemmsmith.artifact.measurement import Speed
+from gemmsmith.artifact.sources import folder_sources
+from gemmsmith.codegen.build import build_all, require_compiler
+from gemmsmith.errors import GemmsmithError, InputError
+from gemmsmith.families import FAMILIES
+from gemmsmith.reports import figures
+from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun
+from gemmsmith.runtime.cache import store_library
+from gemmsmith.targets.device import Device
+from gemmsmith.tuning.contest import HANG_FACTOR, HANG_LIMIT_S
+from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.request import usable_cores
+from gemmsmith.tuning.worker import Worker
+
+TOLERANCE = 0.10
+TIMINGS = 3  # at most: a kernel is slower only if every one of them says so
+MACHINES_FAULT = ("memory", "launch")  # the causes of a Rejection that say nothing about the results
+
+
+class Unfit(GemmsmithError):
+    """This machine cannot run the folder."""
+
+
+def reproduce(
+    folder: Path, tolerance: float = TOLERANCE, device: str | None = None, watch: Callable[[str], None] = lambda _: None
+) -> Reproduction:
+    """Reads `folder` and writes nothing there. None of it is built or imported unless all hashes match."""
+    if not 0 <= tolerance < 1:
+        raise InputError(f"--tolerance must be a fraction from 0 to below 1, such as 0.1, not {tolerance:g}")
+    manifest = read_manifest(folder)
+    result = Reproduction(manifest, tolerance, template_changes(manifest))
+    for name in manifest.edited_sources(folder):
+        fault = "does not match its hash" if (folder / name).exists() else "is missing"
+        result.findings.append(Finding(Outcome.EDITED, f"{name} {fault}"))
+    if not result.findings:
+        with scratch_cache() as scratch, Worker(device or manifest.device.kind) as worker:
+            try:
+                Reproducer(folder, result, worker, watch).run(scratch)
+            except Unfit as error:
+                result.findings.append(Finding(Outcome.CANNOT_RUN, str(error)))
+    return result
+
+
+def template_changes(manifest: Manifest) -> list[str]:
+    """Why today's templates would not render the recorded sources; nothing if they would."""
+    configs, obstacles = {}, []
+    for role, winner in manifest.kernels.items():
+        if (family := FAMILIES.get(winner.family)) is None:
+            obstacles.append(f"there is no {winner.family} family any more")
+        elif gone := [
+            f"{name}={value}" for name, value in winner.knobs.items() if value not in family.choices().get(name, ())
+        ]:
+            obstacles.append(f"the {winner.family} family no longer offers {', '.join(gone)}")
+        elif not family.suits(manifest.problem.gemm(role), manifest.device):
+            obstacles.append(f"the {winner.family} family no longer serves {role}")
+        else:
+            configs[role] = family(**winner.knobs)
+    if obstacles:
+        return list(dict.fromkeys(obstacles))
+    sources = folder_sources(manifest.problem, manifest.device, configs, manifest.command, manifest.model)
+    return [f"{name} would differ" for name, text in sources.items() if source_hash(text) != manifest.sources[name]]
+
+
+def differences(manifest: Manifest, device: Device, environment: Environment) -> list[Difference]:
+    def facts(device: Device, environment: Environment) -> dict[str, str]:
+        return {
+            "device": device.name,
+            "architecture": device.arch,
+            "threads" if manifest.device.kind == "cpu" else "multiprocessors": str(device.units),
+            "shared memory": figures.size(device.smem_bytes),
+            "memory": figures.size(device.memory_bytes),
+            **asdict(environment),
+        }
+
+    recorded, here = facts(manifest.device, manifest.environment), facts(device, environment)
+    known = recorded if manifest.measured else ("architecture", "gemmsmith", "python")
+    return [Difference(name, recorded[name], here[name]) for name in known if recorded[name] != here[name]]
+
+
+@contextlib.contextmanager
+def scratch_cache() -> Iterator[Path]:
+    """An empty kernel cache for this process and its workers, so that no earlier build stands in for the sources."""
+    before = os.environ.get("GEMMSMITH_CACHE")
+    with tempfile.TemporaryDirectory(prefix="gemmsmith-") as scratch:
+        os.environ["GEMMSMITH_CACHE"] = str(Path(scratch, "cache"))
+        try:
+            yield Path(scratch)
+        finally:
+            if before is None:
+                del os.environ["GEMMSMITH_CACHE"]
+            else:
+                os.environ["GEMMSMITH_CACHE"] = before
+
+
+class Reproducer:
+    """The part that needs the device. It fills in `result`."""
+
+    def __init__(self, folder: Path, result: Reproduction, worker: Worker, watch: Callable[[str], None]) -> None:
+        self.folder, self.result, self.worker, self.watch = folder, result, worker, watch
+        self.manifest = result.manifest
+
+    def run(self, scratch: Path) -> None:
+        self.watch("looking at the device")
+        self.inspect()
+        if load_percent := self.worker.require("foreign_load_percent"):
+            self.result.warnings.append(f"other work keeps the GPU {load_percent}% busy, so the timings are in doubt")
+        self.watch("compiling")
+        libraries = self.build(scratch / "build")
+        for role in self.manifest.kernels:
+            rerun = self.result.reruns[role] = Rerun()
+            self.watch(f"{role}: checking accuracy")
+            limit_s = 10 * (HANG_LIMIT_S + HANG_FACTOR * self.prepare(role) / 1e6)
+            try:
+                rerun.accuracy = self.worker.call("judge", libraries[role], limit_s=limit_s)
+                self.judge_results(role, rerun)
+                self.watch(f"{role}: timing")
+                self.judge_speed(role, rerun, limit_s)
+            except Rejection as rejection:
+                self.find(Outcome.CANNOT_RUN if rejection.cause in MACHINES_FAULT else Outcome.WRONG, role, rejection)
+
+    def inspect(self) -> None:
+        manifest, recorded = self.manifest, self.manifest.device
+        try:
+            device, environment = self.worker.require("describe")
+        except GemmsmithError as error:
+            raise Unfit(f"the kernels are for {recorded.arch}, and {error}") from None
+        self.result.device, self.result.differences = device, differences(manifest, device, environment)
+        if device.arch != recorded.arch:
+            raise Unfit(f"the kernels are for {recorded.arch}, and {device.name} is {device.arch}")
+        need_bytes = max(manifest.problem.gemm(role).traffic_bytes for role in manifest.kernels)
+        if need_bytes > 0.9 * device.memory_bytes:
+            room = f"90% of {figures.size(device.memory_bytes)}"
+            raise Unfit(f"the operands and result need {figures.size(need_bytes)}, and may use {room}")
+
+    def build(self, folder: Path) -> dict[str, Path]:
+        """By role. The module finds the same binaries in the cache, so those that are judged are those timed."""
+        device = self.manifest.device
+        sources = {
+            name: read_source(self.folder / (name + device.suffix)) for name in (*self.manifest.kernels, "general")
+        }
+        try:
+            compiler = require_compiler(device.arch)
+        except InputError as error:
+            raise Unfit(str(error)) from None
+        builds, libraries = build_all(list(sources.values()), device.arch, folder, usable_cores()), {}
+        for (name, source), build in zip(sources.items(), builds, strict=True):
+            if build.library is None:
+                raise Unfit(f"{compiler.version} cannot build {name}{device.suffix}: {build.error}")
+            libraries[name] = store_library(source, device.arch, compiler, build.library.read_bytes())
+        return libraries
+
+    def prepare(self, role: str) -> float:
+        """Runs only torch, so a failure is the machine's."""
+        try:
+            return float(self.worker.call("prepare", self.manifest.problem.gemm(role), self.manifest.seed))
+        except Rejection as rejection:
+            raise Unfit(f"the operands of {role} could not be set up ({rejection})") from None
+
+    def judge_results(self, role: str, rerun: Rerun) -> None:
+        assert rerun.accuracy
+        if failures := rerun.accuracy.failures:
+            others = f" ({len(failures)} families fail in all)" if len(failures) > 1 else ""
+            self.find(Outcome.WRONG, role, f"{failures[0]}{others}")
+        recorded = self.manifest.kernels[role].accuracy
+        if recorded and self.result.compares_bits:
+            rerun.same_bits = rerun.accuracy.checksum == recorded.checksum
+            if not rerun.same_bits and self.result.differs("torch"):
+                self.result.warnings.append(f"{role} gave other bits, but another torch may draw other inputs")
+            elif not rerun.same_bits:
+                self.find(Outcome.WRONG, role, f"seed {self.manifest.seed} gave other bits than the recorded ones")
+
+    def judge_speed(self, role: str, rerun: Rerun, limit_s: float) -> None:
+        manifest, recorded = self.manifest, self.manifest.kernels[role].speed
+        least = recorded.ratio * (1 - self.result.tolerance) if recorded and self.result.judges_speed else 0.0
+        arguments = (self.folder.absolute(), manifest.problem, role, manifest.seed)
+        while rerun.speed is None or (rerun.speed.ratio < least and rerun.timings < TIMINGS):
+            speed: Speed = self.worker.call("measure", *arguments, limit_s=limit_s)
+            rerun.speed = max(speed, rerun.speed or speed, key=lambda timing: timing.ratio)
+            rerun.timings += 1
+        if rerun.speed.unsteady:
+            self.result.warnings.append(f"timings of {role} were unsteady: is the device busy with other work?")
+        if recorded and rerun.speed.ratio < least:
+            fall = f"from {figures.ratio(recorded.ratio)} to {figures.ratio(rerun.speed.ratio)}"
+            excess = f"by {1 - rerun.speed.ratio / recorded.ratio:.1%} where {self.result.tolerance:.1%} is tolerated"
+            self.find(Outcome.SLOWER, role, f"the ratio to torch fell {fall}, {excess}")
+
+    def find(self, outcome: Outcome, role: str, what: object) -> None:
+        self.result.findings.append(Finding(outcome, f"{role}: {what}"))

@@ -1,0 +1,52 @@
+"""How near a kernel comes to what its device was measured to do."""
+
+from dataclasses import dataclass
+
+from gemmsmith.artifact.measurement import Ceilings
+from gemmsmith.families.packing import is_split
+from gemmsmith.problem import Gemm
+
+TENSOR_FAMILIES = ("wgmma", "mma")
+SPLIT_PASSES = 3
+
+
+@dataclass(frozen=True)
+class Roofline:
+    gemm: Gemm
+    unit: str  # what does the arithmetic
+    peak_tflops: float
+    copy_gb_per_s: float
+
+    @property
+    def intensity(self) -> float:
+        """Operations a byte."""
+        return self.gemm.flops / self.gemm.traffic_bytes
+
+    def tflops_at(self, intensity: float) -> float:
+        return min(self.peak_tflops, intensity * self.copy_gb_per_s / 1e3)
+
+    @property
+    def roof_tflops(self) -> float:
+        return self.tflops_at(self.intensity)
+
+    @property
+    def bound(self) -> str:
+        return "memory" if self.roof_tflops < self.peak_tflops else self.unit
+
+    def share(self, time_us: float) -> float:
+        """Above 1 where the kernel beats what torch reached on the device."""
+        return tflops(self.gemm, time_us) / self.roof_tflops
+
+
+def tflops(gemm: Gemm, time_us: float) -> float:
+    return gemm.flops / time_us / 1e6
+
+
+def roofline(gemm: Gemm, family: str, ceilings: Ceilings) -> Roofline:
+    if family not in TENSOR_FAMILIES or ceilings.tensor_tflops is None:
+        unit, peak_tflops = "float32 arithmetic", ceilings.float32_tflops
+    elif is_split(gemm):
+        unit, peak_tflops = f"tensor cores, {SPLIT_PASSES} passes", ceilings.tensor_tflops / SPLIT_PASSES
+    else:
+        unit, peak_tflops = "tensor cores", ceilings.tensor_tflops
+    return Roofline(gemm, unit, peak_tflops, ceilings.copy_gb_per_s)
