@@ -17,10 +17,10 @@ class Simt(Config):
 
     block_m: int = knob(16, 32, 64, 128, 256, default=64, coarse=True)
     block_n: int = knob(16, 32, 64, 128, 256, default=128, coarse=True)
-    block_k: int = knob(8, 16, 32, default=16, coarse=True)
+    block_k: int = knob(8, 16, 32, default=8, coarse=True)
     thread_m: int = knob(4, 8, 16, default=8, coarse=True)
     thread_n: int = knob(4, 8, default=8, coarse=True)
-    unroll: int = knob(8, 16, 32, default=16)
+    unroll: int = knob(8, 16, 32, default=8)
     raster: int = knob(1, 8, default=tiling.DEFAULT_RASTER)
     split_k: int = knob(*tiling.SPLITS, default=1, coarse=True)
 

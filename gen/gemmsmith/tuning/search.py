@@ -23,6 +23,9 @@ def opening_order(estimates: dict[Config, float]) -> list[Config]:
     for config, estimate_us in estimates.items():
         scores[config] = estimate_us * (1 + 0.1 * math.sqrt(alike[config.outline]))
         alike[config.outline] += 1
+    for config in sorted(scores, key=scores.__getitem__):  # and over families that it puts close together
+        scores[config] *= 1 + 0.01 * min(alike[config.family], 10)
+        alike[config.family] += 1
     return sorted(scores, key=scores.__getitem__)
 
 

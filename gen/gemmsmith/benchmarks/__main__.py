@@ -1,0 +1,42 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from gemmsmith.benchmarks import shapes
+from gemmsmith.benchmarks.problems import ENTRIES, EXTRAS, SHAPES
+from gemmsmith.benchmarks.studies import STUDIES
+from gemmsmith.errors import GemmsmithError
+from gemmsmith.problem import check_choice
+from gemmsmith.targets import probe
+
+NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
+
+
+def benchmark(
+    names: Annotated[list[str] | None, Argument(help=NAMES)] = None,
+    out: Annotated[Path, Option(help="Where the problems' folders go. Those that are there are kept.")] = Path(
+        "benchmarked"
+    ),
+    tuned: Annotated[Path, Option(help="Where the studies find the headline folders.")] = Path("tuned"),
+    trials: Annotated[int | None, Option(help="Trials a problem, if not tune's default.")] = None,
+) -> None:
+    """Print the tables of docs/benchmarks.md. The exit status is 1 if a problem fails or misses its goal."""
+    names = names or list(SHAPES)
+    try:
+        for name in names:
+            check_choice("benchmark", name, [*ENTRIES, *STUDIES])
+        reached = shapes.run([name for name in names if name in ENTRIES], out, trials)
+        for name in (name for name in names if name in STUDIES):
+            probe.resolve("cuda")
+            STUDIES[name](tuned)
+    except GemmsmithError as error:
+        print(f"benchmark: {error}", file=sys.stderr)
+        raise typer.Exit(error.exit_status) from None
+    raise typer.Exit(0 if reached else 1)
+
+
+if __name__ == "__main__":
+    typer.run(benchmark)

@@ -1,0 +1,59 @@
+"""The benchmark problems. Each stands for a class of shapes, and has a speed-up over torch that it should reach."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gemmsmith.problem import Problem, parse_shape
+
+
+@dataclass(frozen=True)
+class Entry:
+    problem: Problem
+    goal: float | None
+    family: str | None = None
+    device: str = "cuda"
+
+
+def problem(a: str, b: str, **kind: Any) -> Problem:
+    """A trailing T marks an operand that is used transposed."""
+    return Problem(parse_shape(a.rstrip("T")), parse_shape(b.rstrip("T")), a.endswith("T"), b.endswith("T"), **kind)
+
+
+SQUARE, IRREGULAR = ("4096x4096", "4096x4096"), ("8205x2949", "2949x5921")
+HEADLINE = ("square", "irregular", "transposed", "folded")
+
+SHAPES = {
+    "square": Entry(problem(*SQUARE), 3.6),
+    "irregular": Entry(problem(*IRREGULAR), 3.8),
+    "transposed": Entry(problem("2048x8192", "4096x8192T"), 3.6),
+    "folded": Entry(problem("16x1024x2048", "2048x768"), 2.7),
+    "both_transposed": Entry(problem("8192x2048T", "4096x8192T"), 3.5),
+    "batched": Entry(problem("128x512x1024", "128x1024x2048"), 2.0),
+    "four_d": Entry(problem("8x256x512x256", "256x768"), 3.0),
+    "short_k": Entry(problem("32768x64", "64x32768"), 1.8),
+    "long_k": Entry(problem("256x524288", "524288x256"), 1.0),
+    "matvec": Entry(problem("2048x1048576", "1048576x1"), 0.97),
+    "few_rows": Entry(problem("16x4096", "14336x4096T"), 1.3),
+    "some_rows": Entry(problem("128x4096", "4096x4096T"), 1.2),
+    "small": Entry(problem("512x512", "512x512"), 0.9),
+    "square_tf32": Entry(problem(*SQUARE, precision="tf32"), 1.1),
+    "irregular_tf32": Entry(problem(*IRREGULAR, precision="tf32"), 3.3),
+    "square_bf16": Entry(problem(*SQUARE, dtype="bfloat16"), 0.95),
+    "irregular_bf16": Entry(problem(*IRREGULAR, dtype="bfloat16"), 3.5),
+    "vocabulary_bf16": Entry(problem("4096x768", "50257x768T", dtype="bfloat16"), 4.0),
+    "decode_bf16": Entry(problem("1x4096", "14336x4096T", dtype="bfloat16"), 1.0),
+    "few_rows_fp16": Entry(problem("16x4096", "4096x4096T", dtype="float16"), 0.95),
+}
+
+# These run only when they are named.
+EXTRAS = {
+    "linear_gelu": Entry(problem("1024x8192", "8192x8192T", bias=True, activation="gelu"), 3.0),
+    "static_rows": Entry(problem("8192x2048", "2048x2048T"), None),
+    "dynamic_rows": Entry(problem("8192x2048", "2048x2048T", dynamic_rows=True), None),
+    "square_mma": Entry(problem(*SQUARE), 1.8, "mma"),
+    "square_simt": Entry(problem(*SQUARE), 0.8, "simt"),
+    "irregular_simt": Entry(problem(*IRREGULAR), 0.8, "simt"),
+    "cube_cpu": Entry(problem("1024x1024", "1024x1024"), 0.5, device="cpu"),
+    "ragged_cpu": Entry(problem("1001x513", "513x777"), 0.5, device="cpu"),
+}
+ENTRIES = SHAPES | EXTRAS

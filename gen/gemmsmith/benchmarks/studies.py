@@ -1,0 +1,109 @@
+"""Measurements of finished modules: training, hard inputs, host time and exported files."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith.artifact.loading import load
+from gemmsmith.artifact.measurement import median_us
+from gemmsmith.benchmarks.problems import HEADLINE, SHAPES
+from gemmsmith.benchmarks.table import print_head, print_row
+from gemmsmith.problem import Problem
+from gemmsmith.reports.console import duration
+from gemmsmith.targets import probe, timing
+from gemmsmith.tuning import inputs, tuner
+from gemmsmith.tuning.request import Request
+
+GPU = torch.device("cuda", 0)
+Multiply = Callable[[Tensor, Tensor], Tensor]
+
+
+def times_us(*rivals: timing.Rival, rounds: int = 12) -> list[float]:
+    return [median_us(bursts) for bursts in timing.race(rivals, GPU, rounds)]
+
+
+def operands(problem: Problem, draw: Callable[..., Tensor] = torch.randn) -> tuple[Tensor, Tensor]:
+    a, b = (draw(shape, device=GPU, requires_grad=True) for shape in (problem.a, problem.b))
+    return a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
+
+
+def step(multiply: Multiply, a: Tensor, b: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    c = multiply(a, b)
+    return c.detach(), *torch.autograd.grad(c, (a, b), grad)
+
+
+def error(result: Tensor, exact: Tensor) -> float:
+    return float((result - exact).norm() / exact.norm())
+
+
+def training(tuned: Path) -> None:
+    """The headline folders, forward and with both gradients. Errors are of whole results against float64."""
+    headings = ("name", "inputs", "forward", "speed-up", "with backward", "speed-up", "errors: C, dA, dB", "torch's")
+    print_head(torch.cuda.get_device_name(), headings)
+    ratios = []
+    for name in HEADLINE:
+        problem, rivals = SHAPES[name].problem, (torch.matmul, load(tuned / name).matmul)
+        for family, draw in (("normal", torch.randn), ("uniform", torch.rand)):
+            a, b = operands(problem, draw)
+            grad = draw(problem.lowered.result, device=GPU)
+            exact = step(torch.matmul, a.double(), b.double(), grad.double())
+            torchs, ours = (
+                ", ".join(f"{e:.1e}" for e in map(error, step(rival, a, b, grad), exact)) for rival in rivals
+            )
+            forward = times_us(*(partial(rival, a.detach(), b.detach()) for rival in rivals))
+            both = times_us(*(partial(step, rival, a, b, grad) for rival in rivals))
+            speeds = [text for base, own in (forward, both) for text in (duration(own), f"{base / own:.2f}x")]
+            print_row(name, family, *speeds, ours, torchs)
+            ratios += [(forward[0] / forward[1], both[0] / both[1])] * (family == "normal")
+    forward_mean, both_mean = (f"{statistics.geometric_mean(side):.2f}x" for side in zip(*ratios, strict=True))
+    print_row("geometric mean", "normal", "", forward_mean, "", both_mean, "", "")
+
+
+def hard_inputs(tuned: Path) -> None:
+    """What repair costs on square, for each input family of the contract."""
+    print_head(torch.cuda.get_device_name(), ("inputs", "time", "to normal inputs", "to torch's time"))
+    module, problem = load(tuned / "square"), SHAPES["square"].problem
+    a, b = (x.detach() for x in operands(problem))
+    generator, normal_us = torch.Generator(GPU).manual_seed(0), 0.0
+    for family in inputs.FAMILIES:
+        inputs.fill(a[None], family.a, generator)
+        inputs.fill(b.mT[None], family.b, generator)
+        torch_us, own_us = times_us(partial(torch.matmul, a, b), partial(module.matmul, a, b), rounds=4)
+        normal_us = normal_us or own_us
+        print_row(family.name, duration(own_us), f"{own_us / normal_us:.2f}", f"{own_us / torch_us:.2f}")
+
+
+def host_time(tuned: Path) -> None:
+    """Wall time to issue one call at 64x64x64, while the GPU keeps up."""
+
+    def issue_us(call: timing.Rival) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        return (time.perf_counter() - start) * 1e4
+
+    problem = Problem((64, 64), (64, 64))
+    with tempfile.TemporaryDirectory() as out:
+        module = load(tuner.emit(Request(problem, out=Path(out)), probe.describe(GPU).arch))
+    (a, b), grad = operands(problem), torch.randn(64, 64, device=GPU)
+    uses: dict[str, Callable[[Any], timing.Rival]] = {
+        "no gradients": lambda multiply: partial(multiply, a.detach(), b.detach()),
+        "recorded for gradients": lambda multiply: partial(multiply, a, b),
+        "forward and backward": lambda multiply: partial(step, multiply, a, b, grad),
+    }
+    print_head(torch.cuda.get_device_name(), ("call", "ours", "torch", "difference"))
+    for name, use in uses.items():
+        rounds = [(issue_us(use(module.matmul)), issue_us(use(torch.matmul))) for _ in range(30)]
+        own_us, torch_us = map(statistics.median, zip(*rounds, strict=True))
+        print_row(name, duration(own_us), duration(torch_us), duration(own_us - torch_us))
+
+
+STUDIES = {"training": training, "hard_inputs": hard_inputs, "host_time": host_time}
