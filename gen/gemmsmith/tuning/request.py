@@ -3,7 +3,7 @@
 import math
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmsmith.artifact.destination import Destination, check_name
@@ -74,6 +74,12 @@ class Request:
             candidates[role] = ranked_configs(gemm, device, self.family if insist else None)
         return candidates
 
+    def problem_words(self) -> list[str]:
+        """The shapes and their flags, or a problem file and the flags that no file can state."""
+        if self.model is None:
+            return self.problem.arguments()
+        return [self.model.file, *replace(self.problem, dtype="float32", bias=False, activation=None).kind_flags()]
+
     def command(self, verb: str, device: Device) -> str:
         """The command that makes the same folder on any machine, so without paths and core counts."""
         options: dict[str, object] = {"name": self.name, "family": self.family}
@@ -86,7 +92,7 @@ class Request:
                 "seconds": self.seconds,
                 "seed": self.seed,
             }
-        words = ["gemmsmith", verb, *self.problem.arguments(), *["--no-backward"] * (not self.backward)]
+        words = ["gemmsmith", verb, *self.problem_words(), *["--no-backward"] * (not self.backward)]
         for flag, value in options.items():
             words += [] if value is None else [f"--{flag}", str(value)]
         return shlex.join(words)

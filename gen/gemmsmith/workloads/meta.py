@@ -1,0 +1,106 @@
+"""Runs a user's torch code with every new tensor on the meta device, so that it needs no memory and no GPU."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gemmsmith.errors import InputError
+
+META = torch.device("meta")
+
+
+def storage_of(x: Tensor) -> torch.UntypedStorage:
+    """One object for a tensor and all its views, fit to be a key."""
+    return x.untyped_storage()
+
+
+def is_gpu(device: object) -> bool:
+    return type(device) is int or str(device).startswith("cuda")
+
+
+class Placeless(TorchFunctionMode):
+    """Takes devices out of calls before torch looks for a GPU, and notes which tensors were meant for one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_gpu: set[torch.UntypedStorage] = set()
+        self.making_on_gpu = False
+        self.saw_autocast = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        torch.autocast_increment_nesting()  # the only trace that CUDA's autocast leaves where there is no GPU
+        self.saw_autocast |= torch.autocast_decrement_nesting() > 0
+        if func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
+            return False  # or some of torch.nn.init would skip its work
+        if func in (Tensor.cuda, Tensor.cpu, Tensor.pin_memory):
+            return self.placed(args[0], func is Tensor.cuda)
+
+        devices = [kwargs["device"]] if kwargs.get("device") is not None else []
+        if devices:
+            kwargs["device"] = META
+        if func is Tensor.to and len(args) > 1 and type(args[1]) in (str, int, torch.device):
+            devices, args = [args[1]], (args[0], META, *args[2:])
+        self.making_on_gpu = for_gpu = any(map(is_gpu, devices))
+        result = func(*args, **kwargs)
+        self.making_on_gpu = False
+        return self.placed(result, for_gpu)
+
+    def placed(self, result: Any, for_gpu: bool) -> Any:
+        if for_gpu and isinstance(result, Tensor):
+            self.on_gpu.add(storage_of(result))
+        return result
+
+
+class Weightless(TorchDispatchMode):
+    """Sends whatever makes a tensor to the meta device."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if "device" in kwargs:
+            kwargs["device"] = META
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        return func(*args, **kwargs)
+
+
+class Watcher(TorchDispatchMode, ABC):
+    """Shows each operator to `see`, with its arguments in the order of its schema and their defaults filled in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.refusal: InputError | None = None
+
+    @abstractmethod
+    def see(self, operator: str, given: dict[str, Any], result: Any) -> None: ...
+
+    @abstractmethod
+    def knows(self, operator: str) -> bool: ...
+
+    @abstractmethod
+    def refuse(self, operator: str, detail: str = "") -> InputError: ...
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operator = func.overloadpacket.__name__
+        schema = func._schema.arguments
+        given = {argument.name: argument.default_value for argument in schema}
+        given |= dict(zip(given, args, strict=False)) | kwargs
+        try:
+            if not self.knows(operator):
+                raise self.refuse(operator)
+            result = func(*args, **kwargs)
+            self.see(operator, given, result)
+        except InputError as error:
+            self.refusal = self.refusal or error
+            raise
+        return result
+
+    def __exit__(self, *failure: Any) -> None:
+        super().__exit__(*failure)
+        if self.refusal:  # even if the user's code caught it and went on
+            raise self.refusal

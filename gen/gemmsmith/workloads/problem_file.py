@@ -1,0 +1,184 @@
+"""Reads a KernelBench-style file: a Model, get_inputs and get_init_inputs. The file is executed."""
+
+import contextlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gemmsmith.artifact.model import INTERFACE, Method, Model
+from gemmsmith.errors import InputError
+from gemmsmith.problem import ELEMENT_BYTES, Problem
+from gemmsmith.workloads.arguments import Arguments, literal
+from gemmsmith.workloads.forward import read_forward
+from gemmsmith.workloads.meta import META, Placeless, Weightless
+from gemmsmith.workloads.terms import Term, member
+from gemmsmith.workloads.weights import Step, read_constructor, statements, weights_of
+
+MODULE_NAME = "gemmsmith_problem_file"
+
+
+def read_problem_file(path: Path) -> tuple[Problem, Model]:
+    """The product that the file's Model computes, and how to offer it as ModelNew."""
+    if not str(path).isprintable():
+        raise InputError(f"the file name {str(path)[:80]!r} has characters that cannot be printed: rename it")
+    if not path.is_file():
+        raise InputError(f"no such problem file: {path}")
+    location = path.absolute()
+    try:
+        with contained(location) as module:
+            with Placeless(), Weightless():
+                exec(compile(location.read_bytes(), location, "exec", dont_inherit=True), vars(module))
+            return Study(vars(module)).outcome(recorded_name(path))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(location)]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise InputError(f"{where}: {type(error).__name__}{': ' * bool(cause)}{cause}") from None
+
+
+def recorded_name(path: Path) -> str:
+    """As typed if that stays below the working folder, and else without folders."""
+    name = path.name if path.is_absolute() or ".." in path.parts else str(path)
+    return f"./{name}" if name.startswith("-") else name
+
+
+@contextlib.contextmanager
+def contained(path: Path) -> Iterator[ModuleType]:
+    """A module to run the file in. What it prints goes to standard error, and its settings end with it."""
+    module = ModuleType(MODULE_NAME)
+    module.__file__ = str(path)
+    with contextlib.ExitStack() as stack:
+        sys.stdout.flush()
+        stdout = os.dup(1)
+        stack.callback(os.close, stdout)
+        stack.callback(os.dup2, stdout, 1)
+        stack.callback(sys.stdout.flush)
+        os.dup2(2, 1)
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.enter_context(contextlib.chdir(Path.cwd()))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.enable_grad())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(vars(sys).update, path=sys.path, argv=sys.argv, dont_write_bytecode=sys.dont_write_bytecode)
+        vars(sys).update(path=[str(path.parent), *sys.path], argv=[str(path)], dont_write_bytecode=True)
+        sys.modules[MODULE_NAME] = module
+        stack.callback(sys.modules.pop, MODULE_NAME)
+        yield module
+
+
+def listed(names: dict[str, Any], function: str) -> list[Any]:
+    if not callable(names.get(function)):
+        raise InputError(f"it defines no {function}(): a problem file needs Model, get_inputs and get_init_inputs")
+    with Placeless(), Weightless():
+        values = names[function]()
+    if not isinstance(values, list | tuple):
+        raise InputError(f"{function}() returns {type(values).__name__}, where a list is expected")
+    return list(values)
+
+
+def stand_in(name: str, x: Tensor) -> Tensor:
+    """A meta tensor of its own for each input, even where get_inputs gives the same one twice."""
+    if x.layout is not torch.strided or x.is_nested:
+        raise InputError(f"the input {name} is sparse or nested, where a dense tensor is expected")
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META)
+
+
+class Study:
+    """Builds and calls one file's Model, with its own arguments and with others, to see what each of them does."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.names = names
+        self.model: Any = names.get("Model")
+        if not (isinstance(self.model, type) and issubclass(self.model, nn.Module)):
+            raise InputError("it defines no Model that is a torch.nn.Module")
+        self.has_constructor = self.model.__init__ is not nn.Module.__init__
+        constructor = self.model.__init__ if self.has_constructor else lambda self: None
+        self.settings = self.bind(constructor, "get_init_inputs", "constructor")
+        self.inputs = self.bind(self.model.forward, "get_inputs", "forward")
+        self.tensors = {name: stand_in(name, x) for name, x in self.inputs.leaves.items() if isinstance(x, Tensor)}
+
+    def bind(self, method: Any, function: str, what: str) -> Arguments:
+        values = listed(self.names, function)
+        try:
+            return Arguments(method, values)
+        except TypeError as error:
+            raise InputError(f"{function}() does not fit Model's {what}: {error}") from None
+
+    def construct(self, changes: dict[str, Any]) -> tuple[nn.Module, list[Step]]:
+        return read_constructor(lambda: self.settings.call(self.model, changes))
+
+    def read(self, model: nn.Module) -> Term:
+        sources = self.tensors | {member(key): x for key, x in weights_of(model).items()}
+        term = read_forward(lambda: self.inputs.call(model, self.tensors), sources)
+        model.train(not model.training)
+        if term != read_forward(lambda: self.inputs.call(model, self.tensors), sources):
+            raise InputError("Model.forward computes one thing in training and another in eval mode")
+        return term
+
+    def sized_by(self, name: str, steps: list[Step], term: Term) -> list[tuple[int, int]] | None:
+        """Which numbers of which steps follow a constructor's argument. None if anything else may depend on it."""
+        value = self.settings.leaves[name]
+        if type(value) not in (int, float, bool):
+            return None
+        try:
+            other = not value if type(value) is bool else 2 * value + 1
+            changed = self.construct({name: other})[1]
+            if changed == steps:
+                models = (self.construct({name: probe}) for probe in (other, type(value)(0)))
+                return [] if all((made, self.read(model)) == (steps, term) for model, made in models) else None
+        except Exception:  # Model may refuse the other value, and ModelNew then refuses all others
+            return None
+        if [replace(step, numbers=()) for step in changed] != [replace(step, numbers=()) for step in steps]:
+            return None
+        places = []
+        for index, (old, new) in enumerate(zip(steps, changed, strict=True)):
+            if len(old.numbers) != len(new.numbers):
+                return None
+            for place, pair in enumerate(zip(old.numbers, new.numbers, strict=True)):
+                if pair == (value, other):
+                    places.append((index, place))
+                elif pair[0] != pair[1]:
+                    return None
+        return places
+
+    def outcome(self, file: str) -> tuple[Problem, Model]:
+        model, steps = self.construct({})
+        term = self.read(model)
+        numbers, fixed = [list(step.numbers) for step in steps], {}
+        for name, value in self.settings.leaves.items():
+            places = self.sized_by(name, steps, term)
+            if places is None or any(isinstance(numbers[index][place], str) for index, place in places):
+                fixed[name] = literal(name, value)
+            else:
+                for index, place in places:
+                    numbers[index][place] = name
+        setup = statements([replace(step, numbers=tuple(named)) for step, named in zip(steps, numbers, strict=True)])
+        others = {name: literal(name, x) for name, x in self.inputs.leaves.items() if name not in self.tensors}
+        return problem_of(term), Model(
+            file=file,
+            constructor=Method(self.settings.signature(), fixed) if self.has_constructor else None,
+            setup=setup,
+            forward=Method(self.inputs.signature(), others),
+            operands=tuple(operand.text for operand in term.operands),
+            result_views=term.text,
+            taken_names=tuple(name for name in INTERFACE if name in self.names),
+        )
+
+
+def problem_of(term: Term) -> Problem:
+    dtype = str(term.tensor.dtype).removeprefix("torch.")
+    if dtype not in ELEMENT_BYTES:
+        raise InputError(f"the operands are {dtype}, and the kernels take {', '.join(ELEMENT_BYTES)}")
+    (a, transpose_a), (b, transpose_b) = (operand.layout() for operand in term.operands[:2])
+    return Problem(a, b, transpose_a, transpose_b, dtype, bias=len(term.operands) > 2, activation=term.activation)
