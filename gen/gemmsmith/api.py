@@ -23,7 +23,10 @@ Example = torch.Tensor | Sequence[int] | str
 def stored_layout(example: Example, transposed: bool | None) -> tuple[tuple[int, ...], bool]:
     """An operand's shape as stored, and whether it is used transposed."""
     if not isinstance(example, torch.Tensor):
-        shape = parse_shape(example) if isinstance(example, str) else tuple(map(operator.index, example))
+        try:
+            shape = parse_shape(example) if isinstance(example, str) else tuple(map(operator.index, example))
+        except TypeError:
+            raise InputError(f"an operand is a tensor or a shape of whole numbers, not {example!r:.80}") from None
         return shape, bool(transposed)
     if (
         transposed is None
@@ -77,7 +80,7 @@ def tune(
     request = Request(
         Problem(a_shape, b_shape, transpose_a, transpose_b, dtype, precision, dynamic_rows, bool(bias), activation),
         name=name,
-        out=Path(out),
+        out=Path(out).expanduser(),
         backward=backward and not no_backward,
         family=family,
         force=force,
@@ -87,8 +90,12 @@ def tune(
         seed=seed,
         jobs=jobs,
     )
-    with contextlib.nullcontext(lambda status: None) if quiet else console.progress() as watch:
-        folder = tuner.tune(request, watch)
+    try:
+        with contextlib.nullcontext(lambda status: None) if quiet else console.progress() as watch:
+            folder = tuner.tune(request, watch)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note("Finished trials are kept: make the same call again to resume.")
+        raise
     if not quiet:
         console.print_summary(read_manifest(folder), folder)
     return load(folder)

@@ -38,18 +38,18 @@ def tethered(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pop
 
 def supervise(command: list[str], seconds: float) -> int:
     """Waits for `command`: at most `seconds`, or if that is 0, until standard input closes."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    orders = []  # only noted: an exception could strike between starting the child and guarding it
+    signal.signal(signal.SIGTERM, lambda number, _: orders.append(number))
     deadline = time.monotonic() + seconds
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, close_fds=False)
     try:
         while (status := child.poll()) is None:
-            if select.select([] if seconds else [sys.stdin], [], [], 0.02)[0]:
-                return 1
+            if orders or select.select([] if seconds else [sys.stdin], [], [], 0.02)[0]:
+                return 128 + signal.SIGTERM
             if seconds and time.monotonic() > deadline:
                 return TIMED_OUT
         return status if status >= 0 else 128 - status
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for order in (signal.SIGTERM, signal.SIGKILL):  # ninja needs the first, to stop its compilers
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(child.pid, order)

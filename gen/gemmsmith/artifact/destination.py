@@ -12,6 +12,7 @@ from pathlib import Path
 from gemmsmith.artifact.manifest import MANIFEST, read_manifest, read_source
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
+from gemmsmith.interrupts import uninterrupted
 from gemmsmith.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
@@ -40,15 +41,22 @@ class Destination:
         self.partial = out / f".{name}.partial"
         self.staged = self.partial / "staged"
         self._previous = self.partial / "previous"
+        self._lock = self.partial / "lock"
 
     def check_replaceable(self, problem: Problem, device: Device, measured: bool, force: bool) -> None:
         folder, module = self.folder, self.folder / "__init__.py"
-        if not (parent := next(path for path in folder.absolute().parents if path.exists())).is_dir():
+        if not (parent := next(path for path in folder.absolute().parents if os.path.lexists(path))).is_dir():
             raise InputError(f"cannot write to {folder.parent}: {parent} is not a folder")
         if not os.access(parent, os.W_OK):
             raise InputError(f"cannot write to {folder.parent}: permission denied")
         if folder.is_symlink():
             raise InputError(f"{folder} is a symbolic link: give the folder that it points to with --out and --name")
+        if self.partial.is_symlink() or self.partial.is_file():
+            raise InputError(f"{self.partial} exists and gemmsmith did not make it: choose another --name or --out")
+        if folder.is_dir() and Path.cwd().is_relative_to(folder.resolve()):
+            raise InputError(f"{folder} holds the current folder, so it cannot be replaced: run from outside it")
+        if folder.is_dir() and not os.access(folder, os.W_OK):
+            raise InputError(f"{folder} is read-only: make it writable, or choose another --name")
         if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
             return
         if not (module.is_file() and MARK in read_source(module) and (folder / MANIFEST).is_file()):
@@ -73,19 +81,20 @@ class Destination:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Holds the name against other writers. The lock ends with the process; unfinished work stays."""
-        self.partial.mkdir(parents=True, exist_ok=True)
-        with (self.partial / "lock").open("a") as lock:
+        """Holds the name against other writers. The lock ends with the process; a log of trials stays."""
+        with contextlib.ExitStack() as stack:
+            self.partial.mkdir(parents=True, exist_ok=True)
             try:
+                lock = stack.enter_context(self._lock.open("a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = os.path.samestat(os.fstat(lock.fileno()), (self.partial / "lock").stat())
+                held = os.path.samestat(os.fstat(lock.fileno()), self._lock.stat())
             except (BlockingIOError, FileNotFoundError):
                 held = False
             if not held:
                 raise InputError(f"another gemmsmith is writing {self.folder}: wait for it, or choose another --name")
-            self._restore()
+            self._settle_swap()
+            stack.callback(self._tidy)
             yield
-            remove_tree(self.partial)
 
     def stage(self, sources: dict[str, str]) -> None:
         remove_tree(self.staged)
@@ -98,27 +107,53 @@ class Destination:
         if self.folder.exists():
             shutil.copytree(self.folder, self.staged, symlinks=True, dirs_exist_ok=True, ignore=self._ours)
             self.staged.chmod(self.staged.stat().st_mode | 0o700)
-        for path in self.staged.iterdir():
-            if path.name in OUR_FILES and path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-        remove_tree(self._previous)
-        try:
-            if self.folder.exists():
-                self.folder.rename(self._previous)
-            self.staged.rename(self.folder)
-        finally:
-            self._restore()
+        for path in [*self.staged.rglob("*"), self.staged]:
+            if not path.is_symlink():
+                flush(path)
+        with uninterrupted():
+            try:
+                if self.folder.exists():
+                    self.folder.rename(self._previous)
+                self.staged.rename(self.folder)
+                flush(self.folder.parent)
+            finally:
+                self._settle_swap()
 
     def _ours(self, folder: str, names: list[str]) -> set[str]:
         return OUR_FILES if Path(folder) == self.folder else set()
 
-    def _restore(self) -> None:
-        """Puts the old winner back if a swap stopped between its two renames."""
-        if self._previous.exists() and not self.folder.exists():
+    def _settle_swap(self) -> None:
+        """Puts the old winner back if a swap stopped between its two renames, and else lets it go."""
+        if self._previous.exists() and self.staged.exists() and not any(self.folder.glob("*")):
             self._previous.rename(self.folder)
+        remove_tree(self._previous)
+
+    def _tidy(self) -> None:
+        """Keeps only what a later run can resume from."""
+        with uninterrupted():
+            self._settle_swap()
+            remove_tree(self.staged)
+            log = self.partial / TRIALS
+            if log.exists() and log.stat().st_size:
+                return
+            for path in set(self.partial.iterdir()) - {self._lock}:
+                remove_tree(path) if path.is_dir() else path.unlink()
+            self._lock.unlink()  # last, because it lets the next writer in
+            with contextlib.suppress(OSError):  # who may have come already
+                self.partial.rmdir()
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def remove_tree(folder: Path) -> None:
     if folder.exists():
+        for path in [folder, *folder.rglob("*")]:
+            if path.is_dir() and not path.is_symlink() and not os.access(path, os.W_OK):
+                path.chmod(0o700)
         shutil.rmtree(folder)

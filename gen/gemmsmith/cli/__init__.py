@@ -1,31 +1,39 @@
 """The command line."""
 
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
-import typer
-
-from gemmsmith.cli import doctor, export, make, review
 from gemmsmith.errors import GemmsmithError
+from gemmsmith.interrupts import uninterrupted
 from gemmsmith.version import VERSION
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-# A negative size looks like an option. Let through, it gets a message about sizes.
-app.command(context_settings={"ignore_unknown_options": True})(make.tune)
-app.command(context_settings={"ignore_unknown_options": True})(make.emit)
-for command in (export.export, review.report, review.reproduce, doctor.doctor):
-    app.command()(command)
 
+def program() -> Callable[..., object]:
+    """Imports the commands. That is most of the start-up, so it happens where `main` answers Ctrl-C."""
+    import typer
 
-def show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"gemmsmith {VERSION}")
-        raise typer.Exit
+    from gemmsmith.cli import doctor, export, make, review
 
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    # A negative size looks like an option. Let through, it gets a message about sizes.
+    app.command(context_settings={"ignore_unknown_options": True})(make.tune)
+    app.command(context_settings={"ignore_unknown_options": True})(make.emit)
+    for command in (export.export, review.report, review.reproduce, doctor.doctor):
+        app.command()(command)
 
-@app.callback()
-def program(version: bool = typer.Option(False, "--version", callback=show_version, help="Print the version.")) -> None:
-    """Tunes matmul kernels for your exact shapes, and saves them as a torch autograd module."""
+    def show_version(wanted: bool) -> None:
+        if wanted:
+            print(f"gemmsmith {VERSION}")
+            raise typer.Exit
+
+    @app.callback()
+    def options(
+        version: bool = typer.Option(False, "--version", callback=show_version, help="Print the version."),
+    ) -> None:
+        """Tunes matmul kernels for your exact shapes, and saves them as a torch autograd module."""
+
+    return app
 
 
 def fail(message: str, status: int) -> NoReturn:
@@ -35,7 +43,11 @@ def fail(message: str, status: int) -> NoReturn:
 
 def main() -> None:
     try:
+        with uninterrupted():
+            app = program()
         app(prog_name="gemmsmith")
+    except KeyboardInterrupt:
+        fail("interrupted: run the same command again to resume", 130)
     except GemmsmithError as error:
         fail(str(error), error.exit_status)
     except OSError as error:

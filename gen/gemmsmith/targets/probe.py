@@ -57,7 +57,7 @@ def ask_driver(where: torch.device, field: str) -> str:
 
 def foreign_load_percent(where: torch.device) -> int:
     """How busy the GPU stays while this process leaves it alone; 0 if it is idle."""
-    for wait_s in (0.0, 0.3, 0.9):  # the driver averages over up to a second, which may hold work that has ended
+    for wait_s in (0.0, 0.3, 0.9, 0.9):  # the driver reports its last whole period, of up to a second
         time.sleep(wait_s)
         load = ask_driver(where, "utilization.gpu")
         if not load.isdigit() or int(load) < BUSY_PERCENT:

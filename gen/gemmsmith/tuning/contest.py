@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
 from gemmsmith.problem import Gemm
 from gemmsmith.tuning.rejection import Rejection
-from gemmsmith.tuning.search import Search
 from gemmsmith.tuning.worker import Worker
 
 FINALISTS = 5
 HANG_LIMIT_S = 20.0  # for a trial, plus HANG_FACTOR times torch's time
 HANG_FACTOR = 1000
+MOST_FAILURES = 32  # past the deadline, with nothing that works
 
 
 @dataclass(frozen=True)
@@ -48,30 +48,40 @@ class Contest:
     worker: Worker
     build: Callable[[list[Config]], list[Build]]
     watch: Callable[[Status], None]
+    loads_percent: list[int] = field(default_factory=list)  # other work on the device, seen while compiling
 
     def __post_init__(self) -> None:
         by_knobs = {(config.family, *config.knobs.items()): config for config in self.estimates}
         self.times_us: dict[Config, float | None] = {}  # None for a config that failed at any stage
         for trial in self.trials:
             config = by_knobs.get((trial.family, *trial.knobs.items()))
-            if config and (trial.stage == "search" or trial.cause):
+            if config and trial.cause == "memory":  # whatever held the memory may be gone
+                self.times_us.pop(config, None)
+            elif config and (trial.stage == "search" or trial.cause):
                 self.times_us[config] = trial.time_us
 
     def search(self, batch: int, deadline: float) -> None:
         """Goes on until the limit or the deadline, but past the deadline while nothing has worked."""
+        from gemmsmith.tuning.search import Search  # one of tuner.SLOW_IMPORTS
+
         limit = min(self.limit or math.inf, len(self.estimates))
         search = Search(self.estimates, self.limit or 32, self.seed)
         for config, time_us in self.times_us.items():
             search.tell(config, time_us)
 
         def out_of_time(ahead_s: float = 0.0) -> bool:
-            return time.monotonic() + ahead_s > deadline and bool(self.standing() or len(self.times_us) >= 32)
+            return time.monotonic() + ahead_s > deadline and bool(
+                self.standing() or len(self.times_us) >= MOST_FAILURES
+            )
 
         build_s = 0.0
         while len(self.times_us) < limit and not out_of_time(build_s):
             configs, started = search.ask(int(min(batch, limit - len(self.times_us)))), time.monotonic()
             self.report("compiling")
+            self.worker.post("foreign_load_percent", then=self.loads_percent.append)
+            self.worker.post("prepare", self.gemm, self.seed)
             builds = self.build(configs)
+            self.worker.settle()
             build_s = time.monotonic() - started
             for config, build in zip(configs, builds, strict=True):
                 if out_of_time(-build_s):  # what is compiled is worth a little overtime
@@ -103,7 +113,10 @@ class Contest:
         failures = [trial for trial in self.trials if trial.cause]
         causes = ", ".join(f"{count} {cause}" for cause, count in Counter(trial.cause for trial in failures).items())
         example = " ".join(failures[-1].detail.split())
-        raise GemmsmithError(f"no {self.role} kernel passed ({causes}), such as: {example}. All are in {self.log}")
+        raise GemmsmithError(
+            f"no {self.role} kernel passed ({causes}), such as: {example}. All are in {self.log}:"
+            " raise --trials to try others, or delete that file to try these again"
+        )
 
     def race(self, builds: dict[Config, Build]) -> dict[Config, float]:
         try:

@@ -1,5 +1,8 @@
 """From a request to a published folder."""
 
+import functools
+import importlib
+import inspect
 import math
 import platform
 import time
@@ -15,7 +18,7 @@ from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
-from gemmsmith.reports.page import write_report
+from gemmsmith.interrupts import uninterrupted
 from gemmsmith.runtime.cache import cache_root, private_folder, store_library
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.contest import Contest, Status
@@ -24,6 +27,7 @@ from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION
 
 CLOSING_S = 4.0  # about what a kernel's final, contract and measurement take
+SLOW_IMPORTS = ("gemmsmith.tuning.search", "gemmsmith.reports.page")  # made while the worker starts
 
 
 def emit(request: Request, arch: str) -> Path:
@@ -35,18 +39,31 @@ def emit(request: Request, arch: str) -> Path:
     with destination.claim():
         destination.check_replaceable(request.problem, device, False, request.force)
         environment = Environment(VERSION, platform.python_version())
-        stage(request, "emit", device, environment, configs, destination).write(destination.staged)
-        write_report(destination.staged)
-        destination.publish()
+        stage(request, "emit", device, environment, configs, destination, {}).write(destination.staged)
+        publish(destination)
     return destination.folder
 
 
+def publish(destination: Destination) -> None:
+    with uninterrupted():
+        from gemmsmith.reports.page import write_report
+
+    write_report(destination.staged)
+    destination.publish()
+
+
 def stage(
-    request: Request, verb: str, device: Device, environment: Environment, configs: dict[str, Config], to: Destination
+    request: Request,
+    verb: str,
+    device: Device,
+    environment: Environment,
+    configs: dict[str, Config],
+    to: Destination,
+    checked: dict[str, str],
 ) -> Manifest:
-    """Writes the sources, and returns their manifest, so far unmeasured."""
+    """Writes the sources, and returns their manifest, so far unmeasured. `checked` ones are kept to the letter."""
     problem, command = request.problem, request.command(verb, device)
-    sources = folder_sources(problem, device, configs, command, request.model)
+    sources = folder_sources(problem, device, configs, command, request.model) | checked
     to.stage(sources)
     winners = {
         role: Winner(config.family, config.knobs, config.workspace_bytes(gemm, device), config.smem_bytes(gemm))
@@ -65,6 +82,7 @@ def tune(request: Request, watch: Callable[[Status], None]) -> Path:
         tuner = Tuner(request, worker, watch)
         tuner.check_destination()
         with tuner.destination.claim():
+            tuner.check_destination()  # the claim may have put an old winner back
             tuner.run(deadline)
     return tuner.destination.folder
 
@@ -73,9 +91,15 @@ class Tuner:
     def __init__(self, request: Request, worker: Worker, watch: Callable[[Status], None]) -> None:
         """Refuses what cannot work, and writes nothing."""
         self.request, self.worker, self.watch = request, worker, watch
-        self.device: Device
-        self.environment: Environment
-        self.device, self.environment = worker.require("describe")
+        facts: list[tuple[Device, Environment]] = []
+        worker.post("describe", then=facts.append)
+        with uninterrupted():
+            for module in SLOW_IMPORTS:
+                importlib.import_module(module)
+        worker.settle()
+        self.device, self.environment = facts[0]
+        self.loads_percent: list[int] = []
+        worker.post("foreign_load_percent", then=self.loads_percent.append)
         self.candidates = request.candidates(self.device)
         self.compiler = require_compiler(self.device.arch)
         self.destination = request.destination(self.device)
@@ -83,13 +107,13 @@ class Tuner:
         self.jobs = request.jobs or usable_cores()
         self.log = self.destination.partial / TRIALS
         self.general = general_source(request.problem.gemm("forward"), self.device, self.command)
+        self.source = functools.cache(self.render)  # once each: a template may be edited while this runs
 
     def check_destination(self) -> None:
         self.destination.check_replaceable(self.request.problem, self.device, True, self.request.force)
 
     def run(self, deadline: float) -> None:
         private_folder(cache_root())  # better to hear of a bad cache now than after the search
-        load_percent = self.worker.require("foreign_load_percent")
         contests = self.contests()
         decisions = {}
         for done, contest in enumerate(contests):
@@ -100,7 +124,9 @@ class Tuner:
             contest.report("chosen")
 
         configs = {role: config for role, (config, _, _) in decisions.items()}
-        manifest = stage(self.request, "tune", self.device, self.environment, configs, self.destination)
+        sources = {role: self.source(role, config) for role, config in configs.items()} | {"general": self.general}
+        checked = {name + self.device.suffix: source for name, source in sources.items()}
+        manifest = stage(self.request, "tune", self.device, self.environment, configs, self.destination, checked)
         manifest.write(self.destination.staged)
         self.warm_cache(configs)
 
@@ -114,24 +140,26 @@ class Tuner:
             winners[role] = replace(manifest.kernels[role], registers=build.registers, accuracy=accuracy, speed=speed)
             contest.report("done")
         manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
-        replace(manifest, warnings=self.warnings(winners, load_percent)).write(self.destination.staged)
+        replace(manifest, warnings=self.warnings(winners)).write(self.destination.staged)
         append_trials(self.destination.staged / TRIALS, [trial for contest in contests for trial in contest.trials])
-        write_report(self.destination.staged)
         self.check_destination()  # the search took a while
-        self.destination.publish()
+        publish(self.destination)
+        self.log.unlink()
 
     def contests(self) -> list[Contest]:
         """One a role, holding what an interrupted run, or else the folder that is being replaced, had tried."""
         request = self.request
         logs = [read_trials(path) for path in (self.log, self.destination.folder / TRIALS)]
+        recipe = inspect.unwrap(kernel_recipe)(self.device.kind)  # afresh, since a notebook outlives edits
         contests = []
         for role, estimates in self.candidates.items():
             gemm = request.problem.gemm(role)
             setting = (gemm, self.device, self.environment.compiler, self.environment.flags, request.seed)
-            context = source_hash(repr((role, setting, kernel_recipe(self.device.kind))))[:16]
+            context = source_hash(repr((role, setting, recipe)))[:16]
             earlier: list[Trial] = [trial for trial in logs[0] if trial.context == context]
             if not earlier and not request.force:
-                earlier = [trial for trial in logs[1] if trial.context == context and trial.stage == "search"]
+                earlier = [trial for trial in logs[1] if trial.context == context]
+                earlier = [trial for trial in earlier if trial.stage == "search" or trial.cause]
                 append_trials(self.log, earlier)
 
             def build(configs: list[Config], role: str = role) -> list[Build]:
@@ -139,10 +167,10 @@ class Tuner:
 
             limit = request.trial_limit(self.device)
             facts = (role, gemm, estimates, request.seed, limit, context, self.log, earlier)
-            contests.append(Contest(*facts, self.worker, build, self.watch))
+            contests.append(Contest(*facts, self.worker, build, self.watch, self.loads_percent))
         return contests
 
-    def source(self, role: str, config: Config) -> str:
+    def render(self, role: str, config: Config) -> str:
         return kernel_source(self.request.problem.gemm(role), config, self.device, self.command)
 
     def build(self, sources: list[str]) -> list[Build]:
@@ -159,7 +187,8 @@ class Tuner:
             assert build.library
             store_library(source, self.device.arch, self.compiler, build.library.read_bytes())
 
-    def warnings(self, winners: dict[str, Winner], load_percent: int) -> tuple[str, ...]:
+    def warnings(self, winners: dict[str, Winner]) -> tuple[str, ...]:
+        load_percent = max(self.loads_percent)
         found = [f"other work kept the GPU {load_percent}% busy, so the timings are in doubt"] if load_percent else []
         if unsteady := [role for role, winner in winners.items() if winner.speed and winner.speed.unsteady]:
             found.append(f"timings of {', '.join(unsteady)} were unsteady: is the device busy with other work?")

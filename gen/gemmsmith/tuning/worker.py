@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 import sys
 import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -16,11 +19,20 @@ from gemmsmith.tuning.rejection import Rejection
 PATIENCE_S = 1800.0  # for calls that run no candidate
 
 
+@contextlib.contextmanager
+def essential(method: str) -> Iterator[None]:
+    try:
+        yield
+    except Rejection as rejection:
+        raise GemmsmithError(f"the worker failed in its {method} step ({rejection})") from None
+
+
 class Worker:
     def __init__(self, device: str | None) -> None:
         self.device = device
         self._process = contextlib.ExitStack()
         self._connection: Connection | None = None
+        self._posted: deque[tuple[str, Callable[[Any], object] | None]] = deque()
 
     def __enter__(self) -> Self:
         self._start()
@@ -31,23 +43,44 @@ class Worker:
 
     def call(self, method: str, *arguments: object, limit_s: float = PATIENCE_S) -> Any:
         """Runs a method of Bench. After a Rejection, the process is gone and the next call starts a fresh one."""
+        self.settle()
+        self._send(method, arguments)
+        return self._receive(limit_s)
+
+    def require(self, method: str, *arguments: object) -> Any:
+        """A call whose failure is no candidate's fault."""
+        with essential(method):
+            return self.call(method, *arguments)
+
+    def post(self, method: str, *arguments: object, then: Callable[[Any], object] | None = None) -> None:
+        """Like `require`, but does not wait. `then` gets the answer, in `settle` or before the next call."""
+        self._send(method, arguments)
+        self._posted.append((method, then))
+
+    def settle(self) -> None:
+        while self._posted:
+            method, then = self._posted.popleft()
+            with essential(method):
+                answer = self._receive(PATIENCE_S)
+            if then:
+                then(answer)
+
+    def _send(self, method: str, arguments: tuple[object, ...]) -> None:
         connection = self._connection or self._start()
-        try:
+        with contextlib.suppress(ConnectionError):  # a dead process shows when the answer is due
             connection.send((method, arguments))
+
+    def _receive(self, limit_s: float) -> Any:
+        connection = self._connection
+        assert connection
+        try:
             answer = connection.recv() if connection.poll(limit_s) else Rejection("hang", f"no end in {limit_s:.0f} s")
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             answer = Rejection("crash", self._last_words())
         if isinstance(answer, Exception):
             self._stop()
             raise answer
         return answer
-
-    def require(self, method: str, *arguments: object) -> Any:
-        """A call whose failure is no candidate's fault."""
-        try:
-            return self.call(method, *arguments)
-        except Rejection as rejection:
-            raise GemmsmithError(f"the worker failed in its {method} step ({rejection})") from None
 
     def _start(self) -> Connection:
         ours, theirs = socket.socketpair()
@@ -67,6 +100,7 @@ class Worker:
 
     def _stop(self) -> None:
         self._connection = None
+        self._posted.clear()
         self._process.close()
 
     def _last_words(self) -> str:
@@ -82,6 +116,7 @@ def serve(connection: Connection, device: str | None) -> None:
 
     from gemmsmith.tuning.bench import Bench
 
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a faulting candidate is routine
     bench = None
     while True:
         method, arguments = connection.recv()
