@@ -40,10 +40,18 @@ def test_every_family_that_suits_has_a_config_that_fits(gemm, device):
         (Gemm(512, 512, 256), {1, 2}),
         (Gemm(512, 512, 1024), {1, 2, 4}),
         (Gemm(512, 512, 8192, dynamic="k"), {1}),
+        (Gemm(512, 512, 8192, precision="tf32"), {16}),
+        (Gemm(512, 512, 34200, precision="tf32"), {8}),
     ],
 )
-def test_a_short_or_unknown_k_is_promoted_more_often(gemm, intervals):
+def test_k_limits_the_promotion_interval(gemm, intervals):
     assert {config.promote_every for config in FAMILIES["wgmma"].legal(gemm, HOPPER)} == intervals
+
+
+def test_tf32_keeps_plain_chains_short():
+    assert (
+        min(config.split_k for config in FAMILIES["simt"].legal(Gemm(427, 288, 11070, precision="tf32"), HOPPER)) == 3
+    )
 
 
 def test_gpus_that_were_not_measured_promote_after_every_step():

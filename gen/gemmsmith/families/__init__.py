@@ -23,12 +23,13 @@ def ranked_configs(gemm: Gemm, device: Device, family: str | None = None) -> dic
         check_choice("family", family, FAMILIES)
     estimates = {
         config: config.estimate_us(gemm, device)
-        for name, kind in FAMILIES.items()
+        for name, member in FAMILIES.items()
         if family in (None, name)
-        for config in kind.legal(gemm, device)
+        for config in member.legal(gemm, device)
     }
     if not estimates:
-        raise InputError(f"no {family or device.kind} kernel can run {gemm} in {gemm.dtype} on {device.name}")
+        kind = gemm.dtype if gemm.precision == "full" else gemm.precision
+        raise InputError(f"no {family or device.kind} kernel can run {gemm} in {kind} on {device.name}")
     return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].oddness)))
 
 

@@ -64,6 +64,7 @@ class Gemv(Config):
         if self.unroll > 1 and self.unroll * self.step_terms(gemm) > tiling.slice_terms(gemm, self.split_k, 128):
             yield "unroll exceeds the slice"
         step = self.step_terms(gemm)
+        yield from tiling.chain_violations(gemm, tiling.slice_terms(gemm, self.split_k, step) // step * 4)
         yield from tiling.split_violations(gemm, self.split_k, step, self.blocks(gemm), 64 * device.units)
 
     def resident_blocks(self, gemm: Gemm, device: Device) -> int:

@@ -52,6 +52,7 @@ class Simt(Config):
             yield f"needs {self.smem_bytes(gemm)} B of shared memory, {device.name} has {device.smem_bytes}"
         tiles = tiling.tile_count(gemm, self.block_m, self.block_n)
         yield from tiling.split_violations(gemm, self.split_k, self.block_k, tiles, 2048 // self.threads * device.units)
+        yield from tiling.chain_violations(gemm, tiling.slice_terms(gemm, self.split_k, self.block_k))
         yield from tiling.raster_violations(gemm, self.raster, self.block_m, self.block_n)
 
     def resident_blocks(self, gemm: Gemm, device: Device) -> int:

@@ -33,6 +33,12 @@ def split_violations(gemm: Gemm, split_k: int, step: int, blocks: int, room: int
         yield "k is too short for so many slices"
 
 
+def chain_violations(gemm: Gemm, terms: int) -> Iterator[str]:
+    """`terms` is the longest run of float32 additions into one sum."""
+    if gemm.precision == "tf32" and terms > 4096:
+        yield "on one-signed inputs so long a chain drifts further than TF32's rounding does"
+
+
 def raster_violations(gemm: Gemm, raster: int, rows: int, columns: int) -> Iterator[str]:
     if raster != DEFAULT_RASTER and (gemm.m <= 2 * rows or gemm.n <= 2 * columns):
         yield "with so few tiles along one side, their order makes no difference"

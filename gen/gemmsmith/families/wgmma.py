@@ -23,7 +23,7 @@ class Wgmma(Config):
     block_n: int = knob(32, 64, 96, 128, 192, 256, default=128, coarse=True)
     stages: int = knob(3, 4, 5, 6, 8, 12, default=6)
     cluster: int = knob(1, 2, default=2, coarse=True)
-    promote_every: int = knob(0, 1, 2, 4, 16, default=4)
+    promote_every: int = knob(0, 1, 2, 4, 8, 16, default=4)
     raster: int = knob(1, 4, 8, 16, default=tiling.DEFAULT_RASTER)
     split_k: int = knob(*tiling.SPLITS, default=1, coarse=True)
 
@@ -38,8 +38,12 @@ class Wgmma(Config):
                 yield f"promoting every {self.promote_every} k-blocks is too inexact at this k"
             if self.block_n > 128:
                 yield "three sets of sums would not fit in registers"
-        elif self.promote_every != (16 if is_scaled(gemm) else 0):
-            yield "only split float32 has a choice of promotion"
+        elif is_scaled(gemm):
+            # TF32's own error averages out as k grows, while the tensor cores' drift does not.
+            if self.promote_every != (16 if gemm.k <= 8192 and gemm.dynamic != "k" else 8):
+                yield "tf32 promotes as rarely as its k allows"
+        elif self.promote_every:
+            yield "16-bit types are not promoted"
         if self.smem_bytes(gemm) > device.smem_bytes:
             yield f"needs {self.smem_bytes(gemm)} B of shared memory, {device.name} has {device.smem_bytes}"
         if self.oversized("block_m", gemm.m) or (self.oversized("block_n", gemm.n) and self.block_n > 64):
