@@ -19,6 +19,7 @@ from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_sourc
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
 from gemmsmith.interrupts import uninterrupted
+from gemmsmith.reports.page import write_report
 from gemmsmith.runtime.cache import cache_root, private_folder, store_library
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.contest import Contest, Status
@@ -27,7 +28,7 @@ from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION
 
 CLOSING_S = 4.0  # about what a kernel's final, contract and measurement take
-SLOW_IMPORTS = ("gemmsmith.tuning.search", "gemmsmith.reports.page")  # made while the worker starts
+SLOW_IMPORTS = ("gemmsmith.tuning.search", "gemmsmith.reports.plots")  # made while the worker starts
 
 
 def emit(request: Request, arch: str) -> Path:
@@ -40,16 +41,9 @@ def emit(request: Request, arch: str) -> Path:
         destination.check_replaceable(request.problem, device, False, request.force)
         environment = Environment(VERSION, platform.python_version())
         stage(request, "emit", device, environment, configs, destination, {}).write(destination.staged)
-        publish(destination)
+        write_report(destination.staged)
+        destination.publish()
     return destination.folder
-
-
-def publish(destination: Destination) -> None:
-    with uninterrupted():
-        from gemmsmith.reports.page import write_report
-
-    write_report(destination.staged)
-    destination.publish()
 
 
 def stage(
@@ -142,8 +136,9 @@ class Tuner:
         manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
         replace(manifest, warnings=self.warnings(winners)).write(self.destination.staged)
         append_trials(self.destination.staged / TRIALS, [trial for contest in contests for trial in contest.trials])
+        write_report(self.destination.staged)
         self.check_destination()  # the search took a while
-        publish(self.destination)
+        self.destination.publish()
         self.log.unlink()
 
     def contests(self) -> list[Contest]:
