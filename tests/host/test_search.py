@@ -1,0 +1,51 @@
+"""The search, on made-up timings."""
+
+import pytest
+
+from gemmsmith.families import ranked_configs
+from gemmsmith.problem import Gemm
+from gemmsmith.targets.device import nominal_device
+from gemmsmith.tuning.search import Search
+
+
+@pytest.fixture(scope="module")
+def estimates():
+    return ranked_configs(Gemm(1024, 1024, 1024), nominal_device("sm_90a"))
+
+
+def explore(estimates, trials, time_us, seed=0, known=()):
+    search, tried = Search(estimates, trials, seed), list(known)
+    for config in known:
+        search.tell(config, time_us(config))
+    while len(tried) < trials and (batch := search.ask(min(4, trials - len(tried)))):
+        for config in batch:
+            search.tell(config, time_us(config))
+        tried += batch
+    return tried
+
+
+def test_starts_from_the_cost_models_best_and_tries_every_family(estimates):
+    tried = explore(estimates, 32, estimates.get)
+    assert estimates[tried[0]] == min(estimates.values())
+    assert {config.family for config in tried} == {config.family for config in estimates}
+
+
+@pytest.mark.parametrize("time_us", [lambda config: 1.0 + config.oddness, lambda config: None], ids=["ok", "failing"])
+def test_tries_only_legal_configs_and_none_twice_even_after_resuming(estimates, time_us):
+    tried = explore(estimates, 24, time_us, known=explore(estimates, 14, time_us))
+    assert len(set(tried) & set(estimates)) == 24
+
+
+def test_a_small_space_is_exhausted(estimates):
+    few = dict(list(estimates.items())[:7])
+    assert sorted(map(str, explore(few, 12, few.get))) == sorted(map(str, few))
+
+
+def test_a_seed_fixes_the_order(estimates):
+    assert explore(estimates, 16, estimates.get, seed=3) == explore(estimates, 16, estimates.get, seed=3)
+
+
+def test_timings_overrule_the_cost_model(estimates):
+    assert next(iter(estimates)).family != "simt"
+    tried = explore(estimates, 32, lambda config: 1.0 if config.family == "simt" else 9.0)
+    assert {config.family for config in tried[-8:]} == {"simt"}
