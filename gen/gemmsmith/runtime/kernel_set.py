@@ -5,12 +5,15 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.kernel import Kernel, Launcher, is_transposed
+from gemmsmith.runtime.kernel import Kernel, Launcher, Plan, is_transposed
 from gemmsmith.runtime.shapes import MAX_SIZE, spell
+
+MOST_ROUTES = 4096  # remembered at once; with dynamic rows there is no end to them
 
 
 @functools.cache
@@ -19,6 +22,16 @@ def architecture(device_index: int) -> str:
         return "cpu"
     major, minor = torch.cuda.get_device_capability(device_index)
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+
+
+class Route(NamedTuple):
+    """What is decided once for all operands of the same shapes, strides, dtype and device."""
+
+    name: str
+    launcher: Launcher
+    plan: Plan
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class KernelSet:
@@ -39,36 +52,59 @@ class KernelSet:
         self.swapped = swapped  # gradients of transposed operands: computed as (b.T @ a.T).T, in the operand's layout
         self.launches: Counter[str] = Counter()
         self.launchers: dict[tuple[str, str], Launcher] = {}
+        self.routes: dict[tuple[object, ...], Route] = {}
         self.warned: set[str] = set()
 
     def choose(self, a: Tensor, b: Tensor, role: str) -> str:
         kernel = self.kernels.get(role)
+        if role in self.swapped:
+            a, b = b.mT, a.mT
         return role if kernel and kernel.fits(a, b) and architecture(a.get_device()) == self.arch else "general"
 
-    def empty_result(self, a: Tensor, b: Tensor, role: str, dtype: torch.dtype | None = None) -> Tensor:
+    def result_layout(self, a: Tensor, b: Tensor, role: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Shape and strides."""
         m, n = a.shape[-2], b.shape[-1]
-        shape = (m, n) if a.ndim == 2 else (a.shape[0], m, n)
-        if role in self.swapped:
-            return a.new_empty_strided(shape, (m * n, 1, m)[-a.ndim :], dtype=dtype)
-        return a.new_empty(shape, dtype=dtype)
+        strides = (m * n, 1, m) if role in self.swapped else (m * n, n, 1)
+        return (*a.shape[:-2], m, n), strides[-a.ndim :]
+
+    def empty_result(self, a: Tensor, b: Tensor, role: str) -> Tensor:
+        return a.new_empty_strided(*self.result_layout(a, b, role))
 
     def run(
         self, a: Tensor, b: Tensor, role: str, bias: Tensor | None = None, activate: bool = False, keep: bool = False
     ) -> list[Tensor]:
         """a @ b for two matrices or two equal stacks, then with `keep` the same before the activation."""
-        x, y = (b.mT, a.mT) if role in self.swapped else (a, b)
-        name = self.choose(x, y, role)
-        dtype = self.kernels[name].dtype
-        c = self.empty_result(a, b, role, dtype)
-        results = [c, torch.empty_like(c)] if keep else [c]
-        if c.numel():
-            if name == "general":
-                self.explain_general(a, b, role)
-            self.launcher(name, architecture(a.get_device()))(x, y, c, bias, activate, results[1] if keep else None)
-            self.launches[name] += 1
-        if a.dtype is not self.dtype:
-            self.warn("dtype", f"autocast asks for {a.dtype}, but these kernels were tuned for {self.dtype}")
-        return results if a.dtype is dtype else [result.to(a.dtype) for result in results]
+        dtype = a.dtype
+        key = (role, a.shape, b.shape, a.stride(), b.stride(), dtype, b.dtype, a.get_device(), torch.get_num_threads())
+        route = self.routes.get(key)
+        if route is None:
+            if 0 in (*a.shape[:-1], b.shape[-1]):
+                return [self.empty_result(a, b, role) for _ in range(1 + keep)]
+            if len(self.routes) >= MOST_ROUTES:
+                self.routes.clear()
+            route = self.routes[key] = self.find_route(a, b, role)
+
+        name, launcher, plan, shape, strides = route
+        if dtype is not self.dtype:
+            self.warn("dtype", f"autocast asks for {dtype}, but these kernels were tuned for {self.dtype}")
+        elif name == "general" and name not in self.warned and a.numel():
+            self.warn(name, self.explain_general(a, b, role))
+        if role in self.swapped:
+            a, b = b.mT, a.mT
+        c = a.new_empty_strided(shape, strides, dtype=plan.a.dtype)
+        sums = torch.empty_like(c) if keep else None
+        launcher.queue(plan, a, b, c, bias, activate, sums)
+        self.launches[name] += 1
+        results = [c] if sums is None else [c, sums]
+        return results if dtype is plan.a.dtype else [result.to(dtype) for result in results]
+
+    def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
+        if max(*a.shape, *b.shape) > MAX_SIZE:
+            raise ValueError(f"expected sizes of at most {MAX_SIZE}, got {spell(a.shape)} @ {spell(b.shape)}")
+        name = self.choose(a, b, role)
+        launcher = self.launcher(name, architecture(a.get_device()))
+        plan = launcher.plan(b.mT, a.mT) if role in self.swapped else launcher.plan(a, b)
+        return Route(name, launcher, plan, *self.result_layout(a, b, role))
 
     def launcher(self, name: str, arch: str) -> Launcher:
         if (name, arch) not in self.launchers:
@@ -78,21 +114,17 @@ class KernelSet:
             self.launchers[name, arch] = Launcher(kernel, library)
         return self.launchers[name, arch]
 
-    def explain_general(self, a: Tensor, b: Tensor, role: str) -> None:
-        if max(*a.shape, *b.shape) > MAX_SIZE:
-            raise ValueError(f"expected sizes of at most {MAX_SIZE}, got {spell(a.shape)} @ {spell(b.shape)}")
-        if "general" in self.warned or not a.numel() or a.dtype is not self.dtype:
-            return
-        if role != "forward":
-            self.warn("general", "gradients run the slower general kernel. To tune them, tune without --no-backward")
-            return
+    def explain_general(self, a: Tensor, b: Tensor, role: str) -> str:
+        if role not in self.kernels:
+            return "gradients run the slower general kernel. To tune them, run gemmsmith tune without --no-backward"
         shapes = [spell(x.mT.shape if is_transposed(x) else x.shape) for x in (a, b)]
         layouts = [f"--transpose-{side}" for side, x in (("a", a), ("b", b)) if is_transposed(x)]
-        command = " ".join(["gemmsmith tune", *shapes, *layouts, self.tune_flags]).strip()
+        has_rows = a.ndim == 2 and not is_transposed(a)
+        flags = [flag for flag in self.tune_flags.split() if has_rows or flag != "--dynamic-rows"]
+        command = " ".join(["gemmsmith tune", *shapes, *layouts, *flags])
         arch = architecture(a.get_device())
         cause = "was not tuned" if arch == self.arch else f"is on {arch}, but the winners are for {self.arch}"
-        product = f"{spell(a.shape)} @ {spell(b.shape)}"
-        self.warn("general", f"{product} {cause}, so the slower general kernel runs. To tune it: {command}")
+        return f"{spell(a.shape)} @ {spell(b.shape)} {cause}, so the slower general kernel runs. To tune it: {command}"
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self.warned:

@@ -7,7 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.product import Product, as_matrices, is_plain, is_traced, is_transformed, save_operands
+from gemmsmith.runtime.product import (
+    Product,
+    as_matrices,
+    bare_apply,
+    behind_nodes,
+    define_entry,
+    is_plain,
+    is_traced,
+    is_transformed,
+    save_operands,
+    wanted_operands,
+)
 from gemmsmith.runtime.shapes import spell
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -24,7 +35,11 @@ class Layer:
 
     def __init__(self, product: Product, activation: str | None) -> None:
         self.product, self.activation = product, activation
+        self.needs_sums = activation not in (None, "relu")  # relu's slope can be read from its result
         self.operator, self.eager = self.define_operator(), self.define_function()
+        self.entry = define_entry(
+            product.namespace, "linear", "(Tensor a, Tensor b, Tensor? bias) -> Tensor", self.entered
+        )
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor) and weight.ndim != 2:
@@ -33,21 +48,38 @@ class Layer:
 
     def apply(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         operands = self.product.admit(a, b) if bias is None else self.product.admit(a, b, bias)
-        a, b, shape = as_matrices(operands[0], operands[1])
-        bias = None if bias is None else operands[2]
+        a, b, bias = operands[0], operands[1], None if bias is None else operands[2]
+        shape = None
+        if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+            a, b, shape = as_matrices(a, b)
         self.check_bias(b, bias)
-        if not torch.compiler.is_compiling() and is_transformed():
-            sums = self.product.multiply(a, b, "forward")
-            return ACTIVATIONS[self.activation](sums if bias is None else sums + bias).view(shape)
+        c: Tensor = self.entry(a, b, bias) if torch.compiler.is_compiling() else self.dispatch(a, b, bias)
+        return c if shape is None else c.view(shape)
 
-        training = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-        keep = training and self.activation not in (None, "relu")
+    def entered(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        self.product.check_matrices(a, b)
+        self.check_bias(b, bias)
+        return self.dispatch(a, b, bias)
+
+    def dispatch(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        if is_transformed():
+            return ACTIVATIONS[self.activation](self.unfused_sums(a, b, bias))
+        training = torch.is_grad_enabled() and (
+            a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
+        )
+        keep = training and self.needs_sums
         results: list[Tensor]
-        if is_traced() or not all(is_plain(x) for x in operands):
+        if is_traced() or not (is_plain(a) and is_plain(b) and (bias is None or is_plain(bias))):
             results = self.operator(a, b, bias, keep)
+        elif training:
+            results = self.eager(*behind_nodes(a, b), bias, keep)
         else:
-            results = self.eager(a, b, bias, keep) if training else self.run(a, b, bias, keep)
-        return results[0].view(shape)
+            results = self.run(a, b, bias, keep)
+        return results[0]
+
+    def unfused_sums(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        sums = self.product.multiply(a, b, "forward")
+        return sums if bias is None else sums + bias
 
     def check_bias(self, b: Tensor, bias: Tensor | None) -> None:
         if bias is not None and (bias.shape != b.shape[-1:] or bias.device != b.device):
@@ -59,11 +91,21 @@ class Layer:
         return self.product.kernels.run(a, b, "forward", bias, True, keep)
 
     def remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        a, b, bias, keep = inputs
         ctx.set_materialize_grads(False)
-        save_operands(ctx, inputs[0], inputs[1], output[-1] if self.activation else None)
+        ctx.lacks_sums = self.needs_sums and not keep  # a graph that was traced for inference, and is now trained
+        if ctx.lacks_sums:
+            ctx.save_for_backward(a, b, bias)
+        else:
+            save_operands(ctx, a, b, output[-1] if self.activation else None)
 
     def backward(self, ctx: Any, grads: Any) -> tuple[Tensor | None, ...]:
-        a, b, sums = ctx.saved_tensors
+        if not ctx.lacks_sums:
+            return self.gradients(ctx, grads, *ctx.saved_tensors)
+        (a, b, bias), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        return self.gradients(ctx, grads, a if for_b else None, b if for_a else None, self.unfused_sums(a, b, bias))
+
+    def gradients(self, ctx: Any, grads: Any, a: Any, b: Any, sums: Any) -> tuple[Tensor | None, ...]:
         terms = [] if grads[0] is None else [self.through_activation(grads[0], sums)]
         terms += [grad for grad in grads[1:] if grad is not None]  # double backward reaches the kept sums
         if not terms:
@@ -111,6 +153,7 @@ class Layer:
 
             @staticmethod
             def backward(ctx: Any, *grads: Any) -> Any:
-                return layer.backward(ctx, grads)
+                a, b, sums = ctx.saved_tensors
+                return layer.gradients(ctx, grads, *wanted_operands(ctx, a, b), sums)
 
-        return TunedLayer.apply
+        return bare_apply(TunedLayer)

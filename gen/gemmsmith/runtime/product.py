@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from gemmsmith.runtime.kernel_set import KernelSet
 from gemmsmith.runtime.shapes import lower
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def is_plain(x: Tensor) -> bool:
@@ -21,7 +23,7 @@ def is_plain(x: Tensor) -> bool:
 
 
 def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def is_transformed() -> bool:
@@ -32,7 +34,9 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
     """Two matrices or two equal stacks, and the shape that their product stands for."""
     stack, m, n, k, result = lower(a.shape, b.shape)
     if not stack:
-        return a.reshape(m, k), b.reshape(k, n), result
+        return a if a.ndim == 2 else a.reshape(m, k), b if b.ndim == 2 else b.reshape(k, n), result
+    if a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0]:
+        return a, b, result
     count = math.prod(stack)
     return a.expand(*stack, m, k).reshape(count, m, k), b.expand(*stack, k, n).reshape(count, k, n), result
 
@@ -40,6 +44,38 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
 def save_operands(ctx: Any, a: Tensor, b: Tensor, *others: Tensor | None) -> None:
     """Each operand is needed only for the other one's gradient."""
     ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, *others)
+
+
+def behind_nodes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The operands for `wanted_operands`: the autograd engine answers its question about any node but a leaf."""
+    if a.requires_grad and b.requires_grad:
+        return a[...] if a.is_leaf else a, b[...] if b.is_leaf else b
+    return a, b
+
+
+def wanted_operands(ctx: Any, a: Tensor | None, b: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Drops the saved operand whose use is a gradient that this backward run was not asked for."""
+    if a is None or b is None or torch.compiler.is_compiling() or torch._C._current_graph_task_id() < 0:
+        return a, b
+    edges, will_run = ctx.next_functions, torch._C._will_engine_execute_node
+    return a if will_run(edges[1][0]) else None, b if will_run(edges[0][0]) else None
+
+
+def bare_apply(function: Any) -> Any:
+    """`function.apply` without its preparations for torch.func, which cost more than the launch."""
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
+
+
+def define_entry(namespace: str, name: str, schema: str, dispatch: Callable[..., Tensor]) -> Any:
+    """An operator that torch.compile records unread. `dispatch` then sees transforms and grad mode as eager code does.
+
+    Called directly from a compiled graph, a custom operator would give torch.func.jvp a tangent of zeros.
+    """
+    torch.library.define(f"{namespace}::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
+    for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+        torch.library.impl(f"{namespace}::{name}", key, dispatch)
+    return getattr(getattr(torch.ops, namespace), name).default
 
 
 class Product:
@@ -53,13 +89,15 @@ class Product:
         self.namespace = next(name for name in names if not hasattr(getattr(torch.ops, name), "product"))
         self.operator = self.define_operator()
         self.eager, self.transformable = self.define_functions()
+        self.entry = define_entry(self.namespace, "matmul", "(Tensor a, Tensor b, str role) -> Tensor", self.entered)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         a, b = self.admit(a, b)
         if a.ndim == 2 and b.ndim == 2 and a.shape[1] == b.shape[0]:
             return self.multiply(a, b, "forward")
         a, b, shape = as_matrices(a, b)
-        return self.multiply(a, b, "forward").view(shape)
+        c = self.multiply(a, b, "forward")
+        return c if c.ndim == len(shape) == 3 else c.view(shape)
 
     def which(self, a: Tensor, b: Tensor) -> str:
         a, b, _ = as_matrices(*self.admit(a, b))
@@ -68,14 +106,16 @@ class Product:
     def admit(self, *operands: Tensor) -> tuple[Tensor, ...]:
         """Refuses what the kernels cannot take. Under autocast, rounds the operands as torch would."""
         device_type, dtype = self.kernels.device_type, self.kernels.dtype
-        autocast = torch.is_autocast_enabled(device_type)
+        autocast, device = torch.is_autocast_enabled(device_type), None
         for x in operands:
             if not isinstance(x, Tensor):
                 raise TypeError(f"expected tensors, got {type(x).__name__}")
             if not (x.is_cuda if device_type == "cuda" else x.is_cpu):
                 raise ValueError(f"expected {device_type} tensors, got one on {x.device}")
-            if x.get_device() != operands[0].get_device():
-                raise ValueError(f"expected tensors on one device, got {operands[0].device} and {x.device}")
+            if device is None:
+                device = x.device
+            elif x.device != device:
+                raise ValueError(f"expected tensors on one device, got {device} and {x.device}")
             if x.layout is not torch.strided or x.is_nested:
                 raise TypeError("expected dense tensors, got a sparse or nested one")
             if x.dtype is not dtype and not (autocast and x.is_floating_point() and x.dtype is not torch.float64):
@@ -83,13 +123,21 @@ class Product:
         return tuple([x.to(torch.get_autocast_dtype(device_type)) for x in operands]) if autocast else operands
 
     def multiply(self, a: Tensor, b: Tensor, role: str) -> Tensor:
+        c: Tensor = self.entry(a, b, role) if torch.compiler.is_compiling() else self.dispatch(a, b, role)
+        return c
+
+    def entered(self, a: Tensor, b: Tensor, role: str) -> Tensor:
+        self.check_matrices(a, b)
+        return self.dispatch(a, b, role)
+
+    def dispatch(self, a: Tensor, b: Tensor, role: str) -> Tensor:
         c: Tensor
-        if not torch.compiler.is_compiling() and is_transformed():
+        if is_transformed():
             c = self.transformable(a, b, role)
         elif is_traced() or not (is_plain(a) and is_plain(b)):
             c = self.operator(a, b, role)
         elif (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
-            c = self.eager(a, b, role)
+            c = self.eager(*behind_nodes(a, b), role)
         else:
             c = self.kernels.run(a, b, role)[0]
         return c
@@ -107,7 +155,7 @@ class Product:
             grad_b = self.multiply(a.mT, grad, "grad_b" if role == "forward" else "forward")
         return grad_a, grad_b
 
-    def remember(self, ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor | None) -> None:
+    def remember(self, ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
         a, b, ctx.role = inputs
         save_operands(ctx, a, b)
 
@@ -119,8 +167,7 @@ class Product:
         """vmap: samples of the tuned size take turns on the winner, and others become one larger product."""
         a = a[None] if dims[0] is None else a.movedim(dims[0], 0)
         b = b[None] if dims[1] is None else b.movedim(dims[1], 0)
-        x, y = (b.mT, a.mT) if role in self.kernels.swapped else (a, b)
-        if info.batch_size and self.kernels.choose(x[0], y[0], role) != "general":
+        if info.batch_size and self.kernels.choose(a[0], b[0], role) != "general":
             samples = zip(*(side.expand(info.batch_size, *side.shape[1:]) for side in (a, b)), strict=True)
             return torch.stack([self.operator(*sample, role) for sample in samples]), 0
         a, b, shape = as_matrices(a, b)
@@ -128,10 +175,14 @@ class Product:
 
     def check_matrices(self, a: Tensor, b: Tensor) -> None:
         """The operators can be called directly, so they trust nothing."""
-        if a.ndim not in (2, 3) or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        if a.ndim not in (2, 3) or a.ndim != b.ndim or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
             raise ValueError(f"expected two matrices or equal stacks that multiply, got {a.shape} and {b.shape}")
         if a.dtype is not b.dtype or a.device != b.device:
             raise TypeError(f"expected one dtype and device, got {a.dtype} on {a.device} and {b.dtype} on {b.device}")
+        if a.dtype not in AUTOCAST_DTYPES:
+            raise TypeError(f"expected {self.kernels.dtype} tensors, got {a.dtype}")
+        if a.device.type != self.kernels.device_type:
+            raise ValueError(f"expected {self.kernels.device_type} tensors, got one on {a.device}")
 
     def define_operator(self) -> Any:
         """For torch.compile, torch.export, dispatch modes and tensor subclasses."""
@@ -154,12 +205,13 @@ class Product:
 
             @staticmethod
             def forward(ctx: Any, a: Tensor, b: Tensor, role: str) -> Tensor:
-                product.remember(ctx, (a, b, role), None)
+                ctx.role = role
+                save_operands(ctx, a, b)
                 return product.kernels.run(a, b, role)[0]
 
             @staticmethod
             def backward(ctx: Any, *grads: Any) -> Any:
-                return product.backward(ctx, *grads)
+                return *product.gradients(*wanted_operands(ctx, *ctx.saved_tensors), grads[0], ctx.role), None
 
         class TransformableMatmul(torch.autograd.Function):
             """For torch.func and forward-mode differentiation."""
@@ -173,17 +225,22 @@ class Product:
             @staticmethod
             def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
                 a, b, ctx.role = inputs
+                ctx.set_materialize_grads(False)
                 ctx.save_for_backward(a, b)
                 ctx.save_for_forward(a, b)
 
             @staticmethod
             def backward(ctx: Any, *grads: Any) -> Any:
+                if grads[0] is None:
+                    return None, None, None
                 (a, b), (for_a, for_b, _) = ctx.saved_tensors, ctx.needs_input_grad
                 return *product.gradients(a if for_b else None, b if for_a else None, grads[0], ctx.role), None
 
             @staticmethod
             def jvp(ctx: Any, *tangents: Any) -> Tensor:
                 a, b = ctx.saved_tensors
-                return product.multiply(tangents[0], b, ctx.role) + product.multiply(a, tangents[1], ctx.role)
+                pairs = ((tangents[0], b), (a, tangents[1]))
+                terms = [product.multiply(x, y, ctx.role) for x, y in pairs if x is not None and y is not None]
+                return sum(terms[1:], terms[0])
 
-        return TunedMatmul.apply, TransformableMatmul.apply
+        return bare_apply(TunedMatmul), TransformableMatmul.apply

@@ -50,15 +50,20 @@ def missing_compiler(arch: str) -> str:
 
 
 def first_program(names: list[str]) -> str | None:
-    return next((str(Path(found).absolute()) for found in map(shutil.which, names) if found), None)
+    """Wrappers and stubs with no compiler behind them do not count."""
+    installed = (str(Path(found).absolute()) for found in map(shutil.which, names) if found)
+    return next(filter(version_of, installed), None)
 
 
 @functools.cache
 def version_of(program: str) -> str:
-    lines = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stdout.splitlines()
-    return next((line.rpartition(", V")[2] for line in lines if ", V" in line), lines[0])
+    """Empty if the program does not tell."""
+    result = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
+    lines = [] if result.returncode else result.stdout.splitlines()
+    return next((line.rpartition(", V")[2] for line in lines if ", V" in line), "".join(lines[:1]))
 
 
+@functools.cache
 def instruction_set() -> str:
     """What a native build may use on this CPU."""
     if sys.platform != "linux":
