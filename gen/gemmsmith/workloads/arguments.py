@@ -60,7 +60,7 @@ class Arguments:
     def call(self, function: Callable[..., Any], changes: dict[str, Any]) -> Any:
         """Calls `function`, which takes no module, with some leaves changed."""
         values = {name: walk(name, value, changes.get) for name, value in self.bound.arguments.items()}
-        changed = inspect.BoundArguments(self.bound.signature, values)  # type: ignore[arg-type]
+        changed = inspect.BoundArguments(self.bound.signature, values)
         return function(*changed.args[1:], **changed.kwargs)
 
 

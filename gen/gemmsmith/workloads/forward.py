@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gemmsmith.errors import InputError
 from gemmsmith.workloads.meta import META, Placeless, Watcher, Weightless, storage_of
-from gemmsmith.workloads.terms import Term, call, contraction, product, source, subscripts
+from gemmsmith.workloads.terms import Term, as_columns, call, contraction, product, source, subscripts
 
 # Views that hold at any size are repeated as they were written.
 TRANSPOSES = {"numpy_T": ".T", "mT": ".mT", "matrix_H": ".T", "mH": ".mT", "adjoint": ".mT"}
@@ -26,6 +26,7 @@ EXPANSIONS = {"expand", "expand_as", "broadcast_to"}
 MATMULS = {"matmul", "linalg_matmul", "mm", "bmm", "mv", "dot"}
 PRODUCTS = MATMULS | {"linear", "addmm", "einsum", "tensordot", "inner", "outer"}
 EPILOGUES = {name + suffix for name in ("add", "relu", "gelu", "silu", "mul") for suffix in ("", "_")} | {"sigmoid"}
+CONSTANTS = {"lift_fresh", "scalar_tensor", "detach_"}  # they get no term, so the operator that uses one is named
 VIEWS = {*TRANSPOSES, *PERMUTATIONS, *REGROUPINGS, *RESHAPES, *COPIES}
 
 
@@ -37,7 +38,7 @@ class Reader(Watcher):
         self.multiplied = False
 
     def knows(self, operator: str) -> bool:
-        return operator in VIEWS | EXPANSIONS | PRODUCTS | EPILOGUES
+        return operator in VIEWS | EXPANSIONS | PRODUCTS | EPILOGUES | CONSTANTS
 
     def refuse(self, operator: str, detail: str = "") -> InputError:
         return InputError(
@@ -55,6 +56,10 @@ class Reader(Watcher):
         return self.terms[x]
 
     def see(self, operator: str, given: dict[str, Any], result: Tensor) -> None:
+        if operator in CONSTANTS:
+            if result in self.terms or result in self.expanded:
+                raise self.refuse(operator)
+            return
         if operator in EXPANSIONS:
             term = self.term(given["self"], operator)
             if term.operands or term.tensor.ndim < 2 or term.tensor.shape[-2:] != result.shape[-2:]:
@@ -118,7 +123,7 @@ class Reader(Watcher):
         bias, b = self.term(x, operator), term.operands[1]
         if term.activation or len(term.operands) > 2:
             raise self.refuse(operator, "after the bias or the activation")
-        along_columns = b.tensor.ndim > 1 and term.axes[-1:] == b.axes[-1:]
+        along_columns = b.tensor.ndim > 1 and term.axes[-1:] == (as_columns(b.axes[-1]),)
         one_row = bias.tensor.shape[-1:] == b.tensor.shape[-1:] == (bias.tensor.numel(),)
         if bias.operands or not (along_columns and one_row) or bias.tensor.dtype != b.tensor.dtype:
             raise self.refuse(operator, "for other than a bias of one value a column, in the operands' dtype")

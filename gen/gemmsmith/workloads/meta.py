@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gemmsmith.errors import InputError
@@ -40,6 +41,8 @@ class Placeless(TorchFunctionMode):
         if func in (Tensor.cuda, Tensor.cpu, Tensor.pin_memory):
             return self.placed(args[0], func is Tensor.cuda)
 
+        if func in _device._device_constructors() and kwargs.get("device") is None:
+            kwargs["device"] = _device.CURRENT_DEVICE  # torch.set_default_device would fill it in later, unseen
         devices = [kwargs["device"]] if kwargs.get("device") is not None else []
         if devices:
             kwargs["device"] = META
@@ -59,6 +62,9 @@ class Placeless(TorchFunctionMode):
 class Weightless(TorchDispatchMode):
     """Sends whatever makes a tensor to the meta device."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if "device" in kwargs:
@@ -72,7 +78,7 @@ class Watcher(TorchDispatchMode, ABC):
     """Shows each operator to `see`, with its arguments in the order of its schema and their defaults filled in."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.refusal: InputError | None = None
 
     @abstractmethod
@@ -101,6 +107,6 @@ class Watcher(TorchDispatchMode, ABC):
         return result
 
     def __exit__(self, *failure: Any) -> None:
-        super().__exit__(*failure)
+        super().__exit__(*failure)  # type: ignore[no-untyped-call]
         if self.refusal:  # even if the user's code caught it and went on
             raise self.refusal

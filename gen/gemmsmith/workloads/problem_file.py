@@ -69,6 +69,7 @@ def contained(path: Path) -> Iterator[ModuleType]:
         stack.enter_context(contextlib.chdir(Path.cwd()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.enable_grad())
+        stack.callback(torch.set_default_device, None)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(vars(sys).update, path=sys.path, argv=sys.argv, dont_write_bytecode=sys.dont_write_bytecode)
         vars(sys).update(path=[str(path.parent), *sys.path], argv=[str(path)], dont_write_bytecode=True)
@@ -120,8 +121,9 @@ class Study:
 
     def read(self, model: nn.Module) -> Term:
         sources = self.tensors | {member(key): x for key, x in weights_of(model).items()}
+        model.eval()
         term = read_forward(lambda: self.inputs.call(model, self.tensors), sources)
-        model.train(not model.training)
+        model.train()
         if term != read_forward(lambda: self.inputs.call(model, self.tensors), sources):
             raise InputError("Model.forward computes one thing in training and another in eval mode")
         return term
@@ -153,7 +155,15 @@ class Study:
         return places
 
     def outcome(self, file: str) -> tuple[Problem, Model]:
-        model, steps = self.construct({})
+        try:
+            model, steps = self.construct({})
+        except InputError:
+            # If forward is refused too, its operator says more: batch_norm, rather than how its buffers are made.
+            with contextlib.suppress(RuntimeError):
+                with Placeless(), Weightless():
+                    model = self.settings.call(self.model, {})
+                self.read(model)
+            raise
         term = self.read(model)
         numbers, fixed = [list(step.numbers) for step in steps], {}
         for name, value in self.settings.leaves.items():

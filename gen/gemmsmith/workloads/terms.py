@@ -20,6 +20,7 @@ class Axis(NamedTuple):
 
     text: str
     size: int
+    column: bool = False  # of the product: in A @ A.T, nothing else tells it from the rows
 
 
 Axes = tuple[tuple[Axis, ...], ...]  # for each dimension, the axes that were merged into it
@@ -95,13 +96,17 @@ def member(key: str) -> str:
     return text
 
 
+def as_columns(merged: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    return tuple(axis._replace(column=True) for axis in merged)
+
+
 def product(a: Term, b: Term) -> Term:
     """a @ b, as torch.matmul means it."""
     stacks = [term.axes[:-2] for term in (a, b)]
     rank = max(map(len, stacks))
     pairs = zip(*(((),) * (rank - len(stack)) + stack for stack in stacks), strict=True)
     stack = tuple(max(pair, key=lambda merged: (math.prod(x.size for x in merged), len(merged))) for pair in pairs)
-    axes = stack + a.axes[-2:-1] + (b.axes[-1:] if len(b.axes) > 1 else ())
+    axes = stack + a.axes[-2:-1] + ((as_columns(b.axes[-1]),) if len(b.axes) > 1 else ())
     return Term("", axes, a.tensor @ b.tensor, (a, b))
 
 
@@ -140,5 +145,5 @@ def contraction(a: Term, b: Term, left: str, right: str, output: str) -> Term | 
             return tuple(sum((axes[x] for x in group), ()) for group in (*([x] for x in stack), *groups))
 
         result = product(a.reshaped(merge(of_a, rows, inner)), b.reshaped(merge(of_b, inner, columns)))
-        result = result.reshaped((*result.axes[:-2], *(of_a[x] for x in rows), *(of_b[x] for x in columns)))
+        result = result.reshaped((*result.axes[:-2], *(of_a[x] for x in rows), *(as_columns(of_b[x]) for x in columns)))
     return result.permuted([(stack + rows + columns).index(x) for x in output])

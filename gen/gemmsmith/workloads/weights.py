@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gemmsmith.errors import InputError
+from gemmsmith.workloads.arguments import is_literal
 from gemmsmith.workloads.meta import Placeless, Watcher, Weightless, storage_of
 from gemmsmith.workloads.terms import call, is_attribute, member
 
@@ -55,23 +56,30 @@ class Recorder(Watcher):
             options += ', device="cuda"' * self.placeless.making_on_gpu
             self.steps.append(Step(memory, "empty", tuple(result.shape), options))
             if fill := FACTORIES[operator]:
-                self.steps.append(Step(memory, fill, (given.get("fill_value", 1),) * (fill == "fill_")))
+                self.fill(memory, fill, (given.get("fill_value", 1),) * (fill == "fill_"))
             return
 
-        before = storage_of(given.pop("self"))
+        x = given.pop("self")
+        before = storage_of(x)
         if before not in self.origins:
             raise self.refuse(operator, "on a tensor that it did not make, or has used already")
         origin = self.origins[memory] = self.origins.pop(before)
         on_gpu = before in self.placeless.on_gpu
         self.placeless.placed(result, on_gpu)
         if operator in HARMLESS:
+            if result.dtype != x.dtype != self.made_as[origin][0]:
+                raise self.refuse("to", "to round a weight twice")
             return
         if (result.dtype, on_gpu) != self.made_as[origin]:
             raise self.refuse(operator, "after a change of dtype or device")
-        numbers = tuple(value for name, value in given.items() if name not in ("alpha", "rounding_mode"))
-        if given.get("alpha", 1) != 1 or given.get("rounding_mode") or any(isinstance(x, Tensor) for x in numbers):
-            raise self.refuse(operator, "on more than a weight and a number")
-        self.steps.append(Step(origin, operator.removesuffix("_") + "_", numbers))
+        if given.pop("alpha", 1) != 1 or given.pop("rounding_mode", None):
+            raise self.refuse(operator, "with alpha or rounding")
+        self.fill(origin, operator.removesuffix("_") + "_", tuple(given.values()))
+
+    def fill(self, origin: torch.UntypedStorage, action: str, numbers: tuple[Any, ...]) -> None:
+        if not is_literal(numbers):
+            raise self.refuse(action, "with other than finite numbers")
+        self.steps.append(Step(origin, action, numbers))
 
 
 def record(construct: Callable[[], nn.Module]) -> tuple[nn.Module, Recorder]:
