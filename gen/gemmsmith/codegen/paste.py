@@ -2,6 +2,7 @@
 
 import ast
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,25 +14,63 @@ class Pasted(NamedTuple):
     code: str
 
 
-def paste(*parts: str) -> Pasted:
-    """The parts' code in the order given, each under its docstring as a heading, and their merged imports."""
+def paste(*parts: str, excerpted: tuple[str, ...] = ()) -> Pasted:
+    """The parts' code in the order given, each under its docstring as a heading, and their merged imports.
+
+    Of the `excerpted` parts, only the definitions that the others need are taken.
+    """
+    texts = {part: (RUNTIME / f"{part}.py").read_text(encoding="utf-8") for part in parts}
+    trees = {part: ast.parse(text) for part, text in texts.items()}
+    imports = [node for tree in trees.values() for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    used = names_in(tree for part, tree in trees.items() if part not in excerpted)
+
+    sections = []
+    for part, tree in trees.items():
+        lines = texts[part].splitlines()
+        if part in excerpted:
+            kept = needed_from(tree, used)
+            used |= names_in(kept)
+            code = "\n\n\n".join("\n".join(lines[first_line(node) - 1 : node.end_lineno]) for node in kept)
+        else:
+            code = "\n".join(lines[[node for node in tree.body if node in imports][-1].end_lineno :]).strip()
+        heading = textwrap.indent(f"---- {ast.get_docstring(tree)}", "# ", lambda line: True).replace("# \n", "#\n")
+        sections.append(f"{heading}\n\n{code}")
+    return Pasted(merged(imports, used), "\n\n\n".join(sections))
+
+
+def names_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {inner.id for node in nodes for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def first_line(node: ast.stmt) -> int:
+    return int(min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))))
+
+
+def needed_from(tree: ast.Module, used: set[str]) -> list[ast.stmt]:
+    """The statements that define a name in `used`, and those that they need in turn."""
+
+    def defines(node: ast.stmt) -> set[str]:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            return {node.name}
+        return names_in(
+            node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+        )
+
+    kept = [node for node in tree.body if defines(node) & used]
+    return kept if names_in(kept) <= used else needed_from(tree, used | names_in(kept))
+
+
+def merged(imports: list[ast.Import | ast.ImportFrom], used: set[str]) -> str:
+    """The standard library, then torch."""
     modules: set[str] = set()
     names: dict[str, set[str]] = {}
-    sections = []
-    for part in parts:
-        text = (RUNTIME / f"{part}.py").read_text(encoding="utf-8")
-        tree = ast.parse(text)
-        imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
-        for node in imports:
-            if isinstance(node, ast.Import):
-                modules.update(alias.name for alias in node.names)
-            elif node.module and not node.module.startswith("gemmsmith"):
-                names.setdefault(node.module, set()).update(alias.name for alias in node.names)
-        heading = textwrap.indent(f"---- {ast.get_docstring(tree)}", "# ", lambda line: True).replace("# \n", "#\n")
-        code = "\n".join(text.splitlines()[imports[-1].end_lineno :]).strip()
-        sections.append(f"{heading}\n\n{code}")
-
+    for node in imports:
+        wanted = {alias.name for alias in node.names if alias.name.partition(".")[0] in used}
+        if isinstance(node, ast.Import):
+            modules |= wanted
+        elif wanted and node.module and not node.module.startswith("gemmsmith"):
+            names.setdefault(node.module, set()).update(wanted)
     lines = [f"import {module}" for module in sorted(modules)]
     lines += [f"from {module} import {', '.join(sorted(names[module]))}" for module in sorted(names)]
     torch = [line for line in lines if line.split()[1].partition(".")[0] == "torch"]
-    return Pasted("\n".join([*(line for line in lines if line not in torch), "", *torch]), "\n\n\n".join(sections))
+    return "\n".join([*(line for line in lines if line not in torch), "", *torch])
