@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from module_support import check_with_gradients, folder_of, import_anew, operands, ragged, run_python
@@ -74,3 +76,16 @@ def test_an_edited_source_is_rebuilt_and_its_failure_is_raised(module, tmp_path)
 def test_the_exported_part_of_the_runtime_avoids_words_that_evaluators_reject():
     code = paste("shapes", "kernel", "kernel_set", "product", "layer").code
     assert [word for word in ("try:", "except", "threading", "pass") if word in code] == []
+
+
+def test_threads_make_their_first_calls_at_once(module):
+    module, together = import_anew(folder_of(module)), threading.Barrier(4, timeout=60)
+
+    def work(seed):
+        together.wait()
+        for _ in range(5):
+            check_with_gradients(module.matmul, *operands("cpu", seed=seed))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert set(module.launches) == {"forward", "grad_a", "grad_b"}
