@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def cells(speed: Speed | None, accuracy: Accuracy | None) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     if speed:
         found |= {
             "time": figures.duration(speed.time_us),

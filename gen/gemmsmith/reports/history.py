@@ -102,13 +102,13 @@ def history(trials: list[Trial], role: str, winner: Winner) -> History:
     for trial in own:
         if trial.cause:
             failures[trial.cause].append(trial)
-    disqualified = {identity(trial) for trial in own if trial.cause}
+    last_cause = {identity(trial): trial.cause for trial in own}  # what ran out of memory may have been tried again
 
     def timed(stage: str) -> list[Point]:
         return [
             Point(number, trial, trial.time_us)
             for number, trial in enumerate((trial for trial in own if trial.stage == stage), 1)
-            if trial.time_us and plausible(trial.time_us) and identity(trial) not in disqualified
+            if trial.time_us and plausible(trial.time_us) and not last_cause[identity(trial)]
         ]
 
     latest = {identity(point.trial): point for point in timed("final")}  # a resumed run holds its final again

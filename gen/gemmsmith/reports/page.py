@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import Manifest, Winner, read_manifest
-from gemmsmith.artifact.measurement import RESAMPLES, TIE
+from gemmsmith.artifact.measurement import RESAMPLES, TIE, Ceilings
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import render
 from gemmsmith.problem import ROLES, Gemm
 from gemmsmith.reports import figures
 from gemmsmith.reports.history import History, history
-from gemmsmith.reports.roofline import Roofline, roofline, tflops
+from gemmsmith.reports.roofline import TENSOR_FAMILIES, Roofline, roofline, tflops, torch_roofline
 
 REPORT = "report.html"
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's, for colour blindness
@@ -61,12 +61,12 @@ def kernels_of(manifest: Manifest, trials: list[Trial]) -> list[Kernel]:
     for role in ROLES:
         if winner := manifest.kernels.get(role):
             gemm = manifest.problem.gemm(role)
-            roof = roofline(gemm, winner.family, manifest.ceilings) if manifest.ceilings else None
+            roof = roofline(gemm, winner.family in TENSOR_FAMILIES, manifest.ceilings) if manifest.ceilings else None
             kernels.append(Kernel(role, gemm, winner, history(trials, role, winner), roof))
     return kernels
 
 
-def pictures(kernels: list[Kernel], colours: dict[str, str]) -> dict[str, str]:
+def pictures(kernels: list[Kernel], ceilings: Ceilings | None, colours: dict[str, str]) -> dict[str, str]:
     """The search of each role that has one to show, and "roofline"."""
     searched = [kernel for kernel in kernels if kernel.history.points]
     roofed = [(k.roofline, k.winner.speed, ROLE_COLOURS[k.role]) for k in kernels if k.roofline and k.winner.speed]
@@ -74,24 +74,31 @@ def pictures(kernels: list[Kernel], colours: dict[str, str]) -> dict[str, str]:
         return {}
     from gemmsmith.reports import plots  # matplotlib takes longer to import than `emit` takes to run
 
-    drawn = {"roofline": plots.roofline_plot(roofed)} if roofed else {}
+    drawn = {}
+    if roofed and ceilings:
+        drawn["roofline"] = plots.roofline_plot(roofed, torch_roofline(kernels[0].gemm, ceilings))
     for kernel in searched:
         speed = kernel.winner.speed
         drawn[kernel.role] = plots.search_plot(kernel.history, speed.torch_us if speed else None, colours)
     return drawn
 
 
+def count_lines(path: Path) -> int:
+    return sum(bool(line.strip()) for line in path.read_bytes().splitlines()) if path.exists() else 0
+
+
 def render_report(folder: Path) -> bytes:
-    manifest = read_manifest(folder)
-    kernels = kernels_of(manifest, read_trials(folder / TRIALS))
+    manifest, trials = read_manifest(folder), read_trials(folder / TRIALS)
+    kernels = kernels_of(manifest, trials)
     families = sorted({family for kernel in kernels for family in kernel.history.families}, reverse=True)
     colours = dict(zip(families, itertools.cycle(PALETTE)))
     page = render(
         "report/page.html.j2",
         manifest=manifest,
         kernels=kernels,
+        unread_lines=count_lines(folder / TRIALS) - len(trials),
         edited=manifest.edited_sources(folder),
-        pictures=pictures(kernels, colours),
+        pictures=pictures(kernels, manifest.ceilings, colours),
         family_colours=colours,
         role_colours=ROLE_COLOURS,
         ratio_scale=ratio_scale(kernels),

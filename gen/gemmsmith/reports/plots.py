@@ -21,7 +21,7 @@ INK, MUTED, RULE, FAILED = "#1b2230", "#5d6675", "#e6e9ee", "#b3261e"
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "gemmsmith",  # the same ids, and so the same bytes, every time
-    "font.size": 9.5,
+    "font.size": 10,
     "font.sans-serif": ["DejaVu Sans"],
     "axes.edgecolor": "#b9c0cb",
     "axes.labelcolor": MUTED,
@@ -41,7 +41,7 @@ STYLE: dict[Any, Any] = {
 def canvas() -> Iterator[Axes]:
     """Axes that neither follow nor change the user's matplotlib settings. They stay legible at a phone's width."""
     with matplotlib.rc_context({**matplotlib.rcParamsDefault, **STYLE}):
-        yield Figure(figsize=(5, 3.1)).add_axes((0.135, 0.15, 0.85, 0.82))
+        yield Figure(figsize=(5, 3.1)).add_axes((0.14, 0.16, 0.83, 0.81))
 
 
 def address(axes: Axes) -> str:
@@ -96,12 +96,13 @@ def search_plot(history: History, torch_us: float | None, colours: dict[str, str
         return address(axes)
 
 
-def roofline_plot(kernels: list[tuple[Roofline, Speed, str]]) -> str:
+def roofline_plot(kernels: list[tuple[Roofline, Speed, str]], torch_roof: Roofline) -> str:
     """Each kernel, in the given colour, and torch on the same product, under the roofs that apply to them."""
-    roofs = list({roof.unit: roof for roof, _, _ in kernels}.values())
+    roofs = list({roof.unit: roof for roof in (torch_roof, *(roof for roof, _, _ in kernels))}.values())
     ridges = [roof.peak_tflops / roof.copy_gb_per_s * 1e3 for roof in roofs]
     across = [*ridges, *(roof.intensity for roof, _, _ in kernels)]
-    left, right = min(across) / 5, max(across) * 5
+    left = min(across) / 5
+    right = max(across) * (max(across) / left) ** 0.65  # the roofs' names stand clear of every mark
     rates = [tflops(roof.gemm, time_us) for roof, speed, _ in kernels for time_us in (speed.time_us, speed.torch_us)]
     rates += [roof.tflops_at(edge) for roof in roofs for edge in (left, right)]
     margin = (max(rates) / min(rates)) ** 0.12
@@ -113,8 +114,7 @@ def roofline_plot(kernels: list[tuple[Roofline, Speed, str]]) -> str:
         label_log_axis(axes.yaxis, low, high)
         for roof, ridge in zip(roofs, ridges, strict=True):
             axes.plot([left, ridge, right], [roof.tflops_at(x) for x in (left, ridge, right)], color=INK, linewidth=1.2)
-            above = {"xytext": (-2, 5), "textcoords": "offset points", "ha": "right", "color": MUTED, "size": 8.5}
-            axes.annotate(roof.unit, (right, roof.peak_tflops), **above)  # type: ignore[arg-type]
+            axes.text(right, roof.peak_tflops * margin**0.15, roof.unit, ha="right", va="bottom", color=MUTED, size=9)
         # The three products often share an intensity and a speed, so later marks are smaller and all stay in view.
         for (roof, speed, colour), size in zip(kernels, (11, 7.5, 4), strict=False):
             axes.plot(roof.intensity, tflops(roof.gemm, speed.time_us), "o", color=colour, markersize=size)

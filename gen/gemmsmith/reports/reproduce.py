@@ -24,6 +24,7 @@ from gemmsmith.tuning.worker import Worker
 
 TOLERANCE = 0.10
 TIMINGS = 3  # at most: a kernel is slower only if every one of them says so
+TORCH_LAG = 1.5  # past this, the device is hardly in the state in which the record was taken
 MACHINES_FAULT = ("memory", "launch")  # the causes of a Rejection that say nothing about the results
 
 
@@ -189,6 +190,8 @@ class Reproducer:
             rerun.timings += 1
         if rerun.speed.unsteady:
             self.result.warnings.append(f"timings of {role} were unsteady: is the device busy with other work?")
+        if recorded and least and (lag := rerun.speed.torch_us / recorded.torch_us) > TORCH_LAG:
+            self.result.warnings.append(f"torch itself took {lag:.1f} times as long as recorded on {role}")
         if recorded and rerun.speed.ratio < least:
             fall = f"from {figures.ratio(recorded.ratio)} to {figures.ratio(rerun.speed.ratio)}"
             excess = f"by {1 - rerun.speed.ratio / recorded.ratio:.1%} where {self.result.tolerance:.1%} is tolerated"

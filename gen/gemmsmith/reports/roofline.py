@@ -42,8 +42,13 @@ def tflops(gemm: Gemm, time_us: float) -> float:
     return gemm.flops / time_us / 1e6
 
 
-def roofline(gemm: Gemm, family: str, ceilings: Ceilings) -> Roofline:
-    if family not in TENSOR_FAMILIES or ceilings.tensor_tflops is None:
+def torch_roofline(gemm: Gemm, ceilings: Ceilings) -> Roofline:
+    """At full precision, torch keeps float32 off the tensor cores."""
+    return roofline(gemm, not is_split(gemm), ceilings)
+
+
+def roofline(gemm: Gemm, on_tensor_cores: bool, ceilings: Ceilings) -> Roofline:
+    if not on_tensor_cores or ceilings.tensor_tflops is None:
         unit, peak_tflops = "float32 arithmetic", ceilings.float32_tflops
     elif is_split(gemm):
         unit, peak_tflops = f"tensor cores, {SPLIT_PASSES} passes", ceilings.tensor_tflops / SPLIT_PASSES
