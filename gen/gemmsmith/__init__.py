@@ -1,21 +1,24 @@
 """Tunes matmul kernels for exact shapes, and saves them as torch autograd modules."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from gemmsmith.artifact.loading import load
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from gemmsmith.api import tune
+    from gemmsmith.artifact.loading import load
+    from gemmsmith.workloads.recording import record
+    from gemmsmith.workloads.serving import use
 
-__all__ = ["GemmsmithError", "InputError", "__version__", "load", "tune"]
+__all__ = ["GemmsmithError", "InputError", "__version__", "load", "record", "tune", "use"]
+
+_HOMES = {"tune": "api", "load": "artifact.loading", "record": "workloads.recording", "use": "workloads.serving"}
 
 
 def __getattr__(name: str) -> Any:
     """Importing torch takes seconds, and the command line's own process does not need it."""
-    if name == "tune":
-        from gemmsmith import api
-
-        return api.tune
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -54,6 +54,7 @@ def tune(
     backward: bool = True,
     no_backward: bool = False,
     dynamic_rows: bool = False,
+    dynamic_inner: bool = False,
     bias: bool = False,
     activation: str | None = None,
     device: torch.device | str | None = None,
@@ -77,8 +78,10 @@ def tune(
     device = device or common("device", {str(x.device) for x in tensors if not x.is_meta})
     (a_shape, transpose_a), (b_shape, transpose_b) = stored_layout(a, transpose_a), stored_layout(b, transpose_b)
     dtype = str(dtype).removeprefix("torch.")
+    kind = (dtype, precision, bool(dynamic_rows), bool(bias), activation, bool(dynamic_inner))
+    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, *kind)
     request = Request(
-        Problem(a_shape, b_shape, transpose_a, transpose_b, dtype, precision, dynamic_rows, bool(bias), activation),
+        problem,
         name=name,
         out=Path(out).expanduser(),
         backward=backward and not no_backward,

@@ -89,6 +89,7 @@ class Problem:
     dynamic_rows: bool = False
     bias: bool = False
     activation: str | None = None
+    dynamic_inner: bool = False  # k is given at run time, as in a weight's gradient
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ELEMENT_BYTES)
@@ -112,6 +113,12 @@ class Problem:
             raise InputError(f"{self} is too large: a size of {size} is past the limit of {MAX_SIZE}")
         if self.dynamic_rows and (stack or self.transpose_a):
             raise InputError("dynamic rows need an A that is not transposed, and a B that is one matrix")
+        if self.dynamic_inner and (stack or self.dynamic_rows):
+            raise InputError("a dynamic inner size needs fixed rows, and a B that is one matrix")
+
+    @property
+    def dynamic(self) -> str | None:
+        return "m" if self.dynamic_rows else "k" if self.dynamic_inner else None
 
     @property
     def lowered(self) -> Lowered:
@@ -153,7 +160,7 @@ class Problem:
             shared_a=a_count == 1 < batch,
             dtype=self.dtype,
             precision=self.precision,
-            dynamic="m" if self.dynamic_rows else None,
+            dynamic=self.dynamic,
         )
 
     def kind_flags(self) -> list[str]:
@@ -162,6 +169,7 @@ class Problem:
             *["--dtype", self.dtype] * (self.dtype != "float32"),
             *["--precision", self.precision] * (self.precision != "full"),
             *["--dynamic-rows"] * self.dynamic_rows,
+            *["--dynamic-inner"] * self.dynamic_inner,
             *["--bias"] * self.bias,
             *(["--activation", self.activation] if self.activation else []),
         ]
@@ -173,7 +181,7 @@ class Problem:
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
         kind = self.dtype if self.precision == "full" else self.precision
-        extras = ["dynamic"] * self.dynamic_rows + ["bias"] * self.bias + [self.activation or ""]
+        extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation]
         return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
 
     def __str__(self) -> str:

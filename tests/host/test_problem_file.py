@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from problem_files import assert_alike, both, write
 
 from gemmsmith.problem import Problem
 from gemmsmith.workloads.problem_file import read_problem_file
+from problem_files import assert_alike, both, write
 from support import ROOT
 
 

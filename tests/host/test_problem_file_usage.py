@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 import typer
-from problem_files import assert_alike, write
 from typer.testing import CliRunner
 
 import gemmsmith
@@ -21,6 +20,7 @@ from gemmsmith.cli import make
 from gemmsmith.errors import InputError
 from gemmsmith.problem import Problem
 from gemmsmith.workloads.problem_file import read_problem_file
+from problem_files import assert_alike, write
 from support import cli
 
 

@@ -37,6 +37,7 @@ class Winner:
     registers: int | None = None
     accuracy: Accuracy | None = None
     speed: Speed | None = None
+    faster_sizes: tuple[int, ...] = ()  # for a run-time size: those around the tuned one at which it beat torch
 
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])

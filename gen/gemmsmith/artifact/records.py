@@ -31,6 +31,8 @@ def _decode(kind: Any, value: Any, path: str) -> Any:
             elif field.default is dataclasses.MISSING:
                 raise ValueError(f"{inner} is missing")
         return kind(**given)
+    if type(value) is int and abs(value) >= 1 << 63:
+        raise ValueError(f"{path or 'the top level'} is too large")
     if kind is float and type(value) in (int, float) and math.isfinite(value):
         return float(value)
     if kind in (int, str, bool) and type(value) is kind:

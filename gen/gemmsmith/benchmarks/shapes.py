@@ -1,6 +1,5 @@
 """Tunes benchmark problems, forward only, and tabulates what `tune` measured through their modules."""
 
-import math
 import sys
 import time
 from pathlib import Path
@@ -9,7 +8,7 @@ from gemmsmith.artifact.manifest import MANIFEST, read_manifest
 from gemmsmith.benchmarks.problems import ENTRIES
 from gemmsmith.benchmarks.table import print_head, print_row
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.reports.console import duration
+from gemmsmith.reports.figures import duration
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 from gemmsmith.tuning.worker import Worker
@@ -29,20 +28,13 @@ def run(names: list[str], out: Path, trials: int | None) -> bool:
                 request = Request(entry.problem, name, out, False, entry.family, device=kind, trials=trials)
                 try:
                     if not (folder / MANIFEST).exists() or read_manifest(folder).device != device:
-                        tune(request, worker)
+                        tuner.tune_on(worker, request, lambda status: None)
                         print(f"{name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
                     outcomes.append(show(name, folder))
                 except GemmsmithError as error:
                     print(f"{name} failed: {error}", file=sys.stderr)
                     outcomes.append(False)
     return all(outcomes)
-
-
-def tune(request: Request, worker: Worker) -> None:
-    one = tuner.Tuner(request, worker, lambda status: None)
-    one.check_destination()
-    with one.destination.claim():
-        one.run(math.inf)
 
 
 def show(name: str, folder: Path) -> bool:

@@ -4,33 +4,34 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 from typer import Argument, Option
 
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.model import Model
+from gemmsmith.cli import many
 from gemmsmith.errors import InputError
 from gemmsmith.problem import Problem, parse_shape
 from gemmsmith.reports import console
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 
-Operands = Annotated[
-    list[str],
-    Argument(
-        metavar="A B | PROBLEM.py",
-        help="The operands' shapes as stored, such as 512x384 384x640. Or a KernelBench-style file with Model, "
-        "get_inputs and get_init_inputs. The file is executed, so give only one that you trust.",
-    ),
-]
+OPERANDS_HELP = (
+    "The operands' shapes as stored, such as 512x384 384x640. Or a KernelBench-style file with Model, "
+    "get_inputs and get_init_inputs. The file is executed, so give only one that you trust."
+)
+MANY_HELP = "Or many problems: a .json file from `record`, or a .csv table with the columns a and b."
+Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py", help=OPERANDS_HELP)]
+TuneOperands = Annotated[list[str], Argument(metavar="A B | FILE", help=f"{OPERANDS_HELP} {MANY_HELP}")]
 TransposeA = Annotated[bool, Option("--transpose-a", help="Multiply by A's transpose.")]
 TransposeB = Annotated[bool, Option("--transpose-b", help="Multiply by B's transpose, as nn.Linear does.")]
 Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")]
 Precision = Annotated[str, Option(help="full, or tf32 to round float32 operands to 11 bits.")]
 Backward = Annotated[bool, Option(help="Make kernels for the two gradients too.")]
 DynamicRows = Annotated[bool, Option("--dynamic-rows", help="Take A's leading sizes at run time.")]
+DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner size at run time. Forward only.")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias in the kernel.")]
 Activation = Annotated[str | None, Option(help="Apply relu, gelu, gelu-tanh or silu in the kernel.")]
 Family = Annotated[str | None, Option(help="Use only this kernel family: wgmma, mma, simt, gemv or cpu.")]
@@ -40,42 +41,43 @@ Force = Annotated[bool, Option("--force", help="Replace a folder for another pro
 Json = Annotated[bool, Option("--json", help="Print one JSON value in place of the table.")]
 
 
-def problem_of(
-    operands: list[str],
-    transpose_a: bool,
-    transpose_b: bool,
-    dtype: str | None,
-    precision: str,
-    dynamic_rows: bool,
-    bias: bool,
-    activation: str | None,
-) -> tuple[Problem, Model | None]:
+class Kind(NamedTuple):
+    """The flags that describe a problem, named as Problem's fields."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    dtype: str | None = None
+    precision: str = "full"
+    dynamic_rows: bool = False
+    bias: bool = False
+    activation: str | None = None
+    dynamic_inner: bool = False
+
+    def given(self) -> list[str]:
+        changed = (field for field, value in self._asdict().items() if value != self._field_defaults[field])
+        return [f"--{field.replace('_', '-')}" for field in changed]
+
+
+def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Model | None]:
     if unknown := [word for word in operands if word.startswith("-") and not word[1:2].isdigit()]:
         raise InputError(f"no such option: {unknown[0][:80]}")
     if not any(word.endswith(".py") for word in operands):
         if len(operands) != 2:
             raise InputError(f"expected two shapes, such as 512x384 384x640, or one .py file, but got {len(operands)}")
         a, b = map(parse_shape, operands)
-        dtype = "float32" if dtype is None else dtype
-        return Problem(a, b, transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation), None
+        return Problem(a, b, **kind._replace(dtype="float32" if kind.dtype is None else kind.dtype)._asdict()), None
     if len(operands) != 1:
         raise InputError(f"a problem file comes alone, without shapes or other files, but got {len(operands)} operands")
 
     from gemmsmith.workloads.problem_file import read_problem_file  # imports torch, which two shapes do not need
 
     problem, model = read_problem_file(Path(operands[0]))
-    flags = {
-        "transpose_a": transpose_a,
-        "transpose_b": transpose_b,
-        "dtype": dtype,
-        "bias": bias,
-        "activation": activation,
-    }
-    for field, asked in flags.items():
-        if asked and asked != getattr(problem, field):
+    for field in ("transpose_a", "transpose_b", "dtype", "bias", "activation"):
+        if (asked := getattr(kind, field)) and asked != getattr(problem, field):
             flag = f"--{field.replace('_', '-')}" + ("" if asked is True else f" {asked}")
             raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.dtype}")
-    return replace(problem, precision=precision, dynamic_rows=dynamic_rows), model
+    dynamic = replace(problem, dynamic_rows=kind.dynamic_rows, dynamic_inner=kind.dynamic_inner)
+    return replace(dynamic, precision=kind.precision), model
 
 
 def print_result(folder: Path, as_json: bool) -> None:
@@ -87,20 +89,22 @@ def print_result(folder: Path, as_json: bool) -> None:
 
 
 def tune(
-    operands: Operands,
+    operands: TuneOperands,
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     dtype: Dtype = None,
     precision: Precision = "full",
     backward: Backward = True,
     dynamic_rows: DynamicRows = False,
+    dynamic_inner: DynamicInner = False,
     bias: Bias = False,
     activation: Activation = None,
-    device: Annotated[str | None, Option(help="cuda, cuda:N or cpu. By default a GPU, if there is one.")] = None,
+    device: Annotated[str | None, Option(help="cuda, cuda:N or cpu; for many problems also cuda:0,cuda:1.")] = None,
     trials: Annotated[int | None, Option(help="Trials a kernel. By default 32 on a GPU and 12 on a CPU.")] = None,
     seconds: Annotated[float | None, Option(help="Stop searching so as to end after about this long.")] = None,
     seed: Annotated[int, Option(help="Seeds the search and the test inputs.")] = 0,
     jobs: Annotated[int | None, Option(help="Compilers to run at once. By default one a core.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Spread a workload over a Dask cluster.")] = None,
     family: Family = None,
     out: Out = Path("tuned"),
     name: Name = None,
@@ -108,15 +112,28 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
-    problem, model = problem_of(operands, transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation)
-    request = Request(problem, name, out, backward, family, force, device, trials, seconds, seed, jobs, model)
+    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
+
+    def request_for(problem: Problem, backward: bool, model: Model | None = None) -> Request:
+        return Request(problem, name, out, backward, family, force, device, trials, seconds, seed, jobs, model)
+
     try:
-        with console.progress() as watch:
-            folder = tuner.tune(request, watch)
+        if len(operands) == 1 and (source := Path(operands[0])).suffix.lower() in many.SUFFIXES:
+            if given := [*kind.given(), *["--name"] * (name is not None)]:
+                raise InputError(f"{given[0]} does not go with {source}, which describes each problem itself")
+            many.tune_many(source, request_for, backward, scheduler, as_json)
+        elif scheduler or "," in (device or ""):
+            flag = "--scheduler" if scheduler else "a list of devices"
+            raise InputError(f"{flag} needs a workload or a table of shapes: one problem is tuned on one device")
+        else:
+            problem, model = problem_of(operands, kind)
+            request = request_for(problem, backward, model)
+            with console.progress() as watch:
+                folder = tuner.tune(request, watch)
+            print_result(folder, as_json)
     except KeyboardInterrupt:
         print("Interrupted. Finished trials are kept: run the same command again to resume.", file=sys.stderr)
         raise typer.Exit(130) from None
-    print_result(folder, as_json)
 
 
 def emit(
@@ -128,6 +145,7 @@ def emit(
     precision: Precision = "full",
     backward: Backward = True,
     dynamic_rows: DynamicRows = False,
+    dynamic_inner: DynamicInner = False,
     bias: Bias = False,
     activation: Activation = None,
     family: Family = None,
@@ -137,5 +155,6 @@ def emit(
     as_json: Json = False,
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
-    problem, model = problem_of(operands, transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation)
+    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
+    problem, model = problem_of(operands, kind)
     print_result(tuner.emit(Request(problem, name, out, backward, family, force, model=model), arch), as_json)

@@ -1,6 +1,5 @@
 """The one Jinja environment."""
 
-import functools
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,6 @@ def general_source(forward: Gemm, device: Device, command: str) -> str:
     return kernel_source(gemm, general_config(device), device, command, general=True)
 
 
-@functools.cache
 def kernel_recipe(device_kind: str) -> str:
     """Changes whenever a template or a family's rules do, and so whenever a config could mean another kernel."""
     files = [path for folder in ("common", device_kind) for path in (TEMPLATES / folder).rglob("*.j2")]

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Table
 
 from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.reports.figures import duration
 from gemmsmith.tuning.contest import Status
 
 
@@ -19,10 +20,6 @@ def plain_console(stderr: bool = False) -> Console:
     if not console.is_terminal:
         console.width = 200
     return console
-
-
-def duration(time_us: float) -> str:
-    return f"{time_us:.1f} µs" if time_us < 1e3 else f"{time_us / 1e3:.3f} ms"
 
 
 def summary_line(status: Status) -> str:

@@ -1,8 +1,10 @@
 """The work that happens inside the worker process: everything that touches the device."""
 
+import itertools
 import platform
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +13,11 @@ from torch import Tensor
 
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.manifest import Environment
-from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed, median_us
+from gemmsmith.artifact.measurement import TIE, Accuracy, Ceilings, Speed, median_us
 from gemmsmith.problem import Gemm, Problem
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.layer import ACTIVATIONS
+from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
@@ -70,7 +73,7 @@ class Bench:
         if not self.harness or (self.harness.gemm, self.harness.seed) != (gemm, seed):
             self._clear(gemm.precision)
             self.harness = Harness(gemm, seed, self.where)
-            self.torch_us = timing.back_to_back_us(self.harness.run_torch, self.where, 0)
+            self.torch_us = min(timing.back_to_back_us(self.harness.run_torch, self.where, 0) for _ in range(2))
         return self.torch_us
 
     def trial(self, library: Path) -> float:
@@ -121,6 +124,34 @@ class Bench:
         speed = speed_of(ours, torchs, self.where)
         assert set(module.launches) == {role}, f"the module ran {set(module.launches)} for {role}"
         return speed
+
+    def faster_sizes(self, folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
+        """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
+        self._clear(problem.precision)
+        tuned = problem.gemm(role)
+        assert tuned.dynamic
+        axis, kernels = tuned.dynamic, load(folder)._kernels
+        room_bytes = probe.describe(self.where).memory_bytes / 8
+
+        def is_faster(size: int) -> bool:
+            gemm = replace(tuned, m=size) if axis == "m" else replace(tuned, k=size)
+            if size > MAX_SIZE or gemm.traffic_bytes > room_bytes:
+                return False
+            a, b = (x.normal_()[0] for x in stored_operands(gemm, self.where))
+            bias = a.new_ones(gemm.n) if gemm.bias else None
+            operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
+            rivals = (
+                partial(kernels.run, *operands, role, bias, True),
+                partial(torch_layer, a, b, bias, gemm.activation),
+            )
+            own_us, torch_us = (
+                min(timing.back_to_back_us(rival, self.where, 0.005) for _ in range(2)) for rival in rivals
+            )
+            return torch_us / own_us > 1 + TIE
+
+        size = getattr(tuned, axis)
+        smaller = itertools.takewhile(is_faster, (size >> step for step in range(1, size.bit_length())))
+        return tuple(sorted([*smaller, size, *itertools.takewhile(is_faster, (2 * size, 4 * size))]))
 
     def ceilings(self) -> Ceilings:
         self._clear("full")

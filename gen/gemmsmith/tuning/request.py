@@ -44,6 +44,8 @@ class Request:
         for flag, value in (("trials", self.trials), ("seconds", self.seconds), ("jobs", self.jobs)):
             if value is not None and not 0 < value < math.inf:
                 raise InputError(f"--{flag} must be a positive number, not {value}")
+        if self.problem.dynamic_inner and self.backward:
+            raise InputError("gradients cannot be tuned for a dynamic inner size: add --no-backward")
         if not 0 <= self.seed < 1 << 32:
             raise InputError(f"--seed must be from 0 to {(1 << 32) - 1}, not {self.seed}")
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import math
 import platform
 import time
@@ -71,13 +70,18 @@ def stage(
 
 
 def tune(request: Request, watch: Callable[[Status], None]) -> Path:
-    deadline = time.monotonic() + (request.seconds or math.inf)
     with Worker(request.device) as worker:
-        tuner = Tuner(request, worker, watch)
-        tuner.check_destination()
-        with tuner.destination.claim():
-            tuner.check_destination()  # the claim may have put an old winner back
-            tuner.run(deadline)
+        return tune_on(worker, request, watch)
+
+
+def tune_on(worker: Worker, request: Request, watch: Callable[[Status], None]) -> Path:
+    """One worker can serve problem after problem, which saves its start each time."""
+    deadline = time.monotonic() + (request.seconds or math.inf)
+    tuner = Tuner(request, worker, watch)
+    tuner.check_destination()
+    with tuner.destination.claim():
+        tuner.check_destination()  # the claim may have put an old winner back
+        tuner.run(deadline)
     return tuner.destination.folder
 
 
@@ -128,10 +132,11 @@ class Tuner:
         for contest in contests:
             contest.report("measuring")
             role, (_, build, accuracy) = contest.role, decisions[contest.role]
-            speed = self.worker.require(
-                "measure", self.destination.staged.absolute(), manifest.problem, role, manifest.seed
-            )
+            kernel = (self.destination.staged.absolute(), manifest.problem, role)
+            speed = self.worker.require("measure", *kernel, manifest.seed)
             winners[role] = replace(manifest.kernels[role], registers=build.registers, accuracy=accuracy, speed=speed)
+            if contest.gemm.dynamic and speed.verdict == "faster":
+                winners[role] = replace(winners[role], faster_sizes=self.worker.require("faster_sizes", *kernel))
             contest.report("done")
         manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
         replace(manifest, warnings=self.warnings(winners)).write(self.destination.staged)
@@ -145,7 +150,7 @@ class Tuner:
         """One a role, holding what an interrupted run, or else the folder that is being replaced, had tried."""
         request = self.request
         logs = [read_trials(path) for path in (self.log, self.destination.folder / TRIALS)]
-        recipe = inspect.unwrap(kernel_recipe)(self.device.kind)  # afresh, since a notebook outlives edits
+        recipe = kernel_recipe(self.device.kind)
         contests = []
         for role, estimates in self.candidates.items():
             gemm = request.problem.gemm(role)

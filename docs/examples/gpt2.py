@@ -1,0 +1,110 @@
+"""Records, tunes and speeds up a training step of transformers' GPT-2 small, without changing the model.
+
+    python docs/examples/gpt2.py [FOLDER]
+
+Needs a GPU with 40 GB, gemmsmith and transformers. The weights are random, so nothing is downloaded.
+"""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import gemmsmith
+
+BATCH, LENGTH = 8, 1024
+TUNING_S = {"float32": 180, "bfloat16": 40}  # under autocast only the output layer's three products gain much
+Step = Callable[[], torch.Tensor]
+
+
+def training(kind: str, length: int = LENGTH, **changes: float) -> Step:
+    torch.manual_seed(0)
+    config = GPT2Config(use_cache=False, **changes)
+    with torch.device("cuda"):
+        model = GPT2LMHeadModel(config).to(torch.float64 if kind == "float64" else torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    draw = torch.Generator("cuda").manual_seed(1)
+
+    def step() -> torch.Tensor:
+        # Low token numbers are the common ones, which gives the model something to learn.
+        tokens = (torch.rand(BATCH, length + 1, device="cuda", generator=draw) ** 4 * (config.vocab_size - 1)).long()
+        with torch.autocast("cuda", torch.bfloat16, enabled=kind == "bfloat16"):
+            logits = model(tokens[:, :-1]).logits
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def measure(step: Step) -> tuple[float, int]:
+    """Milliseconds a step by the wall clock, and peak memory."""
+    step()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    for _ in range(4):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / 4, torch.cuda.max_memory_allocated()
+
+
+def compare(label: str, step: Step, folder: Path) -> None:
+    before, after = [], []
+    for _ in range(3):
+        before.append(measure(step))
+        with gemmsmith.use(folder) as stats:
+            after.append(measure(step))
+    torch_ms, own_ms = (statistics.median(time_ms for time_ms, _ in side) for side in (before, after))
+    growth = max(peak for _, peak in after) - max(peak for _, peak in before)
+    print(
+        f"{label}: {torch_ms:.1f} ms a step, {own_ms:.1f} ms under use: {torch_ms / own_ms:.2f}x."
+        f" {stats.hits} hits, {stats.misses} misses. Peak memory {growth / 2**20:+.0f} MiB,"
+        f" largest workspace {stats.workspace_bytes / 2**20:.0f} MiB.",
+        flush=True,
+    )
+
+
+def compare_losses(folder: Path) -> None:
+    """Two layers have the same products as twelve."""
+
+    def losses(kind: str, context: contextlib.AbstractContextManager[object]) -> torch.Tensor:
+        step = training(kind, n_layer=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+        with context:
+            return torch.stack([step() for _ in range(50)]).double()
+
+    exact = losses("float64", contextlib.nullcontext())
+    for label, context in (("torch", contextlib.nullcontext()), ("under use", gemmsmith.use(folder))):
+        miss = (losses("float32", context) - exact).abs()
+        print(f"50 losses from {exact[0]:.2f} to {exact[-1]:.2f} against float64, {label}:", end=" ")
+        print(f"{miss.square().mean().sqrt():.1e} root mean square, {miss.max():.1e} at most", flush=True)
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    print(torch.cuda.get_device_name())
+    for kind, seconds in TUNING_S.items():
+        step, workload = training(kind), folder / f"{kind}.json"
+        with gemmsmith.record(workload):
+            for _ in range(3):
+                step()
+        torch.cuda.empty_cache()
+        start = time.perf_counter()
+        tune = [sys.executable, "-m", "gemmsmith", "tune", str(workload), f"--out={folder}", f"--seconds={seconds}"]
+        subprocess.run(tune, check=True)
+        print(f"Tuning took {time.perf_counter() - start:.0f} s.")
+        compare(kind, step, folder)
+    compare("bfloat16 at a length that was not tuned", training("bfloat16", 1000), folder)
+    compare_losses(folder)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "tuned_gpt2"))

@@ -1,0 +1,127 @@
+"""Tunes many problems within one budget, and sums up what that gains."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest
+from gemmsmith.errors import InputError
+from gemmsmith.problem import Problem
+from gemmsmith.targets.device import Device
+from gemmsmith.tuning.request import Request
+from gemmsmith.workloads.crews import Crew
+from gemmsmith.workloads.offers import choose, offers_of
+from gemmsmith.workloads.workload import Usage, Workload, grouped
+
+LEAST_KERNEL_S = 12.0  # what one round of compiling, the contract and the measurement take
+
+
+@dataclass
+class Job:
+    label: str
+    problem: Problem | None  # None where no kernel could serve
+    name: str | None = None
+    usages: list[Usage] = field(default_factory=list)  # none for a table's row
+    outcome: str = ""
+    failed: bool = False
+    folder: Path | None = None  # once it holds measured winners
+
+    @property
+    def weight(self) -> float:
+        return sum(usage.time_us for usage in self.usages) if self.usages else 1.0
+
+
+@dataclass(frozen=True)
+class Line:
+    """One job in the summary. Times are of all its recorded calls, or of one call for a table's row."""
+
+    product: str
+    folder: str | None
+    calls: int
+    before_us: float | None
+    after_us: float | None
+    outcome: str
+    with_torch: str  # why some or all of it stays with torch
+    failed: bool
+
+
+def workload_jobs(workload: Workload) -> list[Job]:
+    jobs = []
+    for axis, usages in grouped(workload.products):
+        product = usages[0].product
+        label = f"{product}, at {len(usages)} sizes" if axis else str(product)
+        jobs.append(Job(label, None if product.obstacle else product.problem(axis), usages=usages))
+    return sorted(jobs, key=lambda job: -job.weight)
+
+
+def allot(weights: list[float], seconds: float, width: int, least_s: float) -> list[float]:
+    """Seconds for as many of the first jobs as fit: each gets the least that is of use, and its share of the rest."""
+    weights = weights[: max(1, int(seconds // least_s)) * width]
+    spare_s, total = max(0.0, seconds * width - least_s * len(weights)), sum(weights) or 1.0
+    return [round(min(seconds, least_s + spare_s * weight / total), 1) for weight in weights]
+
+
+def holds_winners(folder: Path, request: Request, device: Device) -> bool:
+    if request.force or not (folder / MANIFEST).exists():
+        return False
+    manifest = read_manifest(folder)
+    same = (manifest.problem, manifest.device.name) == (request.problem, device.name)
+    return same and manifest.measured and set(request.roles) <= set(manifest.kernels)
+
+
+def run(jobs: list[Job], request_for: Callable[[Job], Request], crew: Crew, tell: Callable[[Job], None]) -> None:
+    """Fills in each job's outcome. Each request carries the whole budget, which is divided here."""
+    waiting: dict[Request, Job] = {}
+    for job in jobs:
+        if job.problem is None or any(usage.product.device != crew.device.kind for usage in job.usages):
+            job.outcome = "not tuned"
+            continue
+        request = request_for(job)
+        destination = request.destination(crew.device)
+        try:
+            if holds_winners(destination.folder, request, crew.device):
+                job.outcome, job.folder = "tuned before", destination.folder
+            else:
+                destination.check_replaceable(request.problem, crew.device, True, request.force)
+                job.outcome, waiting[request] = "no time left", job
+        except InputError as error:
+            job.outcome, job.failed = f"failed: {error}", True
+
+    if waiting and (seconds := (first := next(iter(waiting))).seconds):
+        shares = allot([job.weight for job in waiting.values()], seconds, crew.width, LEAST_KERNEL_S * len(first.roles))
+        waiting = {
+            replace(request, seconds=share): job for (request, job), share in zip(waiting.items(), shares, strict=False)
+        }
+    for request, failure in crew.tune(list(waiting)):
+        job = waiting[request]
+        if failure:
+            job.outcome, job.failed = f"failed: {failure}", True
+        else:
+            job.outcome, job.folder = "tuned", request.destination(crew.device).folder
+        tell(job)
+
+
+def line_for(job: Job, device: Device) -> Line:
+    manifest = read_manifest(job.folder) if job.folder else None
+    name = job.folder.name if job.folder else None
+    if not job.usages:
+        return Line(job.label, name, 1, *row_figures(job.folder, manifest, job), job.failed)
+
+    offers = list(offers_of(job.folder, manifest)) if job.folder and manifest else []
+    after_us, reasons = 0.0, []
+    for usage in job.usages:
+        choice = choose(offers, usage.product, device.name)
+        if isinstance(choice, str):
+            reasons.append(choice if usage.product.device == device.kind else f"it ran on {usage.product.device}")
+        after_us += usage.time_us / (1.0 if isinstance(choice, str) else choice.ratio)
+    calls, with_torch = sum(usage.calls for usage in job.usages), "; ".join(dict.fromkeys(reasons))
+    return Line(job.label, name, calls, job.weight, after_us, job.outcome, with_torch, job.failed)
+
+
+def row_figures(
+    folder: Path | None, manifest: Manifest | None, job: Job
+) -> tuple[float | None, float | None, str, str]:
+    if not folder or not manifest or not (speed := manifest.kernels["forward"].speed):
+        return None, None, job.outcome, "not tuned"
+    objection = next(offers_of(folder, manifest)).objection
+    return speed.torch_us, speed.torch_us if objection else speed.time_us, job.outcome, objection or ""

@@ -1,0 +1,145 @@
+"""Who tunes a list of requests: this machine's devices, or a Dask cluster."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gemmsmith.artifact.destination import OUR_FILES
+from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.errors import GemmsmithError, InputError
+from gemmsmith.targets.device import Device
+from gemmsmith.tuning import tuner
+from gemmsmith.tuning.contest import Status
+from gemmsmith.tuning.request import Request, usable_cores
+from gemmsmith.tuning.worker import Worker
+from gemmsmith.version import VERSION
+
+CONNECT_LIMIT_S = 30
+Outcomes = Iterator[tuple[Request, BaseException | None]]
+
+
+@dataclass(frozen=True)
+class Crew:
+    device: Device  # all members have this model
+    width: int
+    tune: Callable[[list[Request]], Outcomes]  # in the order given; yields each as it ends
+
+
+def one_model(devices: list[Device]) -> Device:
+    if len(names := sorted({device.name for device in devices})) > 1:
+        raise InputError(f"winners hold for one model of device, but these differ: {', '.join(names)}. Tune each apart")
+    return devices[0]
+
+
+@contextlib.contextmanager
+def local_crew(device_names: str | None) -> Iterator[Crew]:
+    """One thread and one worker process a device."""
+    names: list[str | None] = [name.strip() for name in device_names.split(",")] if device_names else [None]
+    gpus = [name if name != "cuda" else "cuda:0" for name in names if name and name != "cpu"]
+    if len(set(gpus)) < len(gpus) or "" in names:
+        raise InputError(f"--device {device_names} must name each GPU once")
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    stopping = threading.Event()
+
+    def watch(status: Status) -> None:
+        if stopping.is_set():
+            raise KeyboardInterrupt
+
+    def tune_one(request: Request) -> None:
+        worker = idle.get()
+        try:
+            tuner.tune_on(worker, replace(request, jobs=request.jobs or max(1, usable_cores() // len(names))), watch)
+        finally:
+            idle.put(worker)
+
+    def tune(requests: list[Request]) -> Outcomes:
+        futures = {pool.submit(tune_one, request): request for request in requests}
+        return ((futures[future], future.exception()) for future in as_completed(futures))
+
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(Worker(name)) for name in names]
+        device = one_model([worker.require("describe")[0] for worker in workers])
+        for worker in workers:
+            idle.put(worker)
+        pool = ThreadPoolExecutor(len(workers))
+        stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback(stopping.set)
+        yield Crew(device, len(workers), tune)
+
+
+def describe_here(device_name: str | None) -> tuple[str, Device]:
+    """Runs on a Dask worker."""
+    with Worker(device_name) as worker:
+        return VERSION, worker.require("describe")[0]
+
+
+def tune_here(request: Request) -> dict[str, bytes]:
+    """Runs on a Dask worker. Returns the folder's files, since the client may share no disk with it."""
+    with tempfile.TemporaryDirectory() as out:
+        folder = tuner.tune(replace(request, out=Path(out)), lambda status: None)
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def receive(request: Request, device: Device, files: dict[str, bytes]) -> None:
+    destination = request.destination(device)
+    with destination.claim():
+        destination.stage({})
+        for name in files.keys() & OUR_FILES:
+            (destination.staged / name).write_bytes(files[name])
+        one_model([device, read_manifest(destination.staged).device])  # a worker may have joined late
+        destination.check_replaceable(request.problem, device, True, request.force)
+        destination.publish()
+
+
+def tune_on_cluster(client: Any, device: Device, requests: list[Request]) -> Outcomes:
+    import distributed
+
+    futures = {
+        client.submit(tune_here, request, pure=False, priority=-place): request
+        for place, request in enumerate(requests)
+    }
+    for future in distributed.as_completed(futures, loop=client.loop):
+        try:
+            receive(futures[future], device, future.result())
+        except Exception as error:  # Dask hands on whatever went wrong there, a lost worker's last retry too
+            yield futures[future], error
+        else:
+            yield futures[future], None
+
+
+@contextlib.contextmanager
+def cluster_crew(address: str, device_name: str | None) -> Iterator[Crew]:
+    """Dask places the problems, and runs again those whose worker was lost."""
+    try:
+        import distributed
+    except ImportError:
+        raise InputError("--scheduler needs Dask: install the cluster extra (pip install '.[cluster]')") from None
+    try:
+        client: Any = distributed.Client(address, timeout=CONNECT_LIMIT_S, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        threads = client.nthreads()
+        if not threads or max(threads.values()) > 1:
+            raise InputError(f"the cluster at {address} needs one worker a device, each started with --nthreads 1")
+        try:
+            answers = client.run(functools.partial(in_thread, describe_here, device_name)).values()
+        except ImportError as error:
+            raise GemmsmithError(f"every worker needs gemmsmith installed ({error})") from None
+        if others := sorted({version for version, _ in answers} - {VERSION}):
+            raise InputError(f"this is gemmsmith {VERSION}, but workers have {', '.join(others)}")
+        device = one_model([device for _, device in answers])
+        yield Crew(device, len(threads), functools.partial(tune_on_cluster, client, device))
+
+
+async def in_thread(function: Callable[..., Any], *arguments: object) -> Any:
+    """Keeps a Dask worker answering its scheduler meanwhile."""
+    return await asyncio.to_thread(function, *arguments)

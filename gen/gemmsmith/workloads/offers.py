@@ -1,0 +1,74 @@
+"""Which winner, if any, should take a product from torch. `use` and the summary of a workload ask alike."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.artifact.measurement import TIE
+from gemmsmith.problem import Gemm
+from gemmsmith.targets.device import Device
+from gemmsmith.workloads.workload import Signature
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One kernel of one folder."""
+
+    source: Path
+    gemm: Gemm
+    device: Device
+    ratio: float  # to torch, back to back and with the host's share
+    faster_sizes: tuple[int, ...]
+    objection: str | None  # why it serves nothing
+
+    def computes(self, product: Signature) -> bool:
+        gemm = self.gemm
+        return (
+            (gemm.batch, gemm.n, gemm.dtype, self.device.kind)
+            == (product.batch, product.n, product.dtype, product.device)
+            and (gemm.dynamic == "m" or gemm.m == product.m)
+            and (gemm.dynamic == "k" or gemm.k == product.k)
+            # A single line is the same memory in both layouts.
+            and (gemm.transpose_a == product.transpose_a or 1 in (product.m, product.k))
+            and (gemm.transpose_b == product.transpose_b or 1 in (product.k, product.n))
+            and gemm.bias == (product.operator == "addmm")
+            and not (gemm.activation or gemm.shared_a or gemm.shared_b)
+        )
+
+    def objection_to(self, product: Signature, device_name: str) -> str | None:
+        if self.gemm.precision != product.precision:
+            return "tuned at another precision than torch is set to"
+        if self.objection:
+            return self.objection
+        if self.device.name != device_name:
+            return "tuned on another device"
+        if self.gemm.dynamic:
+            size = getattr(product, self.gemm.dynamic)
+            if not min(self.faster_sizes, default=size + 1) <= size <= max(self.faster_sizes):
+                return "not measured to be faster at this size"
+        return None
+
+
+def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
+    edited = manifest.edited_sources(folder)
+    for role, winner in manifest.kernels.items():
+        source, speed, objection = folder / (role + manifest.device.suffix), winner.speed, None
+        if speed is None:
+            objection = "never measured"
+        elif source.name in edited:
+            objection = "edited since it was measured"
+        elif speed.verdict != "faster" or speed.sustained_ratio <= 1 + TIE:
+            objection = "torch is as fast or faster"
+        ratio = speed.sustained_ratio if speed else 1.0
+        yield Offer(source, manifest.problem.gemm(role), manifest.device, ratio, winner.faster_sizes, objection)
+
+
+def choose(offers: Iterable[Offer], product: Signature, device_name: str) -> Offer | str:
+    """The offer that takes the product, or why it stays with torch."""
+    if product.obstacle:
+        return product.obstacle
+    objections = {offer: offer.objection_to(product, device_name) for offer in offers if offer.computes(product)}
+    if willing := [offer for offer, objection in objections.items() if objection is None]:
+        return max(willing, key=lambda offer: (not offer.gemm.dynamic, offer.ratio))
+    return next(filter(None, objections.values()), "not tuned")

@@ -1,0 +1,75 @@
+"""The end of a campaign: a table on the console, and the same as a page."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from gemmsmith.codegen.render import render
+from gemmsmith.errors import InputError
+from gemmsmith.reports.console import plain_console
+from gemmsmith.reports.figures import duration
+from gemmsmith.workloads.campaign import Line
+
+HEADINGS = ("product", "calls", "before", "after", "speed-up", "outcome", "stays with torch")
+MARK = '<meta name="generator" content="gemmsmith">'
+
+
+def figures(before_us: float | None, after_us: float | None) -> tuple[str, str, str]:
+    if not before_us or not after_us:
+        return "", "", ""
+    return duration(before_us), duration(after_us), f"{before_us / after_us:.2f}x"
+
+
+def page_for(source: Path, out: Path) -> Path:
+    page = out / f"{source.stem}.html"
+    if page.exists() and not (page.is_file() and MARK.encode() in page.read_bytes()):
+        raise InputError(f"{page} exists and gemmsmith did not make it: choose another --out")
+    return page
+
+
+@dataclass(frozen=True)
+class Summary:
+    source: str  # the file's name
+    device: str
+    recorded: bool  # from a workload, and not from a table
+    lines: list[Line]
+
+    @property
+    def totals_us(self) -> tuple[float, float]:
+        return sum(line.before_us or 0 for line in self.lines), sum(line.after_us or 0 for line in self.lines)
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return [
+            (line.product, str(line.calls), *figures(line.before_us, line.after_us), line.outcome, line.with_torch)
+            for line in self.lines
+        ]
+
+    @property
+    def verdict(self) -> str:
+        before, after, ratio = figures(*self.totals_us)
+        if not ratio:
+            return "Nothing was measured."
+        if self.recorded:
+            return f"The recorded products took {before}. On the winners they should take {after}: {ratio}."
+        return f"One forward call of each tuned row takes torch {before}, and the faster side {after}: {ratio}."
+
+    def write(self, page: Path) -> None:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        text = render("report/workload.html.j2", summary=self, headings=HEADINGS)
+        page.write_text(text, encoding="utf-8", errors="replace")
+
+    def show(self, page: Path) -> None:
+        table = Table(*HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False, title=f"{self.source} on {self.device}")
+        for column in table.columns[1:5]:
+            column.justify = "right"
+        for row in self.rows:
+            table.add_row(*row)
+        console = plain_console()
+        console.print(table)
+        console.print(f"{self.verdict}\nReport: {page}", soft_wrap=True)
+
+    def as_json(self, page: Path) -> dict[str, object]:
+        return {**asdict(self), "before_us": self.totals_us[0], "after_us": self.totals_us[1], "report": str(page)}

@@ -1,0 +1,85 @@
+"""Workloads and tables, really tuned on the CPU."""
+
+import json
+
+import pytest
+import torch
+
+import gemmsmith
+from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.targets.device import NOMINAL
+from gemmsmith.workloads.campaign import allot
+from gemmsmith.workloads.crews import one_model
+from support import cli
+
+
+def test_the_budget_follows_each_products_share():
+    assert allot([6, 3, 1], 130, 1, 10) == [70, 40, 20]
+    assert allot([6, 3, 1], 29, 1, 10) == [16, 13]
+    assert allot([6, 3, 1], 1, 1, 10) == [1]
+    assert allot([1, 1, 1, 1], 60, 2, 10) == [30] * 4
+
+
+def test_models_of_gpu_are_not_mixed():
+    with pytest.raises(gemmsmith.InputError, match="sm_80, sm_90a"):
+        one_model([NOMINAL["sm_90a"], NOMINAL["sm_80"]])
+
+
+def test_a_workload_is_tuned_in_order_of_cost_and_resumed(tmp_path):
+    layer = torch.nn.Linear(64, 96, bias=False).requires_grad_(False)
+    with gemmsmith.record(tmp_path / "<w>.json"):
+        for rows in [30] + [200] * 300:
+            layer(torch.randn(rows, 64))
+        torch.ones(4, 4) @ torch.ones(4, 4)
+        torch.ones(2, 2).double() @ torch.ones(2, 2).double()
+
+    def outcomes():
+        result = cli("tune", tmp_path / "<w>.json", "--out", tmp_path, "--trials", 1, "--seconds", 15, "--json")
+        assert result.returncode == 0, result.stderr
+        return {line["product"]: line for line in json.loads(result.stdout)["lines"]}
+
+    large, small, double = "200x64 @ (96x64).T in float32, at 2 sizes", "4x4 @ 4x4 in float32", "2x2 @ 2x2 in float64"
+    first, second = outcomes(), outcomes()
+    assert [first[name]["outcome"] for name in (large, small, double)] == ["tuned", "no time left", "not tuned"]
+    assert [second[name]["outcome"] for name in (large, small)] == ["tuned before", "tuned"]
+    assert second[large]["calls"] == 301
+    assert second[double]["before_us"] == second[double]["after_us"]
+    assert second[double]["with_torch"] == "no kernels for this dtype or precision"
+    manifest = read_manifest(tmp_path / second[large]["folder"])
+    assert manifest.problem.dynamic_rows and list(manifest.kernels) == ["forward"]
+    page = (tmp_path / "<w>.html").read_text()
+    assert "&lt;w&gt;.json" in page and "<w>" not in page and large in page
+
+
+def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes.txt").write_text("keep")
+    rows = ["name;a;b;dtype", "halves;8x8;8x8;float16", "mine;8x8;8x8;", "one;8x8;8x9;", "two;8x7;7x9;"]
+    (tmp_path / "shapes.csv").write_text("\n".join(rows))
+    result = cli(
+        "tune", tmp_path / "shapes.csv", "--out", tmp_path, "--trials", 1, "--no-backward", "--device", "cpu,cpu"
+    )
+    assert result.returncode == 1, result.stderr
+    assert "on 2 x " in result.stderr
+    assert "float32 at full precision only" in result.stdout and "did not make it" in result.stdout
+    assert [read_manifest(tmp_path / name).problem.a for name in ("one", "two")] == [(8, 8), (8, 7)]
+    assert (tmp_path / "mine" / "notes.txt").read_text() == "keep"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.json"], "there is no file"),
+        (["shapes.csv", "--name", "x"], "--name does not go with"),
+        (["shapes.csv", "--dtype", "float16"], "--dtype does not go with"),
+        (["shapes.csv", "--device", "cuda:0,cuda"], "each GPU once"),
+        (["4x4", "4x4", "--scheduler", "127.0.0.1:1"], "--scheduler needs a workload"),
+        (["4x4", "4x4", "--dynamic-inner"], "--no-backward"),
+    ],
+)
+def test_bad_input(tmp_path, arguments, message):
+    (tmp_path / "shapes.csv").write_text("a,b\n4x4,4x4")
+    result = cli("tune", *arguments, cwd=tmp_path)
+    assert result.returncode == 2
+    assert message in result.stderr and len(result.stderr.splitlines()) == 1
+    assert not (tmp_path / "tuned").exists()

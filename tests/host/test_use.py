@@ -1,0 +1,178 @@
+"""gemmsmith.use on real kernels. Their timings are planted, so that who wins does not depend on this machine."""
+
+import copy
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+
+import gemmsmith
+from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
+from gemmsmith.targets import probe
+from support import arch_of, emit
+
+EXACT = Errors(0.0, 0.0, True)
+
+
+def plant(folder, device, own_us=10.0, sustained_us=10.0, faster_sizes=(20, 40, 80), name=None):
+    manifest, real = read_manifest(folder), probe.describe(probe.resolve(device))
+    speed = Speed([[own_us]] * 6, [[20.0]] * 6, sustained_us, 20.0)
+    measured = {
+        "speed": speed,
+        "accuracy": Accuracy([Verdict("normal", True, EXACT, EXACT)], "0"),
+        "faster_sizes": faster_sizes,
+    }
+    kernels = {role: replace(winner, **measured) for role, winner in manifest.kernels.items()}
+    replace(manifest, measured=True, kernels=kernels, device=replace(real, name=name or real.name)).write(folder)
+
+
+@pytest.fixture(scope="module")
+def winners(device, tmp_path_factory):
+    out = tmp_path_factory.mktemp("winners")
+    family = "wgmma" if arch_of(device) == "sm_90a" else None
+    plant(
+        emit(out, "40x48", "56x48", arch_of(device), "layer", family, transpose_b=True, bias=True, dynamic_rows=True),
+        device,
+    )
+    plant(emit(out, "3x8x16", "3x16x24", arch_of(device), "stack", backward=False), device)
+    if device == "cuda":
+        plant(emit(out, "40x48", "48x56", arch_of(device), "halves", backward=False, dtype="bfloat16"), device)
+    return out
+
+
+@pytest.fixture
+def layer(device):
+    torch.manual_seed(0)
+    return torch.nn.Linear(48, 56, device=device)
+
+
+def step(model, x):
+    x = x.detach().requires_grad_()
+    y = model(x)
+    return y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+
+def assert_close(results, layer, x):
+    for result, exact in zip(results, step(copy.deepcopy(layer).double(), x.double()), strict=True):
+        assert (result - exact).norm() < 1e-6 * exact.norm()
+
+
+def test_an_unchanged_model_runs_on_the_winners_and_compiles_nothing(winners, layer, device, monkeypatch):
+    x, a, b = (torch.randn(shape, device=device) for shape in ((3, 11, 48), (3, 8, 16), (3, 16, 24)))
+    with gemmsmith.use(winners) as stats, monkeypatch.context() as patch:
+        patch.setattr(subprocess, "Popen", None)
+        results, stacked = step(layer, x), a @ b
+    assert (stats.hits, stats.misses) == (4, 0)
+    assert_close(results, layer, x)
+    torch.testing.assert_close(stacked, a @ b)
+
+
+def test_misses_have_reasons_and_torchs_own_bits(winners, layer, device):
+    x = torch.randn(200, 96, device=device)
+    calls = {
+        "not tuned": lambda: x @ x.T,
+        "not measured to be faster at this size": lambda: layer(x[:, :48].contiguous()),
+        "an operand is strided or broadcast": lambda: layer(x[:40, :48]),
+        "addmm with a scale or a whole matrix to add": lambda: torch.addmm(
+            layer.bias, x[:20].view(40, 48), layer.weight.T, alpha=2
+        ),
+        "no kernels for this dtype or precision": lambda: x.double() @ x.double().T,
+    }
+    with gemmsmith.use(winners) as stats:
+        results = [call() for call in calls.values()]
+    assert (stats.hits, stats.reasons) == (0, dict.fromkeys(calls, 1))
+    assert all(torch.equal(result, call()) for result, call in zip(results, calls.values(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"own_us": 19.9}, "torch is as fast or faster"),
+        ({"sustained_us": 25.0}, "torch is as fast or faster"),
+        ({"name": "another card"}, "tuned on another device"),
+        (None, "edited since it was measured"),
+    ],
+)
+def test_only_a_measured_win_takes_a_product(winners, layer, device, tmp_path, change, reason):
+    folders = shutil.copytree(winners, tmp_path / "winners")
+    if change:
+        plant(folders / "layer", device, **change)
+    else:
+        next((folders / "layer").glob("forward.*")).write_text("// gone")
+    with gemmsmith.use(folders) as stats:
+        layer(torch.randn(40, 48, device=device))
+    assert (stats.hits, stats.reasons) == (0, {reason: 1})
+
+
+def test_with_nothing_to_win_torch_is_not_hooked(winners, layer, device, tmp_path):
+    plant(shutil.copytree(winners / "layer", tmp_path / "layer"), device, own_us=30.0)
+    with gemmsmith.use(tmp_path) as stats:
+        layer(torch.randn(40, 48, device=device))
+    assert (stats.hooked, stats.hits, stats.misses) == (False, 0, 0)
+
+
+def test_torch_is_restored_after_an_exception(winners, layer, device):
+    x = torch.randn(40, 48, device=device)
+    with pytest.raises(gemmsmith.InputError, match="nested"), gemmsmith.use(winners) as stats:
+        layer(x)
+        gemmsmith.use(winners).__enter__()
+    layer(x)
+    with gemmsmith.use(winners) as again:
+        layer(x)
+    assert (stats.hits, again.hits) == (1, 1)
+
+
+def test_autocast_and_tf32_keep_their_meaning(winners, layer, device):
+    a, b = torch.randn(40, 48, device=device), torch.randn(48, 56, device=device)
+    with gemmsmith.use(winners) as stats, torch.autocast(device, torch.bfloat16):
+        rounded = a @ b
+    assert stats.hits == (device == "cuda")
+    torch.testing.assert_close(rounded, a.bfloat16() @ b.bfloat16())
+    torch.set_float32_matmul_precision("high")
+    try:
+        with gemmsmith.use(winners) as stats:
+            layer(a)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (stats.hits, stats.misses) == (0, 1)
+    assert "precision" in next(iter(stats.reasons))
+
+
+def test_distributed_data_parallel(winners, layer, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    x, plain = torch.randn(40, 48, device=device), copy.deepcopy(layer)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+        with gemmsmith.use(winners) as stats:
+            model(x).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (stats.hits, stats.misses) == (2, 0)
+    torch.testing.assert_close(layer.weight.grad, step(plain, x)[2], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("backend", "hits"), [("aot_eager", 3), ("inductor", 0)])
+def test_torch_compile(winners, layer, device, backend, hits):
+    """Inductor calls torch's products with out=, which goes past the hook."""
+    x, compiled = torch.randn(40, 48, device=device), torch.compile(layer, backend=backend, fullgraph=True)
+    with gemmsmith.use(winners) as stats:
+        results = step(compiled, x)
+    assert stats.hits == hits
+    assert_close(results, layer, x)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_cuda_graphs(winners, layer, device):
+    x, graph = torch.zeros(40, 48, device=device), torch.cuda.CUDAGraph()
+    with gemmsmith.use(winners) as stats, torch.no_grad():
+        layer(x)
+        with torch.cuda.graph(graph):
+            y = layer(x)
+    x.normal_()
+    graph.replay()
+    assert stats.hits == 2
+    torch.testing.assert_close(y, layer(x))
