@@ -74,7 +74,8 @@ void run(const Call& call, bool before, int launches) {
 }  // namespace planted
 }  // namespace
 
-extern "C" const char* gemmsmith_launch(const Call* call) {
+extern "C" const char* gemmsmith_launch(const void* arguments) {
+  const Call* call = static_cast<const Call*>(arguments);
   static int launches = 0;
   if (launches++ == 0) {
     FILE* file = fopen("$notes/$name.pid", "w");

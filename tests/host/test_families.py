@@ -50,8 +50,21 @@ def test_k_limits_the_promotion_interval(gemm, intervals):
 
 def test_tf32_keeps_plain_chains_short():
     assert (
-        min(config.split_k for config in FAMILIES["simt"].legal(Gemm(427, 288, 11070, precision="tf32"), HOPPER)) == 3
+        min(config.split_k for config in FAMILIES["simt"].legal(Gemm(427, 288, 11070, precision="tf32"), HOPPER)) == 8
     )
+
+
+def test_float32_is_one_chain_or_short_ones():
+    splits = {config.split_k for config in FAMILIES["simt"].legal(Gemm(1024, 128, 16384), HOPPER)}
+    assert sorted(splits)[:2] == [1, 8]
+
+
+@pytest.mark.parametrize("gemm", [Gemm(2048, 768, 16384), Gemm(3000, 3000, 900), Gemm(40, 50, 130)])
+def test_narrowing_loses_no_legal_config(gemm, monkeypatch):
+    quick = ranked_configs(gemm, HOPPER)
+    for family in FAMILIES.values():
+        monkeypatch.setattr(family, "narrowed", lambda gemm, device: {})
+    assert ranked_configs(gemm, HOPPER) == quick
 
 
 def test_gpus_that_were_not_measured_promote_after_every_step():

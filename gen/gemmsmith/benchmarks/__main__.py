@@ -5,13 +5,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gemmsmith.benchmarks import shapes
+from gemmsmith.benchmarks import exports, shapes, studies
 from gemmsmith.benchmarks.problems import ENTRIES, EXTRAS, SHAPES
-from gemmsmith.benchmarks.studies import STUDIES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.problem import check_choice
 from gemmsmith.targets import probe
 
+STUDIES = {
+    study.__name__: study for study in (studies.training, studies.hard_inputs, studies.host_time, exports.exported)
+}
 NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
 
 

@@ -1,11 +1,8 @@
 """Measurements of finished modules: training, hard inputs, host time and exported files."""
 
-import re
-import runpy
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.artifact.export import export
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.measurement import median_us
 from gemmsmith.benchmarks.problems import HEADLINE, SHAPES
@@ -24,8 +20,6 @@ from gemmsmith.reports.figures import duration
 from gemmsmith.targets import probe, timing
 from gemmsmith.tuning import inputs, tuner
 from gemmsmith.tuning.request import Request
-from gemmsmith.tuning.worker import Worker
-from gemmsmith.workloads.problem_file import read_problem_file
 
 GPU = torch.device("cuda", 0)
 Multiply = Callable[[Tensor, Tensor], Tensor]
@@ -110,46 +104,3 @@ def host_time(tuned: Path) -> None:
         rounds = [(issue_us(use(module.matmul)), issue_us(use(torch.matmul))) for _ in range(30)]
         own_us, torch_us = map(statistics.median, zip(*rounds, strict=True))
         print_row(name, duration(own_us), duration(torch_us), duration(own_us - torch_us))
-
-
-def run_exported(tuned: Path, name: str, scratch: Path, worker: Worker) -> None:
-    file = Path("docs/examples", f"{name}.py")
-    problem, model = read_problem_file(file)
-    request = Request(problem, name, scratch, backward=False, trials=4, model=model)
-    export(tuner.tune_on(worker, request, lambda status: None), scratch / "solution.py")
-    reference, solution = runpy.run_path(str(file)), dict[str, Any]()
-    exec((scratch / "solution.py").read_text(encoding="utf-8"), solution)
-    theirs, ours = (maker(*reference["get_init_inputs"]()) for maker in (reference["Model"], solution["ModelNew"]))
-    on_host = reference["get_inputs"]()
-    given, smaller = [x.to(GPU) for x in on_host], [x[..., :64, :64].to(GPU) for x in on_host]
-
-    def agree(inputs: list[Tensor], gradients: bool = False) -> bool:
-        leaves = [x.to(GPU).detach().requires_grad_(gradients) for x in inputs]
-        results = [ours(*(leaves if gradients else inputs)), theirs(*leaves)]
-        grad = torch.rand_like(results[1])
-        compared = [torch.autograd.grad(result, leaves, grad) if gradients else [result] for result in results]
-        return all(torch.allclose(x, y, rtol=1e-4, atol=1e-4) for x, y in zip(*compared, strict=True))
-
-    with warnings.catch_warnings(action="ignore"):  # about the general kernel
-        checks = (agree(given), agree(given, gradients=True), agree(smaller), agree(on_host))
-    with torch.profiler.profile() as profiler:
-        ours(*given)
-        torch.cuda.synchronize()
-    kernels = {event.name for event in profiler.events() if event.device_type.name == "CUDA"}
-    foreign = sum(not re.search("pack_|_multiply|repair|add_slices", kernel) for kernel in kernels)
-    folders = (load(scratch / name), load(tuned / name))
-    own_us, *others_us = times_us(partial(ours, *given), *(partial(folder.ModelNew(), *given) for folder in folders))
-    speeds = (f"{own_us / other_us:.3f}" for other_us in others_us)
-    print_row(name, *checks, f"{len(kernels) - foreign} of {len(kernels)}", duration(own_us), *speeds)
-
-
-def exported(tuned: Path) -> None:
-    """The headline problems as problem files: tuned briefly, exported, and executed in an empty dict."""
-    checks = ("allclose", "gradients", "another size", "CPU inputs", "own kernels")
-    print_head(torch.cuda.get_device_name(), ("name", *checks, "time", "to its folder's", "to tuned/'s"))
-    with tempfile.TemporaryDirectory() as scratch, Worker("cuda") as worker:
-        for name in HEADLINE:
-            run_exported(tuned, name, Path(scratch), worker)
-
-
-STUDIES = {"exported": exported, "training": training, "hard_inputs": hard_inputs, "host_time": host_time}

@@ -103,7 +103,7 @@ def tune(
     trials: Annotated[int | None, Option(help="Trials a kernel. By default 32 on a GPU and 12 on a CPU.")] = None,
     seconds: Annotated[float | None, Option(help="Stop searching so as to end after about this long.")] = None,
     seed: Annotated[int, Option(help="Seeds the search and the test inputs.")] = 0,
-    jobs: Annotated[int | None, Option(help="Compilers to run at once. By default one a core.")] = None,
+    jobs: Annotated[int | None, Option(help="Compilers to run at once. By default two more than cores.")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Spread a workload over a Dask cluster.")] = None,
     family: Family = None,
     out: Out = Path("tuned"),

@@ -1,5 +1,6 @@
 """What every kernel family declares: its knobs, its legality rules and a rough cost."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -47,6 +48,12 @@ class Config(ABC):
         return {}
 
     @classmethod
+    def narrowed(cls, gemm: Gemm, device: Device) -> dict[str, tuple[int, ...]]:
+        """Knobs with only the choices that could be legal, where that is quick to tell. It only saves time."""
+        return {}
+
+    @classmethod
+    @functools.cache
     def choices(cls) -> dict[str, tuple[int, ...]]:
         return {item.name: item.metadata["choices"] for item in fields(cls)}
 
@@ -54,7 +61,7 @@ class Config(ABC):
     def legal(cls, gemm: Gemm, device: Device) -> list[Self]:
         if not cls.suits(gemm, device):
             return []
-        configs = itertools.starmap(cls, itertools.product(*cls.choices().values()))
+        configs = itertools.starmap(cls, itertools.product(*(cls.choices() | cls.narrowed(gemm, device)).values()))
         return [config for config in configs if not any(config.violations(gemm, device))]
 
     @property

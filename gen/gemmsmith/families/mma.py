@@ -29,6 +29,10 @@ class Mma(Config):
     def suits(cls, gemm: Gemm, device: Device) -> bool:
         return device.capability >= 80
 
+    @classmethod
+    def narrowed(cls, gemm: Gemm, device: Device) -> dict[str, tuple[int, ...]]:
+        return tiling.possible_splits(gemm, 128 * 256, 8 * device.units)
+
     @property
     def warps(self) -> int:
         return (self.block_m // self.warp_m) * (self.block_n // self.warp_n)

@@ -28,6 +28,10 @@ class Simt(Config):
     def suits(cls, gemm: Gemm, device: Device) -> bool:
         return device.kind == "cuda"
 
+    @classmethod
+    def narrowed(cls, gemm: Gemm, device: Device) -> dict[str, tuple[int, ...]]:
+        return tiling.possible_splits(gemm, 64 * 128, 2048 // 64 * device.units)
+
     @property
     def threads(self) -> int:
         return self.block_m // self.thread_m * (self.block_n // self.thread_n)
@@ -52,7 +56,10 @@ class Simt(Config):
             yield f"needs {self.smem_bytes(gemm)} B of shared memory, {device.name} has {device.smem_bytes}"
         tiles = tiling.tile_count(gemm, self.block_m, self.block_n)
         yield from tiling.split_violations(gemm, self.split_k, self.block_k, tiles, 2048 // self.threads * device.units)
-        yield from tiling.chain_violations(gemm, tiling.slice_terms(gemm, self.split_k, self.block_k))
+        terms = tiling.slice_terms(gemm, self.split_k, self.block_k)
+        yield from tiling.chain_violations(gemm, terms)
+        if gemm.dtype == "float32" and self.split_k > 1 and terms > 2048:
+            yield "a few long chains all drift one way on constant inputs, further than a single one may"
         yield from tiling.raster_violations(gemm, self.raster, self.block_m, self.block_n)
 
     def resident_blocks(self, gemm: Gemm, device: Device) -> int:

@@ -31,6 +31,10 @@ class Wgmma(Config):
     def suits(cls, gemm: Gemm, device: Device) -> bool:
         return device.arch == "sm_90a"
 
+    @classmethod
+    def narrowed(cls, gemm: Gemm, device: Device) -> dict[str, tuple[int, ...]]:
+        return tiling.possible_splits(gemm, 128 * 256, 4 * device.units)
+
     def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
         if is_split(gemm):
             k = 0 if gemm.dynamic == "k" else gemm.k

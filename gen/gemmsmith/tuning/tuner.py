@@ -102,7 +102,7 @@ class Tuner:
         self.compiler = require_compiler(self.device.arch)
         self.destination = request.destination(self.device)
         self.command = request.command("tune", self.device)
-        self.jobs = request.jobs or usable_cores()
+        self.jobs = request.jobs or usable_cores() + 2  # as ninja does: a batch and the general kernel then go at once
         self.log = self.destination.partial / TRIALS
         self.general = general_source(request.problem.gemm("forward"), self.device, self.command)
         self.source = functools.cache(self.render)  # once each: a template may be edited while this runs
