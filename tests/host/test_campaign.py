@@ -1,15 +1,20 @@
 """Workloads and tables, really tuned on the CPU."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.problem import Problem
 from gemmsmith.targets.device import NOMINAL
-from gemmsmith.workloads.campaign import allot
-from gemmsmith.workloads.crews import one_model
+from gemmsmith.tuning.request import Request
+from gemmsmith.workloads import campaign
+from gemmsmith.workloads.campaign import Job, Line, allot
+from gemmsmith.workloads.crews import Crew, one_model
+from gemmsmith.workloads.summary import Summary
 from support import cli
 
 
@@ -18,6 +23,41 @@ def test_the_budget_follows_each_products_share():
     assert allot([6, 3, 1], 29, 1, 10) == [16, 13]
     assert allot([6, 3, 1], 1, 1, 10) == [1]
     assert allot([1, 1, 1, 1], 60, 2, 10) == [30] * 4
+    assert allot([0, 0], 60, 1, 10) == [30, 30]
+
+
+def test_time_that_is_left_goes_to_the_next_products(tmp_path, monkeypatch):
+    clock, shares = SimpleNamespace(monotonic=lambda: 10 * len(shares)), []
+    monkeypatch.setattr(campaign, "time", clock)
+
+    def tune(requests):
+        for request in requests:
+            shares.append(request.seconds)
+            yield request, None
+
+    jobs = [Job(str(rows), Problem((rows, 4), (4, 4))) for rows in range(1, 6)]
+    crew = Crew(NOMINAL["sm_80"], 1, tune)
+    campaign.run(jobs, lambda job: Request(job.problem, out=tmp_path, backward=False, seconds=34), crew, print)
+    assert shares == [17, 17, 14]
+    assert [job.outcome for job in jobs] == ["tuned"] * 3 + ["no time left"] * 2
+
+
+def test_two_rows_never_share_a_folder(tmp_path):
+    device, first, second = NOMINAL["sm_80"], Problem((4, 4), (4, 4)), Problem((8, 8), (8, 8))
+    jobs = [Job("first", first), Job("second", second, first.default_name(device.arch))]
+    waiting = campaign.pending(jobs, lambda job: Request(job.problem, job.name, tmp_path, force=True), device)
+    assert list(waiting.values()) == jobs[:1]
+    assert jobs[1].failed and "is taken by first" in jobs[1].outcome
+
+
+def test_a_long_summary_is_cut_on_the_console_but_shows_every_failure(tmp_path, capsys):
+    lines = [Line(f"product {place}.", None, 1, 5.0, 5.0, "", "", failed=place == 900) for place in range(1000)]
+    summary = Summary("w.json", "a card", True, lines)
+    summary.show(tmp_path / "w.html")
+    summary.write(tmp_path / "w.html")
+    shown = capsys.readouterr().out
+    assert "product 900." in shown and "and 959 more" in shown and "all stay with torch" in shown
+    assert "product 999." in (tmp_path / "w.html").read_text()
 
 
 def test_models_of_gpu_are_not_mixed():
@@ -34,7 +74,7 @@ def test_a_workload_is_tuned_in_order_of_cost_and_resumed(tmp_path):
         torch.ones(2, 2).double() @ torch.ones(2, 2).double()
 
     def outcomes():
-        result = cli("tune", tmp_path / "<w>.json", "--out", tmp_path, "--trials", 1, "--seconds", 15, "--json")
+        result = cli("tune", tmp_path / "<w>.json", "--out", tmp_path, "--trials", 1, "--seconds", 12, "--json")
         assert result.returncode == 0, result.stderr
         return {line["product"]: line for line in json.loads(result.stdout)["lines"]}
 
@@ -73,7 +113,8 @@ def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):
         (["shapes.csv", "--name", "x"], "--name does not go with"),
         (["shapes.csv", "--dtype", "float16"], "--dtype does not go with"),
         (["shapes.csv", "--device", "cuda:0,cuda"], "each GPU once"),
-        (["4x4", "4x4", "--scheduler", "127.0.0.1:1"], "--scheduler needs a workload"),
+        (["shapes.csv", "--device", "cuda:0,cuda:1", "--scheduler", "never://used"], "one worker a GPU"),
+        (["4x4", "4x4", "--scheduler", "never://used"], "--scheduler needs a workload"),
         (["4x4", "4x4", "--dynamic-inner"], "--no-backward"),
     ],
 )

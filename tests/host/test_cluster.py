@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ import torch
 import gemmsmith
 from support import PROGRAM
 
-distributed = pytest.importorskip("distributed")
+dask, distributed, psutil = map(pytest.importorskip, ("dask", "distributed", "psutil"))
 
 
 def wait_for(condition):
@@ -36,6 +38,7 @@ def test_a_lost_worker_costs_only_a_retry(tmp_path):
     (tmp_path / "shapes.csv").write_text("name,a,b\none,40x30,30x20\ntwo,41x30,30x20\nthree,42x30,30x20\n")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with contextlib.ExitStack() as stack:
+        stack.enter_context(dask.config.set({"distributed.scheduler.http.routes": []}))  # Dask always opens the port
         cluster = stack.enter_context(distributed.LocalCluster(n_workers=0, **options))
         address, workers = cluster.scheduler_address, []
         for name in ("doomed", "survivor"):
@@ -45,6 +48,11 @@ def test_a_lost_worker_costs_only_a_retry(tmp_path):
             environment = os.environ | {"TMPDIR": str(home), "GEMMSMITH_CACHE": str(home / "cache")}
             workers.append(stack.enter_context(running(command, cwd=home, env=environment)))
         wait_for(lambda: len(cluster.scheduler.workers) == 2)
+        processes = [psutil.Process(), *(psutil.Process(worker.pid) for worker in workers)]
+        sockets = [found for process in processes for found in process.net_connections()]
+        assert {found.laddr.ip for found in sockets} == {"127.0.0.1"}
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(cluster.dashboard_link)
 
         command = [
             *PROGRAM,
@@ -60,6 +68,10 @@ def test_a_lost_worker_costs_only_a_retry(tmp_path):
         wait_for(lambda: client.poll() is not None or any((tmp_path / "doomed").glob("*/.*.partial")))
         assert client.poll() is None
         workers[0].kill()
+        # A result that stayed on its worker would be tuned again if that one were lost too.
+        wait_for(lambda: client.poll() is not None or any(tmp_path.glob("tuned/*/manifest.json")))
+        wait_for(lambda: len(cluster.scheduler.tasks) < 3)
+        assert len(list(tmp_path.glob("tuned/*/manifest.json"))) < 3
         output = client.communicate(timeout=400)[0]
 
     assert client.returncode == 0

@@ -1,11 +1,12 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import gemmsmith
 from gemmsmith.problem import Problem
-from gemmsmith.workloads import campaign
+from gemmsmith.workloads import campaign, recording
 from gemmsmith.workloads.workload import read_workload
 from support import cli
 
@@ -44,6 +45,52 @@ def test_row_counts_merge_into_dynamic_problems(tmp_path):
         Problem((3, 3), (3, 3)): 1,
         None: 1,
     }
+
+
+def test_single_lines_and_stacks_of_one_join_their_kin(tmp_path):
+    head = torch.nn.Linear(16, 1, bias=False)
+    with gemmsmith.record(tmp_path / "w.json"):
+        for rows in [5, 9, 300]:
+            head(torch.randn(rows, 16)).square().sum().backward()
+        torch.mm(torch.ones(3, 4), torch.ones(4, 5), out=torch.empty(3, 5))
+        torch.bmm(torch.ones(1, 3, 4), torch.ones(1, 4, 5))
+    jobs = campaign.workload_jobs(read_workload(tmp_path / "w.json"))
+    assert sorted((job.problem.dynamic or "", len(job.usages)) for job in jobs) == [("", 2), ("k", 3), ("m", 3)]
+
+
+def test_ranks_add_up_and_a_later_run_replaces_them(tmp_path):
+    path, product = tmp_path / "w.json", ("mm", "2x2 @ 2x2 in float32")
+    with gemmsmith.record(path):
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    share, outdated = read_workload(path), recording.edition(path)
+    with ThreadPoolExecutor(8) as ranks:
+        list(ranks.map(lambda _: recording.save(share, path, outdated), range(32)))
+    assert seen(path) == {product: 32}
+    with gemmsmith.record(path):
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert seen(path) == {product: 1}
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_failing_program_shows_its_own_traceback_and_keeps_the_last_recording(tmp_path):
+    with gemmsmith.record(tmp_path / "workload.json"):
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    (tmp_path / "train.py").write_text("1 / 0")
+    result = cli("record", "train.py", cwd=tmp_path)
+    assert result.returncode == 1
+    assert result.stderr.count('File "') == 1 and "ZeroDivisionError" in result.stderr
+    assert "No product ran" in result.stderr and len(seen(tmp_path / "workload.json")) == 1
+
+
+@pytest.mark.parametrize("change", [{"device": "CUDA"}, {"operator": "dot"}, {"dtype": "int8"}, {"m": 0}, {"batch": 0}])
+def test_an_impossible_product_is_named(tmp_path, change):
+    with gemmsmith.record(path := tmp_path / "w.json"):
+        torch.ones(2, 3) @ torch.ones(3, 4)
+    content = json.loads(path.read_text())
+    content["products"][0]["product"] |= change
+    path.write_text(json.dumps(content))
+    with pytest.raises(gemmsmith.InputError, match=r"w\.json is not a workload.* @ 3x4"):
+        read_workload(path)
 
 
 def test_results_and_errors_are_torchs_own(tmp_path):

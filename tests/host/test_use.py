@@ -12,6 +12,7 @@ import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
 from gemmsmith.targets import probe
+from gemmsmith.workloads import serving
 from support import arch_of, emit
 
 EXACT = Errors(0.0, 0.0, True)
@@ -112,6 +113,8 @@ def test_with_nothing_to_win_torch_is_not_hooked(winners, layer, device, tmp_pat
     with gemmsmith.use(tmp_path) as stats:
         layer(torch.randn(40, 48, device=device))
     assert (stats.hooked, stats.hits, stats.misses) == (False, 0, 0)
+    assert list(stats.passed_over.values()) == ["torch is as fast or faster"] * 3
+    assert "forward." in str(stats)
 
 
 def test_torch_is_restored_after_an_exception(winners, layer, device):
@@ -155,13 +158,48 @@ def test_distributed_data_parallel(winners, layer, device, tmp_path, monkeypatch
     torch.testing.assert_close(layer.weight.grad, step(plain, x)[2], rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize(("backend", "hits"), [("aot_eager", 3), ("inductor", 0)])
-def test_torch_compile(winners, layer, device, backend, hits):
-    """Inductor calls torch's products with out=, which goes past the hook."""
+def test_out_is_written_in_place_or_left_to_torch(winners, device):
+    a, b = torch.randn(3, 8, 16, device=device), torch.randn(3, 16, 24, device=device)
+    size, room = 3 * 8 * 24, a.new_empty(2000)
+    room[: a.numel()] = a.flatten()
+    calls = [
+        (a, a.new_empty(3, 8, 24)),
+        (room[: a.numel()].view_as(a), room[1024 : 1024 + size].view(3, 8, 24)),
+        (a, a.new_empty(0)),
+        (a, a.new_empty(3, 24, 8).mT),
+        (a, a.new_empty(size + 1)[1:].view(3, 8, 24)),
+    ]
+    with gemmsmith.use(winners) as stats:
+        assert all(torch.bmm(left, b, out=out) is out for left, out in calls)
+    assert (stats.hits, stats.misses) == (1, 4)
+    for _, out in calls:
+        torch.testing.assert_close(out, a @ b)
+
+
+def test_endless_new_sizes_keep_the_stats_readable(winners, layer, device, monkeypatch):
+    monkeypatch.setattr(serving, "MOST_DECISIONS", 8)
+    inputs = [torch.randn(rows, 48, device=device) for rows in range(10, 30)]
+    with gemmsmith.use(winners) as stats:
+        results = [step(layer, x) for x in inputs]
+    assert (stats.hits, stats.misses) == (30, 30)
+    assert str(stats).splitlines()[serving.MOST_LINES + 1 :] == ["  and 10 more"]
+    for result, x in zip(results, inputs, strict=True):
+        assert_close(result, layer, x)
+
+
+def test_a_failed_build_is_reported_on_entry(winners, device, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("not a folder")
+    monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(gemmsmith.GemmsmithError, match="cannot build the winners in"), gemmsmith.use(winners):
+        pytest.fail("the block must not run")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_torch_compile(winners, layer, device, backend):
     x, compiled = torch.randn(40, 48, device=device), torch.compile(layer, backend=backend, fullgraph=True)
     with gemmsmith.use(winners) as stats:
         results = step(compiled, x)
-    assert stats.hits == hits
+    assert (stats.hits, stats.misses) == (3, 0)
     assert_close(results, layer, x)
 
 

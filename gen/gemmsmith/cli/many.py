@@ -43,10 +43,15 @@ def tune_many(
         return replace(request_for(job.problem, backward and not recorded), name=job.name)
 
     options = request_of(tunable[0])
-    device = options.device or (tunable[0].usages[0].product.device if recorded else None)
+    device = options.device
+    if recorded and not device:
+        kinds = sorted({job.usages[0].product.device for job in tunable})
+        device = max(kinds, key=lambda kind: sum(job.weight for job in tunable if job.suits(kind)))
     page = page_for(source, options.out)
     with crews.cluster_crew(scheduler, device) if scheduler else crews.local_crew(device) as crew:
-        print(f"{len(tunable)} problems, on {crew.width} x {crew.device.name}", file=sys.stderr)
+        if not (count := sum(job.suits(crew.device.kind) for job in jobs)):
+            raise InputError(f"{source} holds no product that ran on {crew.device.kind}: leave out --device")
+        print(f"{count} problem{'s' * (count > 1)}, on {crew.width} x {crew.device.name}", file=sys.stderr)
         campaign.run(
             jobs,
             lambda job: replace(request_of(job), device=device),
@@ -76,15 +81,29 @@ def record(
     from gemmsmith.workloads import recording  # imports torch
 
     path = output.absolute()
-    recording.check_output(path)
     sys.argv = [str(script), *(arguments or [])]
     sys.path.insert(0, str(script.resolve().parent))
+    with recording.record(path) as calls:
+        status = run_program(str(script.absolute()))
+    if calls:
+        print(f"Recorded {calls.total()} calls of {len(calls)} distinct products in {output}.", file=sys.stderr)
+    else:
+        print("No product ran in this process. Child processes are not recorded.", file=sys.stderr)
+    sys.exit(status)
+
+
+def run_program(script: str) -> str | int | None:
+    """Returns what the program would exit with. Its errors look as they do without us."""
     try:
-        with recording.record(path):
-            runpy.run_path(str(script), run_name="__main__")
-    except Exception as error:  # the program's own, which must look as it does without us
-        sys.excepthook(type(error), error, error.__traceback__)
-        raise typer.Exit(1) from None
-    finally:
-        if path.exists():
-            print(f"{output} lists {len(read_workload(path).products)} distinct products.", file=sys.stderr)
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as ending:
+        return ending.code
+    except KeyboardInterrupt:  # the usual end of a long training run
+        return 130
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0

@@ -1,6 +1,7 @@
 """Tunes many problems within one budget, and sums up what that gains."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import Request
 from gemmsmith.workloads.crews import Crew
 from gemmsmith.workloads.offers import choose, offers_of
-from gemmsmith.workloads.workload import Usage, Workload, grouped
+from gemmsmith.workloads.workload import Usage, Workload, grouped, sizes_in
 
 LEAST_KERNEL_S = 12.0  # what one round of compiling, the contract and the measurement take
 
@@ -29,6 +30,10 @@ class Job:
     @property
     def weight(self) -> float:
         return sum(usage.time_us for usage in self.usages) if self.usages else 1.0
+
+    def suits(self, kind: str) -> bool:
+        """Whether this kind of device should tune it."""
+        return self.problem is not None and all(usage.product.device == kind for usage in self.usages)
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def workload_jobs(workload: Workload) -> list[Job]:
     jobs = []
     for axis, usages in grouped(workload.products):
         product = usages[0].product
-        label = f"{product}, at {len(usages)} sizes" if axis else str(product)
+        label = f"{product}, at {sizes_in(usages)} sizes" if axis else str(product)
         jobs.append(Job(label, None if product.obstacle else product.problem(axis), usages=usages))
     return sorted(jobs, key=lambda job: -job.weight)
 
@@ -57,8 +62,9 @@ def workload_jobs(workload: Workload) -> list[Job]:
 def allot(weights: list[float], seconds: float, width: int, least_s: float) -> list[float]:
     """Seconds for as many of the first jobs as fit: each gets the least that is of use, and its share of the rest."""
     weights = weights[: max(1, int(seconds // least_s)) * width]
-    spare_s, total = max(0.0, seconds * width - least_s * len(weights)), sum(weights) or 1.0
-    return [round(min(seconds, least_s + spare_s * weight / total), 1) for weight in weights]
+    weights = weights if any(weights) else [1.0] * len(weights)  # products that were only captured have no time
+    spare_s, total = max(0.0, seconds * width - least_s * len(weights)), sum(weights)
+    return [min(seconds, round(least_s + spare_s * weight / total, 1)) for weight in weights]
 
 
 def holds_winners(folder: Path, request: Request, device: Device) -> bool:
@@ -69,36 +75,54 @@ def holds_winners(folder: Path, request: Request, device: Device) -> bool:
     return same and manifest.measured and set(request.roles) <= set(manifest.kernels)
 
 
-def run(jobs: list[Job], request_for: Callable[[Job], Request], crew: Crew, tell: Callable[[Job], None]) -> None:
-    """Fills in each job's outcome. Each request carries the whole budget, which is divided here."""
+def pending(jobs: list[Job], request_for: Callable[[Job], Request], device: Device) -> dict[Request, Job]:
+    """The jobs that need tuning. The others get their outcome."""
     waiting: dict[Request, Job] = {}
+    owners: dict[Path, Job] = {}
     for job in jobs:
-        if job.problem is None or any(usage.product.device != crew.device.kind for usage in job.usages):
+        if not job.suits(device.kind):
             job.outcome = "not tuned"
             continue
-        request = request_for(job)
-        destination = request.destination(crew.device)
         try:
-            if holds_winners(destination.folder, request, crew.device):
+            request = request_for(job)
+            device.check_serves(request.problem)
+            destination = request.destination(device)
+            if (owner := owners.setdefault(destination.folder, job)) is not job:
+                raise InputError(f"{destination.folder} is taken by {owner.label}: give this row another name")
+            if holds_winners(destination.folder, request, device):
                 job.outcome, job.folder = "tuned before", destination.folder
             else:
-                destination.check_replaceable(request.problem, crew.device, True, request.force)
+                destination.check_replaceable(request.problem, device, True, request.force)
                 job.outcome, waiting[request] = "no time left", job
         except InputError as error:
             job.outcome, job.failed = f"failed: {error}", True
+    return waiting
 
-    if waiting and (seconds := (first := next(iter(waiting))).seconds):
-        shares = allot([job.weight for job in waiting.values()], seconds, crew.width, LEAST_KERNEL_S * len(first.roles))
-        waiting = {
-            replace(request, seconds=share): job for (request, job), share in zip(waiting.items(), shares, strict=False)
-        }
-    for request, failure in crew.tune(list(waiting)):
-        job = waiting[request]
-        if failure:
-            job.outcome, job.failed = f"failed: {failure}", True
-        else:
-            job.outcome, job.folder = "tuned", request.destination(crew.device).folder
-        tell(job)
+
+def rounds(waiting: dict[Request, Job], width: int) -> Iterator[dict[Request, Job]]:
+    """Each request carries the whole budget, which is divided here. What a round leaves of it goes to the next."""
+    if not waiting or not (seconds := (first := next(iter(waiting))).seconds):
+        yield waiting
+        return
+    queue, deadline, least_s = list(waiting.items()), time.monotonic() + seconds, LEAST_KERNEL_S * len(first.roles)
+    while queue:
+        shares = allot([job.weight for _, job in queue], seconds, width, least_s)
+        yield {replace(request, seconds=share): job for (request, job), share in zip(queue, shares, strict=False)}
+        queue, seconds = queue[len(shares) :], deadline - time.monotonic()
+        if seconds < least_s:
+            return
+
+
+def run(jobs: list[Job], request_for: Callable[[Job], Request], crew: Crew, tell: Callable[[Job], None]) -> None:
+    """Fills in each job's outcome."""
+    for chosen in rounds(pending(jobs, request_for, crew.device), crew.width):
+        for request, failure in crew.tune(list(chosen)):
+            job = chosen[request]
+            if failure:
+                job.outcome, job.failed = f"failed: {str(failure) or type(failure).__name__}", True
+            else:
+                job.outcome, job.folder = "tuned", request.destination(crew.device).folder
+            tell(job)
 
 
 def line_for(job: Job, device: Device) -> Line:

@@ -107,17 +107,20 @@ def tune_on_cluster(client: Any, device: Device, requests: list[Request]) -> Out
         for place, request in enumerate(requests)
     }
     for future in distributed.as_completed(futures, loop=client.loop):
+        failure = None
         try:
             receive(futures[future], device, future.result())
         except Exception as error:  # Dask hands on whatever went wrong there, a lost worker's last retry too
-            yield futures[future], error
-        else:
-            yield futures[future], None
+            failure = error
+        future.release()  # or Dask would tune it again on losing the worker that holds the result
+        yield futures[future], failure
 
 
 @contextlib.contextmanager
 def cluster_crew(address: str, device_name: str | None) -> Iterator[Crew]:
     """Dask places the problems, and runs again those whose worker was lost."""
+    if "," in (device_name or ""):
+        raise InputError("--scheduler takes one --device, which every worker opens: start one worker a GPU")
     try:
         import distributed
     except ImportError:

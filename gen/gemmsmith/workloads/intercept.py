@@ -15,10 +15,12 @@ from torch import Tensor
 
 from gemmsmith.errors import InputError
 from gemmsmith.problem import ELEMENT_BYTES
-from gemmsmith.workloads.workload import Signature
+from gemmsmith.runtime.kernel import ALIGNMENT_BYTES
+from gemmsmith.runtime.shapes import MAX_SIZE
+from gemmsmith.workloads.workload import OPERATORS, Signature
 
-# Gets the product, A, B, the bias if there is one, and a call that leaves the work to torch.
-Handler = Callable[[Signature, Tensor, Tensor, Tensor | None, Callable[[], Tensor]], Tensor]
+# Gets the product, A, B, the bias and the `out` tensor if there are any, and a call that leaves the work to torch.
+Handler = Callable[[Signature, Tensor, Tensor, Tensor | None, Tensor | None, Callable[[], Tensor]], Tensor]
 
 _hooked = threading.Lock()
 
@@ -33,6 +35,9 @@ def torch_precision(device_type: str) -> str:
 def layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool | None:
     """Whether a dense operand is transposed, or None if it is not dense."""
     rows, columns = shape[-2:]
+    # A single line fits both layouts. Its strides still tell a weight's gradient from a forward product.
+    if strides[-2:] == (1, rows) != (columns, 1) and (len(shape) == 2 or strides[0] == rows * columns):
+        return True
     for transposed, dense in ((False, (columns, 1)), (True, (1, rows))):
         expected = (rows * columns, *dense)[-len(shape) :]
         if all(size == 1 or stride == step for size, stride, step in zip(shape, strides, expected, strict=True)):
@@ -40,41 +45,67 @@ def layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool | None:
     return None
 
 
+def can_receive(out: Tensor, operands: tuple[Tensor, ...]) -> bool:
+    """Whether a kernel can write the product straight into `out`."""
+    a, b = operands[-2:]
+    return (
+        (out.shape, out.dtype, out.device) == ((*a.shape[:-1], b.shape[-1]), a.dtype, a.device)
+        and out.is_contiguous()
+        and not out.data_ptr() % ALIGNMENT_BYTES
+        and out.untyped_storage().data_ptr() not in (x.untyped_storage().data_ptr() for x in operands)
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def signature_of(
-    operator: str, device_type: str, precision: str, plain: bool, dtype: torch.dtype, *geometry: tuple[int, ...]
+    operator: str,
+    device_type: str,
+    precision: str,
+    obstacle: str | None,
+    dtype: torch.dtype,
+    *geometry: tuple[int, ...],
 ) -> Signature:
     a, a_strides, b, b_strides = geometry
     transpose_a, transpose_b = layout_of(a, a_strides), layout_of(b, b_strides)
     name = str(dtype).removeprefix("torch.")
-    obstacle = None
     if name not in ELEMENT_BYTES or (device_type == "cpu" and (name, precision) != ("float32", "full")):
         obstacle = "no kernels for this dtype or precision"
-    elif not plain:
-        obstacle = "addmm with a scale or a whole matrix to add"
     elif transpose_a is None or transpose_b is None:
         obstacle = "an operand is strided or broadcast"
     elif 0 in (*a, *b):
         obstacle = "the product is empty"
+    elif max(*a, *b) > MAX_SIZE:
+        obstacle = "the product is too large"
     sizes = (a[0] if len(a) == 3 else 1, a[-2], b[-1], a[-1])
     return Signature(operator, device_type, name, precision, *sizes, bool(transpose_a), bool(transpose_b), obstacle)
 
 
-def stand_in(operator: str, device_type: str, handle: Handler) -> Callable[..., Tensor]:
-    original = torch.library.get_kernel(f"aten::{operator}", device_type.upper())
+def stand_in(overload: str, device_type: str, handle: Handler) -> Callable[..., Tensor]:
+    original = torch.library.get_kernel(f"aten::{overload}", device_type.upper()).call_boxed
+    operator = overload.removesuffix(".out")
     rank = 3 if operator == "bmm" else 2
 
-    def kernel(keys: Any, *operands: Tensor, **scales: float) -> Tensor:
-        by_torch: Callable[[], Tensor] = functools.partial(original.call_boxed, keys, *operands, **scales)
+    def kernel(keys: Any, *operands: Tensor, **options: Any) -> Tensor:
+        by_torch: Callable[[], Tensor] = functools.partial(original, keys, *operands, **options)
         a, b = operands[-2:]
-        bias = operands[0] if operator == "addmm" else None
-        sound = a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
-        if not sound or any(x.dtype is not b.dtype or x.device != b.device for x in operands[:-1]):
+        a_shape, b_shape, dtype, where = a.shape, b.shape, a.dtype, a.device
+        sound = len(a_shape) == len(b_shape) == rank and a_shape[-1] == b_shape[-2]
+        if not sound or (rank == 3 and a_shape[0] != b_shape[0]) or b.dtype is not dtype or b.device != where:
             return by_torch()  # which has the right error for it
-        plain = bias is None or (bias.shape == b.shape[-1:] and all(scale == 1 for scale in scales.values()))
-        precision = torch_precision(device_type) if a.dtype is torch.float32 else "full"
-        geometry = (a.shape, a.stride(), b.shape, b.stride())
-        return handle(signature_of(operator, device_type, precision, plain, a.dtype, *geometry), a, b, bias, by_torch)
+        bias, out, obstacle = None, options.get("out"), None
+        if operator == "addmm":
+            bias = operands[0]
+            if bias.dtype is not dtype or bias.device != where:
+                return by_torch()
+            if bias.shape != (b_shape[-1],) or options.get("alpha", 1) != 1 or options.get("beta", 1) != 1:
+                obstacle = "addmm with a scale or a whole matrix to add"
+        if out is not None and not can_receive(out, operands):
+            obstacle = "out= is strided, unaligned, of another size or an operand"
+        precision = torch_precision(device_type) if dtype is torch.float32 else "full"
+        geometry = (a_shape, a.stride(), b_shape, b.stride())
+        return handle(
+            signature_of(operator, device_type, precision, obstacle, dtype, *geometry), a, b, bias, out, by_torch
+        )
 
     return kernel
 
@@ -89,9 +120,9 @@ def intercepted(device_types: Iterable[str], handle: Handler) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for device_type in device_types:
-                for operator in ("mm", "addmm", "bmm"):
-                    kernel = stand_in(operator, device_type, handle)
-                    library.impl(operator, kernel, device_type.upper(), with_keyset=True)
+                for overload in (*OPERATORS, *(f"{operator}.out" for operator in OPERATORS)):  # Inductor passes out=
+                    kernel = stand_in(overload, device_type, handle)
+                    library.impl(overload, kernel, device_type.upper(), with_keyset=True)
         yield
     finally:
         library._destroy()

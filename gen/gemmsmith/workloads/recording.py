@@ -1,6 +1,7 @@
 """gemmsmith.record: notes every product that runs, and what it costs."""
 
 import contextlib
+import fcntl
 import os
 import statistics
 import threading
@@ -28,7 +29,13 @@ class Recorder:
         self.lock = threading.Lock()
 
     def note(
-        self, product: Signature, a: Tensor, b: Tensor, bias: Tensor | None, by_torch: Callable[[], Tensor]
+        self,
+        product: Signature,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor | None,
+        by_torch: Callable[[], Tensor],
     ) -> Tensor:
         result, span = timed_on_gpu(by_torch, a.device) if a.is_cuda else timed_on_cpu(by_torch)
         with self.lock:
@@ -37,13 +44,15 @@ class Recorder:
         return result
 
     def workload(self) -> Workload:
-        usages = [
-            Usage(
-                product, calls, round(calls * statistics.median_low([span() for span in self.spans[product]] or [0]), 1)
-            )
-            for product, calls in self.calls.items()
-        ]
+        with self.lock:  # other threads may still be multiplying
+            usages = [
+                Usage(product, calls, round(calls * self.typical_us(product), 1))
+                for product, calls in self.calls.items()
+            ]
         return Workload(sorted(usages, key=lambda usage: -usage.time_us))
+
+    def typical_us(self, product: Signature) -> float:
+        return statistics.median_low([span() for span in self.spans[product]] or [0.0])
 
 
 def timed_on_cpu(call: Callable[[], Tensor]) -> tuple[Tensor, Span | None]:
@@ -78,14 +87,44 @@ def check_output(path: Path) -> None:
             raise InputError(f"{path} exists and is not a workload: choose another name") from None
 
 
+def edition(path: Path) -> tuple[int, int] | None:
+    """Changes whenever the file is replaced."""
+    return ((status := path.stat()).st_ino, status.st_mtime_ns) if path.exists() else None
+
+
+def save(workload: Workload, path: Path, outdated: tuple[int, int] | None) -> None:
+    """Replaces the `outdated` edition, and adds to any later one: another rank of the same program wrote that."""
+    unfinished = path.with_name(f".{path.name}.partial")
+    while True:
+        with unfinished.open("a", encoding="utf-8") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if not os.path.samestat(os.fstat(file.fileno()), unfinished.stat()):
+                    continue
+            except FileNotFoundError:  # the lock's last holder has moved this file into place
+                continue
+            if edition(path) not in (outdated, None):
+                workload += read_workload(path)
+            file.truncate(0)
+            file.write(workload.text())
+            file.flush()
+            unfinished.replace(path)
+            return
+
+
 @contextlib.contextmanager
-def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Writes every mm, addmm and bmm that runs inside the block to `path`, also if the block ends in an exception."""
+def record(path: str | os.PathLike[str]) -> Iterator[Counter[Signature]]:
+    """Writes every mm, addmm and bmm that runs inside the block to `path`, also if the block ends in an exception.
+
+    Yields the calls so far, by product. Processes that record to one file at the same time add up.
+    """
     path, recorder = Path(path).absolute(), Recorder()
     check_output(path)
-    with intercepted(["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"], recorder.note):
+    outdated = edition(path)
+    # Asking whether there is a GPU would start the driver before the program has set CUDA_VISIBLE_DEVICES, or forked.
+    with intercepted(["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"], recorder.note):
         try:
-            yield
+            yield recorder.calls
         finally:
             if recorder.calls or not path.exists():  # a program that fails at once leaves the last recording alone
-                recorder.workload().write(path)
+                save(recorder.workload(), path, outdated)

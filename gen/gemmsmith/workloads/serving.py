@@ -1,7 +1,6 @@
 """gemmsmith.use: an unchanged model runs on the winners that beat torch."""
 
 import contextlib
-import functools
 import os
 import threading
 from collections import Counter
@@ -13,13 +12,16 @@ import torch
 from torch import Tensor
 
 from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest, read_source
-from gemmsmith.errors import InputError
+from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.runtime.cache import build_together
-from gemmsmith.runtime.kernel import Kernel, Launcher
+from gemmsmith.runtime.kernel import Kernel, Launcher, Plan
 from gemmsmith.targets import probe
 from gemmsmith.workloads.intercept import intercepted
 from gemmsmith.workloads.offers import Offer, choose, offers_of
 from gemmsmith.workloads.workload import Signature
+
+MOST_DECISIONS = 4096  # that are remembered
+MOST_LINES = 20
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Stats:
     workspace_bytes: int = 0  # the most that one call has taken
     served: Counter[Signature] = field(default_factory=Counter)
     left: Counter[tuple[Signature, str]] = field(default_factory=Counter)  # to torch, with the reason
+    passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
 
     @property
     def hits(self) -> int:
@@ -41,13 +44,21 @@ class Stats:
 
     @property
     def reasons(self) -> Counter[str]:
-        return sum((Counter({reason: calls}) for (_, reason), calls in self.left.items()), Counter())
+        reasons: Counter[str] = Counter()
+        for (_, reason), calls in self.left.items():
+            reasons[reason] += calls
+        return reasons
 
     def __str__(self) -> str:
-        if not self.hooked:
-            return "No winner beats torch on this machine, so torch ran untouched."
-        lines = [f"{calls:8} {product}: {reason}" for (product, reason), calls in self.left.most_common()]
-        return "\n".join([f"{self.hits} calls ran on winners, and {self.misses} stayed with torch.", *lines])
+        if self.hooked:
+            head = f"{self.hits} calls ran on winners, and {self.misses} stayed with torch."
+            lines = [f"{calls:8} {product}: {reason}" for (product, reason), calls in self.left.most_common()]
+        else:
+            cause = "No winner beats torch on this machine" if self.passed_over else "The folder holds no winners"
+            head = f"{cause}, so torch ran untouched."
+            lines = [f"  {source}: {reason}" for source, reason in self.passed_over.items()]
+        rest = [f"  and {len(lines) - MOST_LINES} more"] * (len(lines) > MOST_LINES)
+        return "\n".join([head, *lines[:MOST_LINES], *rest])
 
 
 def manifests_in(root: Path) -> dict[Path, Manifest]:
@@ -61,40 +72,68 @@ def device_name(index: int) -> str:
     return probe.describe(torch.device("cuda", index) if index >= 0 else torch.device("cpu")).name
 
 
+def load_launchers(offers: list[Offer]) -> dict[Offer, Launcher]:
+    launchers = {}
+    for arch in {offer.device.arch for offer in offers}:
+        sources = {offer: read_source(offer.source) for offer in offers if offer.device.arch == arch}
+        for offer, source in sources.items():
+            layouts = (offer.gemm.transpose_a, offer.gemm.transpose_b, False, False)
+            kernel = Kernel(source, getattr(torch, offer.gemm.dtype), None, None, None, None, *layouts)
+            launchers[offer] = Launcher(kernel, build_together(source, tuple(sources.values()), arch))
+    return launchers
+
+
 class Server:
     def __init__(self, root: Path) -> None:
         """Builds every kernel that might be used, so that no step has to."""
-        self.names = {index: device_name(index) for index in range(-1, torch.cuda.device_count())}
         self.offers = [offer for found in manifests_in(root).items() for offer in offers_of(*found)]
-        usable = [offer for offer in self.offers if not offer.objection and offer.device.name in self.names.values()]
-        self.launchers: dict[Offer, Launcher] = {}
-        for arch in {offer.device.arch for offer in usable}:
-            sources = {offer: read_source(offer.source) for offer in usable if offer.device.arch == arch}
-            for offer, source in sources.items():
-                gemm = offer.gemm
-                layouts = (gemm.transpose_a, gemm.transpose_b, False, False)
-                kernel = Kernel(source, getattr(torch, gemm.dtype), None, None, None, None, *layouts)
-                self.launchers[offer] = Launcher(kernel, build_together(source, tuple(sources.values()), arch))
-        self.stats, self.lock = Stats(hooked=bool(usable)), threading.Lock()
-        self.decide = functools.lru_cache(maxsize=4096)(self._decide)
+        gpus = torch.cuda.device_count() if any(offer.device.kind == "cuda" for offer in self.offers) else 0
+        self.names = {index: device_name(index) for index in range(-1, gpus)}
+        passed_over = {
+            offer.source: offer.objection or "tuned on another device"
+            for offer in self.offers
+            if offer.objection or offer.device.name not in self.names.values()
+        }
+        try:
+            self.launchers = load_launchers([offer for offer in self.offers if offer.source not in passed_over])
+        except (RuntimeError, OSError) as error:
+            raise GemmsmithError(f"cannot build the winners in {root}: {error}") from None
+        self.stats, self.lock = Stats(hooked=bool(self.launchers), passed_over=passed_over), threading.Lock()
+        self.decisions: dict[tuple[Signature, int, int], tuple[Launcher, Plan] | str] = {}
 
-    def _decide(self, product: Signature, device_index: int) -> Launcher | str:
-        choice = choose(self.offers, product, self.names[device_index])
-        return choice if isinstance(choice, str) else self.launchers[choice]
+    def decide(self, product: Signature, a: Tensor, b: Tensor) -> tuple[Launcher, Plan] | str:
+        choice = choose(self.offers, product, self.names[a.get_device()])
+        if isinstance(choice, str):
+            return choice
+        launcher = self.launchers[choice]
+        plan = launcher.plan(a, b)
+        with self.lock:
+            self.stats.workspace_bytes = max(self.stats.workspace_bytes, plan.workspace_bytes)
+        return launcher, plan
 
     def serve(
-        self, product: Signature, a: Tensor, b: Tensor, bias: Tensor | None, by_torch: Callable[[], Tensor]
+        self,
+        product: Signature,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor | None,
+        by_torch: Callable[[], Tensor],
     ) -> Tensor:
-        launcher = self.decide(product, a.get_device())
-        if isinstance(launcher, str):
+        key = (product, a.get_device(), torch.get_num_threads())
+        if (decision := self.decisions.get(key)) is None:
+            if len(self.decisions) >= MOST_DECISIONS:
+                self.decisions.clear()
+            decision = self.decisions[key] = self.decide(product, a, b)
+        if isinstance(decision, str):
             with self.lock:
-                self.stats.left[product, launcher] += 1
+                self.stats.left[product, decision] += 1
             return by_torch()
-        c, plan = a.new_empty((*a.shape[:-1], product.n)), launcher.plan(a, b)
+        launcher, plan = decision
+        c = a.new_empty((*a.shape[:-1], product.n)) if out is None else out
         launcher.queue(plan, a, b, c, bias, False, None)
         with self.lock:
             self.stats.served[product] += 1
-            self.stats.workspace_bytes = max(self.stats.workspace_bytes, plan.workspace_bytes)
         return c
 
 

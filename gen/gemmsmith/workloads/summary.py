@@ -13,6 +13,7 @@ from gemmsmith.reports.figures import duration
 from gemmsmith.workloads.campaign import Line
 
 HEADINGS = ("product", "calls", "before", "after", "speed-up", "outcome", "stays with torch")
+MOST_ROWS = 40  # on the console
 MARK = '<meta name="generator" content="gemmsmith">'
 
 
@@ -52,6 +53,8 @@ class Summary:
         before, after, ratio = figures(*self.totals_us)
         if not ratio:
             return "Nothing was measured."
+        if self.recorded and self.totals_us[0] == self.totals_us[1]:
+            return f"The recorded products took {before}, and all stay with torch."
         if self.recorded:
             return f"The recorded products took {before}. On the winners they should take {after}: {ratio}."
         return f"One forward call of each tuned row takes torch {before}, and the faster side {after}: {ratio}."
@@ -64,9 +67,14 @@ class Summary:
     def show(self, page: Path) -> None:
         table = Table(*HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False, title=f"{self.source} on {self.device}")
         for column in table.columns[1:5]:
-            column.justify = "right"
-        for row in self.rows:
-            table.add_row(*row)
+            column.justify, column.no_wrap = "right", True
+        for column in (table.columns[0], *table.columns[5:]):
+            column.overflow = "fold"
+        for place, (line, row) in enumerate(zip(self.lines, self.rows, strict=True)):
+            if place < MOST_ROWS or line.failed:
+                table.add_row(*row)
+        if rest := len(self.lines) - table.row_count:
+            table.add_row(f"and {rest} more in the report")
         console = plain_console()
         console.print(table)
         console.print(f"{self.verdict}\nReport: {page}", soft_wrap=True)

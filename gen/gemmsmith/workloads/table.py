@@ -1,7 +1,9 @@
 """Reads a table of shapes, as a spreadsheet saves it."""
 
+import contextlib
 import csv
 import io
+from collections.abc import Iterator
 from pathlib import Path
 
 from gemmsmith.artifact.destination import check_name
@@ -10,7 +12,7 @@ from gemmsmith.problem import Problem, parse_shape
 
 MOST_BYTES = 1 << 20
 COLUMNS = ("a", "b", "name", "transpose_a", "transpose_b", "dtype", "precision")
-TRUTHS = {"": False, "0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+TRUTHS = {"": False, "false": False, "no": False, "true": True, "yes": True}
 
 Rows = list[tuple[int, list[str]]]  # each with its number, as a spreadsheet counts
 
@@ -19,18 +21,30 @@ def heading(cell: str) -> str:
     return "_".join(cell.lower().replace("-", " ").split())
 
 
+def split_rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    lines, number = io.StringIO(text, newline=""), 0
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=strict)
+    try:
+        for number, row in enumerate(reader, 1):
+            yield number, [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise ValueError(f"row {number + 1} has a stray quotation mark or an overlong cell ({error})") from None
+
+
 def rows_from_header(text: str) -> Rows:
     """The separator is the one that gives a row with the cells a and b. Rows above that one are titles."""
     for separator in ",;\t":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=separator != "\t")
-        rows = [(number, [cell.strip() for cell in row]) for number, row in enumerate(reader, 1)]
-        for index, (_, cells) in enumerate(rows):
+        for number, cells in split_rows(text, separator, strict=False):
             if {"a", "b"} <= set(map(heading, cells)):
-                return rows[index:]
+                # Strictly, or a quotation that is never closed would swallow the rows below it.
+                return list(split_rows(text, separator, strict=True))[number - 1 :]
     raise ValueError("no row names the columns a and b")
 
 
 def truth(column: str, cell: str) -> bool:
+    with contextlib.suppress(ValueError):
+        if float(cell) in (0, 1):  # pandas writes 1.0 in a column that has gaps
+            return float(cell) == 1
     if cell.lower() not in TRUTHS:
         raise InputError(f"{column} is {cell[:40]!r}: write 1 or 0, or TRUE or FALSE")
     return TRUTHS[cell.lower()]
@@ -59,9 +73,10 @@ def read_table(path: Path) -> list[tuple[str | None, Problem]]:
         raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
     try:
         (header_number, titles), *rows = rows_from_header(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
-    except (ValueError, csv.Error) as error:
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text: save the file as CSV UTF-8") from None
+    except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     header = [heading(title) for title in titles]
     if twice := [column for column in COLUMNS if header.count(column) > 1]:

@@ -1,16 +1,17 @@
 """workload.json: the products that a program ran, and the problems that they pose."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from gemmsmith.artifact.records import decode
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Gemm, Problem, as_used
+from gemmsmith.problem import Gemm, Problem, as_used, check_choice
 
 FORMAT = 1
 MOST_BYTES = 64 << 20
+OPERATORS = ("mm", "addmm", "bmm")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Signature:
     obstacle: str | None = None  # why no winner could take it
 
     def problem(self, dynamic: str | None = None) -> Problem:
-        stack = (self.batch,) * (self.batch > 1)
+        stack = (self.batch,) * (self.batch != 1)
         return Problem(
             a=as_used((*stack, self.m, self.k), self.transpose_a),
             b=as_used((*stack, self.k, self.n), self.transpose_b),
@@ -58,17 +59,32 @@ class Usage:
     def __post_init__(self) -> None:
         if self.calls < 1 or self.time_us < 0:
             raise ValueError("calls must be positive, and time_us not negative")
+        try:
+            check_choice("operator", self.product.operator, OPERATORS)
+            check_choice("device", self.product.device, ("cuda", "cpu"))
+            if not self.product.obstacle:
+                self.product.problem()
+        except InputError as error:
+            raise ValueError(f"{self.product}: {error}") from None
 
 
 @dataclass(frozen=True)
 class Workload:
     products: list[Usage]
 
-    def write(self, path: Path) -> None:
+    def __add__(self, other: "Workload") -> "Workload":
+        """Both sides' calls together, the costliest product first."""
+        calls: Counter[Signature] = Counter()
+        times_us: dict[Signature, float] = defaultdict(float)
+        for usage in (*self.products, *other.products):
+            calls[usage.product] += usage.calls
+            times_us[usage.product] += usage.time_us
+        usages = (Usage(product, calls[product], round(time_us, 1)) for product, time_us in times_us.items())
+        return Workload(sorted(usages, key=lambda usage: -usage.time_us))
+
+    def text(self) -> str:
         lines = ",\n".join(f"  {json.dumps(asdict(usage))}" for usage in self.products)
-        unfinished = path.with_name(f".{path.name}.partial")
-        unfinished.write_text(f'{{"format": {FORMAT}, "products": [\n{lines}\n]}}\n', encoding="utf-8")
-        unfinished.replace(path)
+        return f'{{"format": {FORMAT}, "products": [\n{lines}\n]}}\n'
 
 
 def read_workload(path: Path) -> Workload:
@@ -96,8 +112,12 @@ def grouped(usages: list[Usage]) -> list[tuple[str | None, list[Usage]]]:
         product = usage.product
         if product.batch > 1 or product.obstacle:
             groups[None, product].append(usage)
-        elif product.transpose_a:
-            groups["k", replace(product, k=0)].append(usage)
-        else:
-            groups["m", replace(product, m=0)].append(usage)
-    return [(axis if len(members) > 1 else None, members) for (axis, _), members in groups.items()]
+            continue
+        if product.operator == "bmm":  # of one matrix
+            product = replace(product, operator="mm")
+        groups[("k", replace(product, k=0)) if product.transpose_a else ("m", replace(product, m=0))].append(usage)
+    return [(axis if sizes_in(members) > 1 else None, members) for (axis, _), members in groups.items()]
+
+
+def sizes_in(usages: list[Usage]) -> int:
+    return len({(usage.product.m, usage.product.k) for usage in usages})
