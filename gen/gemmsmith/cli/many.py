@@ -86,7 +86,7 @@ def record(
     with recording.record(path) as calls:
         status = run_program(str(script.absolute()))
     if calls:
-        print(f"Recorded {calls.total()} calls of {len(calls)} distinct products in {output}.", file=sys.stderr)
+        print(f"Wrote {output}. Calls: {calls.total()}. Distinct products: {len(calls)}.", file=sys.stderr)
     else:
         print("No product ran in this process. Child processes are not recorded.", file=sys.stderr)
     sys.exit(status)
