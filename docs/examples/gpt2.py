@@ -1,10 +1,11 @@
 """Records, tunes and speeds up a training step of transformers' GPT-2 small, without changing the model.
 
-    python docs/examples/gpt2.py [FOLDER]
+    python docs/examples/gpt2.py [--out FOLDER] [--float32 SECONDS] [--bfloat16 SECONDS]
 
 Needs a GPU with 40 GB, gemmsmith and transformers. The weights are random, so nothing is downloaded.
 """
 
+import argparse
 import contextlib
 import statistics
 import subprocess
@@ -19,7 +20,6 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import gemmsmith
 
 BATCH, LENGTH = 8, 1024
-TUNING_S = {"float32": 180, "bfloat16": 40}  # under autocast only the output layer's three products gain much
 Step = Callable[[], torch.Tensor]
 
 
@@ -88,10 +88,10 @@ def compare_losses(folder: Path) -> None:
         print(f"{miss.square().mean().sqrt():.1e} root mean square, {miss.max():.1e} at most", flush=True)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, tuning_s: dict[str, float]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     print(torch.cuda.get_device_name())
-    for kind, seconds in TUNING_S.items():
+    for kind, seconds in tuning_s.items():
         step, workload = training(kind), folder / f"{kind}.json"
         with gemmsmith.record(workload):
             for _ in range(3):
@@ -107,4 +107,9 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "tuned_gpt2"))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default=Path("tuned_gpt2"))
+    parser.add_argument("--float32", type=float, default=240, help="seconds for tuning")
+    parser.add_argument("--bfloat16", type=float, default=60, help="likewise; only the output layer gains much")
+    options = parser.parse_args()
+    main(options.out, {"float32": options.float32, "bfloat16": options.bfloat16})

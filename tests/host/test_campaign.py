@@ -38,7 +38,7 @@ def test_time_that_is_left_goes_to_the_next_products(tmp_path, monkeypatch):
     jobs = [Job(str(rows), Problem((rows, 4), (4, 4))) for rows in range(1, 6)]
     crew = Crew(NOMINAL["sm_80"], 1, tune)
     campaign.run(jobs, lambda job: Request(job.problem, out=tmp_path, backward=False, seconds=34), crew, print)
-    assert shares == [17, 17, 14]
+    assert shares == [17, 12, 14]  # of 34 s for two, of the 24 s left for two, and the last 14 s
     assert [job.outcome for job in jobs] == ["tuned"] * 3 + ["no time left"] * 2
 
 

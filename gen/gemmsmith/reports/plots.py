@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,12 +36,13 @@ STYLE: dict[Any, Any] = {
     "ytick.color": MUTED,
     "ytick.major.size": 0,
 }
+_settings_lock = threading.Lock()  # matplotlib's settings belong to the whole process
 
 
 @contextlib.contextmanager
 def canvas() -> Iterator[Axes]:
     """Axes that neither follow nor change the user's matplotlib settings. They stay legible at a phone's width."""
-    with matplotlib.rc_context({**matplotlib.rcParamsDefault, **STYLE}):
+    with _settings_lock, matplotlib.rc_context({**matplotlib.rcParamsDefault, **STYLE}):
         yield Figure(figsize=(5, 3.1)).add_axes((0.14, 0.16, 0.83, 0.81))
 
 

@@ -107,6 +107,8 @@ def rounds(waiting: dict[Request, Job], width: int) -> Iterator[dict[Request, Jo
     queue, deadline, least_s = list(waiting.items()), time.monotonic() + seconds, LEAST_KERNEL_S * len(first.roles)
     while queue:
         shares = allot([job.weight for _, job in queue], seconds, width, least_s)
+        if width == 1:  # no device would idle between rounds, so look at the clock after every problem
+            shares = shares[:1]
         yield {replace(request, seconds=share): job for (request, job), share in zip(queue, shares, strict=False)}
         queue, seconds = queue[len(shares) :], deadline - time.monotonic()
         if seconds < least_s:
