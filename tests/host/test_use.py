@@ -108,6 +108,20 @@ def test_only_a_measured_win_takes_a_product(winners, layer, device, tmp_path, c
     assert (stats.hits, stats.reasons) == (0, {reason: 1})
 
 
+def test_repeated_misses_are_all_counted_and_hide_no_hit(winners, layer, device):
+    a, b = torch.randn(3, 8, 16, device=device), torch.randn(3, 16, 24, device=device)
+    other = a[:, :7].contiguous()
+    expected = other @ b
+    with gemmsmith.use(winners) as stats:
+        for _ in range(5):
+            assert torch.equal(other @ b, expected)
+            a @ b
+        with pytest.raises(RuntimeError):
+            torch.bmm(other, b.double())
+    assert stats.hits == 5
+    assert stats.reasons == {"not tuned": 6}
+
+
 def test_with_nothing_to_win_torch_is_not_hooked(winners, layer, device, tmp_path):
     plant(shutil.copytree(winners / "layer", tmp_path / "layer"), device, own_us=30.0)
     with gemmsmith.use(tmp_path) as stats:

@@ -16,7 +16,7 @@ from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.runtime.cache import build_together
 from gemmsmith.runtime.kernel import Kernel, Launcher, Plan
 from gemmsmith.targets import probe
-from gemmsmith.workloads.intercept import intercepted
+from gemmsmith.workloads.intercept import Bypasses, intercepted
 from gemmsmith.workloads.offers import Offer, choose, offers_of
 from gemmsmith.workloads.workload import Signature
 
@@ -31,8 +31,13 @@ class Stats:
     hooked: bool = False
     workspace_bytes: int = 0  # the most that one call has taken
     served: Counter[Signature] = field(default_factory=Counter)
-    left: Counter[tuple[Signature, str]] = field(default_factory=Counter)  # to torch, with the reason
     passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
+    miss_counts: dict[tuple[Signature, str], list[int]] = field(default_factory=dict, repr=False)
+
+    @property
+    def left(self) -> Counter[tuple[Signature, str]]:
+        """Calls that stayed with torch, by product and reason."""
+        return Counter({miss: count[0] for miss, count in self.miss_counts.copy().items()})
 
     @property
     def hits(self) -> int:
@@ -100,10 +105,13 @@ class Server:
             raise GemmsmithError(f"cannot build the winners in {root}: {error}") from None
         self.stats, self.lock = Stats(hooked=bool(self.launchers), passed_over=passed_over), threading.Lock()
         self.decisions: dict[tuple[Signature, int, int], tuple[Launcher, Plan] | str] = {}
+        self.bypasses: Bypasses = {}
 
     def decide(self, product: Signature, a: Tensor, b: Tensor) -> tuple[Launcher, Plan] | str:
         choice = choose(self.offers, product, self.names[a.get_device()])
         if isinstance(choice, str):
+            if not any(offer.computes(product) for offer in self.launchers):
+                self.bypasses[product] = self.stats.miss_counts.setdefault((product, choice), [0])
             return choice
         launcher = self.launchers[choice]
         plan = launcher.plan(a, b)
@@ -127,7 +135,7 @@ class Server:
             decision = self.decisions[key] = self.decide(product, a, b)
         if isinstance(decision, str):
             with self.lock:
-                self.stats.left[product, decision] += 1
+                self.stats.miss_counts.setdefault((product, decision), [0])[0] += 1
             return by_torch()
         launcher, plan = decision
         c = a.new_empty((*a.shape[:-1], product.n)) if out is None else out
@@ -141,5 +149,5 @@ class Server:
 def use(folder: str | os.PathLike[str]) -> Iterator[Stats]:
     """Inside the block, torch's products run on the winners in `folder`, wherever those were measured to be faster."""
     server = Server(Path(folder))
-    with intercepted({offer.device.kind for offer in server.launchers}, server.serve):
+    with intercepted({offer.device.kind for offer in server.launchers}, server.serve, server.bypasses):
         yield server.stats
