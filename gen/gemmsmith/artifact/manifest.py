@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
-from gemmsmith.artifact.records import decode
+from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
 from gemmsmith.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
@@ -101,11 +101,4 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"{folder} is not a tuned folder: it has no {MANIFEST}")
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} is damaged: it is larger than {MOST_BYTES >> 20} MiB")
-    try:
-        content = json.loads(path.read_bytes())
-        version = decode(int, content.get("format") if isinstance(content, dict) else None, "format")
-        if version <= FORMAT:
-            return decode(Manifest, content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
-    raise InputError(f"{path} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade gemmsmith")
+    return read_versioned(path, Manifest, FORMAT, "damaged")

@@ -1,10 +1,14 @@
 """Reads dataclasses back from JSON, and names the field that is wrong."""
 
 import dataclasses
+import json
 import math
 import types
 import typing
+from pathlib import Path
 from typing import Any, TypeVar
+
+from gemmsmith.errors import InputError
 
 Record = TypeVar("Record")
 
@@ -12,6 +16,18 @@ Record = TypeVar("Record")
 def decode(kind: type[Record], value: Any, path: str = "") -> Record:
     """Raises ValueError unless `value` is what dataclasses.asdict and json would have made of a `kind`."""
     return typing.cast(Record, _decode(kind, value, path))
+
+
+def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str) -> Record:
+    """A JSON file with a `format` of at most `newest`. `complaint` says what the file is if it cannot be read."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = decode(int, content.get("format") if isinstance(content, dict) else None, "format")
+        if version <= newest:
+            return decode(kind, content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is {complaint}: {error}") from None
+    raise InputError(f"{path} has format {version}, and this gemmsmith reads up to {newest}: upgrade gemmsmith")
 
 
 def _decode(kind: Any, value: Any, path: str) -> Any:

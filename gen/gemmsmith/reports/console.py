@@ -18,7 +18,7 @@ def plain_console(stderr: bool = False) -> Console:
     """Prints users' text as it is, and into a file without wrapping it."""
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200
+        console.width = 10_000
     return console
 
 

@@ -1,4 +1,4 @@
-"""Times whole calls, side by side. docs/method.md gives the reasons."""
+"""Times whole calls, side by side. docs/benchmarks.md gives the reasons."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from gemmsmith.artifact.records import decode
+from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
 from gemmsmith.problem import Gemm, Problem, as_used, check_choice
 
@@ -92,14 +92,7 @@ def read_workload(path: Path) -> Workload:
         raise InputError(f"there is no file {path}")
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
-    try:
-        content = json.loads(path.read_bytes())
-        version = decode(int, content.get("format") if isinstance(content, dict) else None, "format")
-        if version <= FORMAT:
-            return decode(Workload, content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a workload that `gemmsmith record` wrote: {error}") from None
-    raise InputError(f"{path} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade gemmsmith")
+    return read_versioned(path, Workload, FORMAT, "not a workload that `gemmsmith record` wrote")
 
 
 def grouped(usages: list[Usage]) -> list[tuple[str | None, list[Usage]]]:
