@@ -180,7 +180,7 @@ class Problem:
 
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
-        kind = self.dtype if self.precision == "full" else self.precision
+        kind = arithmetic_name(self.dtype, self.precision)
         extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation]
         return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
 
@@ -189,6 +189,10 @@ class Problem:
         text = " @ ".join(f"({spell(shape)}).T" if transposed else spell(shape) for shape, transposed in sides)
         text += " + bias" * self.bias
         return f"{self.activation}({text})" if self.activation else text
+
+
+def arithmetic_name(dtype: str, precision: str) -> str:
+    return dtype if precision == "full" else precision
 
 
 def as_used(stored: tuple[int, ...], transposed: bool) -> tuple[int, ...]:

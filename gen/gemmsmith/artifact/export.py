@@ -4,13 +4,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import Manifest, read_manifest, read_source
+from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest, read_source
 from gemmsmith.artifact.model import INTERFACE
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
+from gemmsmith.families import TENSOR_FAMILIES
 
 MARK = "# Exported by gemmsmith"
-TENSOR_CORE_FAMILIES = ("wgmma", "mma")
 
 
 def export(folder: Path, file: Path, force: bool = False) -> None:
@@ -40,7 +40,7 @@ def check_replaceable(folder: Path, manifest: Manifest, file: Path, force: bool)
         raise InputError(f"{file} is not a regular file: name one, such as solution.py")
     if not os.access(parent, os.W_OK):
         raise InputError(f"cannot write {file}: permission denied")
-    if file.resolve().parent == folder.resolve() and file.resolve().name in {*manifest.sources, "manifest.json"}:
+    if file.resolve().parent == folder.resolve() and file.resolve().name in {*manifest.sources, MANIFEST}:
         raise InputError(f"{file} is part of the folder that is being exported: choose another -o")
     if file.exists() and not force and f"\n{MARK}" not in read_source(file):
         raise InputError(
@@ -53,7 +53,7 @@ def exported_source(folder: Path, manifest: Manifest) -> str:
     if not manifest.command.isprintable():
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
     offered = [name for name in INTERFACE if problem.fused or name.lower() != "linear"]
-    tensor_cores = any(winner.family in TENSOR_CORE_FAMILIES for winner in manifest.kernels.values())
+    tensor_cores = any(winner.family in TENSOR_FAMILIES for winner in manifest.kernels.values())
     return render(
         "module/export.py.j2",
         problem=problem,

@@ -15,6 +15,7 @@ from gemmsmith.targets.device import Device
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+REPORT = "report.html"
 MOST_BYTES = 8 << 20
 
 

@@ -1,7 +1,6 @@
 """`report` and `reproduce`: the commands that read a folder."""
 
 import json
-import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,10 +9,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from gemmsmith.cli.make import Json
 from gemmsmith.errors import InputError
 from gemmsmith.reports import reproduce as reproducing
 from gemmsmith.reports.comparison import print_comparison, printable
 from gemmsmith.reports.page import render_report, write_report
+from gemmsmith.targets.device import parse_device_name
 
 Folder = Annotated[Path, Argument(metavar="FOLDER", help="A folder that tune or emit made.")]
 
@@ -42,7 +43,7 @@ def reproduce(
     device: Annotated[
         str | None, Option(help="cuda, cuda:N or cpu. By default the kind that the folder is for.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON value in place of the table.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Rebuild a folder's kernels, and check their results and speed against its record.
 
@@ -51,8 +52,8 @@ def reproduce(
     Exit status: 0 reproduced, 2 bad input, 3 sources edited, 4 wrong results, 5 slower, 6 cannot run on this machine.
     Where several apply, the order is 3, 6, 4, 5.
     """
-    if device is not None and not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", device):  # a typo is 2, an absent GPU is 6
-        raise InputError(f"unknown device {device[:80]!r}: choose cuda, cuda:N or cpu")
+    if device is not None:
+        parse_device_name(device)  # a typo is 2, an absent GPU is 6
     result = reproducing.reproduce(folder, tolerance, device, partial(print, file=sys.stderr))
     if as_json:
         print(json.dumps({"folder": str(folder), **result.as_json()}))

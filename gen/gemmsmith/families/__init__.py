@@ -6,7 +6,7 @@ import pkgutil
 
 from gemmsmith.errors import InputError
 from gemmsmith.families.base import Config
-from gemmsmith.problem import Gemm, check_choice
+from gemmsmith.problem import Gemm, arithmetic_name, check_choice
 from gemmsmith.targets.device import Device
 
 FAMILIES: dict[str, type[Config]] = {
@@ -15,6 +15,7 @@ FAMILIES: dict[str, type[Config]] = {
     for _, member in inspect.getmembers(importlib.import_module(f"{__name__}.{module.name}"), inspect.isclass)
     if issubclass(member, Config) and hasattr(member, "family")
 }
+TENSOR_FAMILIES = frozenset(name for name, member in FAMILIES.items() if member.tensor_cores)
 
 
 def ranked_configs(gemm: Gemm, device: Device, family: str | None = None) -> dict[Config, float]:
@@ -28,7 +29,7 @@ def ranked_configs(gemm: Gemm, device: Device, family: str | None = None) -> dic
         for config in member.legal(gemm, device)
     }
     if not estimates:
-        kind = gemm.dtype if gemm.precision == "full" else gemm.precision
+        kind = arithmetic_name(gemm.dtype, gemm.precision)
         raise InputError(f"no {family or device.kind} kernel can run {gemm} in {kind} on {device.name}")
     return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].oddness)))
 

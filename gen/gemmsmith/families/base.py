@@ -24,6 +24,7 @@ def ceil_div(size: int, step: int) -> int:
 class Config(ABC):
     family: ClassVar[str]
     template: ClassVar[str]
+    tensor_cores: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

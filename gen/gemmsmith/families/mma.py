@@ -15,6 +15,7 @@ from gemmsmith.targets.device import Device
 class Mma(Config):
     family = "mma"
     template = "cuda/mma.cu.j2"
+    tensor_cores = True
 
     block_m: int = knob(16, 32, 64, 128, default=128, coarse=True)
     block_n: int = knob(32, 64, 128, 256, default=128, coarse=True)

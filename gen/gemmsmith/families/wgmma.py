@@ -18,6 +18,7 @@ LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
 class Wgmma(Config):
     family = "wgmma"
     template = "cuda/wgmma.cu.j2"
+    tensor_cores = True
 
     block_m: int = knob(64, 128, default=128, coarse=True)
     block_n: int = knob(32, 64, 96, 128, 192, 256, default=128, coarse=True)

@@ -16,8 +16,8 @@ from gemmsmith.families import FAMILIES
 from gemmsmith.reports import figures
 from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun
 from gemmsmith.runtime.cache import store_library
-from gemmsmith.targets.device import Device
-from gemmsmith.tuning.contest import HANG_FACTOR, HANG_LIMIT_S
+from gemmsmith.targets.device import USABLE_MEMORY, Device
+from gemmsmith.tuning.contest import CONTRACT_PATIENCE, hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.request import usable_cores
 from gemmsmith.tuning.worker import Worker
@@ -120,7 +120,7 @@ class Reproducer:
         for role in self.manifest.kernels:
             rerun = self.result.reruns[role] = Rerun()
             self.watch(f"{role}: checking accuracy")
-            limit_s = 10 * (HANG_LIMIT_S + HANG_FACTOR * self.prepare(role) / 1e6)
+            limit_s = CONTRACT_PATIENCE * hang_limit_s(self.prepare(role))
             try:
                 rerun.accuracy = self.worker.call("judge", libraries[role], limit_s=limit_s)
                 self.judge_results(role, rerun)
@@ -139,8 +139,8 @@ class Reproducer:
         if device.arch != recorded.arch:
             raise Unfit(f"the kernels are for {recorded.arch}, and {device.name} is {device.arch}")
         need_bytes = max(manifest.problem.gemm(role).traffic_bytes for role in manifest.kernels)
-        if need_bytes > 0.9 * device.memory_bytes:
-            room = f"90% of {figures.size(device.memory_bytes)}"
+        if need_bytes > USABLE_MEMORY * device.memory_bytes:
+            room = f"{USABLE_MEMORY:.0%} of {figures.size(device.memory_bytes)}"
             raise Unfit(f"the operands and result need {figures.size(need_bytes)}, and may use {room}")
 
     def build(self, folder: Path) -> dict[str, Path]:

@@ -6,7 +6,6 @@ from gemmsmith.artifact.measurement import Ceilings
 from gemmsmith.families.packing import is_split
 from gemmsmith.problem import Gemm
 
-TENSOR_FAMILIES = ("wgmma", "mma")
 SPLIT_PASSES = 3
 
 

@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass
 
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Problem
+from gemmsmith.problem import Problem, arithmetic_name
 
 KIB, GIB = 1 << 10, 1 << 30
+USABLE_MEMORY = 0.9  # the share that operands and result may take
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Device:
 
     def check_serves(self, problem: Problem) -> None:
         if self.kind == "cpu" and (problem.dtype, problem.precision) != ("float32", "full"):
-            asked = problem.dtype if problem.precision == "full" else problem.precision
+            asked = arithmetic_name(problem.dtype, problem.precision)
             raise InputError(f"the CPU target does float32 at full precision only, not {asked}")
         if self.kind == "cuda" and self.capability < 75:
             raise InputError(f"{self.name} is {self.arch}, and the kernels need sm_75 or later")
@@ -66,6 +67,13 @@ NOMINAL = {
         Device("sm_120", "sm_120", 170, 99 * KIB, 96 * GIB),
     )
 }
+
+
+def parse_device_name(name: str) -> int | None:
+    """The GPU's index, or None for the CPU. Whether that GPU is there is for probe.resolve to find out."""
+    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", name)):
+        raise InputError(f"unknown device {name[:80]!r}: choose cuda, cuda:N or cpu")
+    return None if name == "cpu" else int(match[1] or 0)
 
 
 def host_memory_bytes() -> int:

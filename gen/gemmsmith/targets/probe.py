@@ -11,7 +11,7 @@ import torch
 
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.kernel_set import architecture
-from gemmsmith.targets.device import Device, host_memory_bytes
+from gemmsmith.targets.device import Device, host_memory_bytes, parse_device_name
 
 BUSY_PERCENT = 10
 
@@ -19,14 +19,12 @@ BUSY_PERCENT = 10
 def resolve(name: str | None) -> torch.device:
     """The device that --device names; by default the first GPU, or the CPU where there is none."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", name)):
-        raise InputError(f"unknown device {name!r}: choose cuda, cuda:N or cpu")
-    if name == "cpu":
+    if (index := parse_device_name(name)) is None:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
         raise InputError(f"there is no {name}: torch {torch.__version__} {cause}")
-    if (index := int(match[1] or 0)) >= torch.cuda.device_count():
+    if index >= torch.cuda.device_count():
         raise InputError(f"there is no {name}: the last GPU is cuda:{torch.cuda.device_count() - 1}")
     return torch.device("cuda", index)
 

@@ -20,6 +20,7 @@ from gemmsmith.tuning.worker import Worker
 FINALISTS = 5
 HANG_LIMIT_S = 20.0  # for a trial, plus HANG_FACTOR times torch's time
 HANG_FACTOR = 1000
+CONTRACT_PATIENCE = 10  # the whole contract may take as long as this many trials
 MOST_FAILURES = 32  # past the deadline, with nothing that works
 
 
@@ -104,7 +105,7 @@ class Contest:
             for config in sorted(times_us, key=times_us.__getitem__):
                 self.report("checking accuracy")
                 try:
-                    accuracy: Accuracy = self.call("judge", library_of(builds[config]), patience=10)
+                    accuracy: Accuracy = self.call("judge", library_of(builds[config]), patience=CONTRACT_PATIENCE)
                     if accuracy.failures:
                         raise Rejection("wrong", str(accuracy.failures[0]))
                     return config, builds[config], accuracy
@@ -138,7 +139,7 @@ class Contest:
 
     def call(self, method: str, argument: object, patience: int = 1) -> Any:
         torch_us = self.worker.require("prepare", self.gemm, self.seed)
-        return self.worker.call(method, argument, limit_s=patience * (HANG_LIMIT_S + HANG_FACTOR * torch_us / 1e6))
+        return self.worker.call(method, argument, limit_s=patience * hang_limit_s(torch_us))
 
     def disqualify(self, config: Config, rejection: Rejection) -> None:
         self.times_us[config] = None
@@ -155,6 +156,10 @@ class Contest:
         standing, tried = self.standing(), len(self.times_us)
         best_us = self.times_us[standing[0]] if standing else None
         self.watch(Status(self.role, activity, tried, self.limit, tried - len(standing), best_us))
+
+
+def hang_limit_s(torch_us: float) -> float:
+    return HANG_LIMIT_S + HANG_FACTOR * torch_us / 1e6
 
 
 def library_of(build: Build) -> Path:

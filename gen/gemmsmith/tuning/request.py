@@ -12,7 +12,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.base import Config
 from gemmsmith.problem import ROLES, Problem, check_choice
-from gemmsmith.targets.device import GIB, Device
+from gemmsmith.targets.device import GIB, USABLE_MEMORY, Device
 
 DEFAULT_TRIALS = {"cuda": 32, "cpu": 12}
 
@@ -66,10 +66,11 @@ class Request:
         candidates = {}
         for role in self.roles:
             gemm = self.problem.gemm(role)
-            if gemm.traffic_bytes > 0.9 * device.memory_bytes:
+            if gemm.traffic_bytes > USABLE_MEMORY * device.memory_bytes:
                 raise InputError(
                     f"{self.problem} is too large for {device.name}: {role} needs {gemm.traffic_bytes / GIB:,.1f} GiB"
-                    f" for its operands and result, and may use 90% of {device.memory_bytes / GIB:.1f} GiB"
+                    f" for its operands and result, and may use {USABLE_MEMORY:.0%}"
+                    f" of {device.memory_bytes / GIB:.1f} GiB"
                 )
             # A gradient has another shape, which the family that was asked for may not serve.
             insist = role == "forward" or (self.family is not None and FAMILIES[self.family].suits(gemm, device))

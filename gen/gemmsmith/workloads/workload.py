@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Gemm, Problem, as_used, check_choice
+from gemmsmith.problem import Gemm, Problem, arithmetic_name, as_used, check_choice
 
 FORMAT = 1
 MOST_BYTES = 64 << 20
@@ -46,7 +46,7 @@ class Signature:
 
     def __str__(self) -> str:
         gemm = Gemm(self.m, self.n, self.k, self.batch, self.transpose_a, self.transpose_b)
-        kind = self.dtype if self.precision == "full" else self.precision
+        kind = arithmetic_name(self.dtype, self.precision)
         return f"{gemm}{' + bias' * (self.operator == 'addmm')} in {kind}"
 
 
