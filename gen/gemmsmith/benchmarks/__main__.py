@@ -5,14 +5,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gemmsmith.benchmarks import exports, shapes, studies
+from gemmsmith.benchmarks import exports, rivals, shapes, studies
 from gemmsmith.benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.problem import check_choice
 from gemmsmith.targets import probe
 
 STUDIES = {
-    study.__name__: study for study in (studies.training, studies.hard_inputs, studies.host_time, exports.exported)
+    study.__name__: study
+    for study in (studies.training, studies.hard_inputs, studies.host_time, exports.exported, rivals.rivals)
 }
 NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
 

@@ -1,0 +1,173 @@
+"""The headline modules beside the other ways to a fast float32 product: TunableOp, torch.compile and Triton."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.cuda import tunable
+
+from gemmsmith.artifact.loading import load
+from gemmsmith.benchmarks.problems import HEADLINE, SHAPES
+from gemmsmith.benchmarks.studies import GPU, error, operands, times_us
+from gemmsmith.benchmarks.table import print_head, print_row
+from gemmsmith.errors import GemmsmithError
+from gemmsmith.reports.figures import duration
+from gemmsmith.targets import timing
+
+Pair = tuple[Tensor, Tensor]
+Call = Callable[[], Tensor]
+Maker = Callable[[Tensor, Tensor], Call]
+
+BASELINE = "torch.matmul"
+PRECISIONS = ("tf32x3", "bf16x6")
+COMPILE_MODE = "max-autotune-no-cudagraphs"  # a CUDA graph would add a copy of both operands to every call
+SUSTAINED_SECONDS = 0.5
+
+
+def note(text: str) -> None:
+    sys.stderr.write(f"{text}\n")  # in one piece, as threads write too
+
+
+def cause(failure: Exception) -> str:
+    """Short enough for a table's cell."""
+    return " ".join(f"{type(failure).__name__}: {failure}".replace("|", "/").split())[:300]
+
+
+def plain(a: Tensor, b: Tensor) -> Call:
+    return partial(torch.matmul, a, b)
+
+
+def from_folder(folder: Path, a: Tensor, b: Tensor) -> Call:
+    return partial(load(folder).matmul, a, b)
+
+
+def with_tunable_op(scratch: Path, a: Tensor, b: Tensor) -> Call:
+    def call() -> Tensor:
+        tunable.enable(True)
+        try:
+            return torch.matmul(a, b)
+        finally:
+            tunable.enable(False)
+
+    tunable.set_filename(str(scratch / "tunable_op.csv"))
+    tunable.set_max_tuning_duration(30)  # ms a candidate
+    tunable.set_max_tuning_iterations(10)
+    tunable.tuning_enable(True)
+    call()
+    sizes = f"_{b.shape[1]}_{a.shape[:-1].numel()}_{b.shape[0]}_"  # in cuBLAS's order
+    results: Any = tunable.get_results()  # rows of four, whatever torch's annotation says
+    choices = [choice for _, signature, choice, _ in results if sizes in signature]
+    if not choices:
+        raise GemmsmithError("TunableOp did not tune this product")
+    note(f"TunableOp chose {choices[0]}")
+    return call
+
+
+def products(*pairs: Pair) -> list[Tensor]:
+    return [torch.matmul(a, b) for a, b in pairs]
+
+
+def compiled(*pairs: Pair) -> Callable[[], list[Tensor]]:
+    return partial(torch.compile(products, mode=COMPILE_MODE, dynamic=False, fullgraph=True), *pairs)
+
+
+def with_compile(a: Tensor, b: Tensor) -> Call:
+    call = compiled((a, b))
+    return lambda: call()[0]
+
+
+def with_triton(precision: str, a: Tensor, b: Tensor) -> Call:
+    """The fastest config, by the timer that judges the rivals."""
+    from gemmsmith.benchmarks import triton_matmul
+
+    calls, failures = {}, []
+    for config in triton_matmul.CONFIGS:
+        call = partial(triton_matmul.matmul, a, b, precision, config)
+        try:
+            call()
+            calls[config] = call
+        except Exception as failure:
+            note(f"Triton {precision} cannot run {config}: {cause(failure)}")
+            failures.append(failure)
+    if not calls:
+        raise failures[0]
+    times = dict(zip(calls, times_us(*calls.values(), rounds=2), strict=True))
+    best = min(times, key=times.__getitem__)
+    note(f"Triton {precision} chose {best}, of {', '.join(f'{time_us:.0f}' for time_us in times.values())} µs")
+    return calls[best]
+
+
+@contextmanager
+def head_start(work: str) -> Iterator[None]:
+    """Work that only fills caches. If it fails, the rival that needs it tries again and reports the cause."""
+    started = time.monotonic()
+    try:
+        yield
+    except Exception as failure:
+        note(f"{work} failed: {cause(failure)}")
+    else:
+        note(f"{work} took {time.monotonic() - started:.0f} s")
+
+
+def compile_ahead(pairs: dict[str, Pair], tuned: Path) -> None:
+    def build(name: str) -> None:
+        with head_start(f"building {name}"):
+            from_folder(tuned / name, *pairs[name])()
+
+    with ThreadPoolExecutor() as pool:
+        pool.map(build, pairs)
+        with head_start("compiling Triton's configs"):
+            from gemmsmith.benchmarks import triton_matmul
+
+            triton_matmul.compile_all(pairs.values(), PRECISIONS)
+    # In one graph, the candidates for all products compile at once. They are timed one by one, on an idle GPU.
+    with head_start("torch.compile's autotuning"):
+        compiled(*pairs.values())()
+
+
+def compare(name: str, makers: dict[str, Maker], a: Tensor, b: Tensor) -> None:
+    exact = a.double() @ b.double()
+    calls, errors, failures = {}, {}, {}
+    for rival, make in makers.items():
+        try:
+            call = make(a, b)
+            errors[rival], calls[rival] = error(call(), exact), call
+        except Exception as failure:
+            if rival == BASELINE:
+                raise
+            failures[rival] = cause(failure)
+    burst_us = dict(zip(calls, times_us(*calls.values()), strict=True))
+    sustained_us = {}
+    for rival in makers:
+        if rival in failures:
+            print_row(name, rival, f"failed: {failures[rival]}", "", "", "")
+            continue
+        sustained_us[rival] = timing.back_to_back_us(calls[rival], GPU, SUSTAINED_SECONDS)
+        ratios = (f"{times[BASELINE] / times[rival]:.2f}x" for times in (burst_us, sustained_us))
+        print_row(name, rival, duration(burst_us[rival]), *ratios, f"{errors[rival]:.1e}")
+
+
+def rivals(tuned: Path) -> None:
+    """Forward only, all rivals in one race. What each of them chose goes to stderr."""
+    pairs = {name: operands(SHAPES[name].problem) for name in HEADLINE}
+    pairs = {name: (a.detach(), b.detach()) for name, (a, b) in pairs.items()}
+    compile_ahead(pairs, tuned)
+    print_head(torch.cuda.get_device_name(), ("name", "rival", "time", "speed-up", "sustained", "error"))
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, pair in pairs.items():
+            makers: dict[str, Maker] = {
+                BASELINE: plain,
+                "TunableOp": partial(with_tunable_op, Path(scratch)),
+                "torch.compile": with_compile,
+                **{f"Triton {precision}": partial(with_triton, precision) for precision in PRECISIONS},
+                "gemmsmith": partial(from_folder, tuned / name),
+            }
+            compare(name, makers, *pair)
