@@ -146,6 +146,17 @@ def test_only_trials_of_the_same_setting_are_resumed(start):
         assert other.contests()[0].trials == []
 
 
+def test_a_new_shape_starts_from_a_neighbours_winner_and_still_resumes(start, tmp_path):
+    started = start()
+    config, promising = log_one(started), list(started.candidates["forward"])[-1]
+    path = emit(tmp_path, "128x128", "128x160", name="neighbour", backward=False) / "manifest.json"
+    manifest = json.loads(path.read_text()) | {"measured": True}
+    manifest["device"]["name"], manifest["kernels"]["forward"]["knobs"] = started.device.name, promising.knobs
+    path.write_text(json.dumps(manifest))
+    (forward,) = started.contests()
+    assert (forward.times_us, forward.hints) == ({config: 5.0}, [promising])
+
+
 def test_trials_of_an_edited_template_are_not_mixed_in(start, tmp_path, monkeypatch):
     template = tmp_path / "templates" / "cpu" / "gemm.cpp.j2"
     template.parent.mkdir(parents=True)

@@ -10,7 +10,7 @@ from gemmsmith.tuning.search import Search
 
 @pytest.fixture(scope="module")
 def estimates():
-    return ranked_configs(Gemm(1024, 1024, 1024), nominal_device("sm_90a"))
+    return dict(list(ranked_configs(Gemm(1024, 1024, 1024), nominal_device("sm_90a")).items())[::37])
 
 
 def explore(estimates, trials, time_us, seed=0, known=()):
@@ -49,3 +49,17 @@ def test_timings_overrule_the_cost_model(estimates):
     assert next(iter(estimates)).family != "simt"
     tried = explore(estimates, 32, lambda config: 1.0 if config.family == "simt" else 9.0)
     assert {config.family for config in tried[-8:]} == {"simt"}
+
+
+def test_hints_follow_the_cost_models_pick_and_are_not_repeated_after_resuming(estimates):
+    first, *_, one, other = estimates
+    assert Search(estimates, 3, 0, [one, other]).ask(3) == [first, one, other]
+    resumed = Search(estimates, 32, 0, [one, other])
+    resumed.tell(one, 1.0)
+    assert resumed.ask(2) == [first, other]
+
+
+def test_a_family_that_always_fails_is_left(estimates):
+    favourite = next(iter(estimates)).family
+    tried = explore(estimates, 32, lambda config: None if config.family == favourite else estimates[config])
+    assert sum(config.family == favourite for config in tried[-12:]) <= 3

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gemmsmith.benchmarks import exports, rivals, shapes, studies
+from gemmsmith.benchmarks import exports, replay, rivals, shapes, studies, survey
 from gemmsmith.benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.problem import check_choice
@@ -14,7 +14,7 @@ from gemmsmith.targets import probe
 STUDIES = {
     study.__name__: study
     for study in (studies.training, studies.hard_inputs, studies.host_time, exports.exported, rivals.rivals)
-}
+} | {"landscapes": survey.landscapes, "search": replay.search}
 NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
 
 
@@ -33,7 +33,8 @@ def benchmark(
             check_choice("benchmark", name, [*ENTRIES, *STUDIES])
         reached = shapes.run([name for name in names if name in ENTRIES], out, trials)
         for name in (name for name in names if name in STUDIES):
-            probe.resolve("cuda")
+            if name != "search":
+                probe.resolve("cuda")
             STUDIES[name](tuned)
     except GemmsmithError as error:
         print(f"benchmark: {error}", file=sys.stderr)

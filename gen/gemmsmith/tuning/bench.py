@@ -21,10 +21,11 @@ from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
-from gemmsmith.tuning.harness import Harness, stored_operands
+from gemmsmith.tuning.harness import GuardedLauncher, Harness, stored_operands
 from gemmsmith.version import VERSION
 
 SUSTAINED_S = {"cuda": 0.75, "cpu": 0.25}
+TRIAL_RACE = (0.05, 1, 3)  # seconds, and the least and most rounds
 
 
 def rounds_within(seconds: float, round_us: float, least: int, most: int) -> int:
@@ -79,7 +80,13 @@ class Bench:
     def trial(self, library: Path) -> float:
         assert self.harness
         self.harness.check(library)
-        return self.race([library], 0.05, 1, 3)[0]
+        return self.race([library], *TRIAL_RACE)[0]
+
+    def quick_trial(self, library: Path) -> float:
+        """The same timing after a cheaper check, for a kernel that will not be saved."""
+        assert self.harness
+        self.harness.screen(GuardedLauncher(self.harness.kernel, library))
+        return self.race([library], *TRIAL_RACE)[0]
 
     def race(self, libraries: list[Path], seconds: float = 1.0, least: int = 3, most: int = 8) -> list[float]:
         harness = self.harness

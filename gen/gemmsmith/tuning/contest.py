@@ -50,6 +50,7 @@ class Contest:
     build: Callable[[list[Config]], list[Build]]
     watch: Callable[[Status], None]
     loads_percent: list[int] = field(default_factory=list)  # other work on the device, seen while compiling
+    hints: list[Config] = field(default_factory=list)  # from the winners of similar products
 
     def __post_init__(self) -> None:
         by_knobs = {(config.family, *config.knobs.items()): config for config in self.estimates}
@@ -66,7 +67,7 @@ class Contest:
         from gemmsmith.tuning.search import Search  # one of tuner.SLOW_IMPORTS
 
         limit = min(self.limit or math.inf, len(self.estimates))
-        search = Search(self.estimates, self.limit or 32, self.seed)
+        search = Search(self.estimates, self.limit or 32, self.seed, self.hints)
         for config, time_us in self.times_us.items():
             search.tell(config, time_us)
 

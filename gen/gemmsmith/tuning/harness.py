@@ -91,11 +91,15 @@ class Harness:
     def run(self, launcher: Launcher, layer: bool) -> None:
         launcher(self.a, self.b, self.c, self.bias if layer else None, layer)
 
+    def screen(self, launcher: GuardedLauncher) -> None:
+        """Raises Rejection if the kernel is plainly wrong. It takes one run."""
+        self._run_guarded(launcher, False, POISON)
+        self._check_every_row()
+
     def check(self, library: Path) -> str:
         """Raises Rejection unless the kernel is right and repeatable on normal inputs. Returns their checksum."""
         launcher = GuardedLauncher(self.kernel, library)
-        self._run_guarded(launcher, False, POISON)
-        self._check_every_row()
+        self.screen(launcher)
         for layer, expected in sorted(self.normal.items()):
             if layer:
                 self._run_guarded(launcher, True, POISON)

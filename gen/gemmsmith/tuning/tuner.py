@@ -22,6 +22,7 @@ from gemmsmith.reports.page import write_report
 from gemmsmith.runtime.cache import cache_root, private_folder, store_library
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.contest import Contest, Status
+from gemmsmith.tuning.neighbours import hints, read_neighbours
 from gemmsmith.tuning.request import Request, usable_cores
 from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION
@@ -151,6 +152,7 @@ class Tuner:
         request = self.request
         logs = [read_trials(path) for path in (self.log, self.destination.folder / TRIALS)]
         recipe = kernel_recipe(self.device.kind)
+        neighbours = read_neighbours(self.destination.folder, self.device)
         contests = []
         for role, estimates in self.candidates.items():
             gemm = request.problem.gemm(role)
@@ -167,7 +169,8 @@ class Tuner:
 
             limit = request.trial_limit(self.device)
             facts = (role, gemm, estimates, request.seed, limit, context, self.log, earlier)
-            contests.append(Contest(*facts, self.worker, build, self.watch, self.loads_percent))
+            promising = hints(gemm, estimates, neighbours)
+            contests.append(Contest(*facts, self.worker, build, self.watch, self.loads_percent, promising))
         return contests
 
     def render(self, role: str, config: Config) -> str:

@@ -1,0 +1,181 @@
+"""Records landscapes. Building needs no device, and timing no compiler, so they can be done on different machines."""
+
+import contextlib
+import hashlib
+import math
+import random
+import shutil
+import statistics
+import sys
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, Landscape, Point, read_landscape
+from gemmsmith.benchmarks.problems import ENTRIES
+from gemmsmith.benchmarks.table import print_head, print_row
+from gemmsmith.codegen.build import build_all
+from gemmsmith.codegen.render import kernel_source
+from gemmsmith.errors import GemmsmithError
+from gemmsmith.families import ranked_configs
+from gemmsmith.families.base import Config
+from gemmsmith.reports.figures import duration
+from gemmsmith.targets.device import Device
+from gemmsmith.tuning.contest import hang_limit_s
+from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.request import usable_cores
+from gemmsmith.tuning.search import family_leaders
+from gemmsmith.tuning.worker import Worker
+
+SIZE = 300
+MOST_LAG = 2.0
+SECONDS = 24.0  # of timing, a problem
+GROUP = 10  # configs a race, besides the reference
+FASTEST_SHARE = 0.2
+MOST_FAILURES = 4  # each costs a new worker, and more would mean that a kernel is broken
+PLAN = "plan.json"
+
+Race = dict[int, float]  # microseconds by place in the landscape
+
+
+def space(estimates: dict[Config, float], size: int = SIZE) -> dict[Config, float]:
+    """The configs of a landscape, chosen without any timing.
+
+    Each family's best by the cost model is in. Outlines estimated within MOST_LAG of the best share the rest, the
+    r-th best in proportion to 1/r. Each gives its best estimate first, and then its other configs in a fixed random
+    order.
+    """
+    outlines = defaultdict(list)
+    for config in estimates:
+        outlines[config.outline].append(config)
+    turns, least_us = dict[Config, int](), min(estimates.values())
+    for rank, (first, *others) in enumerate(outlines.values(), 1):
+        if estimates[first] <= MOST_LAG * least_us:
+            others.sort(key=lambda config: hashlib.sha256(str(config).encode()).digest())
+            turns |= {config: rank * number for number, config in enumerate([first, *others], 1)}
+    turns |= dict.fromkeys(family_leaders(estimates), 0)
+    chosen = set(sorted(turns, key=turns.__getitem__)[:size])
+    return {config: estimate_us for config, estimate_us in estimates.items() if config in chosen}
+
+
+def build(name: str, device: Device, folder: Path, jobs: int, size: int = SIZE) -> Path:
+    """Returns folder/name, which holds all that `record` needs. What `folder` has built before costs nothing."""
+    gemm, kit = ENTRIES[name].problem.gemm("forward"), folder / name
+    estimates = space(ranked_configs(gemm, device, ENTRIES[name].family), size)
+    sources = [kernel_source(gemm, config, device, "scripts/benchmark landscapes") for config in estimates]
+    builds = build_all(sources, device.arch, folder / f"{name}.build", jobs)
+    shutil.rmtree(kit, ignore_errors=True)
+    kit.mkdir()
+    for place, built in enumerate(builds):
+        if built.library:
+            (kit / f"{place}.so").hardlink_to(built.library)
+        else:
+            print(f"{list(estimates)[place]}: {built.error}", file=sys.stderr)
+    points = [Point(config.family, config.knobs, round(estimate_us, 3)) for config, estimate_us in estimates.items()]
+    Landscape(device, gemm, points).write(kit / PLAN)
+    return kit
+
+
+def fit(races: list[Race]) -> tuple[Race, dict[int, list[float]]]:
+    """Each config's time, and how far each of its races strayed from that, as logarithms.
+
+    Clocks drift, so a timing is taken as its config's time, times a factor that its whole race shares.
+    """
+    numbers, places = np.array([(number, place) for number, race in enumerate(races) for place in race]).T
+    logs = np.log([time_us for race in races for time_us in race.values()])
+    drifts = np.zeros(len(races))
+    for _ in range(500):  # least squares, by turns
+        means = np.bincount(places, logs - drifts[numbers]) / np.maximum(np.bincount(places), 1)
+        drifts = np.bincount(numbers, logs - means[places]) / np.bincount(numbers)
+    steadied = {int(place): (logs - drifts[numbers] + drifts.mean())[places == place] for place in np.unique(places)}
+    times_us = {place: math.exp(np.median(own)) for place, own in steadied.items()}
+    return times_us, {place: (own - own.mean()).tolist() for place, own in steadied.items()}
+
+
+def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds: float = SECONDS) -> Landscape:
+    """Times the points that have a library, by their place in the plan.
+
+    Each has one trial. Then all race in groups that are drawn anew for each pass and share one reference, and last the
+    fastest do so alone. The first passes of either kind are made even if `seconds` is too short.
+    """
+    device, shuffler, started = worker.require("describe")[0], random.Random(0), time.monotonic()
+    trials_us: Race = {}
+    races: list[Race] = []
+    failures: list[Rejection] = []
+
+    def call(method: str, *arguments: object) -> Any:
+        torch_us = worker.require("prepare", plan.gemm, 0)
+        return worker.call(method, *arguments, limit_s=hang_limit_s(torch_us))
+
+    def note(failure: Rejection, subject: object) -> None:
+        print(f"{subject}: {failure}", file=sys.stderr)
+        failures.append(failure)
+        if len(failures) > MOST_FAILURES:
+            raise GemmsmithError(f"more than {MOST_FAILURES} failures on {plan.gemm}, so it was not recorded")
+
+    def race(places: list[int], least_passes: int, until_s: float) -> None:
+        passes, pass_s = 0, 0.0
+        while passes < least_passes or time.monotonic() + pass_s < started + until_s:
+            order, began = shuffler.sample(places, len(places)), time.monotonic()
+            for first in range(0, len(order), GROUP):
+                group = list(dict.fromkeys([*order[first : first + GROUP], reference]))
+                shuffler.shuffle(group)
+                try:
+                    timings_us = call("race", [libraries[place] for place in group], 0, 2, 2)
+                    races.append(dict(zip(group, timings_us, strict=True)))
+                except Rejection as rejection:
+                    note(rejection, f"the race of {group}")
+            passes, pass_s = passes + 1, time.monotonic() - began
+
+    for place in shuffler.sample(list(libraries), len(libraries)):
+        try:
+            trials_us[place] = call("quick_trial", libraries[place])
+        except Rejection as rejection:
+            note(rejection, plan.points[place].config)
+    if not trials_us:
+        raise GemmsmithError(f"no config for {plan.gemm} works on {device.name}")
+    reference = min(trials_us, key=trials_us.__getitem__)
+    race(list(trials_us), 2, 0.7 * seconds)
+    times_us = fit(races)[0]
+    fastest = sorted(times_us, key=times_us.__getitem__)[: math.ceil(FASTEST_SHARE * len(times_us))]
+    race(fastest, 6, seconds)
+
+    times_us, strays = fit(races)
+    race_error = statistics.median(statistics.stdev(strays[place]) for place in fastest)
+    time_error = 1.25 * race_error / statistics.median(len(strays[place]) for place in fastest) ** 0.5  # of a median
+    points = [
+        replace(point, trial_us=trials_us[place], time_us=round(times_us[place], 3)) if place in times_us else point
+        for place, point in enumerate(plan.points)
+    ]
+    return Landscape(device, plan.gemm, points, round(race_error, 5), round(time_error, 5))
+
+
+def record(kits: list[Path], out: Path, device: str = "cuda", seconds: float = SECONDS) -> None:
+    """Times what `build` left in each of `kits`, and writes one landscape each to `out`."""
+    plans = [read_landscape(kit / PLAN) for kit in kits]
+    print_head("Landscapes", ("name", "device", "configs", "failed", "best", "standard error", "took"))
+    with contextlib.ExitStack() as stack:
+        # A library is never unloaded, so each problem has its own worker. They start side by side.
+        workers = [stack.enter_context(Worker(device)) for _ in kits]
+        for kit, plan, worker in zip(kits, plans, workers, strict=True):
+            libraries, started = (
+                {int(path.stem): path.absolute() for path in sorted(kit.glob("*.so"))},
+                time.monotonic(),
+            )
+            found = measure(worker, plan, libraries, seconds)
+            found.write(out / f"{kit.name}.json")
+            times_us = [point.time_us for point in found.points if point.time_us]
+            counts = (len(found.points), len(found.points) - len(times_us))
+            figures = (duration(min(times_us)), f"{found.time_error:.2%}", f"{time.monotonic() - started:.0f} s")
+            print_row(kit.name, found.device.name, *counts, *figures)
+
+
+def landscapes(tuned: Path) -> None:
+    """Builds and times the test data anew, on this machine's GPU."""
+    with Worker("cuda") as worker:
+        device = worker.require("describe")[0]
+    record([build(name, device, Path("build/landscapes"), usable_cores()) for name in PROBLEMS], DATA)
