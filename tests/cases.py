@@ -46,6 +46,12 @@ def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 1200
             return Case(gemm, draw.choice(legal), target)
 
 
+def wgmma_case(gemm, device, **knobs):
+    config = FAMILIES["wgmma"](**{"promote_every": int(gemm.dtype == "float32")} | knobs)
+    assert list(config.violations(gemm, device)) == []
+    return Case(gemm, config, device)
+
+
 def build_cases(cases, folder):
     sources = [kernel_source(case.gemm, case.config, case.device, "test") for case in cases]
     builds = build_all(sources, cases[0].device.arch, folder, usable_cores())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import Case, build_cases, random_case
+from cases import build_cases, random_case, wgmma_case
 from gemmsmith.families import FAMILIES
 from gemmsmith.problem import Gemm
 from gemmsmith.runtime.kernel import CALL
@@ -23,15 +23,14 @@ def jobs(tmp_path_factory):
     device = probe.describe(probe.resolve("cuda"))
     families = [name for name, kind in FAMILIES.items() if kind.suits(Gemm(1, 1, 1), device)]
     cases = [random_case(family, seed, device, 200, (100, 700)) for family in families for seed in (0, 1, 2, 4)]
-    if "wgmma" in families:  # clusters in packing and in multiplying; then lines that are surveyed first
-        cases.append(Case(Gemm(261, 133, 1101), FAMILIES["wgmma"](), device))
-        cases.append(
-            Case(
-                Gemm(131, 37, 333, transpose_a=True, transpose_b=True, dynamic="k"),
-                FAMILIES["wgmma"](promote_every=1),
-                device,
-            )
-        )
+    if "wgmma" in families:
+        cases += [
+            wgmma_case(Gemm(261, 133, 1101), device, overlap=1),  # clusters in packing and in multiplying
+            wgmma_case(Gemm(131, 37, 333, transpose_a=True, transpose_b=True, dynamic="k"), device, block_n=64),
+            wgmma_case(Gemm(261, 133, 300), device, direct=1),
+            wgmma_case(Gemm(261, 132, 301), device, direct=2),
+            wgmma_case(Gemm(261, 136, 200, dtype="bfloat16", bias=True), device, overlap=1),
+        ]
     libraries = build_cases(cases, tmp_path_factory.mktemp("sanitized"))
     return [(str(path), asdict(case.gemm)) for case, path in zip(cases, libraries, strict=True)]
 

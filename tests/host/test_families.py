@@ -59,7 +59,7 @@ def test_float32_is_one_chain_or_short_ones():
     assert sorted(splits)[:2] == [1, 8]
 
 
-@pytest.mark.parametrize("gemm", [Gemm(2048, 768, 16384), Gemm(3000, 3000, 900), Gemm(40, 50, 130)])
+@pytest.mark.parametrize("gemm", [Gemm(2048, 768, 16384), Gemm(3000, 3000, 900, dtype="float16"), Gemm(40, 50, 130)])
 def test_narrowing_loses_no_legal_config(gemm, monkeypatch):
     quick = ranked_configs(gemm, HOPPER)
     for family in FAMILIES.values():
@@ -83,6 +83,25 @@ def test_huge_products_work_in_slabs(gemm):
 def test_aligned_16_bit_operands_need_no_workspace():
     assert Packing(Gemm(512, 256, 128, transpose_a=True, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 0
     assert Packing(Gemm(512, 257, 128, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 257 * 128 * 2
+
+
+@pytest.mark.parametrize(
+    ("gemm", "choices"),
+    [
+        (Gemm(512, 512, 512), {0, 1, 2}),
+        (Gemm(512, 512, 510), {0, 2}),
+        (Gemm(510, 512, 512, transpose_a=True, transpose_b=True, dynamic="k"), {0}),
+        (Gemm(512, 510, 512, transpose_a=True, dynamic="k"), {0, 1}),
+        (Gemm(512, 512, 512, precision="tf32"), {0}),
+    ],
+)
+def test_only_an_operand_with_aligned_rows_is_split_in_registers(gemm, choices):
+    assert {config.direct for config in FAMILIES["wgmma"].legal(gemm, HOPPER)} == choices
+
+
+def test_a_direct_operand_takes_no_workspace():
+    packed, direct = (Packing(Gemm(4096, 256, 1024), HOPPER, 1, name).workspace_bytes for name in (None, "a"))
+    assert packed - direct == 4096 * (1024 * 4 + 8)
 
 
 def test_a_source_names_its_template_config_and_command():

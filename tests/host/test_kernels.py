@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cases import Case, build_cases, random_case
+from cases import Case, build_cases, random_case, wgmma_case
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.problem import Gemm
 from gemmsmith.targets import probe
@@ -52,6 +52,25 @@ def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, f
     side = 96 if target == "cpu" else 1024
     gemms = [*(Gemm(side, side, k) for k in (1, 32, 256, 1024)), Gemm(1, 1, 5000)]
     cases = [Case(gemm, next(iter(ranked_configs(gemm, device, family))), device) for gemm in gemms]
+    libraries = build_cases(cases, tmp_path)
+    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+
+
+@pytest.mark.parametrize("target", ["cuda"])
+def test_direct_operands_and_overlapped_stores_when_a_block_has_several_tiles(target, tmp_path):
+    where, device = described(target, "wgmma")
+    ragged, layer = Gemm(1500, 2004, 1100), {"bias": True, "activation": "gelu"}
+    cases = [
+        wgmma_case(replace(ragged, n=2003, dynamic="m", **layer), device, direct=1, promote_every=4),
+        wgmma_case(replace(ragged, k=1101, transpose_a=True, dynamic="k"), device, direct=1, block_n=64, cluster=1),
+        wgmma_case(replace(ragged, m=1501, dynamic="m", **layer), device, direct=2, promote_every=4),
+        wgmma_case(replace(ragged, n=2003, transpose_b=True), device, direct=2, block_m=64, block_n=96),
+        wgmma_case(Gemm(260, 132, 9000, batch=3, shared_b=True), device, direct=2, split_k=11, promote_every=2),
+        wgmma_case(replace(ragged, n=2003, bias=True), device, overlap=1, promote_every=4),
+        wgmma_case(replace(ragged, k=30), device, overlap=1, block_n=96),
+        wgmma_case(replace(ragged, n=4008, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
+        wgmma_case(Gemm(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
+    ]
     libraries = build_cases(cases, tmp_path)
     assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
 

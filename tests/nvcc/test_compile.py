@@ -31,6 +31,8 @@ CASES = {
     "mma-tf32": ("mma", "sm_80", replace(RAGGED, precision="tf32")),
     "wgmma-square": ("wgmma", "sm_90a", SQUARE),
     "wgmma-ragged": ("wgmma", "sm_90a", RAGGED),
+    "wgmma-direct-a": ("wgmma", "sm_90a", Gemm(16384, 768, 2048)),
+    "wgmma-direct-b": ("wgmma", "sm_90a", Gemm(128, 4096, 4096, transpose_b=True)),
     "wgmma-layer": ("wgmma", "sm_90a", LAYER),
     "wgmma-dynamic-k": ("wgmma", "sm_90a", Gemm(768, 768, 8192, transpose_a=True, dynamic="k")),
     "wgmma-slabs": ("wgmma", "sm_90a", Gemm(1024, 2048, 2048, batch=400, shared_a=True)),

@@ -65,6 +65,7 @@ class Packing:
     gemm: Gemm
     device: Device
     split_k: int
+    direct: str | None = None  # the float32 operand, "a" or "b", that the multiplying kernel splits by itself
 
     @property
     def slice_terms(self) -> int:
@@ -72,14 +73,16 @@ class Packing:
 
     @functools.cached_property
     def a(self) -> OperandPlan:
-        return self._plan(OperandPlan(self.gemm.a_count, self.gemm.m, not self.gemm.transpose_a))
+        stored = OperandPlan(self.gemm.a_count, self.gemm.m, not self.gemm.transpose_a)
+        return stored if self.direct == "a" else self._plan(stored)
 
     @functools.cached_property
     def b(self) -> OperandPlan:
-        return self._plan(OperandPlan(self.gemm.b_count, self.gemm.n, self.gemm.transpose_b))
+        stored = OperandPlan(self.gemm.b_count, self.gemm.n, self.gemm.transpose_b)
+        return stored if self.direct == "b" else self._plan(stored)
 
     def _plan(self, stored: OperandPlan) -> OperandPlan:
-        if not is_read_in_place(self.gemm, stored.lines, stored.k_major):
+        if is_scaled(self.gemm) or not has_aligned_rows(self.gemm, stored):
             return self._plan_rows(stored) if stored.k_major else self._plan_strips(stored)
         return stored
 
@@ -133,6 +136,8 @@ class Packing:
     def violations(self) -> Iterator[str]:
         if self.workspace_bytes > workspace_limit_bytes(self.device):
             yield f"even its smallest slab needs {self.workspace_bytes} B of workspace"
+        if not all(plan.packed or has_aligned_rows(self.gemm, plan) for plan in (self.a, self.b)):
+            yield "an operand that is not packed needs rows that start on 16-byte boundaries"
 
     @functools.cached_property
     def estimate_us(self) -> float:
@@ -155,6 +160,7 @@ class Packing:
         lean = self.device.capability == 90 and not (sliced or gemm.dynamic)
         return {
             "operands": {"a": self.a, "b": self.b},
+            "direct": self.direct,
             "block_k": block_k(gemm),
             "scaled": is_scaled(gemm),
             "slab": self.slab,
@@ -163,9 +169,10 @@ class Packing:
         }
 
 
-def is_read_in_place(gemm: Gemm, lines: int, k_major: bool) -> bool:
-    """Whether an operand holds 16-bit values in rows that are sure to start on 16-byte boundaries."""
-    return not is_scaled(gemm) and (gemm.k % 8 == 0 and gemm.dynamic != "k" if k_major else lines % 8 == 0)
+def has_aligned_rows(gemm: Gemm, stored: OperandPlan) -> bool:
+    """Whether an operand's rows are sure to start on 16-byte boundaries, so that it can be read where it lies."""
+    step = 16 // gemm.element_bytes
+    return gemm.k % step == 0 and gemm.dynamic != "k" if stored.k_major else stored.lines % step == 0
 
 
 packing = functools.lru_cache(maxsize=256)(Packing)

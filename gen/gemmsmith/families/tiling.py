@@ -33,10 +33,12 @@ def split_violations(gemm: Gemm, split_k: int, step: int, blocks: int, room: int
         yield "k is too short for so many slices"
 
 
-def possible_splits(gemm: Gemm, largest_tile: int, room: int) -> dict[str, tuple[int, ...]]:
+def possible_splits(
+    gemm: Gemm, largest_tile: int, room: int, splits: tuple[int, ...] = SPLITS
+) -> dict[str, tuple[int, ...]]:
     """For Config.narrowed: what split_violations would let through even for tiles of that many outputs."""
     most = min(room // ceil_div(gemm.outputs, largest_tile), ceil_div(gemm.k, 32))
-    return {"split_k": tuple(split_k for split_k in SPLITS if split_k <= max(1, most))}
+    return {"split_k": tuple(split_k for split_k in splits if split_k <= max(1, most))}
 
 
 def chain_violations(gemm: Gemm, terms: int) -> Iterator[str]:

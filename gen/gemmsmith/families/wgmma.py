@@ -1,17 +1,22 @@
 """Hopper's tensor cores: TMA, warp-specialised, persistent."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import Config, ceil_div, knob
-from gemmsmith.families.packing import block_k, is_scaled, is_split, packing, staging_bytes
+from gemmsmith.families.packing import Packing, block_k, is_scaled, is_split, packing, staging_bytes
 from gemmsmith.problem import Gemm
 from gemmsmith.targets.device import Device
 
 # From which k on a promotion interval keeps the accuracy contract.
 LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
+DIRECT_OPERANDS = (None, "a", "b")
+SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
+
+swapped = functools.lru_cache(maxsize=16)(Gemm.swapped)
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,11 @@ class Wgmma(Config):
     cluster: int = knob(1, 2, default=2, coarse=True)
     promote_every: int = knob(0, 1, 2, 4, 8, 16, default=4)
     raster: int = knob(1, 4, 8, 16, default=tiling.DEFAULT_RASTER)
-    split_k: int = knob(*tiling.SPLITS, default=1, coarse=True)
+    split_k: int = knob(*SPLITS, default=1, coarse=True)
+    # Which float32 operand is split in registers instead of being packed: none, A or B. The tensor cores take only
+    # their first operand from registers, so with B the kernel multiplies B.T by A.T, and block_m counts columns of C.
+    direct: int = knob(0, 1, 2, default=0, coarse=True)
+    overlap: int = knob(0, 1, default=0)  # whether a tile is stored while the next one is summed
 
     @classmethod
     def suits(cls, gemm: Gemm, device: Device) -> bool:
@@ -34,9 +43,46 @@ class Wgmma(Config):
 
     @classmethod
     def narrowed(cls, gemm: Gemm, device: Device) -> dict[str, tuple[int, ...]]:
-        return tiling.possible_splits(gemm, 128 * 256, 4 * device.units)
+        choices = tiling.possible_splits(gemm, 128 * 256, 4 * device.units, SPLITS)
+        if min(gemm.m, gemm.n) <= 64:
+            choices["raster"] = (tiling.DEFAULT_RASTER,)
+        if is_split(gemm):
+            return choices | {"block_n": (32, 64, 96, 128), "promote_every": tuple(LEAST_K_FOR_PROMOTION)}
+        return choices | {"direct": (0,), "promote_every": (8, 16) if is_scaled(gemm) else (0,)}
+
+    @property
+    def turned(self) -> bool:
+        return DIRECT_OPERANDS[self.direct] == "b"
+
+    def plan(self, gemm: Gemm, device: Device) -> Packing:
+        return packing(gemm, device, self.split_k, DIRECT_OPERANDS[self.direct])
+
+    def oriented(self, gemm: Gemm) -> Gemm:
+        """The product as the tensor cores see it."""
+        return swapped(gemm) if self.turned else gemm
 
     def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
+        yield from self.arithmetic_violations(gemm)
+        if self.smem_bytes(gemm) > device.smem_bytes:
+            yield f"needs {self.smem_bytes(gemm)} B of shared memory, {device.name} has {device.smem_bytes}"
+        seen = self.oriented(gemm)
+        if self.oversized("block_m", seen.m) or (self.oversized("block_n", seen.n) and self.block_n > 64):
+            yield "the tile is larger than the problem needs"
+        if self.cluster > ceil_div(seen.m, self.block_m):
+            yield "the cluster is taller than the problem"
+        tiles = tiling.tile_count(seen, self.block_m, self.block_n)
+        yield from tiling.split_violations(gemm, self.split_k, block_k(gemm), tiles, 4 * device.units)
+        yield from tiling.raster_violations(seen, self.raster, self.block_m * self.cluster, self.block_n)
+        plan = self.plan(gemm, device)
+        if not self.direct and not plan.b.fed_k_major and self.block_n % 64:
+            yield "B is read in panels of 64 columns"
+        yield from plan.violations()
+
+    def arithmetic_violations(self, gemm: Gemm) -> Iterator[str]:
+        if self.overlap and (self.direct or gemm.precision == "tf32" or gemm.activation):
+            yield "no registers are free to hold a finished tile"
+        if self.direct and not is_split(gemm):
+            yield "only full float32 is split"
         if is_split(gemm):
             k = 0 if gemm.dynamic == "k" else gemm.k
             if k < LEAST_K_FOR_PROMOTION.get(self.promote_every, k + 1):
@@ -47,41 +93,38 @@ class Wgmma(Config):
             # TF32's own error averages out as k grows, while the tensor cores' drift does not.
             if self.promote_every != (16 if gemm.k <= 8192 and gemm.dynamic != "k" else 8):
                 yield "tf32 promotes as rarely as its k allows"
-        elif self.promote_every:
-            yield "16-bit types are not promoted"
-        if self.smem_bytes(gemm) > device.smem_bytes:
-            yield f"needs {self.smem_bytes(gemm)} B of shared memory, {device.name} has {device.smem_bytes}"
-        if self.oversized("block_m", gemm.m) or (self.oversized("block_n", gemm.n) and self.block_n > 64):
-            yield "the tile is larger than the problem needs"
-        if self.cluster > ceil_div(gemm.m, self.block_m):
-            yield "the cluster is taller than the problem"
-        tiles = tiling.tile_count(gemm, self.block_m, self.block_n)
-        yield from tiling.split_violations(gemm, self.split_k, block_k(gemm), tiles, 4 * device.units)
-        yield from tiling.raster_violations(gemm, self.raster, self.block_m * self.cluster, self.block_n)
-        plan = packing(gemm, device, self.split_k)
-        if not plan.b.fed_k_major and self.block_n % 64:
-            yield "B is read in panels of 64 columns"
-        yield from plan.violations()
+        else:
+            if self.promote_every:
+                yield "16-bit types are not promoted"
+            if self.overlap and self.split_k > 1:
+                yield "a finished tile waits rounded to 16 bits, so its sums must be final"
+            if self.overlap and (gemm.n % 8 or self.block_n % 64):
+                yield "TMA stores panels of 64 columns, to rows that start on 16-byte boundaries"
 
     def estimate_us(self, gemm: Gemm, device: Device) -> float:
-        plan = packing(gemm, device, self.split_k)
-        clusters = tiling.tile_count(gemm, self.block_m * self.cluster, self.block_n) * self.split_k
-        waves = ceil_div(clusters, device.units // self.cluster)
+        plan, seen = self.plan(gemm, device), self.oriented(gemm)
+        clusters = tiling.tile_count(seen, self.block_m * self.cluster, self.block_n) * self.split_k
+        waves, blocks = ceil_div(clusters, device.units // self.cluster), plan.slice_terms / block_k(gemm)
         flops = 2 * self.block_m * self.block_n * plan.slice_terms * (3 if is_split(gemm) else 1)
         feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
         stalls = 1 + (0.06 / self.promote_every if is_split(gemm) else 0) + 0.15 / self.stages
         tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
-        stage_bytes = (min(self.block_m, gemm.m) + self.block_n / self.cluster) * 128
-        loading_us = plan.slice_terms / block_k(gemm) * max(stage_bytes / 55e3, 0.9 / self.stages)
-        tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + 0.5 + self.block_m * self.block_n / 12e3
+        if self.direct:  # the warps' own instructions set the pace
+            tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
+        stage_bytes = (min(self.block_m, seen.m) + self.block_n / self.cluster) * 128
+        loading_us = blocks * max(stage_bytes / 55e3, 0.9 / self.stages)
+        hidden = self.overlap * (0.3 if blocks >= 16 or not is_scaled(gemm) else -0.1)
+        storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
+        tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + 0.5 + storing_us
         return plan.estimate_us + max(waves * tile_us, gemm.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
 
     def smem_bytes(self, gemm: Gemm) -> int:
         ring = self.stages * ((self.block_m + self.block_n) * 128 + 16)
-        return ceil_div(ring + self.block_m // 16 * staging_bytes(self.block_n), 1024) * 1024
+        staging = 2048 if self.overlap and not is_scaled(gemm) else 2560 if self.turned else staging_bytes(self.block_n)
+        return ceil_div(ring + self.block_m // 16 * staging, 1024) * 1024
 
     def workspace_bytes(self, gemm: Gemm, device: Device) -> int:
-        return packing(gemm, device, self.split_k).workspace_bytes
+        return self.plan(gemm, device).workspace_bytes
 
     def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
-        return packing(gemm, device, self.split_k).derived()
+        return self.plan(gemm, device).derived()

@@ -36,7 +36,7 @@ class Device:
 
     @property
     def bytes_per_us(self) -> float:
-        return self.units * (20e3 if self.capability in (80, 90, 100, 103) else 8e3)
+        return self.units * {80: 20e3, 90: 26e3, 100: 26e3, 103: 26e3}.get(self.capability, 8e3)
 
     @property
     def ffma_flops_per_unit_us(self) -> float:
