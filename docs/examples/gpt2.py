@@ -57,9 +57,9 @@ def measure(step: Step) -> tuple[float, int]:
     return (time.perf_counter() - start) * 1e3 / 4, torch.cuda.max_memory_allocated()
 
 
-def compare(label: str, step: Step, folder: Path) -> None:
+def compare(label: str, step: Step, folder: Path, rounds: int = 3) -> None:
     before, after = [], []
-    for _ in range(3):
+    for _ in range(rounds):
         before.append(measure(step))
         with gemmsmith.use(folder) as stats:
             after.append(measure(step))
@@ -102,7 +102,9 @@ def main(folder: Path, tuning_s: dict[str, float]) -> None:
         subprocess.run(tune, check=True)
         print(f"Tuning took {time.perf_counter() - start:.0f} s.")
         compare(kind, step, folder)
-    compare("bfloat16 at a length that was not tuned", training("bfloat16", 1000), folder)
+    # Nothing is won here. The differences are small, and the host's pace varies, so it takes more rounds.
+    compare("float32 at a length that was not tuned", training("float32", 1000), folder)
+    compare("bfloat16 at a length that was not tuned", training("bfloat16", 1000), folder, 15)
     compare_losses(folder)
 
 

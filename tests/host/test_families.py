@@ -104,6 +104,12 @@ def test_a_direct_operand_takes_no_workspace():
     assert packed - direct == 4096 * (1024 * 4 + 8)
 
 
+@pytest.mark.parametrize(("direct", "slab"), [("a", (65536, 8192)), ("b", (8192, 16384))])
+def test_slabs_cut_the_side_that_is_packed(direct, slab):
+    plan = Packing(Gemm(65536, 16384, 32768), HOPPER, 1, direct)
+    assert (plan.slab.m, plan.slab.n) == slab
+
+
 def test_a_source_names_its_template_config_and_command():
     gemm, config = Gemm(300, 200, 100), FAMILIES["simt"]()
     header = kernel_source(gemm, config, HOPPER, "gemmsmith emit 300x100 100x200").partition("#include")[0]

@@ -67,6 +67,7 @@ def test_direct_operands_and_overlapped_stores_when_a_block_has_several_tiles(ta
         wgmma_case(replace(ragged, n=2003, transpose_b=True), device, direct=2, block_m=64, block_n=96),
         wgmma_case(Gemm(260, 132, 9000, batch=3, shared_b=True), device, direct=2, split_k=11, promote_every=2),
         wgmma_case(replace(ragged, n=2003, bias=True), device, overlap=1, promote_every=4),
+        wgmma_case(Gemm(20_000, 40, 64, dynamic="m"), device, direct=1, block_n=64),  # B's one block clears no marks
         wgmma_case(replace(ragged, k=30), device, overlap=1, block_n=96),
         wgmma_case(replace(ragged, n=4008, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
         wgmma_case(Gemm(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),

@@ -119,12 +119,11 @@ class Packing:
         """The largest part of the product whose workspace is within the limit, or else the smallest there is."""
         slab = replace(self.gemm, m=MOST_DYNAMIC_ROWS) if self.gemm.dynamic == "m" else self.gemm
         while self._bytes_for(slab) > workspace_limit_bytes(self.device):
+            m, n = (min(size, ceil_div(size, 2 * SLAB_STEP) * SLAB_STEP) for size in (slab.m, slab.n))
             if slab.batch > 1:
                 slab = replace(slab, batch=ceil_div(slab.batch, 2))
-            elif slab.m >= slab.n and slab.m > SLAB_STEP:
-                slab = replace(slab, m=ceil_div(slab.m, 2 * SLAB_STEP) * SLAB_STEP)
-            elif slab.n > SLAB_STEP:
-                slab = replace(slab, n=ceil_div(slab.n, 2 * SLAB_STEP) * SLAB_STEP)
+            elif smaller := [half for half in (replace(slab, m=m), replace(slab, n=n)) if half != slab]:
+                slab = min(smaller, key=self._bytes_for)
             else:
                 break
         return slab

@@ -13,6 +13,8 @@ from gemmsmith.targets.device import Device
 
 # From which k on a promotion interval keeps the accuracy contract.
 LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
+ROUNDED_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the epilogue, with 16-bit outputs
+TURNED_STAGING_BYTES = 32 * 20 * 4  # and with the transpose of C
 DIRECT_OPERANDS = (None, "a", "b")
 SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
 
@@ -120,7 +122,10 @@ class Wgmma(Config):
 
     def smem_bytes(self, gemm: Gemm) -> int:
         ring = self.stages * ((self.block_m + self.block_n) * 128 + 16)
-        staging = 2048 if self.overlap and not is_scaled(gemm) else 2560 if self.turned else staging_bytes(self.block_n)
+        if self.overlap and not is_scaled(gemm):
+            staging = ROUNDED_STAGING_BYTES
+        else:
+            staging = TURNED_STAGING_BYTES if self.turned else staging_bytes(self.block_n)
         return ceil_div(ring + self.block_m // 16 * staging, 1024) * 1024
 
     def workspace_bytes(self, gemm: Gemm, device: Device) -> int:
