@@ -50,6 +50,12 @@ def get_init_inputs():
 REJECTED = r"\b(try|except|pass|threading|multiprocessing|__file__|__future__)\b|concurrent\.futures|PoolExecutor"
 
 
+def test_no_kernel_template_holds_a_rejected_word():
+    """Whichever config wins, its comments are exported too."""
+    templates = [path for folder in ("common", "cpu", "cuda") for path in (ROOT / "templates" / folder).rglob("*.j2")]
+    assert templates and [path.name for path in templates if re.search(REJECTED, path.read_text())] == []
+
+
 @pytest.fixture(scope="module", autouse=True)
 def builds(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -14,6 +14,7 @@ from gemmsmith.targets.device import Device
 
 FORMAT = 1
 PROBLEMS = ("folded", "few_rows_fp16", "vocabulary_bf16")
+RACE_ROUNDS = 2
 DATA = Path("tests/data")
 
 

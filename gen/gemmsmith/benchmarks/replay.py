@@ -11,15 +11,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, Landscape, read_landscape
+from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, read_landscape
 from gemmsmith.benchmarks.table import print_head, print_row
+from gemmsmith.benchmarks.tpe import SnappedTpe
 from gemmsmith.families.base import Config
+from gemmsmith.tuning.bench import FINAL_ROUNDS
 from gemmsmith.tuning.contest import FINALISTS
 from gemmsmith.tuning.gaussian import GaussianProcess
 from gemmsmith.tuning.request import DEFAULT_TRIALS
 from gemmsmith.tuning.sampler import Sampler
 from gemmsmith.tuning.search import SAMPLER, Search
-from gemmsmith.tuning.tpe import SnappedTpe
 
 SAMPLERS: dict[str, type[Sampler]] = {"Gaussian process": GaussianProcess, "TPE": SnappedTpe}
 TRIALS = DEFAULT_TRIALS["cuda"]
@@ -31,7 +32,7 @@ Strategy = Callable[[int], list[Config]]  # from a seed to the configs that it t
 
 class Replay:
     def __init__(self, landscape: Landscape) -> None:
-        self.race_error = landscape.race_error
+        self.final_error = landscape.race_error * math.sqrt(RACE_ROUNDS / FINAL_ROUNDS)
         self.estimates = {point.config: point.estimate_us for point in landscape.points}
         self.trials_us = {point.config: point.trial_us for point in landscape.points if point.trial_us}
         self.times_us = {point.config: point.time_us for point in landscape.points if point.time_us}
@@ -51,10 +52,10 @@ class Replay:
         return list(self.estimates)[:count]
 
     def lag(self, tried: list[Config], seed: int) -> float:
-        """How much slower than the best config the winner is. The final is as noisy as one recorded race."""
+        """How much slower than the best config the winner is."""
         finalists = sorted(filter(self.trials_us.__contains__, tried), key=self.trials_us.__getitem__)[:FINALISTS]
         noise, times_us = random.Random(seed), [self.times_us[config] for config in finalists]
-        winner_us = min(times_us, key=lambda time_us: time_us * noise.gauss(1, self.race_error), default=math.inf)
+        winner_us = min(times_us, key=lambda time_us: time_us * noise.gauss(1, self.final_error), default=math.inf)
         return winner_us / min(self.times_us.values()) - 1
 
     def lags(self, strategy: Strategy) -> list[float]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, Landscape, Point, read_landscape
+from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, Point, read_landscape
 from gemmsmith.benchmarks.problems import ENTRIES
 from gemmsmith.benchmarks.table import print_head, print_row
 from gemmsmith.codegen.build import build_all
@@ -125,7 +125,7 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
                 group = list(dict.fromkeys([*order[first : first + GROUP], reference]))
                 shuffler.shuffle(group)
                 try:
-                    timings_us = call("race", [libraries[place] for place in group], 0, 2, 2)
+                    timings_us = call("race", [libraries[place] for place in group], 0, RACE_ROUNDS, RACE_ROUNDS)
                     races.append(dict(zip(group, timings_us, strict=True)))
                 except Rejection as rejection:
                     note(rejection, f"the race of {group}")

@@ -113,8 +113,8 @@ class Wgmma(Config):
         tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
         if self.direct:  # the warps' own instructions set the pace
             tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
-        stage_bytes = (min(self.block_m, seen.m) + self.block_n / self.cluster) * 128
-        loading_us = blocks * max(stage_bytes / 55e3, 0.9 / self.stages)
+        stage_bytes = (self.block_m + self.block_n / self.cluster) * 128
+        loading_us = blocks * max(stage_bytes / 65e3, 0.9 / self.stages)
         hidden = self.overlap * (0.3 if blocks >= 16 or not is_scaled(gemm) else -0.1)
         storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
         tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + 0.5 + storing_us

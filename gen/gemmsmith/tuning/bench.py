@@ -25,6 +25,7 @@ from gemmsmith.tuning.harness import GuardedLauncher, Harness, stored_operands
 from gemmsmith.version import VERSION
 
 SUSTAINED_S = {"cuda": 0.75, "cpu": 0.25}
+FINAL_ROUNDS = 8  # or fewer, if torch takes over 6 ms
 TRIAL_RACE = (0.05, 1, 3)  # seconds, and the least and most rounds
 
 
@@ -88,7 +89,9 @@ class Bench:
         self.harness.screen(GuardedLauncher(self.harness.kernel, library))
         return self.race([library], *TRIAL_RACE)[0]
 
-    def race(self, libraries: list[Path], seconds: float = 1.0, least: int = 3, most: int = 8) -> list[float]:
+    def race(
+        self, libraries: list[Path], seconds: float = 1.0, least: int = 3, most: int = FINAL_ROUNDS
+    ) -> list[float]:
         harness = self.harness
         assert harness
         rivals = [partial(harness.run, Launcher(harness.kernel, path), harness.gemm.fused) for path in libraries]
