@@ -1,7 +1,7 @@
 // C = (4096x4096).T @ 4096x4096 in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=2 raster=8 split_k=1 direct=0 overlap=0
 // Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -10,7 +10,7 @@
 //     and a sign each, so these conversions are no drop to half precision.
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
-//  3. Doubt. Values far below their line's peak lose bits in FP16. Packing counts them, which bounds the harm to
+//  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
 //     each output. An output that is too small for that bound, or that met an Inf or NaN, is marked.
 //  4. Repair. Marked outputs are summed again in plain float32, without waiting for the host.
 //
@@ -20,6 +20,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+#include <type_traits>
 #include <cuda_fp16.h>
 
 #pragma nv_diag_suppress 177  // the shared parts hold helpers that this kernel may not use
@@ -160,6 +161,13 @@ struct Queue {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
+// Makes the compiler have a value at this very point: it neither works it out later, nor anything from it earlier.
+template <typename Word>
+__device__ __forceinline__ Word in_place(Word x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
@@ -184,7 +192,8 @@ struct Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   __device__ void wait(int parity) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 " @!done bra again; }"
                  ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
   __device__ void arrive() {
@@ -204,7 +213,8 @@ template <int kBlocks>
 __device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
 
   if constexpr (kBlocks == 1) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5}], [%2];"
                  ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z) : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -231,7 +241,11 @@ using Sums = float[64];  // a thread's share of 64 x 128
 // Keeps the compiler from moving its own use of the sums across this point.
 __device__ __forceinline__ void pin(Sums& sums) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < 64; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+__device__ __forceinline__ void clear(Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < 64; ++i) sums[i] = 0.f;
 }
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -243,12 +257,12 @@ __device__ inline void wgmma_wait() {
 template <bool kAKMajor, bool kBKMajor>
 __device__ __forceinline__ void wgmma(Sums& d, uint64_t a, uint64_t b, bool accumulate) {
   asm volatile(
-      "{ .reg .pred keep; setp.ne.b32 keep, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+      "{ .reg .pred keep; setp.ne.b32 keep, %64, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-      "}, %64, %65, keep, 1, 1, %67, %68; }"
+      "}, %66, %65, keep, 1, 1, %67, %68; }"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
         "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
         "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
@@ -257,12 +271,12 @@ __device__ __forceinline__ void wgmma(Sums& d, uint64_t a, uint64_t b, bool accu
         "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
         "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
         "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
-      : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAKMajor)), "n"(int(!kBKMajor)));
+      : "r"(int(accumulate)), "l"(b), "l"(a), "n"(int(!kAKMajor)), "n"(int(!kBKMajor)));
 }
 
 // ---- Tile order
 
-constexpr int kRaster = 4;  // tiles go down this many rows before moving right, to share operands in L2
+constexpr int kRaster = 8;  // tiles go down this many rows before moving right, to share operands in L2
 constexpr int kSplitK = 1;  // slices of k that are summed apart, then added in order
 
 struct Tile {
@@ -391,27 +405,29 @@ __device__ inline int matrix_of(const Tile& tile) {
   return Side::kPacked ? matrix * kSplitK + tile.slice : matrix;
 }
 
-// An operand as matrices of 16-bit values, packed or where it lies.
+// An operand as matrices of stored values, packed or where it lies.
 template <typename Side>
 struct Feed {
   static constexpr bool kKMajor = Side::kPacked || Side::Source::kKMajor;
-  const uint16_t* data;
-  int matrices, lines, halves;  // halves: the length of a line
+  using Value = std::conditional_t<Side::kPacked || sizeof(Element) == 2, uint16_t, float>;
+  static constexpr int kBlockValues = 128 / sizeof(Value);  // a line's share of a k-block
+  const Value* data;
+  int matrices, lines, length;  // length: a line's values
   int64_t pitch;                // from one stored row to the next
 
   __host__ __device__ Feed(const Product& p, const Workspace& w) {
     const auto source = Side::source(p, 0);
-    data = Side::kPacked ? reinterpret_cast<const uint16_t*>(Side::packed(w).blocks)
-                         : reinterpret_cast<const uint16_t*>(source.data);
+    data = Side::kPacked ? reinterpret_cast<const Value*>(Side::packed(w).blocks)
+                         : reinterpret_cast<const Value*>(source.data);
     matrices = matrix_count<Side>(p.batch) * (Side::kPacked ? kSplitK : 1);
     lines = source.lines;
-    halves = Side::kPacked ? slice_blocks(p.k) * 64 : p.k;
-    pitch = Side::kPacked ? halves : source.ld;
+    length = Side::kPacked ? slice_blocks(p.k) * kBlockValues : p.k;
+    pitch = Side::kPacked ? length : source.ld;
   }
 
-  __host__ __device__ int64_t matrix_step() const { return pitch * (kKMajor ? lines : halves); }
-  __device__ static int first_half(const Product& p, const Tile& tile) {
-    return Side::kPacked ? 0 : tile.slice * slice_blocks(p.k) * 64;
+  __host__ __device__ int64_t matrix_step() const { return pitch * (kKMajor ? lines : length); }
+  __device__ static int first_value(const Product& p, const Tile& tile) {
+    return Side::kPacked ? 0 : tile.slice * slice_blocks(p.k) * kBlockValues;
   }
 };
 
@@ -468,26 +484,36 @@ __device__ inline int half_shift(uint32_t peak) {
   return peak == 0 || peak >= kInfinityBits ? 0 : (14 - exponent) >> 1;
 }
 
-// Turns two values into halves, and returns how many of them lost bits to underflow.
-__device__ inline int convert(float x, float y, float scale, uint32_t& hi, uint32_t& lo) {
-  const float2 scaled = {x * scale * scale, y * scale * scale};
+constexpr float kSmallestNormalHalf = 0x1p-14f;
+
+__device__ inline void to_halves(float2 scaled, uint32_t& hi, uint32_t& lo) {
   const __half2 rounded = __float22half2_rn(scaled);
   hi = reinterpret_cast<const uint32_t&>(rounded);
   const float2 back = __half22float2(rounded);
   const __half2 rest = __floats2half2_rn((scaled.x - back.x) * 2048.f, (scaled.y - back.y) * 2048.f);
   lo = reinterpret_cast<const uint32_t&>(rest);
-  constexpr float kSmallestNormalHalf = 1.f / 16384;
+}
+
+// Turns two values into halves, and returns how many of them lost bits to underflow.
+__device__ inline int convert(float x, float y, float scale, uint32_t& hi, uint32_t& lo) {
+  const float2 scaled = {x * scale * scale, y * scale * scale};
+  to_halves(scaled, hi, lo);
   return (x != 0.f && fabsf(scaled.x) < kSmallestNormalHalf) + (y != 0.f && fabsf(scaled.y) < kSmallestNormalHalf);
 }
 
-// Operands are packed side by side: only packing after a survey needs the kernel before it. One thread of the others
-// waits all the same, so that whoever awaits this kernel has awaited every earlier one.
+// A packing kernel clears the marks on its way, unless it has too few blocks to do that quickly.
+__host__ __device__ inline bool clears_marks(const Product& p, int blocks) {
+  return blocks >= 128 || patch_count(p.batch, p.m, p.n) <= 32 * blocks;
+}
+
+// Only packing after a survey needs the kernel before it; other packing runs beside that one. One thread waits all
+// the same, so that whoever awaits this kernel has awaited every earlier one.
 template <typename Side, Job kJob>
 __device__ inline void begin_packing(const Product& p, const Workspace& w) {
   let_next_start();
   if ((Side::kSurveyed && kJob == Job::kPack) || (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)) await_previous();
   __syncwarp();
-  if constexpr (Side::kClearsMarks && kJob == Job::kPack) {
+  if (Side::kClearsMarks && kJob == Job::kPack && clears_marks(p, gridDim.x)) {
     const int64_t first = int64_t(blockIdx.x) * Side::kThreads + threadIdx.x;
     const int64_t stride = int64_t(gridDim.x) * Side::kThreads;
     const int64_t patches = patch_count(p.batch, p.m, p.n);
@@ -599,6 +625,11 @@ pack_strips(const Product p, const Workspace w) {
 }
 
 void queue_packing(Queue& queue, const Product& p, const Workspace& w) {
+  if (!clears_marks(p, Strips<SideA>::blocks(p))) {
+    const size_t flag_bytes = size_t(patch_count(p.batch, p.m, p.n)) * 4;
+    queue.check(cudaMemsetAsync(w.marks, 0, flag_bytes * kPatchWords, queue.stream));
+    queue.check(cudaMemsetAsync(w.flags, 0, flag_bytes, queue.stream));
+  }
   queue.launch<pack_strips<SideB, Job::kPack>>(Strips<SideB>::blocks(p), SideB::kThreads, SideB::kThreads * 128, p, w);
   queue.launch<pack_strips<SideA, Job::kPack>>(Strips<SideA>::blocks(p), SideA::kThreads, SideA::kThreads * 128, p, w);
 }
@@ -718,35 +749,69 @@ struct FfmaTile {
 
 // What the epilogue needs of a line.
 struct Trust {
-  float unscale;  // applied twice; NaN for a line that holds an Inf or NaN
+  float unscale;  // applied twice; NaN for a packed line that holds an Inf or NaN
   float doubt;    // a scaled sum must be at least its two lines' doubts to stand
 };
 
-__device__ inline Trust trust_of(const Line* line, int k) {
+__device__ inline Trust trust_of(bool all_zero, int half_shift, int lossy, int k) {
   // One lossy value moves a scaled sum by at most 12 * 2^-24: 2^-36 times a partner below 2^15, and the dropped
   // lo*lo. At worst, all together may move it by a quarter of what k roundings usually do, max(16, sqrt(k)) * 2^-24.
   const float doubt_each = 48.f / fmaxf(16.f, sqrtf(float(k)));
-  const uint2 bits = __ldcg(reinterpret_cast<const uint2*>(line));
-  const uint32_t peak = bits.x, lossy = bits.y;
-  if (peak >= kInfinityBits) return {__uint_as_float(0x7fc00000), 0.f};
-  // Zeros times anything finite are exact.
-  return {power_of_two(-half_shift(peak)), peak ? lossy * doubt_each : -1e30f};
+  return {power_of_two(-half_shift), all_zero ? -1e30f : lossy * doubt_each};  // zeros times anything finite are exact
 }
 
-// Unscales a sum, and says whether it can stand. From 2^127 up, it might have been rounded to Inf.
-__device__ inline bool unscale(float& sum, Trust row, Trust column) {
-  const bool large_enough = fabsf(sum) >= row.doubt + column.doubt;
-  const float factor = row.unscale * column.unscale;
-  sum = sum * factor * factor;
-  return large_enough && fabsf(sum) < 1.7014118e38f;
+__device__ inline Trust trust_of(Line line, int k) {
+  line = {in_place(line.peak), in_place(line.lossy)};
+  const Trust trust = trust_of(line.peak == 0, half_shift(line.peak), line.lossy, k);
+  return line.peak < kInfinityBits ? trust : Trust{__uint_as_float(0x7fc00000), 0.f};
 }
+
+// The last line stands in for those past the edge.
+template <typename Side>
+__device__ inline Line load_line(const Product& p, const Workspace& w, const Tile& tile, int line) {
+  const int lines = Side::source(p, 0).lines;
+  const Line* from = Side::packed(w).lines + int64_t(matrix_of<Side>(tile)) * lines + min(line, lines - 1);
+  const uint2 bits = __ldcg(reinterpret_cast<const uint2*>(from));
+  return {bits.x, int(bits.y)};
+}
+
+__device__ inline Trust from_lane(Trust trust, int lane) {
+  return {__shfl_sync(~0u, trust.unscale, lane), __shfl_sync(~0u, trust.doubt, lane)};
+}
+
+constexpr float kLargest = 0x1p127f;  // from here up, a result might have been rounded to Inf
+
+__device__ inline float unscaled(float sum, float factor) { return sum * factor * factor; }
+
+__device__ inline bool can_stand(float sum, Trust one, Trust other) {
+  return (fabsf(sum) >= one.doubt + other.doubt) & (fabsf(unscaled(sum, one.unscale * other.unscale)) < kLargest);
+}
+
+// Unscales sums, and finds out cheaply whether all of a warp's can stand, as they nearly always do: it holds the least
+// of them against the greatest doubts, and their total against kLargest.
+struct Screen {
+  float least = kLargest, total = 0.f;
+
+  __device__ __forceinline__ void unscale(float (&x)[4], float row, const Trust (&columns)[4]) {
+    least = fminf(least, fminf(fminf(fabsf(x[0]), fabsf(x[1])), fminf(fabsf(x[2]), fabsf(x[3]))));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) x[j] = unscaled(x[j], row * columns[j].unscale);
+    total += (fabsf(x[0]) + fabsf(x[1])) + (fabsf(x[2]) + fabsf(x[3]));
+  }
+
+  __device__ bool passes(Trust row, const Trust (&columns)[4]) const {
+    const float doubt = __int_as_float(__reduce_max_sync(~0u, __float_as_int(row.doubt))) +
+                        fmaxf(fmaxf(columns[0].doubt, columns[1].doubt), fmaxf(columns[2].doubt, columns[3].doubt));
+    return __all_sync(~0u, (least >= doubt) & (total < kLargest));
+  }
+};
 
 template <int kStep>
 __device__ inline void mark(const Product& p, const Workspace& w, int batch, unsigned row, unsigned column,
                             unsigned mask) {
-#pragma unroll 1
-  for (; mask; mask = kStep == 1 ? 0 : mask >> 1, column += kStep) {
-    const unsigned bits = kStep == 1 ? mask : mask & 1;  // four neighbours share a word
+#pragma unroll
+  for (int i = 0; i < (kStep == 1 ? 1 : 4); ++i, column += kStep) {
+    const unsigned bits = kStep == 1 ? mask : mask >> i & 1;  // four neighbours share a word
     if (!bits) continue;
     const int patch = (batch * ceil_div(p.m, kPatch) + row / kPatch) * ceil_div(p.n, kPatch) + column / kPatch;
     atomicOr(w.marks + int64_t(patch) * kPatchWords + (row % kPatch * kPatch + column % kPatch) / 32,
@@ -845,58 +910,88 @@ void queue_repair(Queue& queue, const Product& p, const Workspace& w) {
 
 // ---- Epilogue
 
-// Takes a warp's 16 x kWidth sums from the tensor cores' layout, through shared memory, to stores along rows.
+// Takes a warp's sums, 16 x kWidth of C, from the tensor cores' layout to stores along rows. They go through shared
+// memory a panel at a time.
 template <int kWidth>
 struct Epilogue {
-  static constexpr int kSpan = kWidth % 128 == 0 ? 128 : kWidth % 64 == 0 ? 64 : 32;  // columns staged at once
-  static constexpr int kRowLanes = kSpan / 4;
+  static constexpr int kRows = 8, kColumns = kWidth % 128 == 0 ? 128 : kWidth % 64 == 0 ? 64 : 32, kPad = 8;
+  static constexpr int kPanels = 16 * kWidth / (kRows * kColumns), kRowLanes = kColumns / 4;
   // Where rows are not aligned, a lane's four outputs are spread out, so that each store still covers neighbours.
   static constexpr int kStep = Product::ldc % 4 == 0 ? 1 : kRowLanes;
 
   struct alignas(16) Staging {
-    float rows[8][kSpan + 8];  // padded against bank conflicts
+    float rows[kRows][kColumns + kPad];  // padded against bank conflicts
   };
 
-  __device__ __forceinline__ static void run(const Product& p, const Workspace& w, const Tile& tile, int top, int left,
-                                             const float (&sums)[kWidth / 2], Staging& staging) {
-    if (top >= p.m) return;
-    const int lane = threadIdx.x % 32, offset = lane % kRowLanes * (kStep == 1 ? 4 : 1);
-    const Trust my_row =
-        trust_of(w.a.lines + int64_t(matrix_of<SideA>(tile)) * p.m + min(top + lane % 16, p.m - 1), p.k);
+  Tile tile;  // with the warp's own first row and column
+  Line row_lines[2];  // of the two rows that this lane has sums of
+  Line column_lines[kPanels / 2][4];  // of the columns that this lane stores
+
+  // Worked out afresh, so that no address that depends on the lane takes a register while a tile is summed.
+  __device__ static int lane_here() { return in_place(threadIdx.x) % 32; }
+  __device__ static int first_column(int lane) { return lane % kRowLanes * (kStep == 1 ? 4 : 1); }
+
+  // Asks for the lines, and does not wait for them.
+  __device__ __forceinline__ void begin(const Product& p, const Workspace& w, const Tile& part) {
+    tile = part;
+    const int lane = lane_here();
 #pragma unroll
-    for (int span = 0; span < kWidth; span += kSpan) {
-      const int column = left + span + offset;
+    for (int i = 0; i < 2; ++i) row_lines[i] = load_line<SideA>(p, w, tile, tile.row + 8 * i + lane / 4);
+#pragma unroll
+    for (int i = 0; i < 2 * kPanels; ++i)
+      column_lines[i / 4][i % 4] =
+          load_line<SideB>(p, w, tile, tile.column + i / 4 * kColumns + first_column(lane) + i % 4 * kStep);
+  }
+
+  __device__ __forceinline__ static void stage(const float (&sums)[kWidth / 2], int panel, int lane, Staging& staging) {
+#pragma unroll
+    for (int j = 0; j < kColumns; j += 8) {
+      const float* x = sums + (panel / 2 * kColumns + j) / 2 + panel % 2 * 2;
+      reinterpret_cast<float2&>(staging.rows[lane / 4][j + lane % 4 * 2]) = {x[0], x[1]};
+    }
+  }
+
+  // Stores the panels from `first` to before `end`.
+  __device__ __forceinline__ void store(const Product& p, const Workspace& w, const float (&sums)[kWidth / 2],
+                                        Staging& staging, int first = 0, int end = kPanels) const {
+    const int lane = lane_here(), offset = first_column(lane);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (panel < first || panel >= end) continue;
+      const int top = in_place(tile.row) + panel % 2 * 8;
+      const int column = in_place(tile.column) + panel / 2 * kColumns + offset;
+      stage(sums, panel, lane, staging);
+      __syncwarp();  // the panel is staged
+      const Trust rows = trust_of(row_lines[panel % 2], p.k);
       Trust columns[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        columns[i] =
-            trust_of(w.b.lines + int64_t(matrix_of<SideB>(tile)) * p.n + min(column + i * kStep, p.n - 1), p.k);
+      for (int j = 0; j < 4; ++j)
+        columns[j] = trust_of(column_lines[panel / 2][j], p.k);
+      Screen screen;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int j = 0; j < kSpan; j += 8) {
-          const int at = (span + j) / 2 + half * 2;
-          reinterpret_cast<float2&>(staging.rows[lane / 4][j + lane % 4 * 2]) = {sums[at], sums[at + 1]};
-        }
-        __syncwarp();  // eight rows are staged
-#pragma unroll 4
-        for (int first = 0; first < 8; first += 32 / kRowLanes) {
-          const int i = first + lane / kRowLanes, row = top + half * 8 + i;
-          const float* from = &staging.rows[i][offset];
-          const float4 four = kStep == 1 ? *reinterpret_cast<const float4*>(from)
-                                         : float4{from[0], from[kStep], from[2 * kStep], from[3 * kStep]};
-          float x[4] = {four.x, four.y, four.z, four.w};
-          const unsigned mask = inside_mask<kStep>(p, row, column);
-          const Trust trust = {__shfl_sync(~0u, my_row.unscale, half * 8 + i),
-                               __shfl_sync(~0u, my_row.doubt, half * 8 + i)};
+      for (int first_row = 0; first_row < kRows; first_row += 32 / kRowLanes) {
+        const int i = first_row + lane / kRowLanes, row = top + i;
+        const float* from = &staging.rows[i][offset];
+        const float4 four = kStep == 1 ? *reinterpret_cast<const float4*>(from)
+                                       : float4{from[0], from[kStep], from[2 * kStep], from[3 * kStep]};
+        float x[4] = {four.x, four.y, four.z, four.w};
+        screen.unscale(x, __shfl_sync(~0u, rows.unscale, 4 * i), columns);
+        if (const unsigned mask = inside_mask<kStep>(p, row, column))
+          deliver<kStep>(p, w.partials, tile, row, column, x, mask);
+      }
+      if (!screen.passes(rows, columns)) {
+#pragma unroll 1
+        for (int first_row = 0; first_row < kRows; first_row += 32 / kRowLanes) {
+          const int i = first_row + lane / kRowLanes, row = top + i;
+          const Trust trust = from_lane(rows, 4 * i);
           unsigned doubted = 0;
 #pragma unroll
-          for (int j = 0; j < 4; ++j) doubted |= unsigned(!unscale(x[j], trust, columns[j])) << j;
-          if (doubted) mark<kStep>(p, w, tile.batch, row, column, doubted & mask);
-          if (mask) deliver<kStep>(p, w.partials, tile, row, column, x, mask);
+          for (int j = 0; j < 4; ++j)
+            doubted |= unsigned(!can_stand(staging.rows[i][offset + j * kStep], trust, columns[j])) << j;
+          mark<kStep>(p, w, tile.batch, row, column, doubted & inside_mask<kStep>(p, row, column));
         }
-        __syncwarp();  // and read
       }
+      __syncwarp();  // and read
     }
   }
 };
@@ -904,15 +999,19 @@ struct Epilogue {
 // ---- Multiply
 
 constexpr int kBlockM = 128, kBlockN = 128, kStages = 6, kCluster = 2;
-constexpr int kPromoteEvery = 4;  // k-blocks that the tensor cores sum by themselves
+constexpr int kPromoteEvery = 2;  // k-blocks that the tensor cores sum by themselves
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
+using Left = SideA;
+using Right = SideB;
 using Order = Tiles<kBlockM * kCluster, kBlockN>;
+__device__ inline int& left_line(Tile& tile) { return tile.row; }
+__device__ inline int& right_line(Tile& tile) { return tile.column; }
 
 // A stage holds 128-byte rows under the 128-byte swizzle: one a line if the operand is k-major, else one a term, in
-// panels of 64 lines. A stage is refilled only after every summing warp of the cluster has read it.
+// square panels. A stage is refilled only after every summing warp of the cluster has read it.
 struct alignas(1024) Shared {
-  uint8_t a[kStages][kBlockM * 128], b[kStages][kBlockN * 128];
+  uint8_t left[kStages][kBlockM * 128], right[kStages][kBlockN * 128];
   Epilogue<kBlockN>::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
@@ -929,39 +1028,44 @@ struct RingPlace {
 
 __device__ inline Tile my_tile(const Product& p, int index) {
   Tile tile = Order::at(p, index);
-  tile.row += blockIdx.x % kCluster * kBlockM;
+  left_line(tile) += blockIdx.x % kCluster * kBlockM;
   return tile;
 }
 
 // Loads this block's share of kLines lines, for all kSharers blocks that need them.
 template <typename Side, int kLines, int kSharers>
-__device__ inline void load_share(uint8_t* to, const CUtensorMap& map, Barrier& full, int matrix, int line, int half) {
+__device__ inline void load_share(uint8_t* to, const CUtensorMap& map, Barrier& full, int matrix, int line, int value) {
+  constexpr int kSide = Feed<Side>::kBlockValues;
   const int rank = blockIdx.x % kSharers;
   if constexpr (Feed<Side>::kKMajor) {
     const int first = rank * (kLines / kSharers);
-    tma_load<kSharers>(to + first * 128, map, full, half, line + first, matrix);
+    tma_load<kSharers>(to + first * 128, map, full, value, line + first, matrix);
   } else {
-    const int first = rank * (64 / kSharers);
+    const int first = rank * (kSide / kSharers);
 #pragma unroll
-    for (int panel = 0; panel < kLines / 64; ++panel)
-      tma_load<kSharers>(to + panel * kPanelBytes + first * 128, map, full, line + panel * 64, half + first, matrix);
+    for (int panel = 0; panel < kLines; panel += kSide)
+      tma_load<kSharers>(to + (panel + first) * 128, map, full, line + panel, value + first, matrix);
   }
 }
 
-__device__ __forceinline__ void load_tiles(const Product& p, const CUtensorMap& a_map, const CUtensorMap& b_map,
-                                           Shared& shared) {
+struct Maps {
+  CUtensorMap left, right;
+};
+
+__device__ __forceinline__ void load_tiles(const Product& p, const Maps& maps, Shared& shared) {
   RingPlace place;
   for (int index = blockIdx.x / kCluster; index < Order::count(p); index += gridDim.x / kCluster) {
-    const Tile tile = my_tile(p, index);
+    Tile tile = my_tile(p, index);
 #pragma unroll 1
-    for (int half = 0; half < slice_blocks(p.k) * 64; half += 64, place.advance()) {
+    for (int block = 0; block < slice_blocks(p.k); ++block, place.advance()) {
       Barrier& full = shared.full[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       full.arrive_expecting((kBlockM + kBlockN) * 128);
-      load_share<SideA, kBlockM, 1>(shared.a[place.stage], a_map, full, matrix_of<SideA>(tile), tile.row,
-                                    Feed<SideA>::first_half(p, tile) + half);
-      load_share<SideB, kBlockN, kCluster>(shared.b[place.stage], b_map, full, matrix_of<SideB>(tile), tile.column,
-                                           Feed<SideB>::first_half(p, tile) + half);
+      load_share<Left, kBlockM, 1>(shared.left[place.stage], maps.left, full, matrix_of<Left>(tile), left_line(tile),
+                                   Feed<Left>::first_value(p, tile) + block * Feed<Left>::kBlockValues);
+      load_share<Right, kBlockN, kCluster>(shared.right[place.stage], maps.right, full, matrix_of<Right>(tile),
+                                           right_line(tile),
+                                           Feed<Right>::first_value(p, tile) + block * Feed<Right>::kBlockValues);
     }
   }
 }
@@ -981,13 +1085,15 @@ __device__ inline void release(Barrier& empty) {
   if (lane < kCluster) kCluster == 1 ? empty.arrive() : empty.arrive_in_block(lane);
 }
 
-// Runs `count` k-blocks through the tensor cores and waits for them. issue(multiply, i) starts number i.
-template <typename Issue>
-__device__ __forceinline__ void run_blocks(Shared& shared, RingPlace& place, int group, int count, Issue issue) {
+// Runs `count` k-blocks through the tensor cores and waits for them. issue(multiply, i) starts number i, and
+// meanwhile(i) is what the warp does while that one runs.
+template <typename Issue, typename Meanwhile>
+__device__ __forceinline__ void run_blocks(Shared& shared, RingPlace& place, int group, int count, Issue issue,
+                                           Meanwhile meanwhile) {
   int previous = 0;
 #pragma unroll 1
   for (int i = 0; i < count; ++i, place.advance()) {
-    const uint8_t *a = shared.a[place.stage] + group * kPanelBytes, *b = shared.b[place.stage];
+    const uint8_t *a = shared.left[place.stage] + group * kPanelBytes, *b = shared.right[place.stage];
     const auto multiply = [&](Sums& sums, int a_step, int b_step, bool accumulate) {
       wgmma<Feed<SideA>::kKMajor, Feed<SideB>::kKMajor>(sums, descriptor<SideA>(a, a_step),
                                                         descriptor<SideB>(b, b_step), accumulate);
@@ -999,6 +1105,7 @@ __device__ __forceinline__ void run_blocks(Shared& shared, RingPlace& place, int
     wgmma_wait<1>();
     if (i > 0) release(shared.empty[previous]);
     previous = place.stage;
+    meanwhile(i);
   }
   wgmma_wait<0>();
   release(shared.empty[previous]);
@@ -1006,14 +1113,17 @@ __device__ __forceinline__ void run_blocks(Shared& shared, RingPlace& place, int
 
 __device__ __forceinline__ void sum_tile(Shared& shared, RingPlace& place, int group, int blocks, Sums& total) {
   Sums run, correction;
+  clear(total);
 #pragma unroll 1
   for (int first = 0; first < blocks; first += kPromoteEvery) {
-    pin(run), pin(correction);
-    run_blocks(shared, place, group, min(kPromoteEvery, blocks - first), [&](auto multiply, int i) {
+    const int count = min(kPromoteEvery, blocks - first);
+    const auto issue = [&](auto multiply, int i) {
       multiply(correction, 2, 0, first + i > 0), multiply(correction, 3, 1, true);  // lo * hi
       multiply(correction, 0, 2, true), multiply(correction, 1, 3, true);           // hi * lo
       multiply(run, 0, 0, i > 0), multiply(run, 1, 1, true);                        // hi * hi
-    });
+    };
+    pin(run), pin(correction);
+    run_blocks(shared, place, group, count, issue, [](int) {});
     pin(run), pin(correction);
 #pragma unroll
     for (int i = 0; i < kBlockN / 2; ++i) total[i] += run[i];
@@ -1022,14 +1132,28 @@ __device__ __forceinline__ void sum_tile(Shared& shared, RingPlace& place, int g
   for (int i = 0; i < kBlockN / 2; ++i) total[i] = fmaf(correction[i], 1.f / 2048, total[i]);
 }
 
+// A summing warp's whole work.
+__device__ __forceinline__ void sum_tiles(const Product& p, const Workspace& w, const Maps&, Shared& shared,
+                                          int warp) {
+  RingPlace place;
+  Epilogue<kBlockN> epilogue = {};
+  Sums total = {};
+  for (int index = blockIdx.x / kCluster; index < Order::count(p); index += gridDim.x / kCluster) {
+    sum_tile(shared, place, warp / 4, slice_blocks(p.k), total);
+    Tile tile = my_tile(p, index);
+    left_line(tile) += 16 * warp;
+    epilogue.begin(p, w, tile);
+    epilogue.store(p, w, total, shared.staging[warp]);
+  }
+}
+
 __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
-wgmma_multiply(const __grid_constant__ CUtensorMap a_map, const __grid_constant__ CUtensorMap b_map, const Product p,
-               const Workspace w) {
+wgmma_multiply(const __grid_constant__ Maps maps, const Product p, const Workspace w) {
   extern __shared__ Shared memory[];
   Shared& shared = *memory;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that the roles are warp-uniform
   if (threadIdx.x < kStages) shared.full[threadIdx.x].init(1), shared.empty[threadIdx.x].init(4 * kGroups * kCluster);
-  if (threadIdx.x == 32) prefetch_map(a_map), prefetch_map(b_map);
+  if (threadIdx.x == 32) prefetch_map(maps.left), prefetch_map(maps.right);
   __syncthreads();
   if (kCluster > 1) cluster_arrive(), cluster_wait();  // the barriers exist before a neighbour signals them
   let_next_start();
@@ -1037,23 +1161,22 @@ wgmma_multiply(const __grid_constant__ CUtensorMap a_map, const __grid_constant_
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<24>();
-    if (threadIdx.x % 128 == 0) load_tiles(p, a_map, b_map, shared);
+    if (threadIdx.x % 128 == 0) load_tiles(p, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<240>();
-    RingPlace place;
-    for (int index = blockIdx.x / kCluster; index < Order::count(p); index += gridDim.x / kCluster) {
-      Sums total = {};
-      sum_tile(shared, place, warp / 4, slice_blocks(p.k), total);
-      const Tile tile = my_tile(p, index);
-      Epilogue<kBlockN>::run(p, w, tile, tile.row + warp * 16, tile.column, total, shared.staging[warp]);
-    }
+    sum_tiles(p, w, maps, shared, warp);
   }
   if (kCluster > 1) cluster_arrive(), cluster_wait();  // and until its last signal
 }
 
-template <typename Side>
-CUtensorMap tensor_map(Queue& queue, const Feed<Side>& feed, int lines, int sharers) {
+struct Extent {
+  int64_t columns, rows, matrices, pitch;
+};
+
+// Describes matrices to TMA, which moves them in boxes of `box_rows` rows of 128 bytes.
+template <typename Value>
+CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, int box_rows) {
   static const auto encode = [] {  // looked up at run time, so that nothing links against the driver
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -1064,26 +1187,34 @@ CUtensorMap tensor_map(Queue& queue, const Feed<Side>& feed, int lines, int shar
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(status == cudaSuccess ? function : nullptr);
   }();
-  constexpr bool kKMajor = Feed<Side>::kKMajor;
-  const cuuint64_t sizes[] = {cuuint64_t(kKMajor ? feed.halves : feed.lines),
-                              cuuint64_t(kKMajor ? feed.lines : feed.halves), cuuint64_t(feed.matrices)};
-  const cuuint64_t strides[] = {cuuint64_t(feed.pitch * 2), cuuint64_t(feed.matrix_step() * 2)};
-  const cuuint32_t box[] = {64, cuuint32_t((kKMajor ? lines : 64) / sharers), 1}, steps[] = {1, 1, 1};
+  const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows), cuuint64_t(extent.matrices)};
+  const cuuint64_t strides[] = {extent.pitch * sizeof(Value), extent.rows * extent.pitch * sizeof(Value)};
+  const cuuint32_t box[] = {128 / sizeof(Value), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const auto type = sizeof(Value) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map = {};
   if (queue.failure) return map;
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<uint16_t*>(feed.data), sizes, strides, box,
-                        steps,
+  if (!encode || encode(&map, type, 3, const_cast<Value*>(data), sizes, strides, box, steps,
                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
     queue.failure = "the driver could not encode a tensor map";
   return map;
 }
 
+template <typename Side>
+CUtensorMap operand_map(Queue& queue, const Feed<Side>& feed, int lines, int sharers) {
+  if (feed.kKMajor)
+    return tensor_map(queue, feed.data, Extent{feed.length, feed.lines, feed.matrices, feed.pitch}, lines / sharers);
+  return tensor_map(queue, feed.data, Extent{feed.lines, feed.length, feed.matrices, feed.pitch},
+                    feed.kBlockValues / sharers);
+}
+
 void queue_multiply(Queue& queue, const Product& p, const Workspace& w) {
-  const CUtensorMap a_map = tensor_map(queue, Feed<SideA>(p, w), kBlockM, 1);
-  const CUtensorMap b_map = tensor_map(queue, Feed<SideB>(p, w), kBlockN, kCluster);
+  const Maps maps = {
+      operand_map(queue, Feed<Left>(p, w), kBlockM, 1),
+      operand_map(queue, Feed<Right>(p, w), kBlockN, kCluster),
+  };
   const int clusters = min(Order::count(p), queue.resident_blocks<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
-  queue.launch<wgmma_multiply>(clusters * kCluster, kThreads, sizeof(Shared), a_map, b_map, p, w);
+  queue.launch<wgmma_multiply>(clusters * kCluster, kThreads, sizeof(Shared), maps, p, w);
 }
 
 // ---- Entry points
