@@ -13,6 +13,7 @@ from gemmsmith.targets.device import Device
 
 # From which k on a promotion interval keeps the accuracy contract.
 LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
+PROMOTION_STALLS = {1: 0.08, 2: 0.015, 4: 0.02}  # as a share of the time, with both operands packed
 ROUNDED_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the epilogue, with 16-bit outputs
 TURNED_STAGING_BYTES = 32 * 20 * 4  # and with the transpose of C
 DIRECT_OPERANDS = (None, "a", "b")
@@ -109,13 +110,14 @@ class Wgmma(Config):
         waves, blocks = ceil_div(clusters, device.units // self.cluster), plan.slice_terms / block_k(gemm)
         flops = 2 * self.block_m * self.block_n * plan.slice_terms * (3 if is_split(gemm) else 1)
         feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
-        stalls = 1 + (0.06 / self.promote_every if is_split(gemm) else 0) + 0.15 / self.stages
+        stalls = 1 + PROMOTION_STALLS.get(self.promote_every, 0) + 0.15 / self.stages
         tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
         if self.direct:  # the warps' own instructions set the pace
+            stalls = 1 + 0.06 / self.promote_every + 0.15 / self.stages
             tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
         stage_bytes = (self.block_m + self.block_n / self.cluster) * 128
         loading_us = blocks * max(stage_bytes / 65e3, 0.9 / self.stages)
-        hidden = self.overlap * (0.3 if blocks >= 16 or not is_scaled(gemm) else -0.1)
+        hidden = self.overlap * (0.3 if not is_scaled(gemm) or (self.promote_every == 1 and blocks >= 16) else -0.1)
         storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
         tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + 0.5 + storing_us
         return plan.estimate_us + max(waves * tile_us, gemm.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
