@@ -3,6 +3,7 @@
 import copy
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,8 +12,10 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
+from gemmsmith.codegen import build
+from gemmsmith.runtime import toolchain
 from gemmsmith.targets import probe
-from gemmsmith.workloads import serving
+from gemmsmith.workloads import gate, serving
 from support import arch_of, emit
 
 EXACT = Errors(0.0, 0.0, True)
@@ -119,7 +122,38 @@ def test_repeated_misses_are_all_counted_and_hide_no_hit(winners, layer, device)
         with pytest.raises(RuntimeError):
             torch.bmm(other, b.double())
     assert stats.hits == 5
-    assert stats.reasons == {"not tuned": 6}
+    assert stats.reasons == {"not tuned": 5}  # the call that torch refused is no product
+
+
+def test_a_repeated_miss_stays_out_of_python_on_every_thread(winners, device, monkeypatch):
+    a, bias, seen = torch.randn(5, 5, device=device), torch.randn(5, device=device), []
+    serve = serving.Server.serve
+    monkeypatch.setattr(serving.Server, "serve", lambda *arguments: seen.append(1) or serve(*arguments))
+    calls = [
+        lambda: a @ a,
+        lambda: a @ a.T,
+        lambda: torch.mm(a, a, out=torch.empty_like(a)),
+        lambda: torch.addmm(bias, a, a),
+        lambda: torch.addmm(bias, a, a, alpha=2),
+    ]
+    expected = [call() for call in calls]
+    with gemmsmith.use(winners) as stats, ThreadPoolExecutor(4) as pool:
+        results = [call() for call in calls] + list(pool.map(lambda call: call(), calls * 50))
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            a @ a[:4]
+    assert len(seen) == len(calls)
+    assert all(map(torch.equal, results, expected * 51))
+    assert stats.reasons == {"not tuned": 204, "addmm with a scale or a whole matrix to add": 51}
+
+
+def test_the_cached_gate_serves_without_a_compiler_and_a_missing_one_says_why(tmp_path, monkeypatch):
+    built = gate.gate_library()
+    monkeypatch.setattr(build, "find_compiler", lambda arch: None)
+    monkeypatch.setattr(toolchain, "find_compiler", lambda arch: None)
+    assert gate.gate_library() == built
+    monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path))
+    with pytest.raises(gemmsmith.InputError, match=r"no C\+\+ compiler"):
+        gate.gate_library()
 
 
 def test_with_nothing_to_win_torch_is_not_hooked(winners, layer, device, tmp_path):

@@ -17,14 +17,11 @@ from gemmsmith.errors import InputError
 from gemmsmith.problem import ELEMENT_BYTES
 from gemmsmith.runtime.kernel import ALIGNMENT_BYTES
 from gemmsmith.runtime.shapes import MAX_SIZE
+from gemmsmith.workloads.gate import Gate
 from gemmsmith.workloads.workload import OPERATORS, Signature
 
 # Gets the product, A, B, the bias and the `out` tensor if there are any, and a call that leaves the work to torch.
 Handler = Callable[[Signature, Tensor, Tensor, Tensor | None, Tensor | None, Callable[[], Tensor]], Tensor]
-
-# By product, for those that the handler leaves to torch whatever torch's settings: a count of calls, kept by the hook.
-Bypasses = dict[Signature, list[int]]
-MOST_BYPASSES = 4096
 
 _hooked = threading.Lock()
 
@@ -84,20 +81,13 @@ def signature_of(
     return Signature(operator, device_type, name, precision, *sizes, bool(transpose_a), bool(transpose_b), obstacle)
 
 
-def stand_in(overload: str, device_type: str, handle: Handler, bypasses: Bypasses) -> Callable[..., Tensor]:
+def stand_in(overload: str, device_type: str, handle: Handler) -> Callable[..., Tensor]:
     original = torch.library.get_kernel(f"aten::{overload}", device_type.upper()).call_boxed
     operator = overload.removesuffix(".out")
     rank = 3 if operator == "bmm" else 2
-    counts: dict[tuple[object, ...], list[int]] = {}
 
     def kernel(keys: Any, *operands: Tensor, **options: Any) -> Any:
         a, b = operands[-2:]
-        # A model that gains nothing pays for every line up to the first return, on every product.
-        looks = (a.shape, b.shape, a.stride(), b.stride(), a.dtype, operands[0].ndim, *options)
-        if count := counts.get(looks):
-            count[0] += 1
-            return original(keys, *operands, **options)
-
         by_torch: Callable[[], Tensor] = functools.partial(original, keys, *operands, **options)
         a_shape, b_shape, dtype, where = a.shape, b.shape, a.dtype, a.device
         sound = len(a_shape) == len(b_shape) == rank and a_shape[-1] == b_shape[-2]
@@ -115,28 +105,28 @@ def stand_in(overload: str, device_type: str, handle: Handler, bypasses: Bypasse
         precision = torch_precision(device_type) if dtype is torch.float32 else "full"
         geometry = (a_shape, a.stride(), b_shape, b.stride())
         product = signature_of(operator, device_type, precision, obstacle, dtype, *geometry)
-        result = handle(product, a, b, bias, out, by_torch)
-        if product in bypasses and len(counts) < MOST_BYPASSES:
-            counts[looks] = bypasses[product]
-        return result
+        return handle(product, a, b, bias, out, by_torch)
 
     return kernel
 
 
 @contextlib.contextmanager
-def intercepted(device_types: Iterable[str], handle: Handler, bypasses: Bypasses) -> Iterator[None]:
-    """For the length of the block, in the whole process."""
+def intercepted(device_types: Iterable[str], handle: Handler, gate: Gate | None = None) -> Iterator[None]:
+    """For the length of the block, in the whole process. `handle` can tell `gate` which calls to keep from it."""
     if not _hooked.acquire(blocking=False):
         raise InputError("gemmsmith.record and gemmsmith.use cannot be nested or overlap")
-    library = torch.library.Library("aten", "IMPL")
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.callback(_hooked.release)
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(library._destroy)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for device_type in device_types:
                 for overload in (*OPERATORS, *(f"{operator}.out" for operator in OPERATORS)):  # Inductor passes out=
-                    kernel = stand_in(overload, device_type, handle, bypasses)
-                    library.impl(overload, kernel, device_type.upper(), with_keyset=True)
+                    kernel, key = stand_in(overload, device_type, handle), device_type.upper()
+                    register = functools.partial(library.impl, overload, kernel, key, with_keyset=True)
+                    if gate:
+                        undo.enter_context(gate.over(overload, key, register))
+                    else:
+                        register()
         yield
-    finally:
-        library._destroy()
-        _hooked.release()

@@ -122,7 +122,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[Counter[Signature]]:
     check_output(path)
     outdated = edition(path)
     # Asking whether there is a GPU would start the driver before the program has set CUDA_VISIBLE_DEVICES, or forked.
-    with intercepted(["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"], recorder.note, {}):
+    with intercepted(["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"], recorder.note):
         try:
             yield recorder.calls
         finally:

@@ -16,7 +16,8 @@ from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.runtime.cache import build_together
 from gemmsmith.runtime.kernel import Kernel, Launcher, Plan
 from gemmsmith.targets import probe
-from gemmsmith.workloads.intercept import Bypasses, intercepted
+from gemmsmith.workloads.gate import Count, load_gate
+from gemmsmith.workloads.intercept import intercepted
 from gemmsmith.workloads.offers import Offer, choose, offers_of
 from gemmsmith.workloads.workload import Signature
 
@@ -32,12 +33,13 @@ class Stats:
     workspace_bytes: int = 0  # the most that one call has taken
     served: Counter[Signature] = field(default_factory=Counter)
     passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
-    miss_counts: dict[tuple[Signature, str], list[int]] = field(default_factory=dict, repr=False)
+    refused: Counter[tuple[Signature, str]] = field(default_factory=Counter, repr=False)  # misses that Python saw
+    bypassed: dict[tuple[Signature, str], Count] = field(default_factory=dict, repr=False)  # and that the gate counts
 
     @property
     def left(self) -> Counter[tuple[Signature, str]]:
         """Calls that stayed with torch, by product and reason."""
-        return Counter({miss: count[0] for miss, count in self.miss_counts.copy().items()})
+        return self.refused.copy() + Counter({miss: count.value for miss, count in self.bypassed.copy().items()})
 
     @property
     def hits(self) -> int:
@@ -101,17 +103,17 @@ class Server:
         }
         try:
             self.launchers = load_launchers([offer for offer in self.offers if offer.source not in passed_over])
+            self.gate = load_gate() if self.launchers else None
         except (RuntimeError, OSError) as error:
             raise GemmsmithError(f"cannot build the winners in {root}: {error}") from None
         self.stats, self.lock = Stats(hooked=bool(self.launchers), passed_over=passed_over), threading.Lock()
         self.decisions: dict[tuple[Signature, int, int], tuple[Launcher, Plan] | str] = {}
-        self.bypasses: Bypasses = {}
 
     def decide(self, product: Signature, a: Tensor, b: Tensor) -> tuple[Launcher, Plan] | str:
         choice = choose(self.offers, product, self.names[a.get_device()])
         if isinstance(choice, str):
-            if not any(offer.computes(product) for offer in self.launchers):
-                self.bypasses[product] = self.stats.miss_counts.setdefault((product, choice), [0])
+            if not any(offer.computes(product) for offer in self.launchers):  # so no setting of torch's changes that
+                self.stats.bypassed.setdefault((product, choice), Count())
             return choice
         launcher = self.launchers[choice]
         plan = launcher.plan(a, b)
@@ -135,8 +137,11 @@ class Server:
             decision = self.decisions[key] = self.decide(product, a, b)
         if isinstance(decision, str):
             with self.lock:
-                self.stats.miss_counts.setdefault((product, decision), [0])[0] += 1
-            return by_torch()
+                self.stats.refused[product, decision] += 1
+            result = by_torch()
+            if self.gate and (product, decision) in self.stats.bypassed:
+                self.gate.bypass(self.stats.bypassed[product, decision])
+            return result
         launcher, plan = decision
         c = a.new_empty((*a.shape[:-1], product.n)) if out is None else out
         launcher.queue(plan, a, b, c, bias, False, None)
@@ -149,5 +154,5 @@ class Server:
 def use(folder: str | os.PathLike[str]) -> Iterator[Stats]:
     """Inside the block, torch's products run on the winners in `folder`, wherever those were measured to be faster."""
     server = Server(Path(folder))
-    with intercepted({offer.device.kind for offer in server.launchers}, server.serve, server.bypasses):
+    with intercepted({offer.device.kind for offer in server.launchers}, server.serve, server.gate):
         yield server.stats
