@@ -40,6 +40,7 @@ class Gate final : public c10::OperatorKernel {
       : original_(std::move(original)), hook_(std::move(hook)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const auto alive = c10::intrusive_ptr<Gate>::reclaim_copy(this);  // another thread may end the block meanwhile
     const Looks looks = looks_of(torch::jit::last(*stack, op.schema().arguments().size()));
     if (bypasses(looks)) return original_.callBoxed(op, keys, stack);
     answer = nullptr;

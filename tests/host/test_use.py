@@ -3,6 +3,7 @@
 import copy
 import shutil
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -144,6 +145,25 @@ def test_a_repeated_miss_stays_out_of_python_on_every_thread(winners, device, mo
     assert len(seen) == len(calls)
     assert all(map(torch.equal, results, expected * 51))
     assert stats.reasons == {"not tuned": 204, "addmm with a scale or a whole matrix to add": 51}
+
+
+def test_a_product_may_outlast_the_block(winners, device, monkeypatch):
+    a, entered, ended = torch.randn(5, 5, device=device), threading.Event(), threading.Event()
+    serve = serving.Server.serve
+
+    def linger(*arguments):
+        result = serve(*arguments)
+        entered.set()
+        assert ended.wait(60)
+        return result
+
+    monkeypatch.setattr(serving.Server, "serve", linger)
+    with ThreadPoolExecutor(1) as pool:
+        with gemmsmith.use(winners):
+            product = pool.submit(torch.mm, a, a)
+            assert entered.wait(60)
+        ended.set()
+    assert torch.equal(product.result(), a @ a)
 
 
 def test_the_cached_gate_serves_without_a_compiler_and_a_missing_one_says_why(tmp_path, monkeypatch):
