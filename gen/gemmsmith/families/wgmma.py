@@ -108,13 +108,15 @@ class Wgmma(Config):
         plan, seen = self.plan(gemm, device), self.oriented(gemm)
         clusters = tiling.tile_count(seen, self.block_m * self.cluster, self.block_n) * self.split_k
         waves, blocks = ceil_div(clusters, device.units // self.cluster), plan.slice_terms / block_k(gemm)
-        flops = 2 * self.block_m * self.block_n * plan.slice_terms * (3 if is_split(gemm) else 1)
-        feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
-        stalls = 1 + PROMOTION_STALLS.get(self.promote_every, 0) + 0.15 / self.stages
-        tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
+        ring_stalls = 0.15 / self.stages
         if self.direct:  # the warps' own instructions set the pace
-            stalls = 1 + 0.06 / self.promote_every + 0.15 / self.stages
+            stalls = 1 + 0.06 / self.promote_every + ring_stalls
             tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
+        else:
+            flops = 2 * self.block_m * self.block_n * plan.slice_terms * (3 if is_split(gemm) else 1)
+            feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
+            stalls = 1 + PROMOTION_STALLS.get(self.promote_every, 0) + ring_stalls
+            tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
         stage_bytes = (self.block_m + self.block_n / self.cluster) * 128
         loading_us = blocks * max(stage_bytes / 65e3, 0.9 / self.stages)
         hidden = self.overlap * (0.3 if not is_scaled(gemm) or (self.promote_every == 1 and blocks >= 16) else -0.1)
