@@ -25,7 +25,8 @@ def jobs(tmp_path_factory):
     cases = [random_case(family, seed, device, 200, (100, 700)) for family in families for seed in (0, 1, 2, 4)]
     if "wgmma" in families:
         cases += [
-            wgmma_case(Gemm(261, 133, 1101), device, overlap=1),  # clusters in packing and in multiplying
+            wgmma_case(Gemm(261, 133, 1101), device, promote_every=4),  # clusters in packing and in multiplying
+            wgmma_case(Gemm(261, 133, 1101), device, overlap=1),
             wgmma_case(Gemm(131, 37, 333, transpose_a=True, transpose_b=True, dynamic="k"), device, block_n=64),
             wgmma_case(Gemm(261, 133, 300), device, direct=1),
             wgmma_case(Gemm(261, 132, 301), device, direct=2),

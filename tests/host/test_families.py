@@ -59,7 +59,16 @@ def test_float32_is_one_chain_or_short_ones():
     assert sorted(splits)[:2] == [1, 8]
 
 
-@pytest.mark.parametrize("gemm", [Gemm(2048, 768, 16384), Gemm(3000, 3000, 900, dtype="float16"), Gemm(40, 50, 130)])
+@pytest.mark.parametrize(
+    "gemm",
+    [
+        Gemm(2048, 768, 16384),
+        Gemm(3000, 3000, 900),
+        Gemm(3000, 3000, 900, dtype="float16"),
+        Gemm(3000, 3000, 900, precision="tf32"),
+        Gemm(40, 50, 130),
+    ],
+)
 def test_narrowing_loses_no_legal_config(gemm, monkeypatch):
     quick = ranked_configs(gemm, HOPPER)
     for family in FAMILIES.values():

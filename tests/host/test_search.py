@@ -10,7 +10,7 @@ from gemmsmith.tuning.search import Search
 
 @pytest.fixture(scope="module")
 def estimates():
-    return dict(list(ranked_configs(Gemm(1024, 1024, 1024), nominal_device("sm_90a")).items())[::37])
+    return ranked_configs(Gemm(1024, 1024, 1024), nominal_device("sm_90a"))
 
 
 def explore(estimates, trials, time_us, seed=0, known=()):
