@@ -3,6 +3,7 @@
 import copy
 import shutil
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +17,7 @@ from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
 from gemmsmith.codegen import build
 from gemmsmith.runtime import toolchain
 from gemmsmith.targets import probe
+from gemmsmith.tether import tethered
 from gemmsmith.workloads import gate, serving
 from support import arch_of, emit
 
@@ -212,18 +214,38 @@ def test_autocast_and_tf32_keep_their_meaning(winners, layer, device):
     assert "precision" in next(iter(stats.reasons))
 
 
-def test_distributed_data_parallel(winners, layer, device, tmp_path, monkeypatch):
+# A rank waits to be killed: torch 2.13 can deadlock in freeing a gloo group, whose threads need the GIL to end.
+RANK = """
+import datetime, signal, sys, torch, gemmsmith
+winners, folder, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
+layer, inputs = torch.load(f"{folder}/given.pt", weights_only=False)
+torch.distributed.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(minutes=3), 2, rank)
+model = torch.nn.parallel.DistributedDataParallel(layer)
+with gemmsmith.use(winners) as stats:
+    model(inputs[rank]).square().sum().backward()
+torch.save((stats.hits, stats.misses, layer.weight.grad), f"{folder}/{rank}.pt")
+print("saved", flush=True)
+signal.pause()
+"""
+
+
+def test_two_ranks_of_distributed_data_parallel_average_the_winners_gradients(
+    winners, layer, device, tmp_path, monkeypatch
+):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    x, plain = torch.randn(40, 48, device=device), copy.deepcopy(layer)
-    try:
-        model = torch.nn.parallel.DistributedDataParallel(layer)
-        with gemmsmith.use(winners) as stats:
-            model(x).square().sum().backward()
-    finally:
-        torch.distributed.destroy_process_group()
-    assert (stats.hits, stats.misses) == (2, 0)
-    torch.testing.assert_close(layer.weight.grad, step(plain, x)[2], rtol=1e-5, atol=1e-4)
+    inputs = torch.randn(2, 40, 48, device=device)
+    torch.save((layer, inputs), tmp_path / "given.pt")
+    command = [sys.executable, "-c", RANK, winners, tmp_path]
+    with (
+        tethered([*command, "0"], stdout=subprocess.PIPE) as first,
+        tethered([*command, "1"], stdout=subprocess.PIPE) as second,
+    ):
+        assert first.stdout.readline() == second.stdout.readline() == b"saved\n"
+    exact = step(layer.double(), inputs.double())[2] / 2
+    for rank in range(2):
+        hits, misses, gradient = torch.load(tmp_path / f"{rank}.pt")
+        assert (hits, misses) == (2, 0)
+        assert (gradient - exact).norm() < 1e-6 * exact.norm()
 
 
 def test_out_is_written_in_place_or_left_to_torch(winners, device):
