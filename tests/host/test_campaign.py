@@ -13,7 +13,7 @@ from gemmsmith.targets.device import NOMINAL
 from gemmsmith.tuning.request import Request
 from gemmsmith.workloads import campaign
 from gemmsmith.workloads.campaign import Job, Line, allot
-from gemmsmith.workloads.crews import Crew, one_model
+from gemmsmith.workloads.crews import Crew, local_crew, one_model
 from gemmsmith.workloads.summary import Summary
 from support import cli
 
@@ -40,6 +40,16 @@ def test_time_that_is_left_goes_to_the_next_products(tmp_path, monkeypatch):
     campaign.run(jobs, lambda job: Request(job.problem, out=tmp_path, backward=False, seconds=34), crew, print)
     assert shares == [17, 12, 14]  # of 34 s for two, of the 24 s left for two, and the last 14 s
     assert [job.outcome for job in jobs] == ["tuned"] * 3 + ["no time left"] * 2
+
+
+@pytest.mark.parametrize(("devices", "asked", "given"), [("cpu", None, 18), ("cpu,cpu", None, 10), ("cpu", 3, 3)])
+def test_devices_share_the_cores_for_compiling(monkeypatch, devices, asked, given):
+    seen = []
+    monkeypatch.setattr("gemmsmith.tuning.request.usable_cores", lambda: 16)
+    monkeypatch.setattr("gemmsmith.tuning.tuner.tune_on", lambda worker, request, watch: seen.append(request.jobs))
+    with local_crew(devices) as crew:
+        list(crew.tune([Request(Problem((4, 4), (4, 4)), jobs=asked)]))
+    assert seen == [given]
 
 
 def test_two_rows_never_share_a_folder(tmp_path):

@@ -21,6 +21,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_jobs(tuners: int = 1) -> int:
+    """Compilers at once, for each of the tuners that share this machine. The two extra are as in ninja."""
+    return usable_cores() // tuners + 2
+
+
 @dataclass(frozen=True)
 class Request:
     problem: Problem

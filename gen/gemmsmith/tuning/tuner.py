@@ -23,7 +23,7 @@ from gemmsmith.runtime.cache import cache_root, private_folder, store_library
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.contest import Contest, Status
 from gemmsmith.tuning.neighbours import hints, read_neighbours
-from gemmsmith.tuning.request import Request, usable_cores
+from gemmsmith.tuning.request import Request, default_jobs
 from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION
 
@@ -103,7 +103,7 @@ class Tuner:
         self.compiler = require_compiler(self.device.arch)
         self.destination = request.destination(self.device)
         self.command = request.command("tune", self.device)
-        self.jobs = request.jobs or usable_cores() + 2  # as ninja does: a batch and the general kernel then go at once
+        self.jobs = request.jobs or default_jobs()
         self.log = self.destination.partial / TRIALS
         self.general = general_source(request.problem.gemm("forward"), self.device, self.command)
         self.source = functools.cache(self.render)  # once each: a template may be edited while this runs

@@ -18,7 +18,7 @@ from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.contest import Status
-from gemmsmith.tuning.request import Request, usable_cores
+from gemmsmith.tuning.request import Request, default_jobs
 from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION
 
@@ -56,7 +56,7 @@ def local_crew(device_names: str | None) -> Iterator[Crew]:
     def tune_one(request: Request) -> None:
         worker = idle.get()
         try:
-            tuner.tune_on(worker, replace(request, jobs=request.jobs or max(1, usable_cores() // len(names))), watch)
+            tuner.tune_on(worker, replace(request, jobs=request.jobs or default_jobs(len(names))), watch)
         finally:
             idle.put(worker)
 
