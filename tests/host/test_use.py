@@ -1,6 +1,7 @@
 """gemmsmith.use on real kernels. Their timings are planted, so that who wins does not depend on this machine."""
 
 import copy
+import functools
 import shutil
 import subprocess
 import sys
@@ -176,6 +177,20 @@ def test_the_cached_gate_serves_without_a_compiler_and_a_missing_one_says_why(tm
     monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path))
     with pytest.raises(gemmsmith.InputError, match=r"no C\+\+ compiler"):
         gate.gate_library()
+
+
+def test_a_gate_that_cannot_be_built_costs_one_warning(winners, layer, device, tmp_path, monkeypatch):
+    (tmp_path / "gate.cpp").write_text("#include <moved_header.h>\n")
+    monkeypatch.setattr(gate, "SOURCE", tmp_path / "gate.cpp")
+    monkeypatch.setattr(serving, "load_gate", functools.cache(gate.load_gate.__wrapped__))
+    x = torch.randn(40, 48, device=device)
+    with pytest.warns(UserWarning, match="(?s)microseconds longer.*moved_header") as warned:
+        for _ in range(2):
+            with gemmsmith.use(winners) as stats:
+                results, missed = step(layer, x), [x @ x.T for _ in range(4)]
+    assert (len(warned), stats.hits, stats.reasons) == (1, 3, {"not tuned": 4})
+    assert_close(results, layer, x)
+    assert torch.equal(missed[-1], x @ x.T)
 
 
 def test_with_nothing_to_win_torch_is_not_hooked(winners, layer, device, tmp_path):

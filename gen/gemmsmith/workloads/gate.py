@@ -5,6 +5,7 @@ import ctypes
 import functools
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 from gemmsmith.codegen.build import require_compiler
 from gemmsmith.codegen.render import TEMPLATES
+from gemmsmith.errors import InputError
 from gemmsmith.runtime.cache import cache_entry, digest, store_library
 
 SOURCE = TEMPLATES / "hook" / "gate.cpp"
@@ -58,4 +60,11 @@ class Gate:
         self.native.gate_bypass(ctypes.byref(count))
 
 
-load_gate = functools.cache(Gate)
+@functools.cache
+def load_gate() -> Gate | None:
+    """The gate only saves time, so a compiler or a release of torch that it does not suit is no reason to stop."""
+    try:
+        return Gate()
+    except (InputError, RuntimeError, OSError) as error:
+        warnings.warn(f"products that stay with torch will each take some microseconds longer: {error}", stacklevel=2)
+        return None

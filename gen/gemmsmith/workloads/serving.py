@@ -103,9 +103,9 @@ class Server:
         }
         try:
             self.launchers = load_launchers([offer for offer in self.offers if offer.source not in passed_over])
-            self.gate = load_gate() if self.launchers else None
         except (RuntimeError, OSError) as error:
             raise GemmsmithError(f"cannot build the winners in {root}: {error}") from None
+        self.gate = load_gate() if self.launchers else None
         self.stats, self.lock = Stats(hooked=bool(self.launchers), passed_over=passed_over), threading.Lock()
         self.decisions: dict[tuple[Signature, int, int], tuple[Launcher, Plan] | str] = {}
 
