@@ -57,6 +57,10 @@ class Wgmma(Config):
     def turned(self) -> bool:
         return DIRECT_OPERANDS[self.direct] == "b"
 
+    def rounded(self, gemm: Gemm) -> bool:
+        """Whether a finished tile waits as 16-bit values, and leaves by TMA."""
+        return bool(self.overlap) and not is_scaled(gemm)
+
     def plan(self, gemm: Gemm, device: Device) -> Packing:
         return packing(gemm, device, self.split_k, DIRECT_OPERANDS[self.direct])
 
@@ -126,7 +130,7 @@ class Wgmma(Config):
 
     def smem_bytes(self, gemm: Gemm) -> int:
         ring = self.stages * ((self.block_m + self.block_n) * 128 + 16)
-        if self.overlap and not is_scaled(gemm):
+        if self.rounded(gemm):
             staging = ROUNDED_STAGING_BYTES
         else:
             staging = TURNED_STAGING_BYTES if self.turned else staging_bytes(self.block_n)
@@ -136,4 +140,4 @@ class Wgmma(Config):
         return self.plan(gemm, device).workspace_bytes
 
     def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
-        return self.plan(gemm, device).derived()
+        return self.plan(gemm, device).derived() | {"turned": self.turned, "rounded": self.rounded(gemm)}
