@@ -7,7 +7,7 @@ from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
-from gemmsmith.problem import ACTIVATIONS, Gemm
+from gemmsmith.spec.problem import ACTIVATIONS, Gemm
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import usable_cores
 

@@ -10,7 +10,7 @@ import pytest
 from gemmsmith.artifact.manifest import Manifest, read_manifest
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.problem import Problem
+from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import contest, tuner
 from gemmsmith.tuning.request import Request
 

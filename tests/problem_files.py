@@ -7,7 +7,7 @@ import torch
 from gemmsmith.codegen.render import render
 from gemmsmith.runtime.layer import ACTIVATIONS
 from gemmsmith.targets.device import nominal_device
-from gemmsmith.workloads.problem_file import read_problem_file
+from gemmsmith.tracing.problem_file import read_problem_file
 
 FILE = """\
 import math

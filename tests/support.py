@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.problem import Problem, parse_shape
 from gemmsmith.runtime.kernel_set import architecture
 from gemmsmith.runtime.toolchain import find_compiler
+from gemmsmith.spec.problem import Problem, parse_shape
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 

@@ -9,12 +9,12 @@ from gemmsmith.version import VERSION as __version__
 if TYPE_CHECKING:
     from gemmsmith.api import tune
     from gemmsmith.artifact.loading import load
-    from gemmsmith.workloads.recording import record
-    from gemmsmith.workloads.serving import use
+    from gemmsmith.serving.recording import record
+    from gemmsmith.serving.server import use
 
 __all__ = ["GemmsmithError", "InputError", "__version__", "load", "record", "tune", "use"]
 
-_HOMES = {"tune": "api", "load": "artifact.loading", "record": "workloads.recording", "use": "workloads.serving"}
+_HOMES = {"tune": "api", "load": "artifact.loading", "record": "serving.recording", "use": "serving.server"}
 
 
 def __getattr__(name: str) -> Any:

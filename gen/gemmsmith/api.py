@@ -12,8 +12,8 @@ import torch
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Problem, as_used, parse_shape
 from gemmsmith.reports import console
+from gemmsmith.spec.problem import Problem, as_used, parse_shape
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 

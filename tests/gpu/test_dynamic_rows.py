@@ -7,8 +7,8 @@ import torch
 
 from cases import Case, build_cases
 from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.problem import Gemm
 from gemmsmith.runtime.kernel import Kernel, Launcher
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets import probe
 
 N, K = 389, 1100

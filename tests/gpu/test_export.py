@@ -9,9 +9,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from gemmsmith.artifact.export import export
+from gemmsmith.tracing.problem_file import read_problem_file
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
-from gemmsmith.workloads.problem_file import read_problem_file
 from support import arch_of
 
 REFERENCE = """\

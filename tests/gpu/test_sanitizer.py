@@ -11,8 +11,8 @@ import pytest
 
 from cases import build_cases, random_case, wgmma_case
 from gemmsmith.families import FAMILIES
-from gemmsmith.problem import Gemm
 from gemmsmith.runtime.kernel import CALL
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets import probe
 
 pytestmark = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -10,7 +10,7 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import ranked_configs
-from gemmsmith.problem import Gemm, Problem
+from gemmsmith.spec.problem import Gemm, Problem
 from gemmsmith.targets import probe
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.harness import Harness

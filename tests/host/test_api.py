@@ -8,7 +8,7 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.cli import make
-from gemmsmith.problem import Problem
+from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 

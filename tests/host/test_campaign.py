@@ -8,13 +8,13 @@ import torch
 
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
-from gemmsmith.problem import Problem
+from gemmsmith.campaigns import campaign
+from gemmsmith.campaigns.campaign import Job, Line, allot
+from gemmsmith.campaigns.crews import Crew, local_crew, one_model
+from gemmsmith.campaigns.summary import Summary
+from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import NOMINAL
 from gemmsmith.tuning.request import Request
-from gemmsmith.workloads import campaign
-from gemmsmith.workloads.campaign import Job, Line, allot
-from gemmsmith.workloads.crews import Crew, local_crew, one_model
-from gemmsmith.workloads.summary import Summary
 from support import cli
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.harness import checksum, stored_operands
 

@@ -21,9 +21,9 @@ from gemmsmith.artifact.export import export, literal
 from gemmsmith.errors import InputError
 from gemmsmith.runtime import inline
 from gemmsmith.runtime.toolchain import find_compiler
+from gemmsmith.tracing.problem_file import read_problem_file
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
-from gemmsmith.workloads.problem_file import read_problem_file
 from support import ROOT, cli, emit, needs_nvcc
 
 REFERENCE = """\

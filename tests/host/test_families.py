@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.packing import Packing, workspace_limit_bytes
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import NOMINAL
 
 HOPPER = NOMINAL["sm_90a"]

@@ -7,7 +7,7 @@ import torch
 
 from cases import Case, build_cases, random_case, wgmma_case
 from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets import probe
 from gemmsmith.tuning import inputs
 from gemmsmith.tuning.harness import Harness

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Gemm, Problem, parse_shape
 from gemmsmith.runtime.shapes import lower
+from gemmsmith.spec.problem import Gemm, Problem, parse_shape
 
 
 @pytest.mark.parametrize("text", ["512x384", "512X384", "512×384", "512,384", "512, 384", "(512, 384)", " 512 x 384 "])

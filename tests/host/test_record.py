@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.problem import Problem
-from gemmsmith.workloads import campaign, recording
-from gemmsmith.workloads.workload import read_workload
+from gemmsmith.campaigns import campaign
+from gemmsmith.serving import recording
+from gemmsmith.serving.workload import read_workload
+from gemmsmith.spec.problem import Problem
 from support import cli
 
 

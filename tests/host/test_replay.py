@@ -5,8 +5,8 @@ from statistics import mean
 
 import pytest
 
-from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, read_landscape
-from gemmsmith.benchmarks.replay import Replay
+from benchmarks.landscape import DATA, PROBLEMS, read_landscape
+from benchmarks.replay import Replay
 from support import ROOT
 
 

@@ -16,7 +16,7 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS, Trial, append_trials, read_trials
 from gemmsmith.codegen import render
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.problem import Problem
+from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import contest, tuner
 from gemmsmith.tuning.request import Request
 from gemmsmith.tuning.worker import Worker

@@ -3,7 +3,7 @@
 import pytest
 
 from gemmsmith.families import ranked_configs
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning.search import Search
 

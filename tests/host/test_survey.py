@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from gemmsmith.benchmarks import survey
-from gemmsmith.benchmarks.landscape import Landscape, Point, read_landscape
-from gemmsmith.benchmarks.replay import SAMPLERS, TRIALS, Replay
+from benchmarks import survey
+from benchmarks.landscape import Landscape, Point, read_landscape
+from benchmarks.replay import SAMPLERS, TRIALS, Replay
 from gemmsmith.families import ranked_configs
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning.rejection import Rejection
 

@@ -17,9 +17,9 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
 from gemmsmith.codegen import build
 from gemmsmith.runtime import toolchain
+from gemmsmith.serving import gate, server
 from gemmsmith.targets import probe
 from gemmsmith.tether import tethered
-from gemmsmith.workloads import gate, serving
 from support import arch_of, emit
 
 EXACT = Errors(0.0, 0.0, True)
@@ -131,8 +131,8 @@ def test_repeated_misses_are_all_counted_and_hide_no_hit(winners, layer, device)
 
 def test_a_repeated_miss_stays_out_of_python_on_every_thread(winners, device, monkeypatch):
     a, bias, seen = torch.randn(5, 5, device=device), torch.randn(5, device=device), []
-    serve = serving.Server.serve
-    monkeypatch.setattr(serving.Server, "serve", lambda *arguments: seen.append(1) or serve(*arguments))
+    serve = server.Server.serve
+    monkeypatch.setattr(server.Server, "serve", lambda *arguments: seen.append(1) or serve(*arguments))
     calls = [
         lambda: a @ a,
         lambda: a @ a.T,
@@ -152,7 +152,7 @@ def test_a_repeated_miss_stays_out_of_python_on_every_thread(winners, device, mo
 
 def test_a_product_may_outlast_the_block(winners, device, monkeypatch):
     a, entered, ended = torch.randn(5, 5, device=device), threading.Event(), threading.Event()
-    serve = serving.Server.serve
+    serve = server.Server.serve
 
     def linger(*arguments):
         result = serve(*arguments)
@@ -160,7 +160,7 @@ def test_a_product_may_outlast_the_block(winners, device, monkeypatch):
         assert ended.wait(60)
         return result
 
-    monkeypatch.setattr(serving.Server, "serve", linger)
+    monkeypatch.setattr(server.Server, "serve", linger)
     with ThreadPoolExecutor(1) as pool:
         with gemmsmith.use(winners):
             product = pool.submit(torch.mm, a, a)
@@ -182,7 +182,7 @@ def test_the_cached_gate_serves_without_a_compiler_and_a_missing_one_says_why(tm
 def test_a_gate_that_cannot_be_built_costs_one_warning(winners, layer, device, tmp_path, monkeypatch):
     (tmp_path / "gate.cpp").write_text("#include <moved_header.h>\n")
     monkeypatch.setattr(gate, "SOURCE", tmp_path / "gate.cpp")
-    monkeypatch.setattr(serving, "load_gate", functools.cache(gate.load_gate.__wrapped__))
+    monkeypatch.setattr(server, "load_gate", functools.cache(gate.load_gate.__wrapped__))
     x = torch.randn(40, 48, device=device)
     with pytest.warns(UserWarning, match="(?s)microseconds longer.*moved_header") as warned:
         for _ in range(2):
@@ -282,12 +282,12 @@ def test_out_is_written_in_place_or_left_to_torch(winners, device):
 
 
 def test_endless_new_sizes_keep_the_stats_readable(winners, layer, device, monkeypatch):
-    monkeypatch.setattr(serving, "MOST_DECISIONS", 8)
+    monkeypatch.setattr(server, "MOST_DECISIONS", 8)
     inputs = [torch.randn(rows, 48, device=device) for rows in range(10, 30)]
     with gemmsmith.use(winners) as stats:
         results = [step(layer, x) for x in inputs]
     assert (stats.hits, stats.misses) == (30, 30)
-    assert str(stats).splitlines()[serving.MOST_LINES + 1 :] == ["  and 10 more"]
+    assert str(stats).splitlines()[server.MOST_LINES + 1 :] == ["  and 10 more"]
     for result, x in zip(results, inputs, strict=True):
         assert_close(result, layer, x)
 

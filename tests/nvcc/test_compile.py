@@ -10,8 +10,8 @@ import pytest
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import general_source, kernel_source
 from gemmsmith.families import ranked_configs
-from gemmsmith.problem import Gemm
 from gemmsmith.runtime.kernel import CALL
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import NOMINAL
 from support import needs_nvcc
 

@@ -10,7 +10,7 @@ from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.problem import ROLES, Problem
+from gemmsmith.spec.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
 FORMAT = 1

@@ -3,7 +3,7 @@
 from gemmsmith.artifact.model import Model
 from gemmsmith.codegen.render import general_source, kernel_source, render
 from gemmsmith.families.base import Config
-from gemmsmith.problem import Problem
+from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
 
 

@@ -11,9 +11,9 @@ from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.problem import Gemm
 from gemmsmith.runtime.cache import cache_root, private_folder
 from gemmsmith.runtime.toolchain import find_compiler, missing_compiler
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import GIB, Device
 from gemmsmith.tuning.contest import library_of
 from gemmsmith.tuning.rejection import Rejection

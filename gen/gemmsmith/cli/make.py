@@ -13,8 +13,8 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.cli import many
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Problem, parse_shape
 from gemmsmith.reports import console
+from gemmsmith.spec.problem import Problem, parse_shape
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 
@@ -69,7 +69,7 @@ def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Model | None]:
     if len(operands) != 1:
         raise InputError(f"a problem file comes alone, without shapes or other files, but got {len(operands)} operands")
 
-    from gemmsmith.workloads.problem_file import read_problem_file  # imports torch, which two shapes do not need
+    from gemmsmith.tracing.problem_file import read_problem_file  # imports torch, which two shapes do not need
 
     problem, model = read_problem_file(Path(operands[0]))
     for field in ("transpose_a", "transpose_b", "dtype", "bias", "activation"):

@@ -11,14 +11,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from gemmsmith.campaigns import campaign, crews
+from gemmsmith.campaigns.campaign import Job
+from gemmsmith.campaigns.summary import Summary, page_for
+from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Problem
+from gemmsmith.serving.workload import read_workload
+from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning.request import Request
-from gemmsmith.workloads import campaign, crews
-from gemmsmith.workloads.campaign import Job
-from gemmsmith.workloads.summary import Summary, page_for
-from gemmsmith.workloads.table import read_table
-from gemmsmith.workloads.workload import read_workload
 
 SUFFIXES = (".json", ".csv", ".tsv")
 
@@ -78,7 +78,7 @@ def record(
     if output.suffix.lower() != ".json":
         raise InputError(f"{output} must end in .json, by which `tune` knows a workload")
 
-    from gemmsmith.workloads import recording  # imports torch
+    from gemmsmith.serving import recording  # imports torch
 
     path = output.absolute()
     sys.argv = [str(script), *(arguments or [])]

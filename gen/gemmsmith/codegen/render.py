@@ -9,7 +9,7 @@ import jinja2
 from gemmsmith.codegen.paste import paste
 from gemmsmith.families import general_config
 from gemmsmith.families.base import Config
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
 
 TEMPLATES = Path(__file__).parents[1] / "templates"

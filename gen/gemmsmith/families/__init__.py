@@ -6,7 +6,7 @@ import pkgutil
 
 from gemmsmith.errors import InputError
 from gemmsmith.families.base import Config
-from gemmsmith.problem import Gemm, arithmetic_name, check_choice
+from gemmsmith.spec.problem import Gemm, arithmetic_name, check_choice
 from gemmsmith.targets.device import Device
 
 FAMILIES: dict[str, type[Config]] = {

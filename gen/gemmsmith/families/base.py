@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Self
 
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.families.base import Config, ceil_div, knob
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
 
 

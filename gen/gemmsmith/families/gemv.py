@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import Config, ceil_div, knob
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
 
 THREADS = 256

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import GIB, Device
 
 PATCH = 128  # marks are kept in squares of this many outputs

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gemmsmith.families.base import ceil_div
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
 
 LAUNCH_US = 2.0

@@ -8,7 +8,7 @@ from typing import Any
 from gemmsmith.families import tiling
 from gemmsmith.families.base import Config, ceil_div, knob
 from gemmsmith.families.packing import Packing, block_k, is_scaled, is_split, packing, staging_bytes
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
 
 # From which k on a promotion interval keeps the accuracy contract.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gemmsmith.artifact.measurement import Ceilings
 from gemmsmith.families.packing import is_split
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 
 SPLIT_PASSES = 3
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Problem, arithmetic_name
+from gemmsmith.spec.problem import Problem, arithmetic_name
 
 KIB, GIB = 1 << 10, 1 << 30
 USABLE_MEMORY = 0.9  # the share that operands and result may take

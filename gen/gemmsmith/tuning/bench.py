@@ -14,11 +14,11 @@ from torch import Tensor
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import TIE, Accuracy, Ceilings, Speed, median_us
-from gemmsmith.problem import Gemm, Problem
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.layer import ACTIVATIONS
 from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
+from gemmsmith.spec.problem import Gemm, Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.harness import GuardedLauncher, Harness, stored_operands

@@ -13,7 +13,7 @@ from gemmsmith.artifact.trials import Trial, append_trials
 from gemmsmith.codegen.build import Build
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
 

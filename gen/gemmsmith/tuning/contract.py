@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.artifact.measurement import Errors, Verdict
-from gemmsmith.problem import Gemm
 from gemmsmith.runtime.layer import ACTIVATIONS
+from gemmsmith.spec.problem import Gemm
 
 UNIT = 2.0**-24
 SLACK = 2.0  # times the yardstick's error

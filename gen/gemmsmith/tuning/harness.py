@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gemmsmith.artifact.measurement import Accuracy, Verdict
-from gemmsmith.problem import Gemm
 from gemmsmith.runtime.kernel import Kernel, Launcher
 from gemmsmith.runtime.layer import ACTIVATIONS
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.rejection import Rejection
 

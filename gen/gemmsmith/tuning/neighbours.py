@@ -10,7 +10,7 @@ from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
-from gemmsmith.problem import ROLES, Gemm, Problem
+from gemmsmith.spec.problem import ROLES, Gemm, Problem
 from gemmsmith.targets.device import Device
 
 MOST_HINTS = 3

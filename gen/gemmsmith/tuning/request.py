@@ -11,7 +11,7 @@ from gemmsmith.artifact.model import Model
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.base import Config
-from gemmsmith.problem import ROLES, Problem, check_choice
+from gemmsmith.spec.problem import ROLES, Problem, check_choice
 from gemmsmith.targets.device import GIB, USABLE_MEMORY, Device
 
 DEFAULT_TRIALS = {"cuda": 32, "cpu": 12}

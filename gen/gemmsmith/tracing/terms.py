@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.runtime.kernel import is_transposed
-from gemmsmith.workloads.meta import META
+from gemmsmith.tracing.meta import META
 
 
 class Axis(NamedTuple):

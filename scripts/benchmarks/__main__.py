@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gemmsmith.benchmarks import exports, replay, rivals, shapes, studies, survey
-from gemmsmith.benchmarks.problems import ENTRIES, EXTRAS, SHAPES
+from benchmarks import exports, replay, rivals, shapes, studies, survey
+from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.problem import check_choice
+from gemmsmith.spec.problem import check_choice
 from gemmsmith.targets import probe
 
 STUDIES = {

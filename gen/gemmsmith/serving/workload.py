@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Gemm, Problem, arithmetic_name, as_used, check_choice
+from gemmsmith.spec.problem import Gemm, Problem, arithmetic_name, as_used, check_choice
 
 FORMAT = 1
 MOST_BYTES = 64 << 20

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.errors import InputError
-from gemmsmith.workloads.meta import META, Placeless, Watcher, Weightless, storage_of
-from gemmsmith.workloads.terms import Term, as_columns, call, contraction, product, source, subscripts
+from gemmsmith.tracing.meta import META, Placeless, Watcher, Weightless, storage_of
+from gemmsmith.tracing.terms import Term, as_columns, call, contraction, product, source, subscripts
 
 # Views that hold at any size are repeated as they were written.
 TRANSPOSES = {"numpy_T": ".T", "mT": ".mT", "matrix_H": ".T", "mH": ".mT", "adjoint": ".mT"}

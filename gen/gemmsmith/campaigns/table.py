@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.destination import check_name
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Problem, parse_shape
+from gemmsmith.spec.problem import Problem, parse_shape
 
 MOST_BYTES = 1 << 20
 COLUMNS = ("a", "b", "name", "transpose_a", "transpose_b", "dtype", "precision")

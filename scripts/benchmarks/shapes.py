@@ -4,9 +4,9 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.problems import ENTRIES
+from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.manifest import MANIFEST, read_manifest
-from gemmsmith.benchmarks.problems import ENTRIES
-from gemmsmith.benchmarks.table import print_head, print_row
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports.figures import duration
 from gemmsmith.tuning import tuner

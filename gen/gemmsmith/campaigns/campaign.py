@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest
+from gemmsmith.campaigns.crews import Crew
 from gemmsmith.errors import InputError
-from gemmsmith.problem import Problem
+from gemmsmith.serving.offers import choose, offers_of
+from gemmsmith.serving.workload import Usage, Workload, grouped, sizes_in
+from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import Request
-from gemmsmith.workloads.crews import Crew
-from gemmsmith.workloads.offers import choose, offers_of
-from gemmsmith.workloads.workload import Usage, Workload, grouped, sizes_in
 
 LEAST_KERNEL_S = 12.0  # what one round of compiling, the contract and the measurement take
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.measurement import TIE
-from gemmsmith.problem import Gemm
+from gemmsmith.serving.workload import Signature
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
-from gemmsmith.workloads.workload import Signature
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
-from gemmsmith.problem import Gemm
+from gemmsmith.spec.problem import Gemm
 from gemmsmith.targets.device import Device
 
 FORMAT = 1

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.problems import HEADLINE
+from benchmarks.studies import GPU, times_us
+from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.loading import load
-from gemmsmith.benchmarks.problems import HEADLINE
-from gemmsmith.benchmarks.studies import GPU, times_us
-from gemmsmith.benchmarks.table import print_head, print_row
 from gemmsmith.reports.figures import duration
 
 EXAMPLES = Path("docs/examples")

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, read_landscape
-from gemmsmith.benchmarks.table import print_head, print_row
-from gemmsmith.benchmarks.tpe import SnappedTpe
+from benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, read_landscape
+from benchmarks.table import print_head, print_row
+from benchmarks.tpe import SnappedTpe
 from gemmsmith.families.base import Config
 from gemmsmith.tuning.bench import FINAL_ROUNDS
 from gemmsmith.tuning.contest import FINALISTS

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.errors import InputError
-from gemmsmith.workloads.intercept import intercepted
-from gemmsmith.workloads.workload import Signature, Usage, Workload, read_workload
+from gemmsmith.serving.intercept import intercepted
+from gemmsmith.serving.workload import Signature, Usage, Workload, read_workload
 
 SAMPLES = 16  # a product's latest calls, whose median stands for all: its first pays for torch's start-up
 

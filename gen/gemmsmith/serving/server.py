@@ -15,11 +15,11 @@ from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest, read_
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.runtime.cache import build_together
 from gemmsmith.runtime.kernel import Kernel, Launcher, Plan
+from gemmsmith.serving.gate import Count, load_gate
+from gemmsmith.serving.intercept import intercepted
+from gemmsmith.serving.offers import Offer, choose, offers_of
+from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe
-from gemmsmith.workloads.gate import Count, load_gate
-from gemmsmith.workloads.intercept import intercepted
-from gemmsmith.workloads.offers import Offer, choose, offers_of
-from gemmsmith.workloads.workload import Signature
 
 MOST_DECISIONS = 4096  # that are remembered
 MOST_LINES = 20

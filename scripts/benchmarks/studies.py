@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.problems import HEADLINE, SHAPES
+from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.measurement import median_us
-from gemmsmith.benchmarks.problems import HEADLINE, SHAPES
-from gemmsmith.benchmarks.table import print_head, print_row
-from gemmsmith.problem import Problem
 from gemmsmith.reports.figures import duration
+from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.tuning import inputs, tuner
 from gemmsmith.tuning.request import Request

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, Point, read_landscape
-from gemmsmith.benchmarks.problems import ENTRIES
-from gemmsmith.benchmarks.table import print_head, print_row
+from benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, Point, read_landscape
+from benchmarks.problems import ENTRIES
+from benchmarks.table import print_head, print_row
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.errors import GemmsmithError

@@ -6,11 +6,11 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
+from gemmsmith.campaigns.campaign import Line
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.reports.console import plain_console
 from gemmsmith.reports.figures import duration
-from gemmsmith.workloads.campaign import Line
 
 HEADINGS = ("product", "calls", "before", "after", "speed-up", "outcome", "stays with torch")
 MOST_ROWS = 40  # on the console

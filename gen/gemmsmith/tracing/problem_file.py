@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from gemmsmith.artifact.model import INTERFACE, Method, Model
 from gemmsmith.errors import InputError
-from gemmsmith.problem import ELEMENT_BYTES, Problem
-from gemmsmith.workloads.arguments import Arguments, literal
-from gemmsmith.workloads.forward import read_forward
-from gemmsmith.workloads.meta import META, Placeless, Weightless
-from gemmsmith.workloads.terms import Term, member
-from gemmsmith.workloads.weights import Step, read_constructor, statements, weights_of
+from gemmsmith.spec.problem import ELEMENT_BYTES, Problem
+from gemmsmith.tracing.arguments import Arguments, literal
+from gemmsmith.tracing.forward import read_forward
+from gemmsmith.tracing.meta import META, Placeless, Weightless
+from gemmsmith.tracing.terms import Term, member
+from gemmsmith.tracing.weights import Step, read_constructor, statements, weights_of
 
 MODULE_NAME = "gemmsmith_problem_file"
 

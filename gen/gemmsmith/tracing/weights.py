@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gemmsmith.errors import InputError
-from gemmsmith.workloads.arguments import is_literal
-from gemmsmith.workloads.meta import Placeless, Watcher, Weightless, storage_of
-from gemmsmith.workloads.terms import call, is_attribute, member
+from gemmsmith.tracing.arguments import is_literal
+from gemmsmith.tracing.meta import Placeless, Watcher, Weightless, storage_of
+from gemmsmith.tracing.terms import call, is_attribute, member
 
 # Each factory is an empty tensor and then this fill, which draws the same numbers.
 FACTORIES = {"empty": "", "randn": "normal_", "rand": "uniform_", "zeros": "zero_", "ones": "fill_", "full": "fill_"}

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.cuda import tunable
 
+from benchmarks.problems import HEADLINE, SHAPES
+from benchmarks.studies import GPU, error, operands, times_us
+from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.loading import load
-from gemmsmith.benchmarks.problems import HEADLINE, SHAPES
-from gemmsmith.benchmarks.studies import GPU, error, operands, times_us
-from gemmsmith.benchmarks.table import print_head, print_row
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports.figures import duration
 from gemmsmith.targets import timing
@@ -86,7 +86,7 @@ def with_compile(a: Tensor, b: Tensor) -> Call:
 
 def with_triton(precision: str, a: Tensor, b: Tensor) -> Call:
     """The fastest config, by the timer that judges the rivals."""
-    from gemmsmith.benchmarks import triton_matmul
+    from benchmarks import triton_matmul
 
     calls, failures = {}, []
     for config in triton_matmul.CONFIGS:
@@ -125,7 +125,7 @@ def compile_ahead(pairs: dict[str, Pair], tuned: Path) -> None:
     with ThreadPoolExecutor() as pool:
         pool.map(build, pairs)
         with head_start("compiling Triton's configs"):
-            from gemmsmith.benchmarks import triton_matmul
+            from benchmarks import triton_matmul
 
             triton_matmul.compile_all(pairs.values(), PRECISIONS)
     # In one graph, the candidates for all products compile at once. They are timed one by one, on an idle GPU.

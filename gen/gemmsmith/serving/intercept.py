@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from gemmsmith.errors import InputError
-from gemmsmith.problem import ELEMENT_BYTES
 from gemmsmith.runtime.kernel import ALIGNMENT_BYTES
 from gemmsmith.runtime.shapes import MAX_SIZE
-from gemmsmith.workloads.gate import Gate
-from gemmsmith.workloads.workload import OPERATORS, Signature
+from gemmsmith.serving.gate import Gate
+from gemmsmith.serving.workload import OPERATORS, Signature
+from gemmsmith.spec.problem import ELEMENT_BYTES
 
 # Gets the product, A, B, the bias and the `out` tensor if there are any, and a call that leaves the work to torch.
 Handler = Callable[[Signature, Tensor, Tensor, Tensor | None, Tensor | None, Callable[[], Tensor]], Tensor]

@@ -1,0 +1,1 @@
+"""Many problems at once: tables, budgets, several GPUs and Dask."""

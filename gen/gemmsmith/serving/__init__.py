@@ -1,0 +1,1 @@
+"""Records the products of a running program, and serves them from tuned kernels."""

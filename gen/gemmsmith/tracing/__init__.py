@@ -1,0 +1,1 @@
+"""From a user's Model to the problem that it poses."""

@@ -1,1 +1,0 @@
-"""Problems as users have them, other than as two shapes."""
