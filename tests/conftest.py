@@ -1,5 +1,6 @@
 import os
 import shutil
+import tarfile
 
 import pytest
 from hypothesis import settings
@@ -51,3 +52,11 @@ def _tuned_once(tmp_path_factory, environment):
 def tuned_folder(_tuned_once, tmp_path):
     """A private copy of a folder that was really tuned on the CPU."""
     return shutil.copytree(_tuned_once, tmp_path / "tuned" / "demo")
+
+
+@pytest.fixture
+def format1(tmp_path):
+    """A private copy of the files that the first release wrote: see data/format1/README.md."""
+    with tarfile.open(ROOT / "tests" / "data" / "format1" / "files.tar.xz") as archive:
+        archive.extractall(tmp_path / "format1", filter="data")
+    return tmp_path / "format1"
