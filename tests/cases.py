@@ -7,7 +7,8 @@ from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
-from gemmsmith.spec.problem import ACTIVATIONS, Gemm
+from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
+from gemmsmith.spec.kernel import KernelSpec, Operand, Range
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import usable_cores
 
@@ -16,7 +17,7 @@ KINDS = [("float32", "full"), ("bfloat16", "full"), ("float32", "full"), ("float
 
 @dataclass(frozen=True)
 class Case:
-    gemm: Gemm
+    spec: KernelSpec
     config: Config
     device: Device
 
@@ -30,30 +31,29 @@ def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 1200
         if family == "gemv":
             m, n = draw.choice([(draw.randint(1, 20), n), (m, draw.randint(1, 20))])
         batch, shared = draw.choice([(1, ""), (1, ""), (1, ""), (3, ""), (3, "a"), (2, "b")])
-        gemm = Gemm(
-            m, n, k, batch, draw.random() < 0.5, draw.random() < 0.5, shared == "a", shared == "b", dtype, precision
-        )
+        layouts = (draw.random() < 0.5, draw.random() < 0.5, shared == "a", shared == "b")
+        spec = KernelSpec.of(m, n, k, batch, *layouts, dtype, precision)
         if draw.random() < 0.3:
-            gemm = replace(gemm, bias=draw.random() < 0.8, activation=draw.choice([None, *ACTIVATIONS]))
+            spec = replace(spec, epilogue=Epilogue(draw.random() < 0.8, draw.choice([None, *ACTIVATIONS])))
         if batch == 1 and draw.random() < 0.4:
-            gemm = draw.choice([replace(gemm, dynamic="k"), replace(gemm, dynamic="m", transpose_a=False)])
+            spec = draw.choice([replace(spec, k=Range(typical=k)), replace(spec, m=Range(typical=m), a=Operand(dtype))])
         cramped = replace(device, memory_bytes=16 * 4 * 600 * (k + 500))  # so little room that it takes slabs
         target = cramped if draw.random() < 0.3 else device
         whole = draw.random() < 0.6
         if legal := [
-            one for one in FAMILIES[family].legal(gemm, target) if not whole or getattr(one, "split_k", 1) == 1
+            one for one in FAMILIES[family].legal(spec, target) if not whole or getattr(one, "split_k", 1) == 1
         ]:
-            return Case(gemm, draw.choice(legal), target)
+            return Case(spec, draw.choice(legal), target)
 
 
-def wgmma_case(gemm, device, **knobs):
-    config = FAMILIES["wgmma"](**{"promote_every": int(gemm.dtype == "float32")} | knobs)
-    assert list(config.violations(gemm, device)) == []
-    return Case(gemm, config, device)
+def wgmma_case(spec, device, **knobs):
+    config = FAMILIES["wgmma"](**{"promote_every": int(spec.dtype == "float32")} | knobs)
+    assert list(config.violations(spec, device)) == []
+    return Case(spec, config, device)
 
 
 def build_cases(cases, folder):
-    sources = [kernel_source(case.gemm, case.config, case.device, "test") for case in cases]
+    sources = [kernel_source(case.spec, case.config, case.device, "test") for case in cases]
     builds = build_all(sources, cases[0].device.arch, folder, usable_cores())
     assert [build.error for build in builds if not build.library] == []
     return [build.library for build in builds]

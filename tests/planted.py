@@ -143,10 +143,10 @@ def tune_planted(device, names, out):
     """Tunes with one trial for each of `names`, in that order."""
     plants, running = {}, {}
 
-    def source(gemm, config, *rest):
+    def source(spec, config, *rest):
         if config not in plants:
             plants[config] = names[len(plants)]
-        return planted_source(plants[config], kernel_source(gemm, config, *rest), out)
+        return planted_source(plants[config], kernel_source(spec, config, *rest), out)
 
     def watch(status):
         name = names[status.tried] if status.activity == "timing" else None

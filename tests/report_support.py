@@ -26,7 +26,7 @@ def accuracy(checksum="0123456789abcdef", passed=True):
 
 def searched(manifest, role):
     """32 trials of three families, times spread by their estimates, three failures, and a final."""
-    estimates = ranked_configs(manifest.problem.gemm(role), manifest.device)
+    estimates = ranked_configs(manifest.problem.spec(role), manifest.device)
     draw, configs = random.Random(role), [next(iter(estimates))]
     for family, count in (("wgmma", 23), ("mma", 4), ("simt", 4)):
         configs += draw.sample([config for config in estimates if config.family == family][1:200], count)

@@ -9,7 +9,7 @@ from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class Point:
 @dataclass(frozen=True)
 class Landscape:
     device: Device
-    gemm: Gemm
+    spec: KernelSpec
     points: list[Point]  # the cost model's best first
     race_error: float = 0.0  # among the fastest configs, the relative standard error of one race
     time_error: float = 0.0  # and of time_us

@@ -64,9 +64,9 @@ def space(estimates: dict[Config, float], size: int = SIZE) -> dict[Config, floa
 
 def build(name: str, device: Device, folder: Path, jobs: int, size: int = SIZE) -> Path:
     """Returns folder/name, which holds all that `record` needs. What `folder` has built before costs nothing."""
-    gemm, kit = ENTRIES[name].problem.gemm("forward"), folder / name
-    estimates = space(ranked_configs(gemm, device, ENTRIES[name].family), size)
-    sources = [kernel_source(gemm, config, device, "scripts/benchmark landscapes") for config in estimates]
+    spec, kit = ENTRIES[name].problem.spec("forward"), folder / name
+    estimates = space(ranked_configs(spec, device, ENTRIES[name].family), size)
+    sources = [kernel_source(spec, config, device, "scripts/benchmark landscapes") for config in estimates]
     builds = build_all(sources, device.arch, folder / f"{name}.build", jobs)
     shutil.rmtree(kit, ignore_errors=True)
     kit.mkdir()
@@ -76,7 +76,7 @@ def build(name: str, device: Device, folder: Path, jobs: int, size: int = SIZE) 
         else:
             print(f"{list(estimates)[place]}: {built.error}", file=sys.stderr)
     points = [Point(config.family, config.knobs, round(estimate_us, 3)) for config, estimate_us in estimates.items()]
-    Landscape(device, gemm, points).write(kit / PLAN)
+    Landscape(device, spec, points).write(kit / PLAN)
     return kit
 
 
@@ -108,14 +108,14 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
     failures: list[Rejection] = []
 
     def call(method: str, *arguments: object) -> Any:
-        torch_us = worker.require("prepare", plan.gemm, 0)
+        torch_us = worker.require("prepare", plan.spec, 0)
         return worker.call(method, *arguments, limit_s=hang_limit_s(torch_us))
 
     def note(failure: Rejection, subject: object) -> None:
         print(f"{subject}: {failure}", file=sys.stderr)
         failures.append(failure)
         if len(failures) > MOST_FAILURES:
-            raise GemmsmithError(f"more than {MOST_FAILURES} failures on {plan.gemm}, so it was not recorded")
+            raise GemmsmithError(f"more than {MOST_FAILURES} failures on {plan.spec}, so it was not recorded")
 
     def race(places: list[int], least_passes: int, until_s: float) -> None:
         passes, pass_s = 0, 0.0
@@ -137,7 +137,7 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
         except Rejection as rejection:
             note(rejection, plan.points[place].config)
     if not trials_us:
-        raise GemmsmithError(f"no config for {plan.gemm} works on {device.name}")
+        raise GemmsmithError(f"no config for {plan.spec} works on {device.name}")
     reference = min(trials_us, key=trials_us.__getitem__)
     race(list(trials_us), 2, 0.7 * seconds)
     times_us = fit(races)[0]
@@ -151,7 +151,7 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
         replace(point, trial_us=trials_us[place], time_us=round(times_us[place], 3)) if place in times_us else point
         for place, point in enumerate(plan.points)
     ]
-    return Landscape(device, plan.gemm, points, round(race_error, 5), round(time_error, 5))
+    return Landscape(device, plan.spec, points, round(race_error, 5), round(time_error, 5))
 
 
 def record(kits: list[Path], out: Path, device: str = "cuda", seconds: float = SECONDS) -> None:

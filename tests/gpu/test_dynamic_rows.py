@@ -8,22 +8,22 @@ import torch
 from cases import Case, build_cases
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.runtime.kernel import Kernel, Launcher
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 
 N, K = 389, 1100
-GEMM = Gemm(16, N, K, dynamic="m")
+SPEC = KernelSpec.of(16, N, K, dynamic="m")
 
 
 @pytest.fixture(scope="module")
 def products(tmp_path_factory):
     device = probe.describe(probe.resolve("cuda"))
     cases = {}
-    for family in (name for name, kind in FAMILIES.items() if kind.suits(GEMM, device)):
-        gemm = GEMM if family == "gemv" else replace(GEMM, m=256)
+    for family in (name for name, kind in FAMILIES.items() if kind.suits(SPEC, device)):
+        spec = SPEC if family == "gemv" else replace(SPEC, m=256)
         for split_k in (1, 2):
-            config = next(one for one in ranked_configs(gemm, device, family) if one.split_k == split_k)
-            cases[family, split_k] = Case(gemm, config, device)
+            config = next(one for one in ranked_configs(spec, device, family) if one.split_k == split_k)
+            cases[family, split_k] = Case(spec, config, device)
     libraries = build_cases(list(cases.values()), tmp_path_factory.mktemp("dynamic"))
     return {
         key: Launcher(Kernel("", transpose_a=False, transpose_b=False), path)

@@ -12,7 +12,7 @@ import pytest
 from cases import build_cases, random_case, wgmma_case
 from gemmsmith.families import FAMILIES
 from gemmsmith.runtime.kernel import CALL
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 
 pytestmark = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
@@ -21,19 +21,23 @@ pytestmark = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="n
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     device = probe.describe(probe.resolve("cuda"))
-    families = [name for name, kind in FAMILIES.items() if kind.suits(Gemm(1, 1, 1), device)]
+    families = [name for name, kind in FAMILIES.items() if kind.suits(KernelSpec.of(1, 1, 1), device)]
     cases = [random_case(family, seed, device, 200, (100, 700)) for family in families for seed in (0, 1, 2, 4)]
     if "wgmma" in families:
         cases += [
-            wgmma_case(Gemm(261, 133, 1101), device, promote_every=4),  # clusters in packing and in multiplying
-            wgmma_case(Gemm(261, 133, 1101), device, overlap=1),
-            wgmma_case(Gemm(131, 37, 333, transpose_a=True, transpose_b=True, dynamic="k"), device, block_n=64),
-            wgmma_case(Gemm(261, 133, 300), device, direct=1),
-            wgmma_case(Gemm(261, 132, 301), device, direct=2),
-            wgmma_case(Gemm(261, 136, 200, dtype="bfloat16", bias=True), device, overlap=1),
+            wgmma_case(
+                KernelSpec.of(261, 133, 1101), device, promote_every=4
+            ),  # clusters in packing and in multiplying
+            wgmma_case(KernelSpec.of(261, 133, 1101), device, overlap=1),
+            wgmma_case(
+                KernelSpec.of(131, 37, 333, transpose_a=True, transpose_b=True, dynamic="k"), device, block_n=64
+            ),
+            wgmma_case(KernelSpec.of(261, 133, 300), device, direct=1),
+            wgmma_case(KernelSpec.of(261, 132, 301), device, direct=2),
+            wgmma_case(KernelSpec.of(261, 136, 200, dtype="bfloat16", bias=True), device, overlap=1),
         ]
     libraries = build_cases(cases, tmp_path_factory.mktemp("sanitized"))
-    return [(str(path), asdict(case.gemm)) for case, path in zip(cases, libraries, strict=True)]
+    return [(str(path), asdict(case.spec)) for case, path in zip(cases, libraries, strict=True)]
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])

@@ -10,7 +10,8 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import ranked_configs
-from gemmsmith.spec.problem import Gemm, Problem
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.harness import Harness
@@ -39,13 +40,15 @@ def test_a_gpu_that_is_busy_with_another_process_is_flagged(tmp_path):
     assert any("other work kept the GPU" in warning for warning in read_manifest(folder).warnings)
 
 
-@pytest.mark.parametrize("gemm", [Gemm(16384, 16384, 64), Gemm(16384, 128, 16384)], ids=["large C", "large A"])
-def test_checking_needs_at_most_twice_the_memory_of_torch_matmul(tmp_path, gemm):
+@pytest.mark.parametrize(
+    "spec", [KernelSpec.of(16384, 16384, 64), KernelSpec.of(16384, 128, 16384)], ids=["large C", "large A"]
+)
+def test_checking_needs_at_most_twice_the_memory_of_torch_matmul(tmp_path, spec):
     where = torch.device("cuda", 0)
     device = probe.describe(where)
-    source = kernel_source(gemm, next(iter(ranked_configs(gemm, device, "simt"))), device, "")
+    source = kernel_source(spec, next(iter(ranked_configs(spec, device, "simt"))), device, "")
     (build,) = build_all([source], device.arch, tmp_path, 1)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    assert Harness(gemm, 0, where).judge(build.library).failures == []
-    assert torch.cuda.max_memory_allocated() - before <= 2 * gemm.traffic_bytes
+    assert Harness(spec, 0, where).judge(build.library).failures == []
+    assert torch.cuda.max_memory_allocated() - before <= 2 * spec.traffic_bytes

@@ -3,23 +3,23 @@
 import pytest
 import torch
 
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.harness import checksum, stored_operands
 
 CPU = torch.device("cpu")
 
 
-def failed_families(gemm, product):
-    failed, sample = set(), contract.Sample(gemm, 0, CPU)
+def failed_families(spec, product):
+    failed, sample = set(), contract.Sample(spec, 0, CPU)
     for family in inputs.FAMILIES:
-        if gemm.dtype in family.dtypes:
-            a, b = stored_operands(gemm, CPU)
+        if spec.dtype in family.dtypes:
+            a, b = stored_operands(spec, CPU)
             generator = torch.Generator().manual_seed(0)
             inputs.fill(a, family.a, generator)
             inputs.fill(b.mT, family.b, generator)
-            expected = contract.reference(gemm, sample, a, b, None, False, sample.of_output(a @ b))
-            if not contract.judge(family.name, gemm, [sample.of_output(product(a, b))], [expected]).passed:
+            expected = contract.reference(spec, sample, a, b, None, False, sample.of_output(a @ b))
+            if not contract.judge(family.name, spec, [sample.of_output(product(a, b))], [expected]).passed:
                 failed.add(family.name)
     return failed
 
@@ -44,34 +44,34 @@ def split_without_repair(a, b):
     return (kept(a, 2) @ kept(b, 1)).float()
 
 
-GEMM = Gemm(40, 48, 700)
+SPEC = KernelSpec.of(40, 48, 700)
 
 
 def test_a_plain_loop_passes():
-    assert failed_families(GEMM, in_order) == set()
+    assert failed_families(SPEC, in_order) == set()
 
 
 def test_tf32_passes_only_where_it_was_asked_for():
-    assert {"normal", "uniform", "softmax"} <= failed_families(GEMM, in_tf32)
-    assert failed_families(Gemm(40, 48, 700, precision="tf32"), in_tf32) == set()
+    assert {"normal", "uniform", "softmax"} <= failed_families(SPEC, in_tf32)
+    assert failed_families(KernelSpec.of(40, 48, 700, precision="tf32"), in_tf32) == set()
 
 
 def test_bfloat16_operands_do_not_pass_for_tf32():
-    gemm = Gemm(40, 48, 700, precision="tf32")
-    assert "normal" in failed_families(gemm, lambda a, b: a.bfloat16().float() @ b.bfloat16().float())
+    spec = KernelSpec.of(40, 48, 700, precision="tf32")
+    assert "normal" in failed_families(spec, lambda a, b: a.bfloat16().float() @ b.bfloat16().float())
 
 
 def test_the_split_needs_its_repair():
-    failed = failed_families(GEMM, split_without_repair)
+    failed = failed_families(SPEC, split_without_repair)
     assert {"scaled inner", "rotated ramp", "selection", "non-finite"} <= failed
     assert "normal" not in failed
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_types_must_accumulate_in_float32(dtype):
-    gemm = Gemm(40, 48, 700, dtype=dtype)
-    assert failed_families(gemm, lambda a, b: (a.float() @ b.float()).to(a.dtype)) == set()
-    assert {"normal", "uniform"} <= failed_families(gemm, in_order)
+    spec = KernelSpec.of(40, 48, 700, dtype=dtype)
+    assert failed_families(spec, lambda a, b: (a.float() @ b.float()).to(a.dtype)) == set()
+    assert {"normal", "uniform"} <= failed_families(spec, in_order)
 
 
 @pytest.mark.parametrize("outputs", [1, 5])
@@ -81,7 +81,7 @@ def test_the_textbook_sum_is_in_order(outputs):
 
 
 def test_the_sample_holds_the_edges():
-    sample = contract.Sample(Gemm(10_000, 9_000, 4096, batch=50), 3, CPU)
+    sample = contract.Sample(KernelSpec.of(10_000, 9_000, 4096, batch=50), 3, CPU)
     for chosen, size in ((sample.matrices, 50), (sample.rows, 10_000), (sample.columns, 9_000)):
         assert {0, size - 1} <= set(chosen.tolist())
         assert len(chosen) < size

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.packing import Packing, workspace_limit_bytes
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import NOMINAL
 
 HOPPER = NOMINAL["sm_90a"]
 sizes = st.sampled_from([1, 2, 7, 64, 129, 1000, 4096, 50257])
-gemms = st.builds(
-    Gemm,
+specs = st.builds(
+    KernelSpec,
     sizes,
     sizes,
     sizes,
@@ -25,102 +25,113 @@ gemms = st.builds(
 
 
 @settings(max_examples=15)
-@given(gemms, st.sampled_from(list(NOMINAL.values())))
-def test_every_family_that_suits_has_a_config_that_fits(gemm, device):
-    ranked = ranked_configs(gemm, device)
-    assert {config.family for config in ranked} == {name for name, kind in FAMILIES.items() if kind.suits(gemm, device)}
-    assert max(config.smem_bytes(gemm) for config in ranked) <= device.smem_bytes
+@given(specs, st.sampled_from(list(NOMINAL.values())))
+def test_every_family_that_suits_has_a_config_that_fits(spec, device):
+    ranked = ranked_configs(spec, device)
+    assert {config.family for config in ranked} == {name for name, kind in FAMILIES.items() if kind.suits(spec, device)}
+    assert max(config.smem_bytes(spec) for config in ranked) <= device.smem_bytes
     assert min(ranked.values()) > 0
 
 
 @pytest.mark.parametrize(
-    ("gemm", "intervals"),
+    ("spec", "intervals"),
     [
-        (Gemm(512, 512, 255), {1}),
-        (Gemm(512, 512, 256), {1, 2}),
-        (Gemm(512, 512, 1024), {1, 2, 4}),
-        (Gemm(512, 512, 8192, dynamic="k"), {1}),
-        (Gemm(512, 512, 8192, precision="tf32"), {16}),
-        (Gemm(512, 512, 34200, precision="tf32"), {8}),
+        (KernelSpec.of(512, 512, 255), {1}),
+        (KernelSpec.of(512, 512, 256), {1, 2}),
+        (KernelSpec.of(512, 512, 1024), {1, 2, 4}),
+        (KernelSpec.of(512, 512, 8192, dynamic="k"), {1}),
+        (KernelSpec.of(512, 512, 8192, precision="tf32"), {16}),
+        (KernelSpec.of(512, 512, 34200, precision="tf32"), {8}),
     ],
 )
-def test_k_limits_the_promotion_interval(gemm, intervals):
-    assert {config.promote_every for config in FAMILIES["wgmma"].legal(gemm, HOPPER)} == intervals
+def test_k_limits_the_promotion_interval(spec, intervals):
+    assert {config.promote_every for config in FAMILIES["wgmma"].legal(spec, HOPPER)} == intervals
 
 
 def test_tf32_keeps_plain_chains_short():
     assert (
-        min(config.split_k for config in FAMILIES["simt"].legal(Gemm(427, 288, 11070, precision="tf32"), HOPPER)) == 8
+        min(
+            config.split_k
+            for config in FAMILIES["simt"].legal(KernelSpec.of(427, 288, 11070, precision="tf32"), HOPPER)
+        )
+        == 8
     )
 
 
 def test_float32_is_one_chain_or_short_ones():
-    splits = {config.split_k for config in FAMILIES["simt"].legal(Gemm(1024, 128, 16384), HOPPER)}
+    splits = {config.split_k for config in FAMILIES["simt"].legal(KernelSpec.of(1024, 128, 16384), HOPPER)}
     assert sorted(splits)[:2] == [1, 8]
 
 
 @pytest.mark.parametrize(
-    "gemm",
+    "spec",
     [
-        Gemm(2048, 768, 16384),
-        Gemm(3000, 3000, 900),
-        Gemm(3000, 3000, 900, dtype="float16"),
-        Gemm(3000, 3000, 900, precision="tf32"),
-        Gemm(40, 50, 130),
+        KernelSpec.of(2048, 768, 16384),
+        KernelSpec.of(3000, 3000, 900),
+        KernelSpec.of(3000, 3000, 900, dtype="float16"),
+        KernelSpec.of(3000, 3000, 900, precision="tf32"),
+        KernelSpec.of(40, 50, 130),
     ],
 )
-def test_narrowing_loses_no_legal_config(gemm, monkeypatch):
-    quick = ranked_configs(gemm, HOPPER)
+def test_narrowing_loses_no_legal_config(spec, monkeypatch):
+    quick = ranked_configs(spec, HOPPER)
     for family in FAMILIES.values():
-        monkeypatch.setattr(family, "narrowed", lambda gemm, device: {})
-    assert ranked_configs(gemm, HOPPER) == quick
+        monkeypatch.setattr(family, "narrowed", lambda spec, device: {})
+    assert ranked_configs(spec, HOPPER) == quick
 
 
 def test_gpus_that_were_not_measured_promote_after_every_step():
-    assert {config.promote_steps for config in FAMILIES["mma"].legal(Gemm(512, 512, 4096), NOMINAL["sm_80"])} == {1}
+    assert {
+        config.promote_steps for config in FAMILIES["mma"].legal(KernelSpec.of(512, 512, 4096), NOMINAL["sm_80"])
+    } == {1}
 
 
 @pytest.mark.parametrize(
-    "gemm", [Gemm(60_000, 60_000, 30_000), Gemm(2048, 2048, 2048, batch=900), Gemm(3 << 20, 64, 512)]
+    "spec",
+    [
+        KernelSpec.of(60_000, 60_000, 30_000),
+        KernelSpec.of(2048, 2048, 2048, batch=900),
+        KernelSpec.of(3 << 20, 64, 512),
+    ],
 )
-def test_huge_products_work_in_slabs(gemm):
-    plan = Packing(gemm, HOPPER, 1)
-    assert plan.slab != gemm
+def test_huge_products_work_in_slabs(spec):
+    plan = Packing(spec, HOPPER, 1)
+    assert plan.slab != spec
     assert 0 < plan.workspace_bytes <= workspace_limit_bytes(HOPPER)
 
 
 def test_aligned_16_bit_operands_need_no_workspace():
-    assert Packing(Gemm(512, 256, 128, transpose_a=True, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 0
-    assert Packing(Gemm(512, 257, 128, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 257 * 128 * 2
+    assert Packing(KernelSpec.of(512, 256, 128, transpose_a=True, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 0
+    assert Packing(KernelSpec.of(512, 257, 128, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 257 * 128 * 2
 
 
 @pytest.mark.parametrize(
-    ("gemm", "choices"),
+    ("spec", "choices"),
     [
-        (Gemm(512, 512, 512), {0, 1, 2}),
-        (Gemm(512, 512, 510), {0, 2}),
-        (Gemm(510, 512, 512, transpose_a=True, transpose_b=True, dynamic="k"), {0}),
-        (Gemm(512, 510, 512, transpose_a=True, dynamic="k"), {0, 1}),
-        (Gemm(512, 512, 512, precision="tf32"), {0}),
+        (KernelSpec.of(512, 512, 512), {0, 1, 2}),
+        (KernelSpec.of(512, 512, 510), {0, 2}),
+        (KernelSpec.of(510, 512, 512, transpose_a=True, transpose_b=True, dynamic="k"), {0}),
+        (KernelSpec.of(512, 510, 512, transpose_a=True, dynamic="k"), {0, 1}),
+        (KernelSpec.of(512, 512, 512, precision="tf32"), {0}),
     ],
 )
-def test_only_an_operand_with_aligned_rows_is_split_in_registers(gemm, choices):
-    assert {config.direct for config in FAMILIES["wgmma"].legal(gemm, HOPPER)} == choices
+def test_only_an_operand_with_aligned_rows_is_split_in_registers(spec, choices):
+    assert {config.direct for config in FAMILIES["wgmma"].legal(spec, HOPPER)} == choices
 
 
 def test_a_direct_operand_takes_no_workspace():
-    packed, direct = (Packing(Gemm(4096, 256, 1024), HOPPER, 1, name).workspace_bytes for name in (None, "a"))
+    packed, direct = (Packing(KernelSpec.of(4096, 256, 1024), HOPPER, 1, name).workspace_bytes for name in (None, "a"))
     assert packed - direct == 4096 * (1024 * 4 + 8)
 
 
 @pytest.mark.parametrize(("direct", "slab"), [("a", (65536, 8192)), ("b", (8192, 16384))])
 def test_slabs_cut_the_side_that_is_packed(direct, slab):
-    plan = Packing(Gemm(65536, 16384, 32768), HOPPER, 1, direct)
+    plan = Packing(KernelSpec.of(65536, 16384, 32768), HOPPER, 1, direct)
     assert (plan.slab.m, plan.slab.n) == slab
 
 
 def test_a_source_names_its_template_config_and_command():
-    gemm, config = Gemm(300, 200, 100), FAMILIES["simt"]()
-    header = kernel_source(gemm, config, HOPPER, "gemmsmith emit 300x100 100x200").partition("#include")[0]
+    spec, config = KernelSpec.of(300, 200, 100), FAMILIES["simt"]()
+    header = kernel_source(spec, config, HOPPER, "gemmsmith emit 300x100 100x200").partition("#include")[0]
     for fact in ("300x100 @ 100x200", "cuda/simt.cu.j2", str(config), "gemmsmith emit 300x100 100x200"):
         assert fact in header

@@ -7,7 +7,7 @@ import torch
 
 from cases import Case, build_cases, random_case, wgmma_case
 from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 from gemmsmith.tuning import inputs
 from gemmsmith.tuning.harness import Harness
@@ -18,19 +18,19 @@ EVERY_FAMILY = [("cpu", "cpu"), *(("cuda", family) for family in GPU_CASES)]
 
 def failures(case, library, where):
     """A run-time size is also tried at two others."""
-    gemm = case.gemm
-    sizes = [{gemm.dynamic: size} for size in (1, 2 * getattr(gemm, gemm.dynamic) + 1)] if gemm.dynamic else []
+    spec = case.spec
+    sizes = [{axis: size} for axis in spec.ranges for size in (1, 2 * getattr(spec.shape, axis) + 1)]
     for other in sizes:
-        Harness(replace(gemm, **other), 1, where).check(library)
-    accuracy = Harness(gemm, 1, where).judge(library)
-    assert len(accuracy.verdicts) >= (22 if gemm.dtype == "float32" else 14)
-    return [f"{gemm!r} with {case.config}: {verdict}" for verdict in accuracy.failures]
+        Harness(spec.at(spec.shape._replace(**other)), 1, where).check(library)
+    accuracy = Harness(spec, 1, where).judge(library)
+    assert len(accuracy.verdicts) >= (22 if spec.dtype == "float32" else 14)
+    return [f"{spec!r} with {case.config}: {verdict}" for verdict in accuracy.failures]
 
 
 def described(device, family):
     where = probe.resolve(device)
     target = probe.describe(where)
-    if not FAMILIES[family].suits(Gemm(1, 1, 1), target):
+    if not FAMILIES[family].suits(KernelSpec.of(1, 1, 1), target):
         pytest.skip(f"{family} does not run on {target.arch}")
     return where, target
 
@@ -50,8 +50,8 @@ def test_random_cases(target, family, tmp_path):
 def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, family, tmp_path):
     where, device = described(target, family)
     side = 96 if target == "cpu" else 1024
-    gemms = [*(Gemm(side, side, k) for k in (1, 32, 256, 1024)), Gemm(1, 1, 5000)]
-    cases = [Case(gemm, next(iter(ranked_configs(gemm, device, family))), device) for gemm in gemms]
+    specs = [*(KernelSpec.of(side, side, k) for k in (1, 32, 256, 1024)), KernelSpec.of(1, 1, 5000)]
+    cases = [Case(spec, next(iter(ranked_configs(spec, device, family))), device) for spec in specs]
     libraries = build_cases(cases, tmp_path)
     assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
 
@@ -59,18 +59,22 @@ def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, f
 @pytest.mark.parametrize("target", ["cuda"])
 def test_direct_operands_and_overlapped_stores_when_a_block_has_several_tiles(target, tmp_path):
     where, device = described(target, "wgmma")
-    ragged, layer = Gemm(1500, 2004, 1100), {"bias": True, "activation": "gelu"}
+    ragged, layer = KernelSpec.of(1500, 2004, 1100), {"bias": True, "activation": "gelu"}
     cases = [
         wgmma_case(replace(ragged, n=2003, dynamic="m", **layer), device, direct=1, promote_every=4),
         wgmma_case(replace(ragged, k=1101, transpose_a=True, dynamic="k"), device, direct=1, block_n=64, cluster=1),
         wgmma_case(replace(ragged, m=1501, dynamic="m", **layer), device, direct=2, promote_every=4),
         wgmma_case(replace(ragged, n=2003, transpose_b=True), device, direct=2, block_m=64, block_n=96),
-        wgmma_case(Gemm(260, 132, 9000, batch=3, shared_b=True), device, direct=2, split_k=11, promote_every=2),
+        wgmma_case(
+            KernelSpec.of(260, 132, 9000, batch=3, shared_b=True), device, direct=2, split_k=11, promote_every=2
+        ),
         wgmma_case(replace(ragged, n=2003, bias=True), device, overlap=1, promote_every=4),
-        wgmma_case(Gemm(20_000, 40, 64, dynamic="m"), device, direct=1, block_n=64),  # B's one block clears no marks
+        wgmma_case(
+            KernelSpec.of(20_000, 40, 64, dynamic="m"), device, direct=1, block_n=64
+        ),  # B's one block clears no marks
         wgmma_case(replace(ragged, k=30), device, overlap=1, block_n=96),
         wgmma_case(replace(ragged, n=4008, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
-        wgmma_case(Gemm(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
+        wgmma_case(KernelSpec.of(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
     ]
     libraries = build_cases(cases, tmp_path)
     assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []

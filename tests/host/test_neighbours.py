@@ -14,12 +14,12 @@ from support import ROOT
 
 DEVICE = nominal_device("cpu")
 PROBLEM = Problem((512, 256), (256, 1024))
-GEMM = PROBLEM.gemm("forward")
+SPEC = PROBLEM.spec("forward")
 
 
 @pytest.fixture(scope="module")
 def estimates():
-    return ranked_configs(GEMM, DEVICE)
+    return ranked_configs(SPEC, DEVICE)
 
 
 def store(folder, config, problem=PROBLEM, device=DEVICE, role="forward", **changes):
@@ -35,7 +35,7 @@ def test_the_nearest_few_come_first_whatever_their_role(tmp_path, estimates):
     store(tmp_path / "c", configs[1], Problem((600, 256), (256, 1024)))
     store(tmp_path / "b", configs[2], Problem((256, 512), (256, 1024), transpose_a=True))
     store(tmp_path / "a", configs[3], Problem((2048, 256), (256, 1024)))
-    assert hints(GEMM, estimates, read_neighbours(tmp_path / "new", DEVICE)) == configs[:MOST_HINTS]
+    assert hints(SPEC, estimates, read_neighbours(tmp_path / "new", DEVICE)) == configs[:MOST_HINTS]
 
 
 def test_what_is_foreign_far_or_unreadable_is_passed_over(tmp_path, estimates):
@@ -53,7 +53,7 @@ def test_what_is_foreign_far_or_unreadable_is_passed_over(tmp_path, estimates):
     (tmp_path / "torn" / "manifest.json").write_text('{"format": 1, "prob')
     os.mkfifo(tmp_path / "pipe" / "manifest.json")
     (tmp_path / "file").touch()
-    assert hints(GEMM, estimates, read_neighbours(tmp_path / "new", DEVICE)) == []
+    assert hints(SPEC, estimates, read_neighbours(tmp_path / "new", DEVICE)) == []
     assert read_neighbours(tmp_path / "missing" / "new", DEVICE) == []
 
 

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.shapes import lower
-from gemmsmith.spec.problem import Gemm, Problem, parse_shape
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import Problem, parse_shape
 
 
 @pytest.mark.parametrize("text", ["512x384", "512X384", "512×384", "512,384", "512, 384", "(512, 384)", " 512 x 384 "])
@@ -37,20 +38,20 @@ def test_lowering_agrees_with_torch(a, b, matched):
 
 def test_gradients_come_out_in_their_operands_layouts():
     problem = Problem((20, 80), (40, 80), transpose_b=True)
-    assert problem.gemm("forward") == Gemm(20, 40, 80, transpose_b=True)
-    assert problem.gemm("grad_a") == Gemm(20, 80, 40)
-    assert problem.gemm("grad_b") == Gemm(40, 80, 20, transpose_a=True)
+    assert problem.spec("forward") == KernelSpec.of(20, 40, 80, transpose_b=True)
+    assert problem.spec("grad_a") == KernelSpec.of(20, 80, 40)
+    assert problem.spec("grad_b") == KernelSpec.of(40, 80, 20, transpose_a=True)
     assert problem.swapped_roles == ("grad_b",)
 
 
 def test_leading_sizes_fold_into_rows():
     problem = Problem((16, 10, 20), (20, 7), dynamic_rows=True)
-    assert problem.gemm("forward") == Gemm(160, 7, 20, dynamic="m")
-    assert problem.gemm("grad_b") == Gemm(20, 7, 160, transpose_a=True, dynamic="k")
+    assert problem.spec("forward") == KernelSpec.of(160, 7, 20, dynamic="m")
+    assert problem.spec("grad_b") == KernelSpec.of(20, 7, 160, transpose_a=True, dynamic="k")
 
 
 def test_a_broadcast_matrix_is_shared():
-    assert Problem((5, 6), (3, 6, 7)).gemm("forward") == Gemm(5, 7, 6, batch=3, shared_a=True)
+    assert Problem((5, 6), (3, 6, 7)).spec("forward") == KernelSpec.of(5, 7, 6, batch=3, shared_a=True)
 
 
 def test_the_default_name_spells_out_problem_and_target():

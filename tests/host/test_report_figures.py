@@ -14,10 +14,10 @@ from gemmsmith.reports import figures
 from gemmsmith.reports.history import history
 from gemmsmith.reports.plots import log_ticks
 from gemmsmith.reports.roofline import roofline, torch_roofline
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 
 CEILINGS = Ceilings(3000.0, 50.0, 750.0)
-SQUARE = Gemm(4096, 4096, 4096)
+SQUARE = KernelSpec.of(4096, 4096, 4096)
 WINNER = Winner("simt", {"block_m": 64, "unroll": 1, "raster": 8}, 0, 0)
 
 
@@ -36,14 +36,14 @@ def trial(time_us, family="simt", stage="search", cause=None, **knobs):
     ],
 )
 def test_the_roof_follows_the_unit_and_its_passes(kind, on_tensor_cores, ours, torchs):
-    gemm = replace(SQUARE, **kind)
-    assert roofline(gemm, on_tensor_cores, CEILINGS).roof_tflops == ours
-    assert torch_roofline(gemm, CEILINGS).roof_tflops == torchs
+    spec = KernelSpec.of(4096, 4096, 4096, **kind)
+    assert roofline(spec, on_tensor_cores, CEILINGS).roof_tflops == ours
+    assert torch_roofline(spec, CEILINGS).roof_tflops == torchs
 
 
 def test_a_thin_product_is_bound_by_memory_and_may_pass_the_roof():
-    gemm = Gemm(1, 4096, 4096)
-    roof, copy_us = roofline(gemm, False, CEILINGS), gemm.traffic_bytes / 3e6
+    spec = KernelSpec.of(1, 4096, 4096)
+    roof, copy_us = roofline(spec, False, CEILINGS), spec.traffic_bytes / 3e6
     assert roof.bound == "memory"
     assert (roof.share(2 * copy_us), roof.share(copy_us / 2)) == pytest.approx((0.5, 2))
 

@@ -168,7 +168,7 @@ def scripted(recorded_gpu, monkeypatch):
         answers = {
             "describe": lambda: here,
             "foreign_load_percent": lambda: load,
-            "prepare": lambda gemm, seed: 100.0,
+            "prepare": lambda spec, seed: 100.0,
             "judge": lambda role: (judged or {}).get(role, accuracy()),
             "measure": lambda *call: next(speeds) if "forward" in call else manifest.kernels[call[2]].speed,
         }

@@ -3,14 +3,14 @@
 import pytest
 
 from gemmsmith.families import ranked_configs
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning.search import Search
 
 
 @pytest.fixture(scope="module")
 def estimates():
-    return ranked_configs(Gemm(1024, 1024, 1024), nominal_device("sm_90a"))
+    return ranked_configs(KernelSpec.of(1024, 1024, 1024), nominal_device("sm_90a"))
 
 
 def explore(estimates, trials, time_us, seed=0, known=()):

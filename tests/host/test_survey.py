@@ -11,11 +11,11 @@ from benchmarks import survey
 from benchmarks.landscape import Landscape, Point, read_landscape
 from benchmarks.replay import SAMPLERS, TRIALS, Replay
 from gemmsmith.families import ranked_configs
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning.rejection import Rejection
 
-GEMM, DEVICE = Gemm(4096, 4096, 768, dtype="bfloat16"), nominal_device("sm_90a")
+SPEC, DEVICE = KernelSpec.of(4096, 4096, 768, dtype="bfloat16"), nominal_device("sm_90a")
 BROKEN = 5
 
 
@@ -39,14 +39,14 @@ class DriftingWorker:
 
 @pytest.fixture(scope="module")
 def estimates():
-    return ranked_configs(GEMM, DEVICE)
+    return ranked_configs(SPEC, DEVICE)
 
 
 @pytest.fixture(scope="module")
 def landscape(estimates):
     points = [Point(config.family, config.knobs, us) for config, us in survey.space(estimates, 60).items()]
     libraries = {place: Path(str(place)) for place in range(len(points))}
-    return survey.measure(DriftingWorker(), Landscape(DEVICE, GEMM, points), libraries, 0)
+    return survey.measure(DriftingWorker(), Landscape(DEVICE, SPEC, points), libraries, 0)
 
 
 def test_the_space_holds_every_family_and_many_outlines(estimates):

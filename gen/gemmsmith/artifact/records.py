@@ -44,13 +44,15 @@ def _decode(kind: Any, value: Any, path: str) -> Any:
             inner = f"{path}.{field.name}".lstrip(".")
             if field.name in value:
                 given[field.name] = _decode(hints[field.name], value[field.name], inner)
-            elif field.default is dataclasses.MISSING:
+            elif field.default is field.default_factory:  # both are MISSING
                 raise ValueError(f"{inner} is missing")
         return kind(**given)
     if type(value) is int and abs(value) >= 1 << 63:
         raise ValueError(f"{path or 'the top level'} is too large")
     if kind is float and type(value) in (int, float) and math.isfinite(value):
         return float(value)
+    if origin is typing.Literal and value in parts:
+        return value
     if kind in (int, str, bool) and type(value) is kind:
         return value
     raise ValueError(f"{path or 'the top level'} cannot be {repr(value)[:40]}")

@@ -12,10 +12,10 @@ def folder_sources(
 ) -> dict[str, str]:
     """Text by file name."""
     sources = {
-        role + device.suffix: kernel_source(problem.gemm(role), config, device, command)
+        role + device.suffix: kernel_source(problem.spec(role), config, device, command)
         for role, config in configs.items()
     }
-    sources["general" + device.suffix] = general_source(problem.gemm("forward"), device, command)
+    sources["general" + device.suffix] = general_source(problem.spec("forward"), device, command)
     module = render(
         "module/init.py.j2", problem=problem, device=device, roles=list(configs), command=command, model=model
     )

@@ -13,13 +13,13 @@ from gemmsmith.errors import GemmsmithError
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.runtime.cache import cache_root, private_folder
 from gemmsmith.runtime.toolchain import find_compiler, missing_compiler
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import GIB, Device
 from gemmsmith.tuning.contest import library_of
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
 
-PROBE = Gemm(16, 200, 300)  # small, and a shape that every family serves
+PROBE = KernelSpec.of(16, 200, 300)  # small, and a shape that every family serves
 
 
 def try_families(worker: Worker, device: Device) -> dict[str, str]:

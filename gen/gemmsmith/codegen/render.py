@@ -9,7 +9,7 @@ import jinja2
 from gemmsmith.codegen.paste import paste
 from gemmsmith.families import general_config
 from gemmsmith.families.base import Config
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -31,24 +31,39 @@ def render(template: str, /, **values: Any) -> str:
     return ENVIRONMENT.get_template(template).render(values)
 
 
-def kernel_source(gemm: Gemm, config: Config, device: Device, command: str, general: bool = False) -> str:
+def kernel_source(spec: KernelSpec, config: Config, device: Device, command: str, general: bool = False) -> str:
     values = {
-        "gemm": gemm,
+        "gemm": template_view(spec),
         "config": config,
         "device": device,
         "command": command,
         "general": general,
-        "smem_bytes": config.smem_bytes(gemm),
-        "workspace_bytes": config.workspace_bytes(gemm, device),
-        "runtime_sizes": ("batch", "m", "n", "k") if general else (gemm.dynamic,),
+        "smem_bytes": config.smem_bytes(spec),
+        "workspace_bytes": config.workspace_bytes(spec, device),
+        "runtime_sizes": ("batch", "m", "n", "k") if general else spec.ranges,
     }
-    return render(config.template, **values | config.derived(gemm, device))
+    return render(config.template, **values | config.derived(spec, device))
 
 
-def general_source(forward: Gemm, device: Device, command: str) -> str:
+def template_view(spec: KernelSpec) -> "TemplateView":
+    return TemplateView(spec)
+
+
+class TemplateView:
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec, self.fused, self.dynamic = spec, bool(spec.epilogue), "".join(spec.ranges[:1])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(next((x for x in (self.spec.shape, self.spec.epilogue) if hasattr(x, name)), self.spec), name)
+
+    def __str__(self) -> str:
+        return str(self.spec)
+
+
+def general_source(forward: KernelSpec, device: Device, command: str) -> str:
     """The kernel for all other sizes, layouts and GPUs. It works in float32, which holds every dtype's values."""
-    gemm = Gemm(1, 1, 1, bias=forward.bias, activation=forward.activation)
-    return kernel_source(gemm, general_config(device), device, command, general=True)
+    spec = KernelSpec.of(1, 1, 1, bias=forward.epilogue.bias, activation=forward.epilogue.activation)
+    return kernel_source(spec, general_config(device), device, command, general=True)
 
 
 def kernel_recipe(device_kind: str) -> str:

@@ -6,7 +6,8 @@ import pkgutil
 
 from gemmsmith.errors import InputError
 from gemmsmith.families.base import Config
-from gemmsmith.spec.problem import Gemm, arithmetic_name, check_choice
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import arithmetic_name, check_choice
 from gemmsmith.targets.device import Device
 
 FAMILIES: dict[str, type[Config]] = {
@@ -18,19 +19,19 @@ FAMILIES: dict[str, type[Config]] = {
 TENSOR_FAMILIES = frozenset(name for name, member in FAMILIES.items() if member.tensor_cores)
 
 
-def ranked_configs(gemm: Gemm, device: Device, family: str | None = None) -> dict[Config, float]:
+def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) -> dict[Config, float]:
     """Every legal config with its estimate, the cost model's best first."""
     if family is not None:
         check_choice("family", family, FAMILIES)
     estimates = {
-        config: config.estimate_us(gemm, device)
+        config: config.estimate_us(spec, device)
         for name, member in FAMILIES.items()
         if family in (None, name)
-        for config in member.legal(gemm, device)
+        for config in member.legal(spec, device)
     }
     if not estimates:
-        kind = arithmetic_name(gemm.dtype, gemm.precision)
-        raise InputError(f"no {family or device.kind} kernel can run {gemm} in {kind} on {device.name}")
+        kind = arithmetic_name(spec.dtype, spec.precision)
+        raise InputError(f"no {family or device.kind} kernel can run {spec} in {kind} on {device.name}")
     return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].oddness)))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Self
 
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 
@@ -28,28 +28,28 @@ class Config(ABC):
 
     @classmethod
     @abstractmethod
-    def suits(cls, gemm: Gemm, device: Device) -> bool:
+    def suits(cls, spec: KernelSpec, device: Device) -> bool:
         """Whether the family can serve at all."""
 
     @abstractmethod
-    def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
+    def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         """Why this cannot run, or could only repeat another config. Whether it is slow is for the search to find."""
 
     @abstractmethod
-    def estimate_us(self, gemm: Gemm, device: Device) -> float: ...
+    def estimate_us(self, spec: KernelSpec, device: Device) -> float: ...
 
     @abstractmethod
-    def workspace_bytes(self, gemm: Gemm, device: Device) -> int: ...
+    def workspace_bytes(self, spec: KernelSpec, device: Device) -> int: ...
 
-    def smem_bytes(self, gemm: Gemm) -> int:
+    def smem_bytes(self, spec: KernelSpec) -> int:
         return 0
 
-    def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
+    def derived(self, spec: KernelSpec, device: Device) -> dict[str, Any]:
         """What the template needs besides the knobs."""
         return {}
 
     @classmethod
-    def narrowed(cls, gemm: Gemm, device: Device) -> dict[str, tuple[int, ...]]:
+    def narrowed(cls, spec: KernelSpec, device: Device) -> dict[str, tuple[int, ...]]:
         """Knobs with only the choices that could be legal, where that is quick to tell. It only saves time."""
         return {}
 
@@ -59,11 +59,11 @@ class Config(ABC):
         return {item.name: item.metadata["choices"] for item in fields(cls)}
 
     @classmethod
-    def legal(cls, gemm: Gemm, device: Device) -> list[Self]:
-        if not cls.suits(gemm, device):
+    def legal(cls, spec: KernelSpec, device: Device) -> list[Self]:
+        if not cls.suits(spec, device):
             return []
-        configs = itertools.starmap(cls, itertools.product(*(cls.choices() | cls.narrowed(gemm, device)).values()))
-        return [config for config in configs if not any(config.violations(gemm, device))]
+        configs = itertools.starmap(cls, itertools.product(*(cls.choices() | cls.narrowed(spec, device)).values()))
+        return [config for config in configs if not any(config.violations(spec, device))]
 
     @property
     def knobs(self) -> dict[str, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.families.base import Config, ceil_div, knob
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 
@@ -22,21 +22,25 @@ class Cpu(Config):
     unroll: int = knob(1, 2, 4, default=4)
 
     @classmethod
-    def suits(cls, gemm: Gemm, device: Device) -> bool:
+    def suits(cls, spec: KernelSpec, device: Device) -> bool:
         return device.kind == "cpu"
 
-    def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
+    def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if self.tile_m * self.tile_vectors > 24:
             yield "the tile's sums outgrow the vector registers"
-        for name, size in (("block_m", gemm.m), ("block_n", gemm.n), ("block_k", gemm.k)):
+        for name, size in (("block_m", spec.shape.m), ("block_n", spec.shape.n), ("block_k", spec.shape.k)):
             if self.oversized(name, size):
                 yield f"{name} is larger than the problem needs"
 
-    def estimate_us(self, gemm: Gemm, device: Device) -> float:
-        blocks = gemm.batch * ceil_div(gemm.m, self.block_m) * ceil_div(gemm.n, self.block_n)
-        rows, columns, sums = min(gemm.m, self.block_m), min(gemm.n, self.block_n), self.tile_m * self.tile_vectors
+    def estimate_us(self, spec: KernelSpec, device: Device) -> float:
+        blocks = spec.shape.batch * ceil_div(spec.shape.m, self.block_m) * ceil_div(spec.shape.n, self.block_n)
+        rows, columns, sums = (
+            min(spec.shape.m, self.block_m),
+            min(spec.shape.n, self.block_n),
+            self.tile_m * self.tile_vectors,
+        )
         register_use = 1.0 if sums == 12 and self.tile_vectors == 2 else 1.15 if sums >= 8 else 1.6
-        cycles = gemm.k * (rows * columns / 16 * register_use * (1 + 16 / self.block_k) + rows + columns / 2)
+        cycles = spec.shape.k * (rows * columns / 16 * register_use * (1 + 16 / self.block_k) + rows + columns / 2)
         cache_misses = 1.1 if self.panel_floats > 1 << 17 else 1.0
         return ceil_div(blocks, device.units) * cycles * cache_misses / 3e3
 
@@ -44,9 +48,9 @@ class Cpu(Config):
     def panel_floats(self) -> int:
         return (self.block_m + self.block_n) * self.block_k
 
-    def workspace_bytes(self, gemm: Gemm, device: Device) -> int:
-        blocks = gemm.batch * ceil_div(gemm.m, self.block_m) * ceil_div(gemm.n, self.block_n)
+    def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
+        blocks = spec.shape.batch * ceil_div(spec.shape.m, self.block_m) * ceil_div(spec.shape.n, self.block_n)
         return min(device.units, blocks) * self.panel_floats * 4
 
-    def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
+    def derived(self, spec: KernelSpec, device: Device) -> dict[str, Any]:
         return {"panel_floats": self.panel_floats}

@@ -6,20 +6,20 @@ from typing import Any
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import Config, ceil_div, knob
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 THREADS = 256
 MOST_LINES = 32
 
 
-def has_few_rows(gemm: Gemm) -> bool:
-    return gemm.m <= gemm.n
+def has_few_rows(spec: KernelSpec) -> bool:
+    return spec.shape.m <= spec.shape.n
 
 
-def streams_along_k(gemm: Gemm) -> bool:
+def streams_along_k(spec: KernelSpec) -> bool:
     """Whether the larger operand's lines are contiguous."""
-    return gemm.transpose_b if has_few_rows(gemm) else not gemm.transpose_a
+    return spec.shape.transpose_b if has_few_rows(spec) else not spec.shape.transpose_a
 
 
 @dataclass(frozen=True)
@@ -34,65 +34,67 @@ class Gemv(Config):
     split_k: int = knob(*tiling.SPLITS, default=1, coarse=True)
 
     @classmethod
-    def suits(cls, gemm: Gemm, device: Device) -> bool:
-        return device.kind == "cuda" and min(gemm.m, gemm.n) <= MOST_LINES
+    def suits(cls, spec: KernelSpec, device: Device) -> bool:
+        return device.kind == "cuda" and min(spec.shape.m, spec.shape.n) <= MOST_LINES
 
-    def blocks(self, gemm: Gemm) -> int:
-        few, many = sorted((gemm.m, gemm.n))
-        return gemm.batch * ceil_div(few, self.few) * ceil_div(many, self.block_lines(gemm))
+    def blocks(self, spec: KernelSpec) -> int:
+        few, many = sorted((spec.shape.m, spec.shape.n))
+        return spec.shape.batch * ceil_div(few, self.few) * ceil_div(many, self.block_lines(spec))
 
-    def block_lines(self, gemm: Gemm) -> int:
-        return THREADS // 32 // self.warps_k * self.thread_lines * (1 if streams_along_k(gemm) else 32)
+    def block_lines(self, spec: KernelSpec) -> int:
+        return THREADS // 32 // self.warps_k * self.thread_lines * (1 if streams_along_k(spec) else 32)
 
-    def step_terms(self, gemm: Gemm) -> int:
-        return self.warps_k * (128 if streams_along_k(gemm) else 4)
+    def step_terms(self, spec: KernelSpec) -> int:
+        return self.warps_k * (128 if streams_along_k(spec) else 4)
 
-    def registers(self, gemm: Gemm) -> int:
+    def registers(self, spec: KernelSpec) -> int:
         streamed = self.thread_lines * (self.unroll * 4 + 6)
         return self.few * (self.thread_lines + 2) + streamed + 4 * self.unroll + 40
 
-    def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
-        few = min(gemm.m, gemm.n)
+    def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
+        few = min(spec.shape.m, spec.shape.n)
         if self.oversized("few", few) or self.few * 4 < few:
             yield "few does not match the problem"
-        if not streams_along_k(gemm) and self.thread_lines != 4:
+        if not streams_along_k(spec) and self.thread_lines != 4:
             yield "across lines, a thread loads four at once"
-        if self.registers(gemm) > 232:
+        if self.registers(spec) > 232:
             yield "the registers would spill"
-        if self.smem_bytes(gemm) > 48 << 10:
+        if self.smem_bytes(spec) > 48 << 10:
             yield "static shared memory ends at 48 KiB"
-        if self.unroll > 1 and self.unroll * self.step_terms(gemm) > tiling.slice_terms(gemm, self.split_k, 128):
+        if self.unroll > 1 and self.unroll * self.step_terms(spec) > tiling.slice_terms(spec, self.split_k, 128):
             yield "unroll exceeds the slice"
-        step = self.step_terms(gemm)
-        yield from tiling.chain_violations(gemm, tiling.slice_terms(gemm, self.split_k, step) // step * 4)
-        yield from tiling.split_violations(gemm, self.split_k, step, self.blocks(gemm), 64 * device.units)
+        step = self.step_terms(spec)
+        yield from tiling.chain_violations(spec, tiling.slice_terms(spec, self.split_k, step) // step * 4)
+        yield from tiling.split_violations(spec, self.split_k, step, self.blocks(spec), 64 * device.units)
 
-    def resident_blocks(self, gemm: Gemm, device: Device) -> int:
-        return tiling.resident_blocks(THREADS, self.registers(gemm), self.smem_bytes(gemm), device)
+    def resident_blocks(self, spec: KernelSpec, device: Device) -> int:
+        return tiling.resident_blocks(THREADS, self.registers(spec), self.smem_bytes(spec), device)
 
-    def estimate_us(self, gemm: Gemm, device: Device) -> float:
-        blocks, resident = self.blocks(gemm) * self.split_k, self.resident_blocks(gemm, device)
-        terms = tiling.slice_terms(gemm, self.split_k, self.step_terms(gemm))
-        trips = ceil_div(terms, self.unroll * self.step_terms(gemm)) + 2
+    def estimate_us(self, spec: KernelSpec, device: Device) -> float:
+        blocks, resident = self.blocks(spec) * self.split_k, self.resident_blocks(spec, device)
+        terms = tiling.slice_terms(spec, self.split_k, self.step_terms(spec))
+        trips = ceil_div(terms, self.unroll * self.step_terms(spec)) + 2
         waiting_us = ceil_div(blocks, resident * device.units) * trips * 0.6
-        memory_us = gemm.traffic_bytes / device.bytes_per_us * ceil_div(min(gemm.m, gemm.n), self.few) ** 0.5
-        flops = ceil_div(blocks, device.units) * 2 * self.few * self.block_lines(gemm) * terms
+        memory_us = (
+            spec.traffic_bytes / device.bytes_per_us * ceil_div(min(spec.shape.m, spec.shape.n), self.few) ** 0.5
+        )
+        flops = ceil_div(blocks, device.units) * 2 * self.few * self.block_lines(spec) * terms
         arithmetic_us = flops * (1 + 4 / self.thread_lines + 2 / self.few) / device.ffma_flops_per_unit_us
         parts = (waiting_us, memory_us, arithmetic_us)
         return (
-            tiling.LAUNCH_US + 0.85 * max(parts) + 0.15 * sum(parts) + tiling.reduction_us(gemm, self.split_k, device)
+            tiling.LAUNCH_US + 0.85 * max(parts) + 0.15 * sum(parts) + tiling.reduction_us(spec, self.split_k, device)
         )
 
-    def smem_bytes(self, gemm: Gemm) -> int:
-        return self.warps_k * self.few * self.block_lines(gemm) * 4
+    def smem_bytes(self, spec: KernelSpec) -> int:
+        return self.warps_k * self.few * self.block_lines(spec) * 4
 
-    def workspace_bytes(self, gemm: Gemm, device: Device) -> int:
-        return tiling.partial_bytes(gemm, self.split_k)
+    def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
+        return tiling.partial_bytes(spec, self.split_k)
 
-    def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
+    def derived(self, spec: KernelSpec, device: Device) -> dict[str, Any]:
         return {
             "threads": THREADS,
-            "few_rows": has_few_rows(gemm),
-            "many_k_major": streams_along_k(gemm),
-            "resident_blocks": self.resident_blocks(gemm, device),
+            "few_rows": has_few_rows(spec),
+            "many_k_major": streams_along_k(spec),
+            "resident_blocks": self.resident_blocks(spec, device),
         }

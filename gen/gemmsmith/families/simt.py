@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import Config, ceil_div, knob
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 
@@ -25,63 +25,63 @@ class Simt(Config):
     split_k: int = knob(*tiling.SPLITS, default=1, coarse=True)
 
     @classmethod
-    def suits(cls, gemm: Gemm, device: Device) -> bool:
+    def suits(cls, spec: KernelSpec, device: Device) -> bool:
         return device.kind == "cuda"
 
     @classmethod
-    def narrowed(cls, gemm: Gemm, device: Device) -> dict[str, tuple[int, ...]]:
-        return tiling.possible_splits(gemm, 64 * 128, 2048 // 64 * device.units)
+    def narrowed(cls, spec: KernelSpec, device: Device) -> dict[str, tuple[int, ...]]:
+        return tiling.possible_splits(spec, 64 * 128, 2048 // 64 * device.units)
 
     @property
     def threads(self) -> int:
         return self.block_m // self.thread_m * (self.block_n // self.thread_n)
 
-    def registers(self, gemm: Gemm) -> int:
+    def registers(self, spec: KernelSpec) -> int:
         carried = sum(4 * ceil_div(lines * self.block_k, 4 * self.threads) for lines in (self.block_m, self.block_n))
-        ragged = gemm.dynamic or any(size % 4 for size in (gemm.m, gemm.n, gemm.k))
+        ragged = spec.ranges or any(size % 4 for size in (spec.shape.m, spec.shape.n, spec.shape.k))
         return self.thread_m * self.thread_n + self.thread_m + self.thread_n + carried * 3 // 2 + (40 if ragged else 28)
 
-    def violations(self, gemm: Gemm, device: Device) -> Iterator[str]:
+    def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if self.unroll > self.block_k:
             yield "unroll exceeds block_k"
         if not 64 <= self.threads <= 256:
             yield f"a block of {self.threads} threads"
-        if self.registers(gemm) > 232:
+        if self.registers(spec) > 232:
             yield "the registers would spill"
-        if (self.oversized("block_m", gemm.m) and self.block_m > 32) or (
-            self.oversized("block_n", gemm.n) and self.block_n > 32
+        if (self.oversized("block_m", spec.shape.m) and self.block_m > 32) or (
+            self.oversized("block_n", spec.shape.n) and self.block_n > 32
         ):
             yield "the tile is larger than the problem needs"
-        if self.smem_bytes(gemm) > device.smem_bytes:
-            yield f"needs {self.smem_bytes(gemm)} B of shared memory, {device.name} has {device.smem_bytes}"
-        tiles = tiling.tile_count(gemm, self.block_m, self.block_n)
-        yield from tiling.split_violations(gemm, self.split_k, self.block_k, tiles, 2048 // self.threads * device.units)
-        terms = tiling.slice_terms(gemm, self.split_k, self.block_k)
-        yield from tiling.chain_violations(gemm, terms)
-        if gemm.dtype == "float32" and self.split_k > 1 and terms > 2048:
+        if self.smem_bytes(spec) > device.smem_bytes:
+            yield f"needs {self.smem_bytes(spec)} B of shared memory, {device.name} has {device.smem_bytes}"
+        tiles = tiling.tile_count(spec, self.block_m, self.block_n)
+        yield from tiling.split_violations(spec, self.split_k, self.block_k, tiles, 2048 // self.threads * device.units)
+        terms = tiling.slice_terms(spec, self.split_k, self.block_k)
+        yield from tiling.chain_violations(spec, terms)
+        if spec.dtype == "float32" and self.split_k > 1 and terms > 2048:
             yield "a few long chains all drift one way on constant inputs, further than a single one may"
-        yield from tiling.raster_violations(gemm, self.raster, self.block_m, self.block_n)
+        yield from tiling.raster_violations(spec, self.raster, self.block_m, self.block_n)
 
-    def resident_blocks(self, gemm: Gemm, device: Device) -> int:
-        return tiling.resident_blocks(self.threads, self.registers(gemm), self.smem_bytes(gemm), device)
+    def resident_blocks(self, spec: KernelSpec, device: Device) -> int:
+        return tiling.resident_blocks(self.threads, self.registers(spec), self.smem_bytes(spec), device)
 
-    def estimate_us(self, gemm: Gemm, device: Device) -> float:
-        blocks = ceil_div(tiling.tile_count(gemm, self.block_m, self.block_n) * self.split_k, device.units)
-        resident = self.resident_blocks(gemm, device)
-        terms = tiling.slice_terms(gemm, self.split_k, self.block_k)
+    def estimate_us(self, spec: KernelSpec, device: Device) -> float:
+        blocks = ceil_div(tiling.tile_count(spec, self.block_m, self.block_n) * self.split_k, device.units)
+        resident = self.resident_blocks(spec, device)
+        terms = tiling.slice_terms(spec, self.split_k, self.block_k)
         loads = 2 / self.thread_m + 2 / self.thread_n + 6 / self.block_m + 6 / self.block_n + 1 / self.block_k
         latency = 1 + 48 / (min(blocks, resident) * self.threads)
         flops = blocks * 2 * self.block_m * self.block_n * (terms + 8)
         arithmetic_us = flops * (0.75 + 0.5 * loads) * latency * (1 + 0.4 / self.unroll) / device.ffma_flops_per_unit_us
         waiting_us = ceil_div(blocks, resident) * terms / self.block_k * 0.5  # one trip to memory a step
-        busy_us = max(arithmetic_us, waiting_us, gemm.traffic_bytes / device.bytes_per_us) + 0.05 * arithmetic_us
-        return tiling.LAUNCH_US + busy_us + tiling.reduction_us(gemm, self.split_k, device)
+        busy_us = max(arithmetic_us, waiting_us, spec.traffic_bytes / device.bytes_per_us) + 0.05 * arithmetic_us
+        return tiling.LAUNCH_US + busy_us + tiling.reduction_us(spec, self.split_k, device)
 
-    def smem_bytes(self, gemm: Gemm) -> int:
+    def smem_bytes(self, spec: KernelSpec) -> int:
         return 2 * self.block_k * (self.block_m + self.block_n + 8) * 4
 
-    def workspace_bytes(self, gemm: Gemm, device: Device) -> int:
-        return tiling.partial_bytes(gemm, self.split_k)
+    def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
+        return tiling.partial_bytes(spec, self.split_k)
 
-    def derived(self, gemm: Gemm, device: Device) -> dict[str, Any]:
-        return {"resident_blocks": self.resident_blocks(gemm, device)}
+    def derived(self, spec: KernelSpec, device: Device) -> dict[str, Any]:
+        return {"resident_blocks": self.resident_blocks(spec, device)}

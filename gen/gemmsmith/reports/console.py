@@ -65,7 +65,7 @@ def print_summary(manifest: Manifest, folder: Path) -> None:
     for role, winner in manifest.kernels.items():
         if speed := winner.speed:
             assert winner.accuracy
-            normal, tflops = winner.accuracy.verdicts[0], manifest.problem.gemm(role).flops / speed.time_us / 1e6
+            normal, tflops = winner.accuracy.verdicts[0], manifest.problem.spec(role).flops / speed.time_us / 1e6
             figures = (duration(speed.time_us), f"{tflops:.3g}", f"{speed.ratio:.2f}x {speed.verdict}")
             table.add_row(role, winner.family, *figures, f"{normal.ours.norm:.1e}", f"{normal.torch.norm:.1e}")
             losses += [role] * (speed.verdict == "slower")

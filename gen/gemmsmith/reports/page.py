@@ -13,7 +13,8 @@ from gemmsmith.families import TENSOR_FAMILIES
 from gemmsmith.reports import figures
 from gemmsmith.reports.history import History, history
 from gemmsmith.reports.roofline import Roofline, roofline, tflops, torch_roofline
-from gemmsmith.spec.problem import ROLES, Gemm
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import ROLES
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's, for colour blindness
 ROLE_COLOURS = dict(zip(ROLES, ("#3b3fa8", "#8f7be8", "#e0559b"), strict=True))
@@ -22,7 +23,7 @@ ROLE_COLOURS = dict(zip(ROLES, ("#3b3fa8", "#8f7be8", "#e0559b"), strict=True))
 @dataclass(frozen=True)
 class Kernel:
     role: str
-    gemm: Gemm
+    spec: KernelSpec
     winner: Winner
     history: History
     roofline: Roofline | None
@@ -60,9 +61,9 @@ def kernels_of(manifest: Manifest, trials: list[Trial]) -> list[Kernel]:
     kernels = []
     for role in ROLES:
         if winner := manifest.kernels.get(role):
-            gemm = manifest.problem.gemm(role)
-            roof = roofline(gemm, winner.family in TENSOR_FAMILIES, manifest.ceilings) if manifest.ceilings else None
-            kernels.append(Kernel(role, gemm, winner, history(trials, role, winner), roof))
+            spec = manifest.problem.spec(role)
+            roof = roofline(spec, winner.family in TENSOR_FAMILIES, manifest.ceilings) if manifest.ceilings else None
+            kernels.append(Kernel(role, spec, winner, history(trials, role, winner), roof))
     return kernels
 
 
@@ -76,7 +77,7 @@ def pictures(kernels: list[Kernel], ceilings: Ceilings | None, colours: dict[str
 
     drawn = {}
     if roofed and ceilings:
-        drawn["roofline"] = plots.roofline_plot(roofed, torch_roofline(kernels[0].gemm, ceilings))
+        drawn["roofline"] = plots.roofline_plot(roofed, torch_roofline(kernels[0].spec, ceilings))
     for kernel in searched:
         speed = kernel.winner.speed
         drawn[kernel.role] = plots.search_plot(kernel.history, speed.torch_us if speed else None, colours)

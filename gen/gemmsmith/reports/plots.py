@@ -105,7 +105,7 @@ def roofline_plot(kernels: list[tuple[Roofline, Speed, str]], torch_roof: Roofli
     across = [*ridges, *(roof.intensity for roof, _, _ in kernels)]
     left = min(across) / 5
     right = max(across) * (max(across) / left) ** 0.65  # the roofs' names stand clear of every mark
-    rates = [tflops(roof.gemm, time_us) for roof, speed, _ in kernels for time_us in (speed.time_us, speed.torch_us)]
+    rates = [tflops(roof.spec, time_us) for roof, speed, _ in kernels for time_us in (speed.time_us, speed.torch_us)]
     rates += [roof.tflops_at(edge) for roof in roofs for edge in (left, right)]
     margin = (max(rates) / min(rates)) ** 0.12
     low, high = min(rates) / margin, max(rates) * margin
@@ -119,6 +119,6 @@ def roofline_plot(kernels: list[tuple[Roofline, Speed, str]], torch_roof: Roofli
             axes.text(right, roof.peak_tflops * margin**0.15, roof.unit, ha="right", va="bottom", color=MUTED, size=9)
         # The three products often share an intensity and a speed, so later marks are smaller and all stay in view.
         for (roof, speed, colour), size in zip(kernels, (11, 7.5, 4), strict=False):
-            axes.plot(roof.intensity, tflops(roof.gemm, speed.time_us), "o", color=colour, markersize=size)
-            axes.plot(roof.intensity, tflops(roof.gemm, speed.torch_us), "D", color=colour, markersize=size, mfc="none")
+            axes.plot(roof.intensity, tflops(roof.spec, speed.time_us), "o", color=colour, markersize=size)
+            axes.plot(roof.intensity, tflops(roof.spec, speed.torch_us), "D", color=colour, markersize=size, mfc="none")
         return address(axes)

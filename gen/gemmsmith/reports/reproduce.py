@@ -62,7 +62,7 @@ def template_changes(manifest: Manifest) -> list[str]:
             f"{name}={value}" for name, value in winner.knobs.items() if value not in family.choices().get(name, ())
         ]:
             obstacles.append(f"the {winner.family} family no longer offers {', '.join(gone)}")
-        elif not family.suits(manifest.problem.gemm(role), manifest.device):
+        elif not family.suits(manifest.problem.spec(role), manifest.device):
             obstacles.append(f"the {winner.family} family no longer serves {role}")
         else:
             configs[role] = family(**winner.knobs)
@@ -138,7 +138,7 @@ class Reproducer:
         self.result.device, self.result.differences = device, differences(manifest, device, environment)
         if device.arch != recorded.arch:
             raise Unfit(f"the kernels are for {recorded.arch}, and {device.name} is {device.arch}")
-        need_bytes = max(manifest.problem.gemm(role).traffic_bytes for role in manifest.kernels)
+        need_bytes = max(manifest.problem.spec(role).traffic_bytes for role in manifest.kernels)
         if need_bytes > USABLE_MEMORY * device.memory_bytes:
             room = f"{USABLE_MEMORY:.0%} of {figures.size(device.memory_bytes)}"
             raise Unfit(f"the operands and result need {figures.size(need_bytes)}, and may use {room}")
@@ -163,7 +163,7 @@ class Reproducer:
     def prepare(self, role: str) -> float:
         """Runs only torch, so a failure is the machine's."""
         try:
-            return float(self.worker.call("prepare", self.manifest.problem.gemm(role), self.manifest.seed))
+            return float(self.worker.call("prepare", self.manifest.problem.spec(role), self.manifest.seed))
         except Rejection as rejection:
             raise Unfit(f"the operands of {role} could not be set up ({rejection})") from None
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from gemmsmith.artifact.measurement import Ceilings
 from gemmsmith.families.packing import is_split
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 
 SPLIT_PASSES = 3
 
 
 @dataclass(frozen=True)
 class Roofline:
-    gemm: Gemm
+    spec: KernelSpec
     unit: str  # what does the arithmetic
     peak_tflops: float
     copy_gb_per_s: float
@@ -19,7 +19,7 @@ class Roofline:
     @property
     def intensity(self) -> float:
         """Operations a byte."""
-        return self.gemm.flops / self.gemm.traffic_bytes
+        return self.spec.flops / self.spec.traffic_bytes
 
     def tflops_at(self, intensity: float) -> float:
         return min(self.peak_tflops, intensity * self.copy_gb_per_s / 1e3)
@@ -34,23 +34,23 @@ class Roofline:
 
     def share(self, time_us: float) -> float:
         """Above 1 where the kernel beats what torch reached on the device."""
-        return tflops(self.gemm, time_us) / self.roof_tflops
+        return tflops(self.spec, time_us) / self.roof_tflops
 
 
-def tflops(gemm: Gemm, time_us: float) -> float:
-    return gemm.flops / time_us / 1e6
+def tflops(spec: KernelSpec, time_us: float) -> float:
+    return spec.flops / time_us / 1e6
 
 
-def torch_roofline(gemm: Gemm, ceilings: Ceilings) -> Roofline:
+def torch_roofline(spec: KernelSpec, ceilings: Ceilings) -> Roofline:
     """At full precision, torch keeps float32 off the tensor cores."""
-    return roofline(gemm, not is_split(gemm), ceilings)
+    return roofline(spec, not is_split(spec), ceilings)
 
 
-def roofline(gemm: Gemm, on_tensor_cores: bool, ceilings: Ceilings) -> Roofline:
+def roofline(spec: KernelSpec, on_tensor_cores: bool, ceilings: Ceilings) -> Roofline:
     if not on_tensor_cores or ceilings.tensor_tflops is None:
         unit, peak_tflops = "float32 arithmetic", ceilings.float32_tflops
-    elif is_split(gemm):
+    elif is_split(spec):
         unit, peak_tflops = f"tensor cores, {SPLIT_PASSES} passes", ceilings.tensor_tflops / SPLIT_PASSES
     else:
         unit, peak_tflops = "tensor cores", ceilings.tensor_tflops
-    return Roofline(gemm, unit, peak_tflops, ceilings.copy_gb_per_s)
+    return Roofline(spec, unit, peak_tflops, ceilings.copy_gb_per_s)

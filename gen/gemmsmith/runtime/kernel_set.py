@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.kernel import Kernel, Launcher, Plan, is_transposed
+from gemmsmith.runtime.kernel import Launcher, Plan
+from gemmsmith.runtime.selector import Entry, Kernel, Shape, select
 from gemmsmith.runtime.shapes import MAX_SIZE, spell
 
 MOST_ROUTES = 4096  # remembered at once; with dynamic rows there is no end to them
@@ -22,6 +23,10 @@ def architecture(device_index: int) -> str:
         return "cpu"
     major, minor = torch.cuda.get_device_capability(device_index)
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+
+
+def is_transposed(x: Tensor) -> bool:
+    return not x.is_contiguous() and x.mT.is_contiguous()
 
 
 class Route(NamedTuple):
@@ -59,7 +64,15 @@ class KernelSet:
         kernel = self.kernels.get(role)
         if role in self.swapped:
             a, b = b.mT, a.mT
-        return role if kernel and kernel.fits(a, b) and architecture(a.get_device()) == self.arch else "general"
+        entries, shape = (
+            [Entry(role, kernel, self.arch)] if kernel else [],
+            Shape.of(a.shape, a.stride(), b.shape, b.stride()),
+        )
+        return (
+            role
+            if select(entries, shape, str(a.dtype).removeprefix("torch."), architecture(a.get_device()))
+            else "general"
+        )
 
     def result_layout(self, a: Tensor, b: Tensor, role: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Shape and strides."""

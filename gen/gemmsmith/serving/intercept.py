@@ -18,7 +18,7 @@ from gemmsmith.runtime.kernel import ALIGNMENT_BYTES
 from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.serving.gate import Gate
 from gemmsmith.serving.workload import OPERATORS, Signature
-from gemmsmith.spec.problem import ELEMENT_BYTES
+from gemmsmith.spec.kernel import ELEMENT_BYTES
 
 # Gets the product, A, B, the bias and the `out` tensor if there are any, and a call that leaves the work to torch.
 Handler = Callable[[Signature, Tensor, Tensor, Tensor | None, Tensor | None, Callable[[], Tensor]], Tensor]

@@ -7,7 +7,7 @@ from pathlib import Path
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.measurement import TIE
 from gemmsmith.serving.workload import Signature
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 
@@ -16,35 +16,35 @@ class Offer:
     """One kernel of one folder."""
 
     source: Path
-    gemm: Gemm
+    spec: KernelSpec
     device: Device
     ratio: float  # to torch, back to back and with the host's share
     faster_sizes: tuple[int, ...]
     objection: str | None  # why it serves nothing
 
     def computes(self, product: Signature) -> bool:
-        gemm = self.gemm
+        spec = self.spec
         return (
-            (gemm.batch, gemm.n, gemm.dtype, self.device.kind)
+            (spec.shape.batch, spec.shape.n, spec.dtype, self.device.kind)
             == (product.batch, product.n, product.dtype, product.device)
-            and (gemm.dynamic == "m" or gemm.m == product.m)
-            and (gemm.dynamic == "k" or gemm.k == product.k)
+            and (not spec.m.fixed or spec.shape.m == product.m)
+            and (not spec.k.fixed or spec.shape.k == product.k)
             # A single line is the same memory in both layouts.
-            and (gemm.transpose_a == product.transpose_a or 1 in (product.m, product.k))
-            and (gemm.transpose_b == product.transpose_b or 1 in (product.k, product.n))
-            and gemm.bias == (product.operator == "addmm")
-            and not (gemm.activation or gemm.shared_a or gemm.shared_b)
+            and (spec.shape.transpose_a == product.transpose_a or 1 in (product.m, product.k))
+            and (spec.shape.transpose_b == product.transpose_b or 1 in (product.k, product.n))
+            and spec.epilogue.bias == (product.operator == "addmm")
+            and not (spec.epilogue.activation or spec.shape.shared_a or spec.shape.shared_b)
         )
 
     def objection_to(self, product: Signature, device_name: str) -> str | None:
-        if self.gemm.precision != product.precision:
+        if self.spec.precision != product.precision:
             return "tuned at another precision than torch is set to"
         if self.objection:
             return self.objection
         if self.device.name != device_name:
             return "tuned on another device"
-        if self.gemm.dynamic:
-            size = getattr(product, self.gemm.dynamic)
+        for axis in self.spec.ranges:
+            size = getattr(product, axis)
             if not min(self.faster_sizes, default=size + 1) <= size <= max(self.faster_sizes):
                 return "not measured to be faster at this size"
         return None
@@ -61,7 +61,7 @@ def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
         elif speed.verdict != "faster" or speed.sustained_ratio <= 1 + TIE:
             objection = "torch is as fast or faster"
         ratio = speed.sustained_ratio if speed else 1.0
-        yield Offer(source, manifest.problem.gemm(role), manifest.device, ratio, winner.faster_sizes, objection)
+        yield Offer(source, manifest.problem.spec(role), manifest.device, ratio, winner.faster_sizes, objection)
 
 
 def choose(offers: Iterable[Offer], product: Signature, device_name: str) -> Offer | str:
@@ -70,5 +70,5 @@ def choose(offers: Iterable[Offer], product: Signature, device_name: str) -> Off
         return product.obstacle
     objections = {offer: offer.objection_to(product, device_name) for offer in offers if offer.computes(product)}
     if willing := [offer for offer, objection in objections.items() if objection is None]:
-        return max(willing, key=lambda offer: (not offer.gemm.dynamic, offer.ratio))
+        return max(willing, key=lambda offer: (not offer.spec.ranges, offer.ratio))
     return next(filter(None, objections.values()), "not tuned")

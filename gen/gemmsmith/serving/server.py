@@ -84,8 +84,8 @@ def load_launchers(offers: list[Offer]) -> dict[Offer, Launcher]:
     for arch in {offer.device.arch for offer in offers}:
         sources = {offer: read_source(offer.source) for offer in offers if offer.device.arch == arch}
         for offer, source in sources.items():
-            layouts = (offer.gemm.transpose_a, offer.gemm.transpose_b, False, False)
-            kernel = Kernel(source, getattr(torch, offer.gemm.dtype), None, None, None, None, *layouts)
+            layouts = (offer.spec.shape.transpose_a, offer.spec.shape.transpose_b, False, False)
+            kernel = Kernel(source, offer.spec.dtype, None, None, None, None, *layouts)
             launchers[offer] = Launcher(kernel, build_together(source, tuple(sources.values()), arch))
     return launchers
 

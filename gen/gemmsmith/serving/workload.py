@@ -7,7 +7,8 @@ from pathlib import Path
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import Gemm, Problem, arithmetic_name, as_used, check_choice
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import Problem, arithmetic_name, as_used, check_choice
 
 FORMAT = 1
 MOST_BYTES = 64 << 20
@@ -45,9 +46,9 @@ class Signature:
         )
 
     def __str__(self) -> str:
-        gemm = Gemm(self.m, self.n, self.k, self.batch, self.transpose_a, self.transpose_b)
+        spec = KernelSpec.of(self.m, self.n, self.k, self.batch, self.transpose_a, self.transpose_b)
         kind = arithmetic_name(self.dtype, self.precision)
-        return f"{gemm}{' + bias' * (self.operator == 'addmm')} in {kind}"
+        return f"{spec}{' + bias' * (self.operator == 'addmm')} in {kind}"
 
 
 @dataclass(frozen=True)

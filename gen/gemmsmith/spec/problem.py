@@ -1,4 +1,4 @@
-"""What is multiplied, and the products that its gradients pose."""
+"""A product as the user names it, and the kernel specs that it poses."""
 
 import math
 import re
@@ -7,73 +7,11 @@ from dataclasses import dataclass, replace
 
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.shapes import MAX_SIZE, Lowered, lower, spell
+from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
+from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS, KernelSpec
 
-ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-PRECISIONS = ("full", "tf32")
-ACTIVATIONS = ("relu", "gelu", "gelu-tanh", "silu")
 ROLES = ("forward", "grad_a", "grad_b")
 MAX_RANK = 16
-
-
-@dataclass(frozen=True)
-class Gemm:
-    """What one kernel computes: `batch` products of (m, k) @ (k, n), written row by row."""
-
-    m: int
-    n: int
-    k: int
-    batch: int = 1
-    transpose_a: bool = False  # A is stored (k, m)
-    transpose_b: bool = False  # B is stored (n, k)
-    shared_a: bool = False  # one matrix serves the whole batch
-    shared_b: bool = False
-    dtype: str = "float32"
-    precision: str = "full"
-    dynamic: str | None = None  # "m" or "k": given at run time; the size above is the one that is tuned for
-    bias: bool = False
-    activation: str | None = None
-
-    @property
-    def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.dtype]
-
-    @property
-    def fused(self) -> bool:
-        return self.bias or self.activation is not None
-
-    @property
-    def a_count(self) -> int:
-        return 1 if self.shared_a else self.batch
-
-    @property
-    def b_count(self) -> int:
-        return 1 if self.shared_b else self.batch
-
-    @property
-    def outputs(self) -> int:
-        return self.batch * self.m * self.n
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.outputs * self.k
-
-    @property
-    def traffic_bytes(self) -> int:
-        """Each input read once and each output written once."""
-        return ((self.a_count * self.m + self.b_count * self.n) * self.k + self.outputs) * self.element_bytes
-
-    def swapped(self) -> "Gemm":
-        """B.T @ A.T, from the same memory."""
-        layouts = replace(self, transpose_a=not self.transpose_b, transpose_b=not self.transpose_a)
-        return replace(layouts, m=self.n, n=self.m, shared_a=self.shared_b, shared_b=self.shared_a)
-
-    def __str__(self) -> str:
-        def operand(count: int, rows: int, columns: int, transposed: bool) -> str:
-            stored = spell([count] * (count > 1) + ([columns, rows] if transposed else [rows, columns]))
-            return f"({stored}).T" if transposed else stored
-
-        a = operand(self.a_count, self.m, self.k, self.transpose_a)
-        return f"{a} @ {operand(self.b_count, self.k, self.n, self.transpose_b)}"
 
 
 @dataclass(frozen=True)
@@ -125,35 +63,35 @@ class Problem:
         return lower(as_used(self.a, self.transpose_a), as_used(self.b, self.transpose_b))
 
     @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.bias, self.activation)
+
+    @property
     def fused(self) -> bool:
-        return self.bias or self.activation is not None
+        return bool(self.epilogue)
 
     @property
     def swapped_roles(self) -> tuple[str, ...]:
         """Gradients that are computed transposed, so that they come out in their operand's stored layout."""
-        forward = self._as_laid_out()
+        forward = self._as_laid_out().shape
         return ("grad_a",) * forward.transpose_a + ("grad_b",) * forward.transpose_b
 
-    def gemm(self, role: str) -> Gemm:
-        gemm = base = self._as_laid_out()
-        if role == "forward":
-            gemm = replace(base, bias=self.bias, activation=self.activation)
-        elif role == "grad_a":
-            gemm = replace(base, n=base.k, k=base.n, transpose_a=False, shared_a=False)
-            gemm = replace(gemm, transpose_b=not base.transpose_b)
-        else:
-            gemm = replace(base, m=base.k, k=base.m, transpose_b=False, dynamic=base.dynamic and "k")
-            gemm = replace(gemm, transpose_a=not base.transpose_a)
+    def spec(self, role: str) -> KernelSpec:
+        spec = self._as_laid_out() if role == "forward" else self._as_laid_out().gradient(role[-1])
         if role in self.swapped_roles:
-            gemm = gemm.swapped()
+            spec = spec.swapped()
         # A single line is the same memory in both layouts. Kernels like it along k.
-        return replace(gemm, transpose_a=gemm.transpose_a and gemm.m > 1, transpose_b=gemm.transpose_b or gemm.n == 1)
+        shape = spec.shape
+        along_k = shape._replace(
+            transpose_a=shape.transpose_a and shape.m > 1, transpose_b=shape.transpose_b or shape.n == 1
+        )
+        return spec.at(along_k)
 
-    def _as_laid_out(self) -> Gemm:
+    def _as_laid_out(self) -> KernelSpec:
         """The operands after broadcasting or folding, which copies those that no view can describe."""
         stack, m, n, k, _ = self.lowered
         batch, a_count, b_count = math.prod(stack), math.prod(self.a[:-2]), math.prod(self.b[:-2])
-        return Gemm(
+        bare = KernelSpec.of(
             *(m, n, k, batch),
             transpose_a=self.transpose_a and a_count in (1, batch),
             transpose_b=self.transpose_b and b_count in (1, batch),
@@ -162,6 +100,7 @@ class Problem:
             precision=self.precision,
             dynamic=self.dynamic,
         )
+        return replace(bare, epilogue=self.epilogue)
 
     def kind_flags(self) -> list[str]:
         """The flags that hold for any sizes and layouts."""

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from gemmsmith.artifact.model import INTERFACE, Method, Model
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import ELEMENT_BYTES, Problem
+from gemmsmith.spec.kernel import ELEMENT_BYTES
+from gemmsmith.spec.problem import Problem
 from gemmsmith.tracing.arguments import Arguments, literal
 from gemmsmith.tracing.forward import read_forward
 from gemmsmith.tracing.meta import META, Placeless, Weightless

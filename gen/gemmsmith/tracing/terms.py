@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.kernel import is_transposed
 from gemmsmith.tracing.meta import META
 
 
@@ -36,7 +35,7 @@ class Term:
 
     def layout(self) -> tuple[tuple[int, ...], bool]:
         """The shape as stored, and whether it is used transposed."""
-        transposed = self.tensor.ndim > 1 and is_transposed(self.tensor)
+        transposed = self.tensor.ndim > 1 and not self.tensor.is_contiguous() and self.tensor.mT.is_contiguous()
         return tuple((self.tensor.mT if transposed else self.tensor).shape), transposed
 
     def permuted(self, order: Sequence[int], spelling: str | None = None) -> "Term":

@@ -4,7 +4,6 @@ import itertools
 import platform
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +17,8 @@ from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.layer import ACTIVATIONS
 from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
-from gemmsmith.spec.problem import Gemm, Problem
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.harness import GuardedLauncher, Harness, stored_operands
@@ -70,11 +70,11 @@ class Bench:
     def foreign_load_percent(self) -> int:
         return probe.foreign_load_percent(self.where)
 
-    def prepare(self, gemm: Gemm, seed: int) -> float:
+    def prepare(self, spec: KernelSpec, seed: int) -> float:
         """Sets up the operands for the calls below, if they are not there yet. Returns about how long torch takes."""
-        if not self.harness or (self.harness.gemm, self.harness.seed) != (gemm, seed):
-            self._clear(gemm.precision)
-            self.harness = Harness(gemm, seed, self.where)
+        if not self.harness or (self.harness.spec, self.harness.seed) != (spec, seed):
+            self._clear(spec.precision)
+            self.harness = Harness(spec, seed, self.where)
             self.torch_us = min(timing.back_to_back_us(self.harness.run_torch, self.where, 0) for _ in range(2))
         return self.torch_us
 
@@ -94,7 +94,9 @@ class Bench:
     ) -> list[float]:
         harness = self.harness
         assert harness
-        rivals = [partial(harness.run, Launcher(harness.kernel, path), harness.gemm.fused) for path in libraries]
+        rivals = [
+            partial(harness.run, Launcher(harness.kernel, path), bool(harness.spec.epilogue)) for path in libraries
+        ]
         rounds = rounds_within(seconds, len(rivals) * self.torch_us, least, most)
         return [round(median_us(bursts), 2) for bursts in timing.race(rivals, self.where, rounds)]
 
@@ -105,22 +107,24 @@ class Bench:
     def measure(self, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
         """Whole calls through the folder's module, beside torch's."""
         self._clear(problem.precision)
-        module, gemm, dtype = load(folder), problem.gemm(role), getattr(torch, problem.dtype)
+        module, spec, dtype = load(folder), problem.spec(role), getattr(torch, problem.dtype)
         torch.manual_seed(seed)
         ours: Callable[[], object]
         if role == "forward":
             a, b, bias = (
-                torch.randn(shape, dtype=dtype, device=self.where) for shape in (problem.a, problem.b, (gemm.n,))
+                torch.randn(shape, dtype=dtype, device=self.where) for shape in (problem.a, problem.b, (spec.shape.n,))
             )
             a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
         else:
-            stacks = (x.normal_().expand(gemm.batch, -1, -1).squeeze(0) for x in stored_operands(gemm, self.where))
+            stacks = (
+                x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, self.where)
+            )
             a, b = stacks
-        if gemm.fused:
+        if spec.epilogue:
             offsets = bias if problem.bias else None
             ours, torchs = (
                 partial(module._layer.apply, a, b, offsets),
-                partial(torch_layer, a, b, offsets, gemm.activation),
+                partial(torch_layer, a, b, offsets, spec.epilogue.activation),
             )
         else:
             operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
@@ -138,28 +142,27 @@ class Bench:
     def faster_sizes(self, folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
         """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
         self._clear(problem.precision)
-        tuned = problem.gemm(role)
-        assert tuned.dynamic
-        axis, kernels = tuned.dynamic, load(folder)._kernels
+        tuned = problem.spec(role)
+        (axis,), kernels = tuned.ranges, load(folder)._kernels
         room_bytes = probe.describe(self.where).memory_bytes / 8
 
         def is_faster(size: int) -> bool:
-            gemm = replace(tuned, m=size) if axis == "m" else replace(tuned, k=size)
-            if size > MAX_SIZE or gemm.traffic_bytes > room_bytes:
+            spec = tuned.at(tuned.shape._replace(**{axis: size}))
+            if size > MAX_SIZE or spec.traffic_bytes > room_bytes:
                 return False
-            a, b = (x.normal_()[0] for x in stored_operands(gemm, self.where))
-            bias = a.new_ones(gemm.n) if gemm.bias else None
+            a, b = (x.normal_()[0] for x in stored_operands(spec, self.where))
+            bias = a.new_ones(spec.shape.n) if spec.epilogue.bias else None
             operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
             rivals = (
                 partial(kernels.run, *operands, role, bias, True),
-                partial(torch_layer, a, b, bias, gemm.activation),
+                partial(torch_layer, a, b, bias, spec.epilogue.activation),
             )
             own_us, torch_us = (
                 min(timing.back_to_back_us(rival, self.where, 0.005) for _ in range(2)) for rival in rivals
             )
             return torch_us / own_us > 1 + TIE
 
-        size = getattr(tuned, axis)
+        size = getattr(tuned.shape, axis)
         smaller = itertools.takewhile(is_faster, (size >> step for step in range(1, size.bit_length())))
         return tuple(sorted([*smaller, size, *itertools.takewhile(is_faster, (2 * size, 4 * size))]))
 

@@ -13,7 +13,7 @@ from gemmsmith.artifact.trials import Trial, append_trials
 from gemmsmith.codegen.build import Build
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
 
@@ -39,7 +39,7 @@ class Status:
 @dataclass
 class Contest:
     role: str
-    gemm: Gemm
+    spec: KernelSpec
     estimates: dict[Config, float]
     seed: int
     limit: int | None
@@ -81,7 +81,7 @@ class Contest:
             configs, started = search.ask(int(min(batch, limit - len(self.times_us)))), time.monotonic()
             self.report("compiling")
             self.worker.post("foreign_load_percent", then=self.loads_percent.append)
-            self.worker.post("prepare", self.gemm, self.seed)
+            self.worker.post("prepare", self.spec, self.seed)
             builds = self.build(configs)
             self.worker.settle()
             build_s = time.monotonic() - started
@@ -139,7 +139,7 @@ class Contest:
         return sorted(timed, key=timed.__getitem__)
 
     def call(self, method: str, argument: object, patience: int = 1) -> Any:
-        torch_us = self.worker.require("prepare", self.gemm, self.seed)
+        torch_us = self.worker.require("prepare", self.spec, self.seed)
         return self.worker.call(method, argument, limit_s=patience * hang_limit_s(torch_us))
 
     def disqualify(self, config: Config, rejection: Rejection) -> None:

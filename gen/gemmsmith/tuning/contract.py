@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemmsmith.artifact.measurement import Errors, Verdict
 from gemmsmith.runtime.layer import ACTIVATIONS
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 
 UNIT = 2.0**-24
 SLACK = 2.0  # times the yardstick's error
@@ -19,19 +19,19 @@ SLAB_ELEMENTS = 1 << 22
 HUGE = 1e30  # stands for an error that is not finite
 
 
-def rounding_floor(gemm: Gemm) -> float:
+def rounding_floor(spec: KernelSpec) -> float:
     """What k float32 roundings usually add up to: a lucky yardstick fails nobody."""
-    return max(16.0, math.sqrt(gemm.k)) * UNIT
+    return max(16.0, math.sqrt(spec.shape.k)) * UNIT
 
 
-def result_rounding(gemm: Gemm) -> float:
-    return 0.0 if gemm.dtype == "float32" else torch.finfo(getattr(torch, gemm.dtype)).eps / 2
+def result_rounding(spec: KernelSpec) -> float:
+    return 0.0 if spec.dtype == "float32" else torch.finfo(getattr(torch, spec.dtype)).eps / 2
 
 
 class Sample:
     """Seeded choices of matrices, rows and columns, with the first, middle and last of each."""
 
-    def __init__(self, gemm: Gemm, seed: int, device: torch.device) -> None:
+    def __init__(self, spec: KernelSpec, seed: int, device: torch.device) -> None:
         generator = torch.Generator().manual_seed(seed)
 
         def choose(size: int, count: int) -> Tensor:
@@ -40,11 +40,11 @@ class Sample:
             drawn = torch.randint(size, (count,), generator=generator)
             return torch.tensor(sorted({0, size // 2, size - 1, *drawn.tolist()}), device=device)
 
-        room = max(256, min(1 << 15, (1 << 28) // gemm.k))  # outputs
-        self.matrices = choose(gemm.batch, max(1, room // (gemm.m * gemm.n)))
+        room = max(256, min(1 << 15, (1 << 28) // spec.shape.k))  # outputs
+        self.matrices = choose(spec.shape.batch, max(1, room // (spec.shape.m * spec.shape.n)))
         room //= len(self.matrices)
-        self.rows = choose(gemm.m, max(math.isqrt(room), room // gemm.n))
-        self.columns = choose(gemm.n, max(math.isqrt(room), room // gemm.m))
+        self.rows = choose(spec.shape.m, max(math.isqrt(room), room // spec.shape.n))
+        self.columns = choose(spec.shape.n, max(math.isqrt(room), room // spec.shape.m))
 
     def of_output(self, c: Tensor) -> Tensor:
         return c[self.matrices[:, None, None], self.rows[:, None], self.columns]
@@ -88,23 +88,23 @@ class Reference:
 
 
 def reference(
-    gemm: Gemm, sample: Sample, a: Tensor, b: Tensor, bias: Tensor | None, layer: bool, torchs: Tensor
+    spec: KernelSpec, sample: Sample, a: Tensor, b: Tensor, bias: Tensor | None, layer: bool, torchs: Tensor
 ) -> Reference:
     """With `layer`, for the bias and activation too."""
     offset = torch.zeros((), device=a.device) if bias is None or not layer else bias[sample.columns].float()
-    activation = ACTIVATIONS[gemm.activation if layer else None]
+    activation = ACTIVATIONS[spec.epilogue.activation if layer else None]
 
     def product(convert: Callable[[Tensor], Tensor]) -> Tensor:
         parts = (convert(rows).double() @ convert(columns).double() for rows, columns in sample.slabs(a, b))
         return functools.reduce(torch.add, parts)
 
     def second_opinion() -> Tensor:
-        if gemm.dtype != "float32":
+        if spec.dtype != "float32":
             return torchs
         return activation(textbook(sample.slabs(a, b)).to(a.device) + offset)
 
     sums, scale = product(lambda x: x) + offset, product(torch.abs) + offset.abs()
-    if gemm.precision == "tf32":
+    if spec.precision == "tf32":
         rounded = activation(product(to_tf32) + offset)
         return Reference(activation(sums), sums, scale, torchs, lambda: rounded)
     return Reference(activation(sums), sums, scale, torchs, functools.cache(second_opinion))
@@ -129,17 +129,17 @@ def errors(results: list[Tensor], references: list[Reference], dtype: torch.dtyp
     return Errors(in_norm, at_worst, agree)
 
 
-def judge(name: str, gemm: Gemm, results: list[Tensor], references: list[Reference]) -> Verdict:
-    dtype = getattr(torch, gemm.dtype)
+def judge(name: str, spec: KernelSpec, results: list[Tensor], references: list[Reference]) -> Verdict:
+    dtype = getattr(torch, spec.dtype)
     ours, torchs = errors(results, references, dtype), errors([one.torchs for one in references], references, dtype)
 
     def within(*yardsticks: Errors) -> bool:
-        floor, rounding = rounding_floor(gemm), result_rounding(gemm)
+        floor, rounding = rounding_floor(spec), result_rounding(spec)
         norms = [SLACK * yardstick.norm for yardstick in yardsticks if yardstick.norm < HUGE]
         entries = [SLACK * yardstick.entry for yardstick in yardsticks if yardstick.entry < HUGE]
         return ours.norm <= max([floor / 2, rounding, *norms]) and ours.entry <= max([floor, rounding, *entries])
 
-    first = [torchs] if gemm.precision == "full" else []  # torch's own TF32 is no yardstick: it truncates
+    first = [torchs] if spec.precision == "full" else []  # torch's own TF32 is no yardstick: it truncates
     passed = ours.specials_agree and (
         within(*first) or within(*first, errors([one.second_opinion() for one in references], references, dtype))
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from gemmsmith.artifact.measurement import Accuracy, Verdict
 from gemmsmith.runtime.kernel import Kernel, Launcher
 from gemmsmith.runtime.layer import ACTIVATIONS
-from gemmsmith.spec.problem import Gemm
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.rejection import Rejection
 
@@ -40,15 +40,17 @@ class GuardedLauncher(Launcher):
         return self.workspace.inside
 
 
-def stored_operands(gemm: Gemm, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Empty stacks of A and B in the layouts that `gemm` names. A shared operand is a stack of one."""
+def stored_operands(spec: KernelSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Empty stacks of A and B in the layouts that `spec` names. A shared operand is a stack of one."""
 
     def stack(count: int, rows: int, columns: int, transposed: bool) -> Tensor:
         shape = (count, columns, rows) if transposed else (count, rows, columns)
-        x = torch.empty(shape, dtype=getattr(torch, gemm.dtype), device=device)
+        x = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=device)
         return x.mT if transposed else x
 
-    return stack(gemm.a_count, gemm.m, gemm.k, gemm.transpose_a), stack(gemm.b_count, gemm.k, gemm.n, gemm.transpose_b)
+    return stack(spec.shape.a_count, spec.shape.m, spec.shape.k, spec.shape.transpose_a), stack(
+        spec.shape.b_count, spec.shape.k, spec.shape.n, spec.shape.transpose_b
+    )
 
 
 def checksum(c: Tensor) -> str:
@@ -64,29 +66,31 @@ def checksum(c: Tensor) -> str:
 class Harness:
     """Holds one copy each of A, B and C. Between calls, A and B hold the seed's normal inputs."""
 
-    def __init__(self, gemm: Gemm, seed: int, device: torch.device) -> None:
-        self.gemm, self.seed, self.device = gemm, seed, device
-        dtype = getattr(torch, gemm.dtype)
-        layouts = (gemm.transpose_a, gemm.transpose_b, gemm.shared_a, gemm.shared_b)
-        self.kernel = Kernel("", dtype, gemm.batch, gemm.m, gemm.n, gemm.k, *layouts)
-        self.stored = stored_operands(gemm, device)
-        self.a, self.b = (x.expand(gemm.batch, -1, -1) for x in self.stored)
-        self.output = Guarded(gemm.outputs * gemm.element_bytes, device, POISON)
-        self.c = self.output.inside.view(dtype).view(gemm.batch, gemm.m, gemm.n)
+    def __init__(self, spec: KernelSpec, seed: int, device: torch.device) -> None:
+        self.spec, self.seed, self.device = spec, seed, device
+        dtype = getattr(torch, spec.dtype)
+        layouts = (spec.shape.transpose_a, spec.shape.transpose_b, spec.shape.shared_a, spec.shape.shared_b)
+        self.kernel = Kernel("", spec.dtype, spec.shape.batch, spec.shape.m, spec.shape.n, spec.shape.k, *layouts)
+        self.stored = stored_operands(spec, device)
+        self.a, self.b = (x.expand(spec.shape.batch, -1, -1) for x in self.stored)
+        self.output = Guarded(spec.shape.outputs * spec.element_bytes, device, POISON)
+        self.c = self.output.inside.view(dtype).view(spec.shape.batch, spec.shape.m, spec.shape.n)
         generator = torch.Generator(device).manual_seed(seed)
-        self.bias = torch.randn(gemm.n, generator=generator, device=device).to(dtype) if gemm.bias else None
-        self.signs = torch.randint(2, (gemm.n,), generator=generator, device=device, dtype=torch.int8) * 2 - 1
-        self.sample = contract.Sample(gemm, seed, device)
+        self.bias = (
+            torch.randn(spec.shape.n, generator=generator, device=device).to(dtype) if spec.epilogue.bias else None
+        )
+        self.signs = torch.randint(2, (spec.shape.n,), generator=generator, device=device, dtype=torch.int8) * 2 - 1
+        self.sample = contract.Sample(spec, seed, device)
 
         self._draw(inputs.NORMAL, 0)
-        self.normal = {layer: self._reference(layer) for layer in {False, gemm.fused}}
+        self.normal = {layer: self._reference(layer) for layer in {False, bool(spec.epilogue)}}
         self.row_sums, self.row_norms = self._expected_row_sums()
 
     def run_torch(self, layer: bool = False) -> None:
         torch.matmul(self.a, self.b, out=self.c)
         for index in inputs.pieces(self.c) if layer else ():
             sums = self.c[index] if self.bias is None else self.c[index] + self.bias[index[2]]
-            self.c[index] = ACTIVATIONS[self.gemm.activation](sums)
+            self.c[index] = ACTIVATIONS[self.spec.epilogue.activation](sums)
 
     def run(self, launcher: Launcher, layer: bool) -> None:
         launcher(self.a, self.b, self.c, self.bias if layer else None, layer)
@@ -103,7 +107,7 @@ class Harness:
         for layer, expected in sorted(self.normal.items()):
             if layer:
                 self._run_guarded(launcher, True, POISON)
-            if not (verdict := contract.judge("normal", self.gemm, [self.sample.of_output(self.c)], [expected])).passed:
+            if not (verdict := contract.judge("normal", self.spec, [self.sample.of_output(self.c)], [expected])).passed:
                 verdict = self._judge_family(launcher, inputs.NORMAL, layer)
                 self._draw(inputs.NORMAL, 0)
                 self._run_guarded(launcher, layer, POISON)
@@ -111,7 +115,7 @@ class Harness:
                 raise Rejection("wrong", str(verdict))
         bits = checksum(self.c)
         for filler in (0x00, 0x3C):
-            self._run_guarded(launcher, self.gemm.fused, filler)
+            self._run_guarded(launcher, bool(self.spec.epilogue), filler)
             if checksum(self.c) != bits:
                 raise Rejection("unstable", "the same inputs gave other bits")
         return bits
@@ -119,9 +123,9 @@ class Harness:
     def judge(self, library: Path) -> Accuracy:
         """The whole contract."""
         bits, launcher = self.check(library), GuardedLauncher(self.kernel, library)
-        families = [family for family in inputs.FAMILIES if self.gemm.dtype in family.dtypes]
+        families = [family for family in inputs.FAMILIES if self.spec.dtype in family.dtypes]
         verdicts = [self._judge_family(launcher, family, False) for family in families]
-        if self.gemm.fused:
+        if self.spec.epilogue:
             verdicts.append(self._judge_family(launcher, inputs.both("normal, whole layer", inputs.Draw.normal), True))
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
@@ -136,10 +140,10 @@ class Harness:
             self._run_guarded(launcher, layer, POISON)
             results.append(self.sample.of_output(self.c))
             # A second opinion reads the operands, so it is formed before they are drawn again.
-            if draw == 0 and (verdict := contract.judge(family.name, self.gemm, results, references)).passed:
+            if draw == 0 and (verdict := contract.judge(family.name, self.spec, results, references)).passed:
                 return verdict
             references[-1].second_opinion()
-        return contract.judge(family.name, self.gemm, results, references)
+        return contract.judge(family.name, self.spec, results, references)
 
     def _draw(self, family: inputs.Family, draw: int) -> None:
         generator = torch.Generator(self.device).manual_seed(self.seed + 7919 * (draw + 1))
@@ -149,7 +153,7 @@ class Harness:
     def _reference(self, layer: bool) -> contract.Reference:
         self.run_torch(layer)
         return contract.reference(
-            self.gemm, self.sample, self.a, self.b, self.bias, layer, self.sample.of_output(self.c)
+            self.spec, self.sample, self.a, self.b, self.bias, layer, self.sample.of_output(self.c)
         )
 
     def _run_guarded(self, launcher: GuardedLauncher, layer: bool, filler: int) -> None:
@@ -162,11 +166,11 @@ class Harness:
 
     def _expected_row_sums(self) -> tuple[Tensor, Tensor]:
         """A @ (B @ signs) in float64, and the norms of A's rows."""
-        folded = torch.zeros(self.gemm.b_count, self.gemm.k, 1, dtype=torch.float64, device=self.device)
+        folded = torch.zeros(self.spec.shape.b_count, self.spec.shape.k, 1, dtype=torch.float64, device=self.device)
         for index in inputs.pieces(self.stored[1]):
             folded[index[:2]] += self.stored[1][index].double() @ self.signs[index[2], None].double()
-        folded = folded.expand(self.gemm.batch, -1, -1)
-        sums, squares = (folded.new_zeros(self.gemm.batch, self.gemm.m) for _ in range(2))
+        folded = folded.expand(self.spec.shape.batch, -1, -1)
+        sums, squares = (folded.new_zeros(self.spec.shape.batch, self.spec.shape.m) for _ in range(2))
         for index in inputs.pieces(self.a):
             piece = self.a[index].double()
             sums[index[:2]] += (piece @ folded[index[0], index[2]])[..., 0]
@@ -180,8 +184,8 @@ class Harness:
             miss[index[:2]] -= self.c[index].double() @ self.signs[index[2]].double()
         if not bool(miss.isfinite().all()):
             raise Rejection("wrong", "some outputs were not written, or are not finite")
-        rounding = 2.0**-10 if self.gemm.precision == "tf32" else contract.result_rounding(self.gemm)
-        allowed = 16 * (rounding + contract.rounding_floor(self.gemm)) * math.sqrt(self.gemm.n)
+        rounding = 2.0**-10 if self.spec.precision == "tf32" else contract.result_rounding(self.spec)
+        allowed = 16 * (rounding + contract.rounding_floor(self.spec)) * math.sqrt(self.spec.shape.n)
         underflow = torch.finfo(self.c.dtype).tiny
         if wrong := int((miss.abs_() > allowed * (self.row_norms + underflow)).sum()):
             raise Rejection("wrong", f"{wrong} of {miss.numel()} rows disagree with float64")

@@ -10,7 +10,8 @@ from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
-from gemmsmith.spec.problem import ROLES, Gemm, Problem
+from gemmsmith.spec.kernel import AXES, KernelSpec
+from gemmsmith.spec.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
 MOST_HINTS = 3
@@ -33,7 +34,7 @@ class Summary:
     kernels: dict[str, Choice]
 
 
-def read_neighbours(folder: Path, device: Device) -> list[tuple[Gemm, Choice]]:
+def read_neighbours(folder: Path, device: Device) -> list[tuple[KernelSpec, Choice]]:
     """Every winner that was measured on this model of device, in a readable folder beside `folder`."""
     winners = []
     for sibling in sorted(folder.parent.glob("*")):
@@ -43,16 +44,16 @@ def read_neighbours(folder: Path, device: Device) -> list[tuple[Gemm, Choice]]:
                 summary = read_versioned(path, Summary, FORMAT, "damaged")
                 if summary.measured and (summary.device.name, summary.device.arch) == (device.name, device.arch):
                     roles = (role for role in ROLES if role in summary.kernels)
-                    winners += [(summary.problem.gemm(role), summary.kernels[role]) for role in roles]
+                    winners += [(summary.problem.spec(role), summary.kernels[role]) for role in roles]
     return winners
 
 
-def distance(one: Gemm, other: Gemm) -> float:
+def distance(one: KernelSpec, other: KernelSpec) -> float:
     """In doublings of a size. An operand in another layout counts as one."""
     if (one.dtype, one.precision) != (other.dtype, other.precision):
         return math.inf
-    doublings = sum(abs(math.log2(getattr(one, size) / getattr(other, size))) for size in ("batch", "m", "n", "k"))
-    return doublings + (one.transpose_a != other.transpose_a) + (one.transpose_b != other.transpose_b)
+    doublings = sum(abs(math.log2(getattr(one.shape, axis) / getattr(other.shape, axis))) for axis in AXES)
+    return doublings + (one.a.transposed != other.a.transposed) + (one.b.transposed != other.b.transposed)
 
 
 def snap(choice: Choice, estimates: dict[Config, float]) -> Config | None:
@@ -69,8 +70,10 @@ def snap(choice: Choice, estimates: dict[Config, float]) -> Config | None:
     return min((config for config in estimates if config.family == choice.family), key=remoteness, default=None)
 
 
-def hints(gemm: Gemm, estimates: dict[Config, float], neighbours: list[tuple[Gemm, Choice]]) -> list[Config]:
-    """The winners of the nearest products, made legal for `gemm`."""
-    nearest = sorted(neighbours, key=lambda neighbour: distance(gemm, neighbour[0]))[:MOST_HINTS]
-    snapped = (snap(choice, estimates) for other, choice in nearest if distance(gemm, other) <= MOST_DISTANCE)
+def hints(
+    spec: KernelSpec, estimates: dict[Config, float], neighbours: list[tuple[KernelSpec, Choice]]
+) -> list[Config]:
+    """The winners of the nearest products, made legal for `spec`."""
+    nearest = sorted(neighbours, key=lambda neighbour: distance(spec, neighbour[0]))[:MOST_HINTS]
+    snapped = (snap(choice, estimates) for other, choice in nearest if distance(spec, other) <= MOST_DISTANCE)
     return list(dict.fromkeys(filter(None, snapped)))

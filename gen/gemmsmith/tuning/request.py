@@ -70,16 +70,16 @@ class Request:
         device.check_serves(self.problem)
         candidates = {}
         for role in self.roles:
-            gemm = self.problem.gemm(role)
-            if gemm.traffic_bytes > USABLE_MEMORY * device.memory_bytes:
+            spec = self.problem.spec(role)
+            if spec.traffic_bytes > USABLE_MEMORY * device.memory_bytes:
                 raise InputError(
-                    f"{self.problem} is too large for {device.name}: {role} needs {gemm.traffic_bytes / GIB:,.1f} GiB"
+                    f"{self.problem} is too large for {device.name}: {role} needs {spec.traffic_bytes / GIB:,.1f} GiB"
                     f" for its operands and result, and may use {USABLE_MEMORY:.0%}"
                     f" of {device.memory_bytes / GIB:.1f} GiB"
                 )
             # A gradient has another shape, which the family that was asked for may not serve.
-            insist = role == "forward" or (self.family is not None and FAMILIES[self.family].suits(gemm, device))
-            candidates[role] = ranked_configs(gemm, device, self.family if insist else None)
+            insist = role == "forward" or (self.family is not None and FAMILIES[self.family].suits(spec, device))
+            candidates[role] = ranked_configs(spec, device, self.family if insist else None)
         return candidates
 
     def problem_words(self) -> list[str]:

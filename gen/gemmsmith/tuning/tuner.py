@@ -60,9 +60,9 @@ def stage(
     sources = folder_sources(problem, device, configs, command, request.model) | checked
     to.stage(sources)
     winners = {
-        role: Winner(config.family, config.knobs, config.workspace_bytes(gemm, device), config.smem_bytes(gemm))
+        role: Winner(config.family, config.knobs, config.workspace_bytes(spec, device), config.smem_bytes(spec))
         for role, config in configs.items()
-        for gemm in [problem.gemm(role)]
+        for spec in [problem.spec(role)]
     }
     hashes = {name: source_hash(text) for name, text in sources.items()}
     return Manifest(
@@ -105,7 +105,7 @@ class Tuner:
         self.command = request.command("tune", self.device)
         self.jobs = request.jobs or default_jobs()
         self.log = self.destination.partial / TRIALS
-        self.general = general_source(request.problem.gemm("forward"), self.device, self.command)
+        self.general = general_source(request.problem.spec("forward"), self.device, self.command)
         self.source = functools.cache(self.render)  # once each: a template may be edited while this runs
 
     def check_destination(self) -> None:
@@ -136,7 +136,7 @@ class Tuner:
             kernel = (self.destination.staged.absolute(), manifest.problem, role)
             speed = self.worker.require("measure", *kernel, manifest.seed)
             winners[role] = replace(manifest.kernels[role], registers=build.registers, accuracy=accuracy, speed=speed)
-            if contest.gemm.dynamic and speed.verdict == "faster":
+            if contest.spec.ranges and speed.verdict == "faster":
                 winners[role] = replace(winners[role], faster_sizes=self.worker.require("faster_sizes", *kernel))
             contest.report("done")
         manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
@@ -155,8 +155,8 @@ class Tuner:
         neighbours = read_neighbours(self.destination.folder, self.device)
         contests = []
         for role, estimates in self.candidates.items():
-            gemm = request.problem.gemm(role)
-            setting = (gemm, self.device, self.environment.compiler, self.environment.flags, request.seed)
+            spec = request.problem.spec(role)
+            setting = (spec, self.device, self.environment.compiler, self.environment.flags, request.seed)
             context = source_hash(repr((role, setting, recipe)))[:16]
             earlier: list[Trial] = [trial for trial in logs[0] if trial.context == context]
             if not earlier and not request.force:
@@ -168,13 +168,13 @@ class Tuner:
                 return self.build([self.source(role, config) for config in configs])[:-1]
 
             limit = request.trial_limit(self.device)
-            facts = (role, gemm, estimates, request.seed, limit, context, self.log, earlier)
-            promising = hints(gemm, estimates, neighbours)
+            facts = (role, spec, estimates, request.seed, limit, context, self.log, earlier)
+            promising = hints(spec, estimates, neighbours)
             contests.append(Contest(*facts, self.worker, build, self.watch, self.loads_percent, promising))
         return contests
 
     def render(self, role: str, config: Config) -> str:
-        return kernel_source(self.request.problem.gemm(role), config, self.device, self.command)
+        return kernel_source(self.request.problem.spec(role), config, self.device, self.command)
 
     def build(self, sources: list[str]) -> list[Build]:
         """Builds `sources`, and last the general kernel: if that fails, the compiler is at fault and no candidate."""
