@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gemmsmith.runtime.selector import Shape, Strides
+from gemmsmith.runtime.selector import Kernel, Shape, Strides
 from gemmsmith.runtime.shapes import MAX_SIZE, spell
 from gemmsmith.spec.epilogue import Epilogue
 
@@ -137,6 +137,14 @@ class KernelSpec:
         sizes = {axis: replace(getattr(self, axis), typical=getattr(shape, axis)) for axis in self.ranges}
         a = replace(self.a, transposed=shape.transpose_a, shared=shape.shared_a)
         return replace(self, a=a, b=replace(self.b, transposed=shape.transpose_b, shared=shape.shared_b), **sizes)
+
+    def kernel(self, code: str) -> Kernel:
+        """What the runtime needs to know of `code`, which computes this."""
+        batch, m, n, k = (size.lo if size.fixed else None for size in (self.batch, self.m, self.n, self.k))
+        shared = (x.shared if self.batch.fixed else None for x in (self.a, self.b))
+        return Kernel(code, self.dtype, batch, m, n, k, self.a.transposed, self.b.transposed, *shared)._replace(
+            strides=self.a.strides
+        )
 
     def swapped(self) -> "KernelSpec":
         """B.T @ A.T, from the same memory."""
