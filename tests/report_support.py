@@ -15,8 +15,10 @@ from support import emit
 RATIOS = {"forward": 3.5, "grad_a": 1.01, "grad_b": 0.8}
 
 
-def steady(ratio, time_us=100.0, rounds=6):
-    return Speed([[time_us] * 4] * rounds, [[time_us * ratio] * 4] * rounds, time_us * 1.25, time_us * ratio)
+def steady(ratio, time_us=100.0, rounds=6, looped=None):
+    """`looped` is the ratio back to back, where it is not that in bursts."""
+    sustained_us = (time_us * 1.25, time_us * 1.25 * (looped or ratio))
+    return Speed([[time_us] * 4] * rounds, [[time_us * ratio] * 4] * rounds, *sustained_us)
 
 
 def accuracy(checksum="0123456789abcdef", passed=True):

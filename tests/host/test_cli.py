@@ -134,9 +134,9 @@ def test_the_table_sets_each_winner_beside_torch(tuned_folder, capsys):
     for role, winner in manifest.kernels.items():
         (row,) = [line.split() for line in output.splitlines() if line.split()[:2] == [role, "cpu"]]
         errors = winner.accuracy.verdicts[0]
-        figures = [f"{winner.speed.ratio:.2f}x", winner.speed.verdict, f"{errors.ours.norm:.1e}"]
-        assert row[-4:] == [*figures, f"{errors.torch.norm:.1e}"]
-    assert ("torch is faster" in output) == any(one.speed.verdict == "slower" for one in manifest.kernels.values())
+        assert row[2:4] == [f"{winner.speed.sustained_ratio:.2f}x", winner.speed.label]
+        assert row[-3:] == [f"{winner.speed.ratio:.2f}x", f"{errors.ours.norm:.1e}", f"{errors.torch.norm:.1e}"]
+    assert ("torch is faster" in output) == any(one.speed.label == "slower" for one in manifest.kernels.values())
 
 
 def test_doctor_runs_a_kernel_of_each_family(run, device):

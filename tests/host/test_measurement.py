@@ -1,5 +1,6 @@
 import math
 import random
+import statistics
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +9,12 @@ from report_support import accuracy, steady
 
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.targets import timing
-from gemmsmith.tuning.bench import speed_of
+from gemmsmith.tuning.speed import speed_of
 
 
 def from_rounds(ours, torchs):
-    return Speed([[time_us] * 4 for time_us in ours], [[time_us] * 4 for time_us in torchs], 1.0, 1.0)
+    bursts = ([[time_us] * 4 for time_us in side] for side in (ours, torchs))
+    return Speed(*bursts, statistics.median(ours), statistics.median(torchs))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +83,30 @@ def test_torch_against_itself_is_a_tie(monkeypatch, seed):
 @pytest.mark.parametrize(("handicap", "verdict"), [(1.15, "slower"), (0.85, "faster")])
 def test_the_same_clock_shows_a_real_difference(monkeypatch, handicap, verdict):
     assert on_a_scripted_clock(monkeypatch, 0, handicap).verdict == verdict
+
+
+def beside_a_neighbour(monkeypatch, busy_from_s, busy_until_s):
+    """Two equal rivals. While a neighbour is busy, torch's calls take up to 200 times as long."""
+    draw, clock = random.Random(0), SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def call(slowest):
+        clock.now += 1e-3 * (draw.uniform(1, slowest) if busy_from_s < clock.now < busy_until_s else 1)
+
+    return speed_of(lambda: call(1), lambda: call(200), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("busy_s", [(0, 5), (0.6, 1.5)], ids=["bursts", "loop"])
+def test_an_unsteady_timing_is_taken_again(monkeypatch, busy_s):
+    speed = beside_a_neighbour(monkeypatch, *busy_s)
+    assert (speed.label, speed.ratio, speed.sustained_ratio) == ("tie", 1, 1)
+
+
+@pytest.mark.parametrize("busy_from_s", [0, 0.5], ids=["bursts", "loop"])
+def test_one_that_stays_unsteady_is_no_win(monkeypatch, busy_from_s):
+    speed = beside_a_neighbour(monkeypatch, busy_from_s, math.inf)
+    assert speed.sustained_ratio > 20
+    assert (speed.label, speed.objection) == ("unsteady", "its timings were unsteady")
 
 
 @pytest.mark.parametrize(

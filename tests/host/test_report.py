@@ -16,6 +16,8 @@ from report_support import amend, gpu_folder, snapshot
 
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import Trial, append_trials, read_trials
+from gemmsmith.cli.review import report
+from gemmsmith.errors import InputError
 from gemmsmith.reports.page import render_report, write_report
 from support import ROOT, cli, emit
 
@@ -66,7 +68,7 @@ def test_the_page_opens_with_each_verdict_and_its_interval(original):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("speed", "forward burst 100.0 µs 350.0 µs 172 49.1 3.50× sustained 125.0 µs 350.0 µs 137 49.1 2.80×"),
+        ("speed", "forward back to back 125.0 µs 437.5 µs 137 39.3 3.50× in bursts 100.0 µs 350.0 µs 172 49.1 3.50×"),
         ("speed", "forward 69% 172 of 250 TFLOP/s (tensor cores, 3 passes)"),
         ("speed", "3,000 GB/s in a copy, 750 TFLOP/s in float16 on the tensor cores, and 50.0 TFLOP/s in float32"),
         ("accuracy", "wide entries 1.1e-7 3.3e-7 2.2e-7 4.4e-7"),
@@ -145,6 +147,21 @@ def test_output_leaves_the_folder_alone(tmp_path):
     result = cli("report", folder, "-o", tmp_path / "absent" / "page.html")
     assert result.returncode == 2 and "cannot write" in result.stderr
     assert snapshot(folder) == before
+
+
+def test_output_replaces_nothing_but_a_report(tmp_path):
+    folder, page = emit(tmp_path, "64x32", "32x48"), tmp_path / "page.html"
+    (tmp_path / "link.html").symlink_to(folder / "forward.cpp")
+    (tmp_path / "index.html").write_text("<!doctype html>My notes on the gemmsmith report")
+    before = snapshot(tmp_path)
+    for precious in (folder / "manifest.json", tmp_path / "link.html", tmp_path / "index.html"):
+        with pytest.raises(InputError, match="is not a gemmsmith report"):
+            report(folder, precious)
+    assert snapshot(tmp_path) == before
+    for earlier in (b"", (ROOT / "tuned" / "square" / "report.html").read_bytes()):
+        page.write_bytes(earlier)
+        report(folder, page)
+        assert page.read_bytes() == (folder / "report.html").read_bytes()
 
 
 def test_a_linked_report_is_replaced_and_not_followed(tmp_path):

@@ -2,11 +2,13 @@
 
 import random
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 TIE = 0.03
 UNSTEADY = 0.10
+CLOCK_JITTER_US = 2
 RESAMPLES = 1000
 
 
@@ -44,20 +46,41 @@ def median_us(rounds: list[list[float]]) -> float:
     return statistics.median(time_us for burst in rounds for time_us in burst)
 
 
+def spread(times_us: Sequence[float]) -> float:
+    """The width of the middle half as a share of the median, less what the clock itself adds."""
+    low, middle, high = statistics.quantiles([*times_us] * 2, method="inclusive")
+    return (high - low - CLOCK_JITTER_US) / middle
+
+
+def burst_spread(*sides: list[list[float]]) -> float:
+    return max(spread([time_us for burst in side for time_us in burst]) for side in sides)
+
+
+def verdict_of(ratio: float, noise: float = 0.0) -> str:
+    """What torch's time over a kernel's amounts to. `noise` is the spread of the times behind it."""
+    return "faster" if ratio / (1 + noise) > 1 + TIE else "slower" if ratio * (1 + noise) < 1 - TIE else "tie"
+
+
 @dataclass(frozen=True)
 class Speed:
-    """Whole calls beside torch's. Bursts are kept by round and call; sustained figures are wall time a call."""
+    """Whole calls beside torch's, and the one verdict that the console, the pages, the JSON and `use` all give.
+
+    Bursts are the device's time, by round and call. Sustained figures are wall time a call in a loop: they come first.
+    """
 
     bursts_us: list[list[float]]
     torch_bursts_us: list[list[float]]
     sustained_us: float
     torch_sustained_us: float
+    sustained_spread: float = 0.0  # between the stretches of a loop, on the less steady side
 
     def __post_init__(self) -> None:
         bursts = [*self.bursts_us, *self.torch_bursts_us, [self.sustained_us, self.torch_sustained_us]]
         same_rounds = 0 < len(self.bursts_us) == len(self.torch_bursts_us)
         if not same_rounds or not all(burst and all(map(plausible, burst)) for burst in bursts):
             raise ValueError("timings must be positive, and come in the same rounds for both sides")
+        if self.sustained_spread < 0:
+            raise ValueError("sustained_spread cannot be negative")
 
     @property
     def time_us(self) -> float:
@@ -69,6 +92,7 @@ class Speed:
 
     @property
     def ratio(self) -> float:
+        """In bursts."""
         return self.torch_us / self.time_us
 
     @property
@@ -77,7 +101,7 @@ class Speed:
 
     @cached_property
     def interval(self) -> tuple[float, float]:
-        """95% confidence for the ratio. The bootstrap draws whole rounds, since calls in one round share its clocks."""
+        """95% confidence for `ratio`. The bootstrap draws whole rounds, since calls in one round share its clocks."""
         rounds, draw = list(zip(self.bursts_us, self.torch_bursts_us, strict=True)), random.Random(0)
         samples = (draw.choices(rounds, k=len(rounds)) for _ in range(RESAMPLES))
         ratios = [
@@ -88,17 +112,32 @@ class Speed:
 
     @property
     def verdict(self) -> str:
-        """Against torch: "faster", "slower", or "tie" within 3% or where the interval holds 1."""
-        if 1 - TIE <= self.ratio <= 1 + TIE or self.interval[0] <= 1 <= self.interval[1]:
-            return "tie"
-        return "faster" if self.ratio > 1 else "slower"
+        """The loop's: "faster", "slower" or "tie". A lead counts only if the bursts clearly show one too."""
+        looped = verdict_of(self.sustained_ratio, self.sustained_spread)
+        confirmed = verdict_of(self.ratio) == "faster" and self.interval[0] > 1
+        return "tie" if looped == "faster" and not confirmed else looped
 
     @property
     def unsteady(self) -> bool:
-        """Whether the middle half of either side's calls spreads wider than an idle device would let it."""
-        sides = ([time_us for burst in side for time_us in burst] for side in (self.bursts_us, self.torch_bursts_us))
-        quartiles = (statistics.quantiles(times * 2) for times in sides)
-        return any(high - low > UNSTEADY * middle + 2 for low, middle, high in quartiles)
+        """Whether either side's times spread wider than an idle device would let them."""
+        return max(burst_spread(self.bursts_us, self.torch_bursts_us), self.sustained_spread) > UNSTEADY
+
+    @property
+    def label(self) -> str:
+        """The verdict as it is shown: an unsteady timing gets none."""
+        return "unsteady" if self.unsteady else self.verdict
+
+    @property
+    def objection(self) -> str | None:
+        """Why this is no win. Only a win takes a product from torch, or counts as a gain."""
+        if self.unsteady:
+            return "its timings were unsteady"
+        return None if self.verdict == "faster" else "torch is as fast or faster"
+
+    def figures(self) -> dict[str, object]:
+        """For JSON."""
+        looped = ("verdict", "unsteady", "sustained_ratio", "sustained_us", "torch_sustained_us")
+        return {name: getattr(self, name) for name in (*looped, "ratio", "interval", "time_us", "torch_us")}
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Line:
     outcome: str
     with_torch: str  # why some or all of it stays with torch
     failed: bool
+    warnings: tuple[str, ...] = ()  # its folder's
 
 
 def workload_jobs(workload: Workload) -> list[Job]:
@@ -130,8 +131,9 @@ def run(jobs: list[Job], request_for: Callable[[Job], Request], crew: Crew, tell
 def line_for(job: Job, device: Device) -> Line:
     manifest = read_manifest(job.folder) if job.folder else None
     name = job.folder.name if job.folder else None
+    warnings = manifest.warnings if manifest else ()
     if not job.usages:
-        return Line(job.label, name, 1, *row_figures(job.folder, manifest, job), job.failed)
+        return Line(job.label, name, 1, *row_figures(job.folder, manifest, job), job.failed, warnings)
 
     offers = list(offers_of(job.folder, manifest)) if job.folder and manifest else []
     after_us, reasons = 0.0, []
@@ -141,7 +143,7 @@ def line_for(job: Job, device: Device) -> Line:
             reasons.append(choice if usage.product.device == device.kind else f"it ran on {usage.product.device}")
         after_us += usage.time_us / (1.0 if isinstance(choice, str) else choice.ratio)
     calls, with_torch = sum(usage.calls for usage in job.usages), "; ".join(dict.fromkeys(reasons))
-    return Line(job.label, name, calls, job.weight, after_us, job.outcome, with_torch, job.failed)
+    return Line(job.label, name, calls, job.weight, after_us, job.outcome, with_torch, job.failed, warnings)
 
 
 def row_figures(
@@ -150,4 +152,5 @@ def row_figures(
     if not folder or not manifest or not (speed := manifest.kernels["forward"].speed):
         return None, None, job.outcome, "not tuned"
     objection = next(offers_of(folder, manifest)).objection
-    return speed.torch_us, speed.torch_us if objection else speed.time_us, job.outcome, objection or ""
+    before_us = speed.torch_sustained_us
+    return before_us, before_us if objection else speed.sustained_us, job.outcome, objection or ""

@@ -49,6 +49,10 @@ class Summary:
         ]
 
     @property
+    def warnings(self) -> list[str]:
+        return [f"{line.folder}: {warning}" for line in self.lines for warning in line.warnings]
+
+    @property
     def verdict(self) -> str:
         before, after, ratio = figures(*self.totals_us)
         if not ratio:
@@ -57,7 +61,7 @@ class Summary:
             return f"The recorded products took {before}, and all stay with torch."
         if self.recorded:
             return f"The recorded products took {before}. On the winners they should take {after}: {ratio}."
-        return f"One forward call of each tuned row takes torch {before}, and the faster side {after}: {ratio}."
+        return f"In a loop, a forward call of each row takes torch {before}, and the faster side {after}: {ratio}."
 
     def write(self, page: Path) -> None:
         page.parent.mkdir(parents=True, exist_ok=True)
@@ -77,6 +81,8 @@ class Summary:
             table.add_row(f"and {rest} more in the report")
         console = plain_console()
         console.print(table)
+        for warning in self.warnings[:MOST_ROWS]:
+            console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
         console.print(f"{self.verdict}\nReport: {page}", soft_wrap=True)
 
     def as_json(self, page: Path) -> dict[str, object]:

@@ -14,6 +14,7 @@ def program() -> Callable[..., object]:
     import typer
 
     from gemmsmith.cli import doctor, export, make, many, review
+    from gemmsmith.reports.encoding import any_encoding
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     # A negative size looks like an option. Let through, it gets a message about sizes.
@@ -30,9 +31,12 @@ def program() -> Callable[..., object]:
 
     @app.callback()
     def options(
+        context: typer.Context,
         version: bool = typer.Option(False, "--version", callback=show_version, help="Print the version."),
     ) -> None:
         """Tunes matmul kernels for your exact shapes, and saves them as a torch autograd module."""
+        if context.invoked_subcommand not in ("record", "run"):  # a user's program gets the streams as they are
+            context.with_resource(any_encoding())
 
     return app
 

@@ -13,7 +13,7 @@ from gemmsmith.cli.make import Json
 from gemmsmith.errors import InputError
 from gemmsmith.reports import reproduce as reproducing
 from gemmsmith.reports.comparison import print_comparison, printable
-from gemmsmith.reports.page import render_report, write_report
+from gemmsmith.reports.page import holds_other_work, render_report, write_report
 from gemmsmith.targets.device import parse_device_name
 
 Folder = Annotated[Path, Argument(metavar="FOLDER", help="A folder that tune or emit made.")]
@@ -22,7 +22,7 @@ Folder = Annotated[Path, Argument(metavar="FOLDER", help="A folder that tune or 
 def report(
     folder: Folder,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Write here, not to the folder's report.html.")
+        Path | None, Option("--output", "-o", help="Write here instead. Only an earlier report is replaced.")
     ] = None,
 ) -> None:
     """Rebuild a folder's report.html. Needs no GPU and no compiler."""
@@ -30,6 +30,8 @@ def report(
         output = write_report(folder)
     elif output.is_dir() or not output.parent.is_dir():
         raise InputError(f"cannot write to {output}: name a file in a folder that exists")
+    elif holds_other_work(output):
+        raise InputError(f"{output} exists and is not a gemmsmith report: choose another name, or delete it first")
     else:
         output.write_bytes(render_report(folder))
     print(printable(f"Wrote {output}"))

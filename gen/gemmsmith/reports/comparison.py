@@ -27,11 +27,11 @@ def cells(speed: Speed | None, accuracy: Accuracy | None) -> dict[str, str]:
     found: dict[str, str] = {}
     if speed:
         found |= {
-            "time": figures.duration(speed.time_us),
-            "torch's time": figures.duration(speed.torch_us),
-            "vs torch": f"{figures.ratio(speed.ratio)} {speed.verdict}",
+            "vs torch, back to back": f"{figures.ratio(speed.sustained_ratio)} {speed.label}",
+            "in bursts": figures.ratio(speed.ratio),
             "95% interval": figures.interval(speed),
-            "sustained": figures.ratio(speed.sustained_ratio),
+            "time in bursts": figures.duration(speed.time_us),
+            "torch's": figures.duration(speed.torch_us),
         }
     if accuracy:
         normal, count = accuracy.verdicts[0], len(accuracy.verdicts)
@@ -86,7 +86,7 @@ def conclusion(result: Reproduction) -> str:
     if all(rerun.same_bits for rerun in result.reruns.values()):
         claims.append("the bits are the same")
     if result.judges_speed:
-        claims.append(f"no ratio to torch fell by more than {100 * result.tolerance:g}%")
+        claims.append(f"no ratio to torch in bursts fell by more than {100 * result.tolerance:g}%")
     return f"{'Reproduced' if result.manifest.measured else 'Checked'}: {', '.join(claims)}."
 
 

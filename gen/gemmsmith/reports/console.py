@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Table
 
 from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.reports.encoding import any_encoding
 from gemmsmith.reports.figures import duration
 from gemmsmith.tuning.contest import Status
 
@@ -51,24 +52,26 @@ def progress() -> Iterator[Callable[[Status], None]]:
         activities[status.role] = status.activity
 
     bars = Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal)
-    with contextlib.nullcontext() if bars.disable else bars:
+    with any_encoding(), contextlib.nullcontext() if bars.disable else bars:
         yield watch
 
 
+@any_encoding()
 def print_summary(manifest: Manifest, folder: Path) -> None:
     console = plain_console()
     console.print(f"{manifest.problem}, {manifest.problem.dtype}, on {manifest.device.name}", style="bold")
     table = Table("kernel", "winner", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("time", "TFLOP/s", "vs torch", "error", "torch's"):
+    for heading in ("back to back", "time", "TFLOP/s", "in bursts", "error", "torch's"):
         table.add_column(heading, justify="right")
     losses = []
     for role, winner in manifest.kernels.items():
         if speed := winner.speed:
             assert winner.accuracy
-            normal, tflops = winner.accuracy.verdicts[0], manifest.problem.spec(role).flops / speed.time_us / 1e6
-            figures = (duration(speed.time_us), f"{tflops:.3g}", f"{speed.ratio:.2f}x {speed.verdict}")
-            table.add_row(role, winner.family, *figures, f"{normal.ours.norm:.1e}", f"{normal.torch.norm:.1e}")
-            losses += [role] * (speed.verdict == "slower")
+            normal, tflops = winner.accuracy.verdicts[0], manifest.problem.spec(role).flops / speed.sustained_us / 1e6
+            looped = (f"{speed.sustained_ratio:.2f}x {speed.label}", duration(speed.sustained_us), f"{tflops:.3g}")
+            errors = (f"{normal.ours.norm:.1e}", f"{normal.torch.norm:.1e}")
+            table.add_row(role, winner.family, *looped, f"{speed.ratio:.2f}x", *errors)
+            losses += [role] * (speed.label == "slower")
     if manifest.measured:
         console.print(table)
     for role, winner in manifest.kernels.items():
@@ -83,9 +86,5 @@ def print_summary(manifest: Manifest, folder: Path) -> None:
 
 def summary_json(manifest: Manifest, folder: Path) -> dict[str, object]:
     """The manifest, with the figures that follow from it."""
-    results = {
-        role: {name: getattr(speed, name) for name in ("time_us", "torch_us", "ratio", "interval", "verdict")}
-        for role, winner in manifest.kernels.items()
-        if (speed := winner.speed)
-    }
+    results = {role: winner.speed.figures() for role, winner in manifest.kernels.items() if winner.speed}
     return {"folder": str(folder), "results": results, **manifest.as_json()}

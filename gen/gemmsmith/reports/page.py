@@ -17,6 +17,7 @@ from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.problem import ROLES
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's, for colour blindness
+MARK = b'<p class="eyebrow">gemmsmith report'  # near the top of every page
 ROLE_COLOURS = dict(zip(ROLES, ("#3b3fa8", "#8f7be8", "#e0559b"), strict=True))
 
 
@@ -43,8 +44,8 @@ class Scale:
 
 
 def ratio_scale(kernels: list[Kernel]) -> Scale:
-    """Has torch in the middle, and room for every kernel's interval."""
-    ends = [end for kernel in kernels if (speed := kernel.winner.speed) for end in speed.interval]
+    """Has torch in the middle, and room for every kernel's ratio."""
+    ends = [kernel.winner.speed.sustained_ratio for kernel in kernels if kernel.winner.speed]
     reach = max([1.25, *ends, *(1 / end for end in ends)]) ** 1.1
     return Scale(1 / reach, reach)
 
@@ -110,6 +111,15 @@ def render_report(folder: Path) -> bytes:
         resamples=RESAMPLES,
     )
     return page.encode(errors="replace")
+
+
+def holds_other_work(path: Path) -> bool:
+    """Whether writing a page there would destroy anything but an earlier page."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        top = file.read(1 << 16)
+    return bool(top) and not (top.startswith(b"<!doctype html>") and MARK in top)
 
 
 def write_report(folder: Path) -> Path:

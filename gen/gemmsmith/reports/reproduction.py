@@ -97,6 +97,4 @@ class Reproduction:
 
 
 def figures_json(speed: Speed | None, accuracy: Accuracy | None) -> dict[str, object]:
-    names = ("time_us", "torch_us", "ratio", "interval", "verdict", "sustained_us", "torch_sustained_us")
-    timing = {name: getattr(speed, name) for name in names} if speed else None
-    return {"speed": timing, "accuracy": asdict(accuracy) if accuracy else None}
+    return {"speed": speed.figures() if speed else None, "accuracy": asdict(accuracy) if accuracy else None}

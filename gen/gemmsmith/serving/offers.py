@@ -1,11 +1,11 @@
 """Which winner, if any, should take a product from torch. `use` and the summary of a workload ask alike."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import Manifest
-from gemmsmith.artifact.measurement import TIE
 from gemmsmith.serving.workload import Signature
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
@@ -21,6 +21,7 @@ class Offer:
     ratio: float  # to torch, back to back and with the host's share
     faster_sizes: tuple[int, ...]
     objection: str | None  # why it serves nothing
+    torch: str = ""  # the version that it was measured against
 
     def computes(self, product: Signature) -> bool:
         spec = self.spec
@@ -58,10 +59,23 @@ def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
             objection = "never measured"
         elif source.name in edited:
             objection = "edited since it was measured"
-        elif speed.verdict != "faster" or speed.sustained_ratio <= 1 + TIE:
-            objection = "torch is as fast or faster"
+        else:
+            objection = speed.objection
         ratio = speed.sustained_ratio if speed else 1.0
-        yield Offer(source, manifest.problem.spec(role), manifest.device, ratio, winner.faster_sizes, objection)
+        spec, torch = manifest.problem.spec(role), manifest.environment.torch
+        yield Offer(source, spec, manifest.device, ratio, winner.faster_sizes, objection, torch)
+
+
+def another_torch(offers: Iterable[Offer], version: str) -> str | None:
+    """What to tell the user if some of these wins were measured against another torch, whose speed may differ."""
+    others = {offer.source.parent: offer.torch for offer in offers if offer.torch not in ("", version)}
+    if not others:
+        return None
+    first, rest = next(iter(others)), f" and {len(others) - 1} more" * (len(others) > 1)
+    return (
+        f"the winners in {first}{rest} were measured against torch {', '.join(sorted(set(others.values())))},"
+        f" and this is torch {version}: `gemmsmith reproduce {shlex.quote(str(first))}` shows whether they still win"
+    )
 
 
 def choose(offers: Iterable[Offer], product: Signature, device_name: str) -> Offer | str:

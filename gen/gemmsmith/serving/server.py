@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from gemmsmith.runtime.cache import build_together
 from gemmsmith.runtime.kernel import Kernel, Launcher, Plan
 from gemmsmith.serving.gate import Count, load_gate
 from gemmsmith.serving.intercept import intercepted
-from gemmsmith.serving.offers import Offer, choose, offers_of
+from gemmsmith.serving.offers import Offer, another_torch, choose, offers_of
 from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe
 
@@ -154,5 +155,7 @@ class Server:
 def use(folder: str | os.PathLike[str]) -> Iterator[Stats]:
     """Inside the block, torch's products run on the winners in `folder`, wherever those were measured to be faster."""
     server = Server(Path(folder))
+    if notice := another_torch(server.launchers, str(torch.__version__)):
+        warnings.warn(f"gemmsmith: {notice}", stacklevel=3)
     with intercepted({offer.device.kind for offer in server.launchers}, server.serve, server.gate):
         yield server.stats

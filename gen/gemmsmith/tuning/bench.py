@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.manifest import Environment
-from gemmsmith.artifact.measurement import TIE, Accuracy, Ceilings, Speed, median_us
+from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed, median_us, verdict_of
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.layer import ACTIVATIONS
 from gemmsmith.runtime.shapes import MAX_SIZE
@@ -22,23 +22,11 @@ from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.harness import GuardedLauncher, Harness, stored_operands
+from gemmsmith.tuning.speed import rounds_within, speed_of
 from gemmsmith.version import VERSION
 
-SUSTAINED_S = {"cuda": 0.75, "cpu": 0.25}
 FINAL_ROUNDS = 8  # or fewer, if torch takes over 6 ms
 TRIAL_RACE = (0.05, 1, 3)  # seconds, and the least and most rounds
-
-
-def rounds_within(seconds: float, round_us: float, least: int, most: int) -> int:
-    return max(least, min(most, int(seconds * 1e6 / (timing.BURST * round_us))))
-
-
-def speed_of(ours: timing.Rival, torchs: timing.Rival, where: torch.device) -> Speed:
-    round_us = sum(median_us(rounds) for rounds in timing.race([ours, torchs], where, 1))
-    bursts = timing.race([torchs, ours], where, rounds_within(2, round_us, 6, 12 if where.type == "cuda" else 24))
-    torch_us, ours_us = ([[round(time_us, 2) for time_us in burst] for burst in side] for side in bursts)
-    sustained = (round(timing.back_to_back_us(rival, where, SUSTAINED_S[where.type]), 2) for rival in (ours, torchs))
-    return Speed(ours_us, torch_us, *sustained)
 
 
 def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -160,7 +148,7 @@ class Bench:
             own_us, torch_us = (
                 min(timing.back_to_back_us(rival, self.where, 0.005) for _ in range(2)) for rival in rivals
             )
-            return torch_us / own_us > 1 + TIE
+            return verdict_of(torch_us / own_us) == "faster"
 
         size = getattr(tuned.shape, axis)
         smaller = itertools.takewhile(is_faster, (size >> step for step in range(1, size.bit_length())))

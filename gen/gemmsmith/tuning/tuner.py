@@ -136,7 +136,7 @@ class Tuner:
             kernel = (self.destination.staged.absolute(), manifest.problem, role)
             speed = self.worker.require("measure", *kernel, manifest.seed)
             winners[role] = replace(manifest.kernels[role], registers=build.registers, accuracy=accuracy, speed=speed)
-            if contest.spec.ranges and speed.verdict == "faster":
+            if contest.spec.ranges and not speed.objection:
                 winners[role] = replace(winners[role], faster_sizes=self.worker.require("faster_sizes", *kernel))
             contest.report("done")
         manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
@@ -194,7 +194,10 @@ class Tuner:
         load_percent = max(self.loads_percent)
         found = [f"other work kept the GPU {load_percent}% busy, so the timings are in doubt"] if load_percent else []
         if unsteady := [role for role, winner in winners.items() if winner.speed and winner.speed.unsteady]:
-            found.append(f"timings of {', '.join(unsteady)} were unsteady: is the device busy with other work?")
+            found.append(
+                f"timings of {', '.join(unsteady)} were still unsteady when taken again, so they prove nothing:"
+                " tune again with --force when the device is idle"
+            )
         for role, winner in winners.items():
             if self.request.family not in (None, winner.family):
                 found.append(f"the {self.request.family} family cannot run {role}, so all families competed for it")
