@@ -7,10 +7,10 @@ from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
+from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.spec.kernel import KernelSpec, Operand, Range
 from gemmsmith.targets.device import Device
-from gemmsmith.tuning.request import usable_cores
 
 KINDS = [("float32", "full"), ("bfloat16", "full"), ("float32", "full"), ("float16", "full"), ("float32", "tf32")]
 

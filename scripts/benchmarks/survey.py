@@ -24,10 +24,10 @@ from gemmsmith.errors import GemmsmithError
 from gemmsmith.families import ranked_configs
 from gemmsmith.families.base import Config
 from gemmsmith.reports.figures import duration
+from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.contest import hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
-from gemmsmith.tuning.request import usable_cores
 from gemmsmith.tuning.search import family_leaders
 from gemmsmith.tuning.worker import Worker
 

@@ -17,7 +17,7 @@ from gemmsmith.runtime import cache, toolchain
 from support import emit, needs_nvcc
 
 SOURCE = 'extern "C" int answer() { return 42; }  // é'
-RUNTIME = "\n".join(paste("toolchain", "cache"))
+RUNTIME = "\n".join(paste("toolchain", "tether", "compiling", "cache"))
 CHILD = f"{RUNTIME}\nimport ctypes\nprint(ctypes.CDLL(str(cached_library({SOURCE!r}, 'cpu'))).answer())"
 
 
@@ -62,6 +62,22 @@ def test_a_source_is_built_once_and_again_when_edited(use_compiler):
     builds = use_compiler("one")
     assert (answer(), answer(), builds()) == (42, 42, 1)
     assert (answer(SOURCE.replace("42", "43")), answer(), builds()) == (43, 42, 2)
+
+
+def test_comments_make_no_other_build_and_progress_counts_the_builds(use_compiler):
+    builds, seen = use_compiler("one"), []
+    sources = [SOURCE, f"// Command: tune\n\n/* it's \n */\n{SOURCE} more\n", SOURCE.replace("42", "43")]
+    libraries = cache.cached_libraries(sources, "cpu", progress=lambda *counts: seen.append(counts))
+    assert libraries[0] == libraries[1] != libraries[2]
+    assert (builds(), seen) == (2, [(1, 2), (2, 2)])
+
+
+@pytest.mark.parametrize(
+    "code",
+    ['f("// {}");', 'f("/* {} */");', 'f("\\" // {}");', """f('"', "// {}");""", "/* // */ {}", 'R"(\n// {})"'],
+)
+def test_what_only_looks_like_a_comment_is_code(code):
+    assert cache.entry_key(code.format(1), "cpu") != cache.entry_key(code.format(2), "cpu")
 
 
 def test_eight_processes_on_an_empty_cache(use_compiler, tmp_path):
@@ -112,7 +128,7 @@ def test_a_damaged_binary_is_rebuilt(use_compiler, damage):
 
 
 def test_a_cache_emptied_after_the_first_call_is_filled_again(root):
-    sources = (f"{SOURCE} first", f"{SOURCE} second")
+    sources = (f"int first;{SOURCE}", f"int second;{SOURCE}")
     cache.build_together(sources[0], sources, "cpu")
     assert len(list(root.glob("*/*/*.so"))) == 2
     shutil.rmtree(root)
@@ -121,7 +137,7 @@ def test_a_cache_emptied_after_the_first_call_is_filled_again(root):
 
 def test_the_key_covers_source_architecture_flags_and_instruction_set(monkeypatch):
     entries = [cache.cache_entry(SOURCE, arch) for arch in ("cpu", "sm_80", "sm_90a")]
-    entries.append(cache.cache_entry(SOURCE + " ", "cpu"))
+    entries.append(cache.cache_entry("int other;" + SOURCE, "cpu"))
     monkeypatch.setattr(cache, "instruction_set", lambda: "x86_64 sse2")
     entries.append(cache.cache_entry(SOURCE, "cpu"))
     monkeypatch.setattr(cache, "compiler_flags", lambda arch: ["-O0"])

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gemmsmith.codegen import build
 from gemmsmith.codegen.build import build_all
+from gemmsmith.runtime import cache, compiling
 from planted import is_running, wait_until
 
 SOURCE = 'extern "C" int answer() { return 42; }\n'
@@ -45,6 +45,14 @@ def test_a_whole_library_is_reused_and_a_truncated_one_is_not(tmp_path, misbehav
     assert (built(tmp_path).library.read_bytes(), runs(tmp_path)) == (whole, 2)
 
 
+def test_a_candidate_stays_out_of_the_cache_and_a_kernel_that_is_there_is_not_built(tmp_path, misbehave, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path / "cache"))
+    assert built(tmp_path).library and not list((tmp_path / "cache").glob("*"))
+    other = SOURCE.replace("42", "43")
+    library = cache.cached_library(f"// Command: one\n{other}", "cpu")
+    assert (built(tmp_path, f"// Command: another\n{other}").library, runs(tmp_path)) == (library, 2)
+
+
 def test_one_failure_stops_no_other_build(tmp_path):
     bad, good = build_all(["nonsense", SOURCE], "cpu", tmp_path, 1)
     assert bad.library is None and "nonsense" in bad.error
@@ -71,7 +79,7 @@ def test_a_full_disk_is_not_blamed_on_the_source(tmp_path, misbehave, monkeypatc
 
 def test_a_compiler_that_hangs_is_stopped(tmp_path, misbehave, monkeypatch):
     misbehave("exec sleep 60")
-    monkeypatch.setattr(build, "COMPILE_LIMIT_S", 0.5)
+    monkeypatch.setattr(compiling, "COMPILE_LIMIT_S", 0.5)
     assert built(tmp_path).error == "the compiler was still running after 0.5 s"
 
 

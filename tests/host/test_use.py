@@ -15,11 +15,9 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
-from gemmsmith.codegen import build
-from gemmsmith.runtime import toolchain
+from gemmsmith.runtime.tether import tethered
 from gemmsmith.serving import gate, server
 from gemmsmith.targets import probe
-from gemmsmith.tether import tethered
 from support import arch_of, emit
 
 EXACT = Errors(0.0, 0.0, True)
@@ -171,11 +169,11 @@ def test_a_product_may_outlast_the_block(winners, device, monkeypatch):
 
 def test_the_cached_gate_serves_without_a_compiler_and_a_missing_one_says_why(tmp_path, monkeypatch):
     built = gate.gate_library()
-    monkeypatch.setattr(build, "find_compiler", lambda arch: None)
-    monkeypatch.setattr(toolchain, "find_compiler", lambda arch: None)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
     assert gate.gate_library() == built
     monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path))
-    with pytest.raises(gemmsmith.InputError, match=r"no C\+\+ compiler"):
+    with pytest.raises(RuntimeError, match=r"no C\+\+ compiler"):
         gate.gate_library()
 
 

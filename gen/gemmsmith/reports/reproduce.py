@@ -16,10 +16,10 @@ from gemmsmith.families import FAMILIES
 from gemmsmith.reports import figures
 from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun
 from gemmsmith.runtime.cache import store_library
+from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import USABLE_MEMORY, Device
 from gemmsmith.tuning.contest import CONTRACT_PATIENCE, hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
-from gemmsmith.tuning.request import usable_cores
 from gemmsmith.tuning.worker import Worker
 
 TOLERANCE = 0.10

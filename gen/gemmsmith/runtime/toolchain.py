@@ -15,7 +15,14 @@ class Compiler(NamedTuple):
     version: str
 
 
+def is_cuda(arch: str) -> bool:
+    return arch.startswith("sm_")
+
+
 def compiler_flags(arch: str) -> list[str]:
+    """`arch` is a GPU's, "cpu" for kernels on this very CPU, or "host" for code that runs on any of its kind."""
+    if arch == "host":
+        return ["-shared", "-fPIC"]
     if arch == "cpu":
         native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
         openmp = [] if sys.platform == "darwin" else ["-fopenmp"]
@@ -29,7 +36,7 @@ def find_compiler(arch: str) -> Compiler | None:
     host = first_program([os.environ.get("CXX", ""), "g++", "clang++"])
     if host is None:
         return None
-    if arch == "cpu":
+    if not is_cuda(arch):
         return Compiler((host,), version_of(host))
     homes = [f"{os.environ[name]}/bin/nvcc" for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     wheels = [f"{folder}/nvidia/cu13/bin/nvcc" for folder in sys.path if folder]

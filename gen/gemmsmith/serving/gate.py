@@ -3,40 +3,26 @@
 import contextlib
 import ctypes
 import functools
-import subprocess
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
-from gemmsmith.codegen.build import require_compiler
 from gemmsmith.codegen.render import TEMPLATES
-from gemmsmith.errors import InputError
-from gemmsmith.runtime.cache import cache_entry, digest, store_library
+from gemmsmith.runtime.cache import cached_library
 
 SOURCE = TEMPLATES / "hook" / "gate.cpp"
 TORCH = Path(torch.__file__).parent
-FLAGS = ("-O1", "-std=c++20", "-shared", "-fPIC", f"-I{TORCH / 'include'}", f"-L{TORCH / 'lib'}")
+FLAGS = ("-O1", "-std=c++20", f"-I{TORCH / 'include'}", f"-L{TORCH / 'lib'}")
 
 Count = ctypes.c_int64
 
 
 def gate_library() -> Path:
-    """From the build cache. It is compiled against torch's headers, so each installation of torch has its own."""
-    recipe = repr((SOURCE.read_text(encoding="utf-8"), FLAGS, torch.__version__))
-    for library in cache_entry(recipe, "cpu").glob("*/*.so"):
-        if digest(library.read_bytes()) == library.stem:
-            return library
-    compiler = require_compiler("cpu")
-    with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch, "gate.so")
-        command = [*compiler.command, *FLAGS, str(SOURCE), "-lc10", "-ltorch_cpu", "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            raise RuntimeError(f"{compiler.version} could not build {SOURCE.name} for torch:\n{result.stderr}")
-        return store_library(recipe, "cpu", compiler, built.read_bytes())
+    """From the build cache. It is compiled against torch's headers, so each build of torch has its own."""
+    torch_build = f"-DTORCH_BUILD={torch.__version__}-{torch.version.git_version}"
+    return cached_library(SOURCE.read_text(encoding="utf-8"), "host", (*FLAGS, torch_build, "-lc10", "-ltorch_cpu"))
 
 
 class Gate:
@@ -65,6 +51,6 @@ def load_gate() -> Gate | None:
     """The gate only saves time, so a compiler or a release of torch that it does not suit is no reason to stop."""
     try:
         return Gate()
-    except (InputError, RuntimeError, OSError) as error:
+    except (RuntimeError, OSError) as error:
         warnings.warn(f"products that stay with torch will each take some microseconds longer: {error}", stacklevel=2)
         return None

@@ -1,7 +1,6 @@
 """What the user asked `tune` or `emit` for, checked as far as it can be without a device."""
 
 import math
-import os
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,18 +10,15 @@ from gemmsmith.artifact.model import Model
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.base import Config
+from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.spec.problem import ROLES, Problem, check_choice
 from gemmsmith.targets.device import GIB, USABLE_MEMORY, Device
 
 DEFAULT_TRIALS = {"cuda": 32, "cpu": 12}
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def default_jobs(tuners: int = 1) -> int:
-    """Compilers at once, for each of the tuners that share this machine. The two extra are as in ninja."""
+    """Compilers at once, for each of the tuners that share this machine. Two extra keep the cores busy."""
     return usable_cores() // tuners + 2
 
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.tether import tethered
+from gemmsmith.runtime.tether import tethered
 from gemmsmith.tuning.rejection import Rejection
 
 PATIENCE_S = 1800.0  # for calls that run no candidate
@@ -107,7 +107,7 @@ class Worker:
         status = self._tether.wait()
         self._output.seek(0)
         lines = self._output.read().decode(errors="replace").strip().splitlines()
-        ending = f"killed by {signal.strsignal(status - 128)}" if 128 < status < 160 else f"exit status {status}"
+        ending = f"killed by {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
         return ": ".join([ending, *lines[-1:]])
 
 
