@@ -10,7 +10,7 @@ import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.campaigns import campaign
 from gemmsmith.campaigns.campaign import Job, Line, allot
-from gemmsmith.campaigns.crews import Crew, local_crew, one_model
+from gemmsmith.campaigns.pools import Pool, local_pool, one_model
 from gemmsmith.campaigns.summary import Summary
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import NOMINAL
@@ -36,8 +36,8 @@ def test_time_that_is_left_goes_to_the_next_products(tmp_path, monkeypatch):
             yield request, None
 
     jobs = [Job(str(rows), Problem((rows, 4), (4, 4))) for rows in range(1, 6)]
-    crew = Crew(NOMINAL["sm_80"], 1, tune)
-    campaign.run(jobs, lambda job: Request(job.problem, out=tmp_path, backward=False, seconds=34), crew, print)
+    pool = Pool(NOMINAL["sm_80"], 1, tune)
+    campaign.run(jobs, lambda job: Request(job.problem, out=tmp_path, backward=False, seconds=34), pool, print)
     assert shares == [17, 12, 14]  # of 34 s for two, of the 24 s left for two, and the last 14 s
     assert [job.outcome for job in jobs] == ["tuned"] * 3 + ["no time left"] * 2
 
@@ -47,8 +47,8 @@ def test_devices_share_the_cores_for_compiling(monkeypatch, devices, asked, give
     seen = []
     monkeypatch.setattr("gemmsmith.tuning.request.usable_cores", lambda: 16)
     monkeypatch.setattr("gemmsmith.tuning.tuner.tune_on", lambda worker, request, watch: seen.append(request.jobs))
-    with local_crew(devices) as crew:
-        list(crew.tune([Request(Problem((4, 4), (4, 4)), jobs=asked)]))
+    with local_pool(devices) as pool:
+        list(pool.tune([Request(Problem((4, 4), (4, 4)), jobs=asked)]))
     assert seen == [given]
 
 

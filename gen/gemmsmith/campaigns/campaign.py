@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest
-from gemmsmith.campaigns.crews import Crew
+from gemmsmith.campaigns.pools import Pool
 from gemmsmith.errors import InputError
 from gemmsmith.serving.offers import choose, offers_of
 from gemmsmith.serving.workload import Usage, Workload, grouped, sizes_in
@@ -60,11 +60,11 @@ def workload_jobs(workload: Workload) -> list[Job]:
     return sorted(jobs, key=lambda job: -job.weight)
 
 
-def allot(weights: list[float], seconds: float, width: int, least_s: float) -> list[float]:
+def allot(weights: list[float], seconds: float, workers: int, least_s: float) -> list[float]:
     """Seconds for as many of the first jobs as fit: each gets the least that is of use, and its share of the rest."""
-    weights = weights[: max(1, int(seconds // least_s)) * width]
+    weights = weights[: max(1, int(seconds // least_s)) * workers]
     weights = weights if any(weights) else [1.0] * len(weights)  # products that were only captured have no time
-    spare_s, total = max(0.0, seconds * width - least_s * len(weights)), sum(weights)
+    spare_s, total = max(0.0, seconds * workers - least_s * len(weights)), sum(weights)
     return [min(seconds, round(least_s + spare_s * weight / total, 1)) for weight in weights]
 
 
@@ -100,15 +100,15 @@ def pending(jobs: list[Job], request_for: Callable[[Job], Request], device: Devi
     return waiting
 
 
-def rounds(waiting: dict[Request, Job], width: int) -> Iterator[dict[Request, Job]]:
+def rounds(waiting: dict[Request, Job], workers: int) -> Iterator[dict[Request, Job]]:
     """Each request carries the whole budget, which is divided here. What a round leaves of it goes to the next."""
     if not waiting or not (seconds := (first := next(iter(waiting))).seconds):
         yield waiting
         return
     queue, deadline, least_s = list(waiting.items()), time.monotonic() + seconds, LEAST_KERNEL_S * len(first.roles)
     while queue:
-        shares = allot([job.weight for _, job in queue], seconds, width, least_s)
-        if width == 1:  # no device would idle between rounds, so look at the clock after every problem
+        shares = allot([job.weight for _, job in queue], seconds, workers, least_s)
+        if workers == 1:  # no device would idle between rounds, so look at the clock after every problem
             shares = shares[:1]
         yield {replace(request, seconds=share): job for (request, job), share in zip(queue, shares, strict=False)}
         queue, seconds = queue[len(shares) :], deadline - time.monotonic()
@@ -116,15 +116,15 @@ def rounds(waiting: dict[Request, Job], width: int) -> Iterator[dict[Request, Jo
             return
 
 
-def run(jobs: list[Job], request_for: Callable[[Job], Request], crew: Crew, tell: Callable[[Job], None]) -> None:
+def run(jobs: list[Job], request_for: Callable[[Job], Request], pool: Pool, tell: Callable[[Job], None]) -> None:
     """Fills in each job's outcome."""
-    for chosen in rounds(pending(jobs, request_for, crew.device), crew.width):
-        for request, failure in crew.tune(list(chosen)):
+    for chosen in rounds(pending(jobs, request_for, pool.device), pool.size):
+        for request, failure in pool.tune(list(chosen)):
             job = chosen[request]
             if failure:
                 job.outcome, job.failed = f"failed: {str(failure) or type(failure).__name__}", True
             else:
-                job.outcome, job.folder = "tuned", request.destination(crew.device).folder
+                job.outcome, job.folder = "tuned", request.destination(pool.device).folder
             tell(job)
 
 

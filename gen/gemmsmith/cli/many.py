@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gemmsmith.campaigns import campaign, crews
+from gemmsmith.campaigns import campaign, pools
 from gemmsmith.campaigns.campaign import Job
 from gemmsmith.campaigns.summary import Summary, page_for
 from gemmsmith.campaigns.table import read_table
@@ -48,17 +48,17 @@ def tune_many(
         kinds = sorted({job.usages[0].product.device for job in tunable})
         device = max(kinds, key=lambda kind: sum(job.weight for job in tunable if job.suits(kind)))
     page = page_for(source, options.out)
-    with crews.cluster_crew(scheduler, device) if scheduler else crews.local_crew(device) as crew:
-        if not (count := sum(job.suits(crew.device.kind) for job in jobs)):
-            raise InputError(f"{source} holds no product that ran on {crew.device.kind}: leave out --device")
-        print(f"{count} problem{'s' * (count > 1)}, on {crew.width} x {crew.device.name}", file=sys.stderr)
+    with pools.cluster_pool(scheduler, device) if scheduler else pools.local_pool(device) as pool:
+        if not (count := sum(job.suits(pool.device.kind) for job in jobs)):
+            raise InputError(f"{source} holds no product that ran on {pool.device.kind}: leave out --device")
+        print(f"{count} problem{'s' * (count > 1)}, on {pool.size} x {pool.device.name}", file=sys.stderr)
         campaign.run(
             jobs,
             lambda job: replace(request_of(job), device=device),
-            crew,
+            pool,
             lambda job: print(f"{job.label}: {job.outcome}", file=sys.stderr, flush=True),
         )
-    summary = Summary(source.name, crew.device.name, recorded, [campaign.line_for(job, crew.device) for job in jobs])
+    summary = Summary(source.name, pool.device.name, recorded, [campaign.line_for(job, pool.device) for job in jobs])
     summary.write(page)
     if as_json:
         print(json.dumps(summary.as_json(page)))

@@ -1,4 +1,4 @@
-"""Who tunes a list of requests: this machine's devices, or a Dask cluster."""
+"""The pools of workers that tune a list of requests: this machine's devices, or a Dask cluster."""
 
 import asyncio
 import contextlib
@@ -27,9 +27,9 @@ Outcomes = Iterator[tuple[Request, BaseException | None]]
 
 
 @dataclass(frozen=True)
-class Crew:
-    device: Device  # all members have this model
-    width: int
+class Pool:
+    device: Device  # all its workers have this model
+    size: int
     tune: Callable[[list[Request]], Outcomes]  # in the order given; yields each as it ends
 
 
@@ -40,7 +40,7 @@ def one_model(devices: list[Device]) -> Device:
 
 
 @contextlib.contextmanager
-def local_crew(device_names: str | None) -> Iterator[Crew]:
+def local_pool(device_names: str | None) -> Iterator[Pool]:
     """One thread and one worker process a device."""
     names: list[str | None] = [name.strip() for name in device_names.split(",")] if device_names else [None]
     gpus = [name if name != "cuda" else "cuda:0" for name in names if name and name != "cpu"]
@@ -61,7 +61,7 @@ def local_crew(device_names: str | None) -> Iterator[Crew]:
             idle.put(worker)
 
     def tune(requests: list[Request]) -> Outcomes:
-        futures = {pool.submit(tune_one, request): request for request in requests}
+        futures = {threads.submit(tune_one, request): request for request in requests}
         return ((futures[future], future.exception()) for future in as_completed(futures))
 
     with contextlib.ExitStack() as stack:
@@ -69,10 +69,10 @@ def local_crew(device_names: str | None) -> Iterator[Crew]:
         device = one_model([worker.require("describe")[0] for worker in workers])
         for worker in workers:
             idle.put(worker)
-        pool = ThreadPoolExecutor(len(workers))
-        stack.callback(pool.shutdown, cancel_futures=True)
+        threads = ThreadPoolExecutor(len(workers))
+        stack.callback(threads.shutdown, cancel_futures=True)
         stack.callback(stopping.set)
-        yield Crew(device, len(workers), tune)
+        yield Pool(device, len(workers), tune)
 
 
 def describe_here(device_name: str | None) -> tuple[str, Device]:
@@ -117,7 +117,7 @@ def tune_on_cluster(client: Any, device: Device, requests: list[Request]) -> Out
 
 
 @contextlib.contextmanager
-def cluster_crew(address: str, device_name: str | None) -> Iterator[Crew]:
+def cluster_pool(address: str, device_name: str | None) -> Iterator[Pool]:
     """Dask places the problems, and runs again those whose worker was lost."""
     if "," in (device_name or ""):
         raise InputError("--scheduler takes one --device, which every worker opens: start one worker a GPU")
@@ -140,7 +140,7 @@ def cluster_crew(address: str, device_name: str | None) -> Iterator[Crew]:
         if others := sorted({version for version, _ in answers} - {VERSION}):
             raise InputError(f"this is gemmsmith {VERSION}, but workers have {', '.join(others)}")
         device = one_model([device for _, device in answers])
-        yield Crew(device, len(threads), functools.partial(tune_on_cluster, client, device))
+        yield Pool(device, len(threads), functools.partial(tune_on_cluster, client, device))
 
 
 async def in_thread(function: Callable[..., Any], *arguments: object) -> Any:
