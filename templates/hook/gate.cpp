@@ -21,7 +21,7 @@ Looks looks_of(c10::ArrayRef<c10::IValue> arguments) {
   for (const c10::IValue& argument : arguments) {
     if (argument.isTensor()) {
       const at::Tensor& tensor = argument.toTensor();
-      looks.append({int64_t(tensor.scalar_type()), tensor.dim()});
+      looks.append({int64_t(tensor.scalar_type()), tensor.get_device(), tensor.dim()});
       looks.append(tensor.sizes().begin(), tensor.sizes().end());
       looks.append(tensor.strides().begin(), tensor.strides().end());
     } else {
@@ -36,13 +36,15 @@ thread_local int64_t* answer = nullptr;
 
 class Gate final : public c10::OperatorKernel {
  public:
-  Gate(c10::SafeKernelFunction original, c10::SafeKernelFunction hook)
-      : original_(std::move(original)), hook_(std::move(hook)) {}
+  explicit Gate(c10::SafeKernelFunction hook) : hook_(std::move(hook)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const auto alive = c10::intrusive_ptr<Gate>::reclaim_copy(this);  // another thread may end the block meanwhile
+    const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+    const auto backend = below.highestPriorityTypeId();
+    if (backend != c10::DispatchKey::CPU && backend != c10::DispatchKey::CUDA) return op.redispatchBoxed(below, stack);
     const Looks looks = looks_of(torch::jit::last(*stack, op.schema().arguments().size()));
-    if (bypasses(looks)) return original_.callBoxed(op, keys, stack);
+    if (bypasses(looks)) return op.redispatchBoxed(below, stack);
     answer = nullptr;
     hook_.callBoxed(op, keys, stack);
     if (int64_t* count = std::exchange(answer, nullptr)) {
@@ -59,7 +61,7 @@ class Gate final : public c10::OperatorKernel {
     return found != counts_.end();
   }
 
-  const c10::SafeKernelFunction original_, hook_;
+  const c10::SafeKernelFunction hook_;
   std::mutex mutex_;
   std::map<Looks, int64_t*> counts_;
 };
@@ -68,7 +70,6 @@ class Gate final : public c10::OperatorKernel {
 struct Site {
   const std::string overload;
   const c10::DispatchKey key;
-  const c10::SafeKernelFunction original = current_kernel();
   torch::Library library{torch::Library::IMPL, "aten", key, __FILE__, __LINE__};
 
   c10::SafeKernelFunction current_kernel() const {
@@ -87,7 +88,7 @@ extern "C" void* gate_prepare(const char* overload, const char* key) {
 // After it is.
 extern "C" void gate_install(void* prepared) {
   Site& site = *static_cast<Site*>(prepared);
-  auto gate = std::make_unique<Gate>(site.original, site.current_kernel());
+  auto gate = std::make_unique<Gate>(site.current_kernel());
   site.library.impl(site.overload.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(gate)));
 }
 

@@ -6,8 +6,8 @@ import torch
 
 import gemmsmith
 from gemmsmith.campaigns import campaign
-from gemmsmith.serving import recording
 from gemmsmith.serving.workload import read_workload
+from gemmsmith.serving.workload_file import WorkloadFile, edition
 from gemmsmith.spec.problem import Problem
 from support import cli
 
@@ -63,9 +63,13 @@ def test_ranks_add_up_and_a_later_run_replaces_them(tmp_path):
     path, product = tmp_path / "w.json", ("mm", "2x2 @ 2x2 in float32")
     with gemmsmith.record(path):
         torch.ones(2, 2) @ torch.ones(2, 2)
-    share, outdated = read_workload(path), recording.edition(path)
+    share, outdated = read_workload(path), edition(path)
     with ThreadPoolExecutor(8) as ranks:
-        list(ranks.map(lambda _: recording.save(share, path, outdated), range(32)))
+        list(
+            ranks.map(
+                lambda file: [file.save(share) for _ in range(3)], [WorkloadFile(path, outdated) for _ in range(32)]
+            )
+        )
     assert seen(path) == {product: 32}
     with gemmsmith.record(path):
         torch.ones(2, 2) @ torch.ones(2, 2)
@@ -76,7 +80,7 @@ def test_ranks_add_up_and_a_later_run_replaces_them(tmp_path):
 def test_a_failing_program_shows_its_own_traceback_and_keeps_the_last_recording(tmp_path):
     with gemmsmith.record(tmp_path / "workload.json"):
         torch.ones(2, 2) @ torch.ones(2, 2)
-    (tmp_path / "train.py").write_text("1 / 0")
+    (tmp_path / "train.py").write_text("import torch; 1 / 0")
     result = cli("record", "train.py", cwd=tmp_path)
     assert result.returncode == 1
     assert result.stderr.count('File "') == 1 and "ZeroDivisionError" in result.stderr

@@ -223,8 +223,7 @@ def test_autocast_and_tf32_keep_their_meaning(winners, layer, device):
             layer(a)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert (stats.hits, stats.misses) == (0, 1)
-    assert "precision" in next(iter(stats.reasons))
+    assert stats.reasons == ({"tuned at another precision than torch is set to": 1} if device == "cuda" else {})
 
 
 # A rank waits to be killed: torch 2.13 can deadlock in freeing a gloo group, whose threads need the GIL to end.

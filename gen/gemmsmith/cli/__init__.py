@@ -13,14 +13,14 @@ def program() -> Callable[..., object]:
     """Imports the commands. That is most of the start-up, so it happens where `main` answers Ctrl-C."""
     import typer
 
-    from gemmsmith.cli import doctor, export, make, many, review
+    from gemmsmith.cli import doctor, export, make, programs, review
     from gemmsmith.reports.encoding import any_encoding
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     # A negative size looks like an option. Let through, it gets a message about sizes.
     app.command(context_settings={"ignore_unknown_options": True})(make.tune)
     app.command(context_settings={"ignore_unknown_options": True})(make.emit)
-    app.command(context_settings={"allow_interspersed_args": False})(many.record)
+    app.command(context_settings=programs.SETTINGS)(programs.record)
     for command in (export.export, review.report, review.reproduce, doctor.doctor):
         app.command()(command)
 

@@ -1,15 +1,12 @@
-"""`tune` for a workload or a table of shapes, and `record`, which makes a workload."""
+"""`tune` for a workload or a table of shapes."""
 
 import json
-import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import typer
-from typer import Argument, Option
 
 from gemmsmith.campaigns import campaign, pools
 from gemmsmith.campaigns.campaign import Job
@@ -65,45 +62,3 @@ def tune_many(
     else:
         summary.show(page)
     raise typer.Exit(1 if any(job.failed for job in jobs) else 0)
-
-
-def record(
-    script: Annotated[Path, Argument(help="A Python program, which is executed.")],
-    arguments: Annotated[list[str] | None, Argument(help="The program's own arguments.")] = None,
-    output: Annotated[Path, Option("--output", "-o", help="The workload file to write.")] = Path("workload.json"),
-) -> None:
-    """Run a program, and note every mm, addmm and bmm in it, for `tune WORKLOAD.json`."""
-    if not script.is_file():
-        raise InputError(f"there is no file {script}")
-    if output.suffix.lower() != ".json":
-        raise InputError(f"{output} must end in .json, by which `tune` knows a workload")
-
-    from gemmsmith.serving import recording  # imports torch
-
-    path = output.absolute()
-    sys.argv = [str(script), *(arguments or [])]
-    sys.path.insert(0, str(script.resolve().parent))
-    with recording.record(path) as calls:
-        status = run_program(str(script.absolute()))
-    if calls:
-        print(f"Wrote {output}. Calls: {calls.total()}. Distinct products: {len(calls)}.", file=sys.stderr)
-    else:
-        print("No product ran in this process. Child processes are not recorded.", file=sys.stderr)
-    sys.exit(status)
-
-
-def run_program(script: str) -> str | int | None:
-    """Returns what the program would exit with. Its errors look as they do without us."""
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except SystemExit as ending:
-        return ending.code
-    except KeyboardInterrupt:  # the usual end of a long training run
-        return 130
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return 1
-    return 0

@@ -1,13 +1,13 @@
 """Stands in for torch's own mm, addmm and bmm kernels.
 
-The hook sits below autograd and autocast, so it sees every product that really runs, as it runs, on any thread.
+The hook sits below autograd and autocast, so it sees every product that really runs, as it runs, on any thread. Its
+dispatch key is BackendSelect, the last before a device's own, so kernels that others register there stay in place.
 """
 
 import contextlib
 import functools
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,10 +18,14 @@ from gemmsmith.runtime.kernel import ALIGNMENT_BYTES
 from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.serving.gate import Gate
 from gemmsmith.serving.workload import OPERATORS, Signature
-from gemmsmith.spec.kernel import ELEMENT_BYTES
+from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS
 
 # Gets the product, A, B, the bias and the `out` tensor if there are any, and a call that leaves the work to torch.
 Handler = Callable[[Signature, Tensor, Tensor, Tensor | None, Tensor | None, Callable[[], Tensor]], Tensor]
+
+Key = torch._C.DispatchKey
+BELOW_HOOK = torch._C._dispatch_keyset_full_after(Key.BackendSelect)
+DEVICE_TYPES = {Key.CPU: "cpu", Key.CUDA: "cuda"}
 
 _hooked = threading.Lock()
 
@@ -30,7 +34,8 @@ def torch_precision(device_type: str) -> str:
     """What torch is set to do with float32 operands."""
     backends: Any = torch.backends
     setting = (backends.cuda if device_type == "cuda" else backends.mkldnn).matmul.fp32_precision
-    return "full" if setting in ("ieee", "none") else str(setting)
+    exact = ("ieee", "none") if device_type == "cuda" else ("ieee", "none", "tf32")  # "high" is set for the GPU's sake
+    return "full" if setting in exact else str(setting)
 
 
 def layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool | None:
@@ -69,7 +74,7 @@ def signature_of(
     a, a_strides, b, b_strides = geometry
     transpose_a, transpose_b = layout_of(a, a_strides), layout_of(b, b_strides)
     name = str(dtype).removeprefix("torch.")
-    if name not in ELEMENT_BYTES or (device_type == "cpu" and (name, precision) != ("float32", "full")):
+    if name not in ELEMENT_BYTES or precision not in PRECISIONS or (device_type == "cpu" and name != "float32"):
         obstacle = "no kernels for this dtype or precision"
     elif transpose_a is None or transpose_b is None:
         obstacle = "an operand is strided or broadcast"
@@ -81,14 +86,16 @@ def signature_of(
     return Signature(operator, device_type, name, precision, *sizes, bool(transpose_a), bool(transpose_b), obstacle)
 
 
-def stand_in(overload: str, device_type: str, handle: Handler) -> Callable[..., Tensor]:
-    original = torch.library.get_kernel(f"aten::{overload}", device_type.upper()).call_boxed
-    operator = overload.removesuffix(".out")
+def stand_in(overload: str, handle: Handler) -> Callable[..., Tensor]:
+    operator, _, variant = overload.partition(".")
+    redispatch = getattr(getattr(torch.ops.aten, operator), variant or "default").redispatch
     rank = 3 if operator == "bmm" else 2
 
     def kernel(keys: Any, *operands: Tensor, **options: Any) -> Any:
-        a, b = operands[-2:]
-        by_torch: Callable[[], Tensor] = functools.partial(original, keys, *operands, **options)
+        a, b, keys = *operands[-2:], keys & BELOW_HOOK
+        by_torch: Callable[[], Tensor] = functools.partial(redispatch, keys, *operands, **options)
+        if not (device_type := DEVICE_TYPES.get(keys.highestPriorityTypeId())):  # sparse, meta and so on
+            return by_torch()
         a_shape, b_shape, dtype, where = a.shape, b.shape, a.dtype, a.device
         sound = len(a_shape) == len(b_shape) == rank and a_shape[-1] == b_shape[-2]
         if not sound or (rank == 3 and a_shape[0] != b_shape[0]) or b.dtype is not dtype or b.device != where:
@@ -111,7 +118,7 @@ def stand_in(overload: str, device_type: str, handle: Handler) -> Callable[..., 
 
 
 @contextlib.contextmanager
-def intercepted(device_types: Iterable[str], handle: Handler, gate: Gate | None = None) -> Iterator[None]:
+def intercepted(handle: Handler, gate: Gate | None = None) -> Iterator[None]:
     """For the length of the block, in the whole process. `handle` can tell `gate` which calls to keep from it."""
     if not _hooked.acquire(blocking=False):
         raise InputError("gemmsmith.record and gemmsmith.use cannot be nested or overlap")
@@ -119,14 +126,11 @@ def intercepted(device_types: Iterable[str], handle: Handler, gate: Gate | None 
         undo.callback(_hooked.release)
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for device_type in device_types:
-                for overload in (*OPERATORS, *(f"{operator}.out" for operator in OPERATORS)):  # Inductor passes out=
-                    kernel, key = stand_in(overload, device_type, handle), device_type.upper()
-                    register = functools.partial(library.impl, overload, kernel, key, with_keyset=True)
-                    if gate:
-                        undo.enter_context(gate.over(overload, key, register))
-                    else:
-                        register()
+        for overload in (*OPERATORS, *(f"{operator}.out" for operator in OPERATORS)):  # Inductor passes out=
+            kernel = stand_in(overload, handle)
+            register = functools.partial(library.impl, overload, kernel, "BackendSelect", with_keyset=True)
+            if gate:
+                undo.enter_context(gate.over(overload, "BackendSelect", register))
+            else:
+                register()
         yield

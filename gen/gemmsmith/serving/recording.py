@@ -1,11 +1,10 @@
 """gemmsmith.record: notes every product that runs, and what it costs."""
 
 import contextlib
-import fcntl
 import os
-import statistics
 import threading
 import time
+import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,19 +13,37 @@ import torch
 from torch import Tensor
 
 from gemmsmith.errors import InputError
+from gemmsmith.serving.endings import at_any_ending, signals_postponed
 from gemmsmith.serving.intercept import intercepted
-from gemmsmith.serving.workload import Signature, Usage, Workload, read_workload
+from gemmsmith.serving.workload import Signature, Usage, Workload
+from gemmsmith.serving.workload_file import WorkloadFile, check_output, edition
 
 SAMPLES = 16  # a product's latest calls, whose median stands for all: its first pays for torch's start-up
+
+# A process that is killed outright leaves what it saved last: soon after each new product, and now and then.
+SAVE_EVERY_S = 5.0
+SAVING_SHARE, SAVING_GRACE_S = 0.02, 0.1  # of the program's time, and beyond that
 
 Span = Callable[[], float]  # microseconds, to be asked once the work is done
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, file: WorkloadFile) -> None:
         self.calls: Counter[Signature] = Counter()
         self.spans: dict[Signature, deque[Span]] = defaultdict(lambda: deque(maxlen=SAMPLES))
-        self.lock = threading.Lock()
+        self.inherited: list[object] = []
+        self.begin(file)
+
+    def begin(self, file: WorkloadFile) -> None:
+        self.file, self.lock = file, threading.RLock()
+        self.started = self.saved = time.monotonic()
+        self.saving_s = 0.0
+
+    def forget_parent(self) -> None:
+        self.inherited.append(self.spans.copy())  # a forked child must not even free its parent's CUDA events
+        self.calls.clear()
+        self.spans.clear()
+        self.begin(WorkloadFile(self.file.path, self.file.outdated))
 
     def note(
         self,
@@ -41,18 +58,23 @@ class Recorder:
         with self.lock:
             self.calls[product] += 1
             self.spans[product].extend([span] if span else [])
+            now = time.monotonic()
+            due = len(self.calls) > len(self.file.share.products) or now > self.saved + SAVE_EVERY_S
+            if span and due and self.saving_s < SAVING_GRACE_S + SAVING_SHARE * (now - self.started):
+                with contextlib.suppress(OSError, InputError):  # the last save reports it, and the program goes on
+                    self.save()
+                self.saved = time.monotonic()
+                self.saving_s += self.saved - now
         return result
 
-    def workload(self) -> Workload:
-        with self.lock:  # other threads may still be multiplying
-            usages = [
-                Usage(product, calls, round(calls * self.typical_us(product), 1))
-                for product, calls in self.calls.items()
-            ]
-        return Workload(sorted(usages, key=lambda usage: -usage.time_us))
+    def save(self) -> None:
+        with signals_postponed(), self.lock:  # other threads may still be multiplying
+            if self.calls or not self.file.path.exists():  # a program that fails at once leaves the last recording
+                self.file.save(Workload([self.usage(product) for product in self.calls]))
 
-    def typical_us(self, product: Signature) -> float:
-        return statistics.median_low([span() for span in self.spans[product]] or [0.0])
+    def usage(self, product: Signature) -> Usage:
+        calls, times_us = self.calls[product], sorted(span() for span in self.spans[product]) or [0.0]
+        return Usage(product, calls, round(calls * times_us[(len(times_us) - 1) // 2], 1))
 
 
 def timed_on_cpu(call: Callable[[], Tensor]) -> tuple[Tensor, Span | None]:
@@ -77,54 +99,24 @@ def timed_on_gpu(call: Callable[[], Tensor], device: torch.device) -> tuple[Tens
     return result, span
 
 
-def check_output(path: Path) -> None:
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
-    if path.exists() and (path.is_dir() or path.stat().st_size):
-        try:
-            read_workload(path)
-        except InputError:
-            raise InputError(f"{path} exists and is not a workload: choose another name") from None
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [recorder.forget_parent() for recorder in _recorders])
 
 
-def edition(path: Path) -> tuple[int, int] | None:
-    """Changes whenever the file is replaced."""
-    return ((status := path.stat()).st_ino, status.st_mtime_ns) if path.exists() else None
-
-
-def save(workload: Workload, path: Path, outdated: tuple[int, int] | None) -> None:
-    """Replaces the `outdated` edition, and adds to any later one: another rank of the same program wrote that."""
-    unfinished = path.with_name(f".{path.name}.partial")
-    while True:
-        with unfinished.open("a", encoding="utf-8") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                if not os.path.samestat(os.fstat(file.fileno()), unfinished.stat()):
-                    continue
-            except FileNotFoundError:  # the lock's last holder has moved this file into place
-                continue
-            if edition(path) not in (outdated, None):
-                workload += read_workload(path)
-            file.truncate(0)
-            file.write(workload.text())
-            file.flush()
-            unfinished.replace(path)
-            return
+@contextlib.contextmanager
+def recording(file: WorkloadFile) -> Iterator[Counter[Signature]]:
+    _recorders.add(recorder := Recorder(file))
+    with intercepted(recorder.note), at_any_ending(recorder.save):
+        yield recorder.calls
 
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[Counter[Signature]]:
-    """Writes every mm, addmm and bmm that runs inside the block to `path`, also if the block ends in an exception.
+    """Writes every matrix product that runs inside the block to `path`, however the block or the process ends.
 
     Yields the calls so far, by product. Processes that record to one file at the same time add up.
     """
-    path, recorder = Path(path).absolute(), Recorder()
+    path = Path(path).absolute()
     check_output(path)
-    outdated = edition(path)
-    # Asking whether there is a GPU would start the driver before the program has set CUDA_VISIBLE_DEVICES, or forked.
-    with intercepted(["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"], recorder.note):
-        try:
-            yield recorder.calls
-        finally:
-            if recorder.calls or not path.exists():  # a program that fails at once leaves the last recording alone
-                save(recorder.workload(), path, outdated)
+    with recording(WorkloadFile(path, edition(path))) as calls:
+        yield calls

@@ -111,7 +111,7 @@ class Server:
         self.decisions: dict[tuple[Signature, int, int], tuple[Launcher, Plan] | str] = {}
 
     def decide(self, product: Signature, a: Tensor, b: Tensor) -> tuple[Launcher, Plan] | str:
-        choice = choose(self.offers, product, self.names[a.get_device()])
+        choice = choose(self.offers, product, self.names.get(a.get_device(), ""))
         if isinstance(choice, str):
             if not any(offer.computes(product) for offer in self.launchers):  # so no setting of torch's changes that
                 self.stats.bypassed.setdefault((product, choice), Count())
@@ -157,5 +157,5 @@ def use(folder: str | os.PathLike[str]) -> Iterator[Stats]:
     server = Server(Path(folder))
     if notice := another_torch(server.launchers, str(torch.__version__)):
         warnings.warn(f"gemmsmith: {notice}", stacklevel=3)
-    with intercepted({offer.device.kind for offer in server.launchers}, server.serve, server.gate):
+    with intercepted(server.serve, server.gate) if server.launchers else contextlib.nullcontext():
         yield server.stats

@@ -1,0 +1,1 @@
+"""The folder that `record` and `run` put on a program's PYTHONPATH."""
