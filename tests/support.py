@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gemmsmith
+from gemmsmith.reports.page import write_report
 from gemmsmith.runtime.kernel_set import architecture
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.spec.problem import Problem, parse_shape
@@ -29,7 +30,7 @@ def arch_of(device):
 def emit(out, a, b, arch="cpu", name="product", family=None, backward=True, **kind):
     """A folder from the cost model's picks. `kind` holds Problem's keywords."""
     problem = Problem(parse_shape(a), parse_shape(b), **kind)
-    return tuner.emit(Request(problem, name, Path(out), backward, family), arch)
+    return tuner.emit(Request(problem, name, Path(out), backward, family), arch, write_report)
 
 
 def fresh(module):

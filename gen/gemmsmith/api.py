@@ -13,6 +13,7 @@ from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.errors import InputError
 from gemmsmith.reports import console
+from gemmsmith.reports.page import write_report
 from gemmsmith.spec.problem import Problem, as_used, parse_shape
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
@@ -95,7 +96,7 @@ def tune(
     )
     try:
         with contextlib.nullcontext(lambda status: None) if quiet else console.progress() as watch:
-            folder = tuner.tune(request, watch)
+            folder = tuner.tune(request, watch, write_report)
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("Finished trials are kept: make the same call again to resume.")
         raise

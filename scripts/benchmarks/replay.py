@@ -15,12 +15,12 @@ from benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, read_la
 from benchmarks.table import print_head, print_row
 from benchmarks.tpe import SnappedTpe
 from gemmsmith.families.base import Config
-from gemmsmith.tuning.bench import FINAL_ROUNDS
 from gemmsmith.tuning.contest import FINALISTS
 from gemmsmith.tuning.gaussian import GaussianProcess
 from gemmsmith.tuning.request import DEFAULT_TRIALS
 from gemmsmith.tuning.sampler import Sampler
 from gemmsmith.tuning.search import SAMPLER, Search
+from gemmsmith.tuning.tasks import FINAL_ROUNDS
 
 SAMPLERS: dict[str, type[Sampler]] = {"Gaussian process": GaussianProcess, "TPE": SnappedTpe}
 TRIALS = DEFAULT_TRIALS["cuda"]

@@ -9,7 +9,8 @@ from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.manifest import MANIFEST, read_manifest
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports.figures import duration
-from gemmsmith.tuning import tuner
+from gemmsmith.reports.page import write_report
+from gemmsmith.tuning import tasks, tuner
 from gemmsmith.tuning.request import Request
 from gemmsmith.tuning.worker import Worker
 
@@ -21,14 +22,14 @@ def run(names: list[str], out: Path, trials: int | None) -> bool:
     outcomes = []
     for kind in dict.fromkeys(ENTRIES[name].device for name in names):
         with Worker(kind) as worker:
-            device = worker.require("describe")[0]
+            device = worker.require(tasks.describe)[0]
             print_head(device.name, HEADINGS)
             for name in (name for name in names if ENTRIES[name].device == kind):
                 entry, folder, started = ENTRIES[name], out / name, time.monotonic()
                 request = Request(entry.problem, name, out, False, entry.family, device=kind, trials=trials)
                 try:
                     if not (folder / MANIFEST).exists() or read_manifest(folder).device != device:
-                        tuner.tune_on(worker, request, lambda status: None)
+                        tuner.tune_on(worker, request, lambda status: None, write_report)
                         print(f"{name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
                     outcomes.append(show(name, folder))
                 except GemmsmithError as error:

@@ -9,9 +9,9 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,10 +26,13 @@ from gemmsmith.families.base import Config
 from gemmsmith.reports.figures import duration
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
-from gemmsmith.tuning.contest import hang_limit_s
+from gemmsmith.tuning import tasks
+from gemmsmith.tuning.bench import Bench
+from gemmsmith.tuning.contest import Subject, hang_limit_s
+from gemmsmith.tuning.harness import GuardedLauncher
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.search import family_leaders
-from gemmsmith.tuning.worker import Worker
+from gemmsmith.tuning.worker import Answer, Worker
 
 SIZE = 300
 MOST_LAG = 2.0
@@ -96,20 +99,30 @@ def fit(races: list[Race]) -> tuple[Race, dict[int, list[float]]]:
     return times_us, {place: (own - own.mean()).tolist() for place, own in steadied.items()}
 
 
+def quick_trial(bench: Bench, library: Path) -> float:
+    """A trial's timing after a cheaper check, since this kernel will not be saved."""
+    bench.harness.screen(GuardedLauncher(bench.harness.kernel, library))
+    return bench.race([library], *tasks.TRIAL_RACE)[0]
+
+
+def short_race(bench: Bench, libraries: list[Path]) -> list[float]:
+    return bench.race(libraries, 0, RACE_ROUNDS, RACE_ROUNDS)
+
+
 def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds: float = SECONDS) -> Landscape:
     """Times the points that have a library, by their place in the plan.
 
     Each has one trial. Then all race in groups that are drawn anew for each pass and share one reference, and last the
     fastest do so alone. The first passes of either kind are made even if `seconds` is too short.
     """
-    device, shuffler, started = worker.require("describe")[0], random.Random(0), time.monotonic()
+    device, shuffler, started = worker.require(tasks.describe)[0], random.Random(0), time.monotonic()
     trials_us: Race = {}
     races: list[Race] = []
     failures: list[Rejection] = []
 
-    def call(method: str, *arguments: object) -> Any:
-        torch_us = worker.require("prepare", plan.spec, 0)
-        return worker.call(method, *arguments, limit_s=hang_limit_s(torch_us))
+    def call(task: Callable[[Bench, Subject], Answer], subject: Subject) -> Answer:
+        torch_us = worker.require(tasks.prepare, plan.spec, 0)
+        return worker.call(task, subject, limit_s=hang_limit_s(torch_us))
 
     def note(failure: Rejection, subject: object) -> None:
         print(f"{subject}: {failure}", file=sys.stderr)
@@ -125,7 +138,7 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
                 group = list(dict.fromkeys([*order[first : first + GROUP], reference]))
                 shuffler.shuffle(group)
                 try:
-                    timings_us = call("race", [libraries[place] for place in group], 0, RACE_ROUNDS, RACE_ROUNDS)
+                    timings_us = call(short_race, [libraries[place] for place in group])
                     races.append(dict(zip(group, timings_us, strict=True)))
                 except Rejection as rejection:
                     note(rejection, f"the race of {group}")
@@ -133,7 +146,7 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
 
     for place in shuffler.sample(list(libraries), len(libraries)):
         try:
-            trials_us[place] = call("quick_trial", libraries[place])
+            trials_us[place] = call(quick_trial, libraries[place])
         except Rejection as rejection:
             note(rejection, plan.points[place].config)
     if not trials_us:
@@ -177,5 +190,5 @@ def record(kits: list[Path], out: Path, device: str = "cuda", seconds: float = S
 def landscapes(tuned: Path) -> None:
     """Builds and times the test data anew, on this machine's GPU."""
     with Worker("cuda") as worker:
-        device = worker.require("describe")[0]
+        device = worker.require(tasks.describe)[0]
     record([build(name, device, Path("build/landscapes"), usable_cores()) for name in PROBLEMS], DATA)

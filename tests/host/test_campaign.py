@@ -46,7 +46,7 @@ def test_time_that_is_left_goes_to_the_next_products(tmp_path, monkeypatch):
 def test_devices_share_the_cores_for_compiling(monkeypatch, devices, asked, given):
     seen = []
     monkeypatch.setattr("gemmsmith.tuning.request.usable_cores", lambda: 16)
-    monkeypatch.setattr("gemmsmith.tuning.tuner.tune_on", lambda worker, request, watch: seen.append(request.jobs))
+    monkeypatch.setattr("gemmsmith.tuning.tuner.tune_on", lambda worker, request, *rest: seen.append(request.jobs))
     with local_pool(devices) as pool:
         list(pool.tune([Request(Problem((4, 4), (4, 4)), jobs=asked)]))
     assert seen == [given]
@@ -114,6 +114,7 @@ def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):
     assert "float32 at full precision only" in result.stdout and "did not make it" in result.stdout
     assert [read_manifest(tmp_path / name).problem.a for name in ("one", "two")] == [(8, 8), (8, 7)]
     assert (tmp_path / "mine" / "notes.txt").read_text() == "keep"
+    assert (tmp_path / "one" / "report.html").is_file()
 
 
 @pytest.mark.parametrize(

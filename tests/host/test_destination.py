@@ -14,6 +14,7 @@ from gemmsmith.artifact.destination import Destination
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
+from gemmsmith.reports.page import write_report
 from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
@@ -21,7 +22,7 @@ from support import cli
 
 
 def emit(out, a=(8, 16), b=(16, 24), arch="cpu", force=False):
-    return tuner.emit(Request(Problem(a, b), "demo", out, False, force=force), arch)
+    return tuner.emit(Request(Problem(a, b), "demo", out, False, force=force), arch, write_report)
 
 
 def contents(folder):

@@ -173,8 +173,8 @@ def scripted(recorded_gpu, monkeypatch):
             "measure": lambda *call: next(speeds) if "forward" in call else manifest.kernels[call[2]].speed,
         }
 
-        def call(worker, method, *arguments, limit_s=None):
-            if isinstance(answer := answers[method](*arguments), Rejection):
+        def call(worker, task, *arguments, limit_s=None):
+            if isinstance(answer := answers[task.__name__](*arguments), Rejection):
                 raise answer
             return answer
 

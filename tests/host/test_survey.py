@@ -13,6 +13,7 @@ from benchmarks.replay import SAMPLERS, TRIALS, Replay
 from gemmsmith.families import ranked_configs
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import nominal_device
+from gemmsmith.tuning import tasks
 from gemmsmith.tuning.rejection import Rejection
 
 SPEC, DEVICE = KernelSpec.of(4096, 4096, 768, dtype="bfloat16"), nominal_device("sm_90a")
@@ -25,14 +26,14 @@ class DriftingWorker:
     def __init__(self):
         self.random = random.Random(0)
 
-    def require(self, method, *arguments):
-        return (DEVICE, None) if method == "describe" else 1.0
+    def require(self, task, *arguments):
+        return (DEVICE, None) if task is tasks.describe else 1.0
 
-    def call(self, method, subject, *arguments, limit_s):
+    def call(self, task, subject, *arguments, limit_s):
         if subject == Path(str(BROKEN)):
             raise Rejection("crash", "")
         drift = self.random.uniform(1, 1.2)
-        if method == "race":
+        if task is survey.short_race:
             return [(100 + int(path.name)) * drift * self.random.gauss(1, 0.002) for path in subject]
         return (100 + int(subject.name)) * drift
 

@@ -15,8 +15,9 @@ from typing import Any
 from gemmsmith.artifact.destination import OUR_FILES
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.errors import GemmsmithError, InputError
+from gemmsmith.reports.page import write_report
 from gemmsmith.targets.device import Device
-from gemmsmith.tuning import tuner
+from gemmsmith.tuning import tasks, tuner
 from gemmsmith.tuning.contest import Status
 from gemmsmith.tuning.request import Request, default_jobs
 from gemmsmith.tuning.worker import Worker
@@ -56,7 +57,7 @@ def local_pool(device_names: str | None) -> Iterator[Pool]:
     def tune_one(request: Request) -> None:
         worker = idle.get()
         try:
-            tuner.tune_on(worker, replace(request, jobs=request.jobs or default_jobs(len(names))), watch)
+            tuner.tune_on(worker, replace(request, jobs=request.jobs or default_jobs(len(names))), watch, write_report)
         finally:
             idle.put(worker)
 
@@ -66,7 +67,7 @@ def local_pool(device_names: str | None) -> Iterator[Pool]:
 
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(Worker(name)) for name in names]
-        device = one_model([worker.require("describe")[0] for worker in workers])
+        device = one_model([worker.require(tasks.describe)[0] for worker in workers])
         for worker in workers:
             idle.put(worker)
         threads = ThreadPoolExecutor(len(workers))
@@ -78,13 +79,13 @@ def local_pool(device_names: str | None) -> Iterator[Pool]:
 def describe_here(device_name: str | None) -> tuple[str, Device]:
     """Runs on a Dask worker."""
     with Worker(device_name) as worker:
-        return VERSION, worker.require("describe")[0]
+        return VERSION, worker.require(tasks.describe)[0]
 
 
 def tune_here(request: Request) -> dict[str, bytes]:
     """Runs on a Dask worker. Returns the folder's files, since the client may share no disk with it."""
     with tempfile.TemporaryDirectory() as out:
-        folder = tuner.tune(replace(request, out=Path(out)), lambda status: None)
+        folder = tuner.tune(replace(request, out=Path(out)), lambda status: None, write_report)
         return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 

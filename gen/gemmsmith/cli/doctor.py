@@ -15,6 +15,7 @@ from gemmsmith.runtime.cache import cache_root, private_folder
 from gemmsmith.runtime.toolchain import find_compiler, missing_compiler
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import GIB, Device
+from gemmsmith.tuning import tasks
 from gemmsmith.tuning.contest import library_of
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
@@ -31,8 +32,8 @@ def try_families(worker: Worker, device: Device) -> dict[str, str]:
         sources = [kernel_source(PROBE, config, device, "gemmsmith doctor") for config in configs]
         for name, build in zip(names, build_all(sources, device.arch, Path(folder), len(names)), strict=True):
             try:
-                worker.require("prepare", PROBE, 0)
-                worker.call("trial", library_of(build), limit_s=60)
+                worker.require(tasks.prepare, PROBE, 0)
+                worker.call(tasks.trial, library_of(build), limit_s=60)
                 outcomes[name] = "ok"
             except Rejection as rejection:
                 outcomes[name] = str(rejection)
@@ -48,7 +49,7 @@ def doctor(
     """Check the device, the compilers and the cache, by building and running a small kernel of each family."""
     problems, families = [], {}
     with Worker(device_name) as worker:
-        device, environment = worker.require("describe")
+        device, environment = worker.require(tasks.describe)
         try:
             private_folder(cache_root())
             families = try_families(worker, device)

@@ -14,6 +14,7 @@ from gemmsmith.artifact.model import Model
 from gemmsmith.cli import many
 from gemmsmith.errors import InputError
 from gemmsmith.reports import console
+from gemmsmith.reports.page import write_report
 from gemmsmith.spec.problem import Problem, parse_shape
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
@@ -129,7 +130,7 @@ def tune(
             problem, model = problem_of(operands, kind)
             request = request_for(problem, backward, model)
             with console.progress() as watch:
-                folder = tuner.tune(request, watch)
+                folder = tuner.tune(request, watch, write_report)
             print_result(folder, as_json)
     except KeyboardInterrupt:
         print("Interrupted. Finished trials are kept: run the same command again to resume.", file=sys.stderr)
@@ -157,4 +158,6 @@ def emit(
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
     problem, model = problem_of(operands, kind)
-    print_result(tuner.emit(Request(problem, name, out, backward, family, force, model=model), arch), as_json)
+    print_result(
+        tuner.emit(Request(problem, name, out, backward, family, force, model=model), arch, write_report), as_json
+    )

@@ -10,6 +10,7 @@ from gemmsmith.artifact.measurement import RESAMPLES, TIE, Ceilings
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import render
 from gemmsmith.families import TENSOR_FAMILIES
+from gemmsmith.interrupts import uninterrupted
 from gemmsmith.reports import figures
 from gemmsmith.reports.history import History, history
 from gemmsmith.reports.roofline import Roofline, roofline, tflops, torch_roofline
@@ -74,7 +75,8 @@ def pictures(kernels: list[Kernel], ceilings: Ceilings | None, colours: dict[str
     roofed = [(k.roofline, k.winner.speed, ROLE_COLOURS[k.role]) for k in kernels if k.roofline and k.winner.speed]
     if not searched and not roofed:
         return {}
-    from gemmsmith.reports import plots  # matplotlib takes longer to import than `emit` takes to run
+    with uninterrupted():
+        from gemmsmith.reports import plots  # matplotlib takes longer to import than `emit` takes to run
 
     drawn = {}
     if roofed and ceilings:

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, read_source, source_hash
-from gemmsmith.artifact.measurement import Speed
 from gemmsmith.artifact.sources import folder_sources
 from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.errors import GemmsmithError, InputError
@@ -18,6 +17,7 @@ from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reprodu
 from gemmsmith.runtime.cache import store_library
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import USABLE_MEMORY, Device
+from gemmsmith.tuning import tasks
 from gemmsmith.tuning.contest import CONTRACT_PATIENCE, hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
@@ -113,7 +113,7 @@ class Reproducer:
     def run(self, scratch: Path) -> None:
         self.watch("looking at the device")
         self.inspect()
-        if load_percent := self.worker.require("foreign_load_percent"):
+        if load_percent := self.worker.require(tasks.foreign_load_percent):
             self.result.warnings.append(f"other work keeps the GPU {load_percent}% busy, so the timings are in doubt")
         self.watch("compiling")
         libraries = self.build(scratch / "build")
@@ -122,7 +122,7 @@ class Reproducer:
             self.watch(f"{role}: checking accuracy")
             limit_s = CONTRACT_PATIENCE * hang_limit_s(self.prepare(role))
             try:
-                rerun.accuracy = self.worker.call("judge", libraries[role], limit_s=limit_s)
+                rerun.accuracy = self.worker.call(tasks.judge, libraries[role], limit_s=limit_s)
                 self.judge_results(role, rerun)
                 self.watch(f"{role}: timing")
                 self.judge_speed(role, rerun, limit_s)
@@ -132,7 +132,7 @@ class Reproducer:
     def inspect(self) -> None:
         manifest, recorded = self.manifest, self.manifest.device
         try:
-            device, environment = self.worker.require("describe")
+            device, environment = self.worker.require(tasks.describe)
         except GemmsmithError as error:
             raise Unfit(f"the kernels are for {recorded.arch}, and {error}") from None
         self.result.device, self.result.differences = device, differences(manifest, device, environment)
@@ -163,7 +163,7 @@ class Reproducer:
     def prepare(self, role: str) -> float:
         """Runs only torch, so a failure is the machine's."""
         try:
-            return float(self.worker.call("prepare", self.manifest.problem.spec(role), self.manifest.seed))
+            return self.worker.call(tasks.prepare, self.manifest.problem.spec(role), self.manifest.seed)
         except Rejection as rejection:
             raise Unfit(f"the operands of {role} could not be set up ({rejection})") from None
 
@@ -185,7 +185,7 @@ class Reproducer:
         least = recorded.ratio * (1 - self.result.tolerance) if recorded and self.result.judges_speed else 0.0
         arguments = (self.folder.absolute(), manifest.problem, role, manifest.seed)
         while rerun.speed is None or (rerun.speed.ratio < least and rerun.timings < TIMINGS):
-            speed: Speed = self.worker.call("measure", *arguments, limit_s=limit_s)
+            speed = self.worker.call(tasks.measure, *arguments, limit_s=limit_s)
             rerun.speed = max(speed, rerun.speed or speed, key=lambda timing: timing.ratio)
             rerun.timings += 1
         if rerun.speed.unsteady:

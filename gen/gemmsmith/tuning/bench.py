@@ -1,178 +1,48 @@
-"""The work that happens inside the worker process: everything that touches the device."""
+"""What a worker process keeps from one task to the next."""
 
-import itertools
-import platform
-import shlex
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from gemmsmith.artifact.loading import load
-from gemmsmith.artifact.manifest import Environment
-from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed, median_us, verdict_of
+from gemmsmith.artifact.measurement import median_us
 from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.runtime.layer import ACTIVATIONS
-from gemmsmith.runtime.shapes import MAX_SIZE
-from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
 from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
-from gemmsmith.targets.device import Device
-from gemmsmith.tuning.harness import GuardedLauncher, Harness, stored_operands
-from gemmsmith.tuning.speed import rounds_within, speed_of
-from gemmsmith.version import VERSION
-
-FINAL_ROUNDS = 8  # or fewer, if torch takes over 6 ms
-TRIAL_RACE = (0.05, 1, 3)  # seconds, and the least and most rounds
-
-
-def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    if b.ndim == 2:
-        return ACTIVATIONS[activation](torch.nn.functional.linear(a, b.mT, bias))
-    return ACTIVATIONS[activation](a @ b if bias is None else a @ b + bias)
+from gemmsmith.tuning.harness import Harness
+from gemmsmith.tuning.speed import rounds_within
 
 
 class Bench:
     def __init__(self, device: str | None) -> None:
         self.where = probe.resolve(device)
-        self.harness: Harness | None = None
+        self._harness: Harness | None = None
         torch.set_grad_enabled(False)
         if self.where.type == "cuda":
             torch.cuda.set_device(self.where)
 
-    def describe(self) -> tuple[Device, Environment]:
-        device = probe.describe(self.where)
-        compiler = find_compiler(device.arch)
-        return device, Environment(
-            gemmsmith=VERSION,
-            python=platform.python_version(),
-            torch=str(torch.__version__),
-            driver=probe.ask_driver(self.where, "driver_version"),
-            compiler=compiler.version if compiler else "",
-            flags=shlex.join(compiler_flags(device.arch)),
-        )
-
-    def foreign_load_percent(self) -> int:
-        return probe.foreign_load_percent(self.where)
+    @property
+    def harness(self) -> Harness:
+        assert self._harness, "no product has been prepared"
+        return self._harness
 
     def prepare(self, spec: KernelSpec, seed: int) -> float:
-        """Sets up the operands for the calls below, if they are not there yet. Returns about how long torch takes."""
-        if not self.harness or (self.harness.spec, self.harness.seed) != (spec, seed):
-            self._clear(spec.precision)
-            self.harness = Harness(spec, seed, self.where)
+        if not self._harness or (self._harness.spec, self._harness.seed) != (spec, seed):
+            self._harness = Harness(spec, seed, self.cleared(spec.precision))
             self.torch_us = min(timing.back_to_back_us(self.harness.run_torch, self.where, 0) for _ in range(2))
         return self.torch_us
 
-    def trial(self, library: Path) -> float:
-        assert self.harness
-        self.harness.check(library)
-        return self.race([library], *TRIAL_RACE)[0]
-
-    def quick_trial(self, library: Path) -> float:
-        """The same timing after a cheaper check, for a kernel that will not be saved."""
-        assert self.harness
-        self.harness.screen(GuardedLauncher(self.harness.kernel, library))
-        return self.race([library], *TRIAL_RACE)[0]
-
-    def race(
-        self, libraries: list[Path], seconds: float = 1.0, least: int = 3, most: int = FINAL_ROUNDS
-    ) -> list[float]:
+    def race(self, libraries: list[Path], seconds: float, least: int, most: int) -> list[float]:
         harness = self.harness
-        assert harness
-        rivals = [
-            partial(harness.run, Launcher(harness.kernel, path), bool(harness.spec.epilogue)) for path in libraries
-        ]
+        layer = bool(harness.spec.epilogue)
+        rivals = [partial(harness.run, Launcher(harness.kernel, path), layer) for path in libraries]
         rounds = rounds_within(seconds, len(rivals) * self.torch_us, least, most)
         return [round(median_us(bursts), 2) for bursts in timing.race(rivals, self.where, rounds)]
 
-    def judge(self, library: Path) -> Accuracy:
-        assert self.harness
-        return self.harness.judge(library)
-
-    def measure(self, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
-        """Whole calls through the folder's module, beside torch's."""
-        self._clear(problem.precision)
-        module, spec, dtype = load(folder), problem.spec(role), getattr(torch, problem.dtype)
-        torch.manual_seed(seed)
-        ours: Callable[[], object]
-        if role == "forward":
-            a, b, bias = (
-                torch.randn(shape, dtype=dtype, device=self.where) for shape in (problem.a, problem.b, (spec.shape.n,))
-            )
-            a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
-        else:
-            stacks = (
-                x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, self.where)
-            )
-            a, b = stacks
-        if spec.epilogue:
-            offsets = bias if problem.bias else None
-            ours, torchs = (
-                partial(module._layer.apply, a, b, offsets),
-                partial(torch_layer, a, b, offsets, spec.epilogue.activation),
-            )
-        else:
-            operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
-            ours = (
-                partial(module.matmul, a, b)
-                if role == "forward"
-                else partial(module._product.multiply, *operands, role)
-            )
-            torchs = partial(torch.matmul, a, b)
-        module.launches.clear()
-        speed = speed_of(ours, torchs, self.where)
-        assert set(module.launches) == {role}, f"the module ran {set(module.launches)} for {role}"
-        return speed
-
-    def faster_sizes(self, folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
-        """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
-        self._clear(problem.precision)
-        tuned = problem.spec(role)
-        (axis,), kernels = tuned.ranges, load(folder)._kernels
-        room_bytes = probe.describe(self.where).memory_bytes / 8
-
-        def is_faster(size: int) -> bool:
-            spec = tuned.at(tuned.shape._replace(**{axis: size}))
-            if size > MAX_SIZE or spec.traffic_bytes > room_bytes:
-                return False
-            a, b = (x.normal_()[0] for x in stored_operands(spec, self.where))
-            bias = a.new_ones(spec.shape.n) if spec.epilogue.bias else None
-            operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
-            rivals = (
-                partial(kernels.run, *operands, role, bias, True),
-                partial(torch_layer, a, b, bias, spec.epilogue.activation),
-            )
-            own_us, torch_us = (
-                min(timing.back_to_back_us(rival, self.where, 0.005) for _ in range(2)) for rival in rivals
-            )
-            return verdict_of(torch_us / own_us) == "faster"
-
-        size = getattr(tuned.shape, axis)
-        smaller = itertools.takewhile(is_faster, (size >> step for step in range(1, size.bit_length())))
-        return tuple(sorted([*smaller, size, *itertools.takewhile(is_faster, (2 * size, 4 * size))]))
-
-    def ceilings(self) -> Ceilings:
-        self._clear("full")
-        on_gpu = self.where.type == "cuda"
-
-        def best_us(rival: timing.Rival) -> float:
-            return min(min(burst) for burst in timing.race([rival], self.where, 1)[0])
-
-        def tflops(size: int, dtype: torch.dtype) -> float:
-            a, b = torch.randn(2, size, size, dtype=dtype, device=self.where)
-            return round(2 * size**3 / best_us(partial(torch.matmul, a, b)) / 1e6, 4)
-
-        source, copy = torch.ones(2, (1 << 27) if on_gpu else (1 << 24), device=self.where)
-        bandwidth = round(2 * source.nbytes / best_us(partial(copy.copy_, source)) / 1e3, 1)
-        if not on_gpu:
-            return Ceilings(bandwidth, tflops(1024, torch.float32), None)
-        return Ceilings(bandwidth, tflops(4096, torch.float32), tflops(8192, torch.float16))
-
-    def _clear(self, precision: str) -> None:
-        self.harness = None
+    def cleared(self, precision: str) -> torch.device:
+        """The device, with the prepared product's memory freed and torch set to `precision`."""
+        self._harness = None
         if self.where.type == "cuda":
             torch.cuda.empty_cache()
             torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+        return self.where

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from gemmsmith.artifact.measurement import Accuracy
 from gemmsmith.artifact.trials import Trial, append_trials
@@ -14,14 +14,20 @@ from gemmsmith.codegen.build import Build
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
 from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.tuning import tasks
 from gemmsmith.tuning.rejection import Rejection
-from gemmsmith.tuning.worker import Worker
+from gemmsmith.tuning.worker import Answer, Worker
+
+if TYPE_CHECKING:
+    from gemmsmith.tuning.bench import Bench
 
 FINALISTS = 5
 HANG_LIMIT_S = 20.0  # for a trial, plus HANG_FACTOR times torch's time
 HANG_FACTOR = 1000
 CONTRACT_PATIENCE = 10  # the whole contract may take as long as this many trials
 MOST_FAILURES = 32  # past the deadline, with nothing that works
+
+Subject = TypeVar("Subject")
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Contest:
 
     def search(self, batch: int, deadline: float) -> None:
         """Goes on until the limit or the deadline, but past the deadline while nothing has worked."""
-        from gemmsmith.tuning.search import Search  # one of tuner.SLOW_IMPORTS
+        from gemmsmith.tuning.search import Search  # Optuna is slow to import
 
         limit = min(self.limit or math.inf, len(self.estimates))
         search = Search(self.estimates, self.limit or 32, self.seed, self.hints)
@@ -80,8 +86,8 @@ class Contest:
         while len(self.times_us) < limit and not out_of_time(build_s):
             configs, started = search.ask(int(min(batch, limit - len(self.times_us)))), time.monotonic()
             self.report("compiling")
-            self.worker.post("foreign_load_percent", then=self.loads_percent.append)
-            self.worker.post("prepare", self.spec, self.seed)
+            self.worker.post(tasks.foreign_load_percent, then=self.loads_percent.append)
+            self.worker.post(tasks.prepare, self.spec, self.seed)
             builds = self.build(configs)
             self.worker.settle()
             build_s = time.monotonic() - started
@@ -91,7 +97,7 @@ class Contest:
                 self.report("timing")
                 self.times_us[config] = None
                 try:
-                    self.times_us[config] = self.call("trial", library_of(build))
+                    self.times_us[config] = self.call(tasks.trial, library_of(build))
                     self.record(config, "search", self.times_us[config])
                 except Rejection as rejection:
                     self.record(config, "search", None, rejection)
@@ -106,7 +112,7 @@ class Contest:
             for config in sorted(times_us, key=times_us.__getitem__):
                 self.report("checking accuracy")
                 try:
-                    accuracy: Accuracy = self.call("judge", library_of(builds[config]), patience=CONTRACT_PATIENCE)
+                    accuracy = self.call(tasks.judge, library_of(builds[config]), patience=CONTRACT_PATIENCE)
                     if accuracy.failures:
                         raise Rejection("wrong", str(accuracy.failures[0]))
                     return config, builds[config], accuracy
@@ -122,7 +128,7 @@ class Contest:
 
     def race(self, builds: dict[Config, Build]) -> dict[Config, float]:
         try:
-            times_us = self.call("race", [library_of(build) for build in builds.values()], patience=FINALISTS)
+            times_us = self.call(tasks.race, [library_of(build) for build in builds.values()], patience=FINALISTS)
         except Rejection as rejection:
             if len(builds) == 1:
                 self.disqualify(next(iter(builds)), rejection)
@@ -138,9 +144,9 @@ class Contest:
         timed = {config: time_us for config, time_us in self.times_us.items() if time_us is not None}
         return sorted(timed, key=timed.__getitem__)
 
-    def call(self, method: str, argument: object, patience: int = 1) -> Any:
-        torch_us = self.worker.require("prepare", self.spec, self.seed)
-        return self.worker.call(method, argument, limit_s=patience * hang_limit_s(torch_us))
+    def call(self, task: Callable[["Bench", Subject], Answer], subject: Subject, patience: int = 1) -> Answer:
+        torch_us = self.worker.require(tasks.prepare, self.spec, self.seed)
+        return self.worker.call(task, subject, limit_s=patience * hang_limit_s(torch_us))
 
     def disqualify(self, config: Config, rejection: Rejection) -> None:
         self.times_us[config] = None

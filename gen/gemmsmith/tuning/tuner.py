@@ -18,9 +18,9 @@ from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_sourc
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
 from gemmsmith.interrupts import uninterrupted
-from gemmsmith.reports.page import write_report
 from gemmsmith.runtime.cache import cache_root, private_folder, store_library
 from gemmsmith.targets.device import Device, nominal_device
+from gemmsmith.tuning import tasks
 from gemmsmith.tuning.contest import Contest, Status
 from gemmsmith.tuning.neighbours import hints, read_neighbours
 from gemmsmith.tuning.request import Request, default_jobs
@@ -28,10 +28,11 @@ from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION
 
 CLOSING_S = 4.0  # about what a kernel's final, contract and measurement take
-SLOW_IMPORTS = ("gemmsmith.tuning.search", "gemmsmith.reports.plots")  # made while the worker starts
+
+Finish = Callable[[Path], object]  # adds to a staged folder, before it is published: a report, for instance
 
 
-def emit(request: Request, arch: str) -> Path:
+def emit(request: Request, arch: str, finish: Finish | None = None) -> Path:
     """Writes a folder from the cost model's picks. Needs no device and no compiler."""
     device = nominal_device(arch)
     configs = {role: next(iter(estimates)) for role, estimates in request.candidates(device).items()}
@@ -41,7 +42,8 @@ def emit(request: Request, arch: str) -> Path:
         destination.check_replaceable(request.problem, device, False, request.force)
         environment = Environment(VERSION, platform.python_version())
         stage(request, "emit", device, environment, configs, destination, {}).write(destination.staged)
-        write_report(destination.staged)
+        if finish:
+            finish(destination.staged)
         destination.publish()
     return destination.folder
 
@@ -70,19 +72,19 @@ def stage(
     )
 
 
-def tune(request: Request, watch: Callable[[Status], None]) -> Path:
+def tune(request: Request, watch: Callable[[Status], None], finish: Finish | None = None) -> Path:
     with Worker(request.device) as worker:
-        return tune_on(worker, request, watch)
+        return tune_on(worker, request, watch, finish)
 
 
-def tune_on(worker: Worker, request: Request, watch: Callable[[Status], None]) -> Path:
+def tune_on(worker: Worker, request: Request, watch: Callable[[Status], None], finish: Finish | None = None) -> Path:
     """One worker can serve problem after problem, which saves its start each time."""
     deadline = time.monotonic() + (request.seconds or math.inf)
     tuner = Tuner(request, worker, watch)
     tuner.check_destination()
     with tuner.destination.claim():
         tuner.check_destination()  # the claim may have put an old winner back
-        tuner.run(deadline)
+        tuner.run(deadline, finish)
     return tuner.destination.folder
 
 
@@ -91,14 +93,13 @@ class Tuner:
         """Refuses what cannot work, and writes nothing."""
         self.request, self.worker, self.watch = request, worker, watch
         facts: list[tuple[Device, Environment]] = []
-        worker.post("describe", then=facts.append)
+        worker.post(tasks.describe, then=facts.append)
         with uninterrupted():
-            for module in SLOW_IMPORTS:
-                importlib.import_module(module)
+            importlib.import_module("gemmsmith.tuning.search")  # slow, so done while the worker starts
         worker.settle()
         self.device, self.environment = facts[0]
         self.loads_percent: list[int] = []
-        worker.post("foreign_load_percent", then=self.loads_percent.append)
+        worker.post(tasks.foreign_load_percent, then=self.loads_percent.append)
         self.candidates = request.candidates(self.device)
         self.compiler = require_compiler(self.device.arch)
         self.destination = request.destination(self.device)
@@ -111,7 +112,7 @@ class Tuner:
     def check_destination(self) -> None:
         self.destination.check_replaceable(self.request.problem, self.device, True, self.request.force)
 
-    def run(self, deadline: float) -> None:
+    def run(self, deadline: float, finish: Finish | None = None) -> None:
         private_folder(cache_root())  # better to hear of a bad cache now than after the search
         contests = self.contests()
         decisions = {}
@@ -134,15 +135,16 @@ class Tuner:
             contest.report("measuring")
             role, (_, build, accuracy) = contest.role, decisions[contest.role]
             kernel = (self.destination.staged.absolute(), manifest.problem, role)
-            speed = self.worker.require("measure", *kernel, manifest.seed)
+            speed = self.worker.require(tasks.measure, *kernel, manifest.seed)
             winners[role] = replace(manifest.kernels[role], registers=build.registers, accuracy=accuracy, speed=speed)
             if contest.spec.ranges and not speed.objection:
-                winners[role] = replace(winners[role], faster_sizes=self.worker.require("faster_sizes", *kernel))
+                winners[role] = replace(winners[role], faster_sizes=self.worker.require(tasks.faster_sizes, *kernel))
             contest.report("done")
-        manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require("ceilings"))
+        manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require(tasks.ceilings))
         replace(manifest, warnings=self.warnings(winners)).write(self.destination.staged)
         append_trials(self.destination.staged / TRIALS, [trial for contest in contests for trial in contest.trials])
-        write_report(self.destination.staged)
+        if finish:
+            finish(self.destination.staged)
         self.check_destination()  # the search took a while
         self.destination.publish()
         self.log.unlink()

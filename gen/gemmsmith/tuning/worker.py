@@ -1,4 +1,4 @@
-"""A replaceable process that runs a Bench, so that a kernel that faults or hangs costs one call."""
+"""A replaceable process that runs tasks on the device, so that a kernel that faults or hangs costs one call."""
 
 import contextlib
 import os
@@ -10,21 +10,27 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple
 
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.runtime.tether import tethered
 from gemmsmith.tuning.rejection import Rejection
 
+if TYPE_CHECKING:
+    from gemmsmith.tuning.bench import Bench
+
 PATIENCE_S = 1800.0  # for calls that run no candidate
+
+Arguments = TypeVarTuple("Arguments")
+Answer = TypeVar("Answer")
 
 
 @contextlib.contextmanager
-def essential(method: str) -> Iterator[None]:
+def essential(task: Callable[..., object]) -> Iterator[None]:
     try:
         yield
     except Rejection as rejection:
-        raise GemmsmithError(f"the worker failed in its {method} step ({rejection})") from None
+        raise GemmsmithError(f"the worker failed in its {task.__name__} step ({rejection})") from None
 
 
 class Worker:
@@ -32,7 +38,7 @@ class Worker:
         self.device = device
         self._process = contextlib.ExitStack()
         self._connection: Connection | None = None
-        self._posted: deque[tuple[str, Callable[[Any], object] | None]] = deque()
+        self._posted: deque[tuple[Callable[..., object], Callable[[Any], object] | None]] = deque()
 
     def __enter__(self) -> Self:
         self._start()
@@ -41,34 +47,42 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self._stop()
 
-    def call(self, method: str, *arguments: object, limit_s: float = PATIENCE_S) -> Any:
-        """Runs a method of Bench. After a Rejection, the process is gone and the next call starts a fresh one."""
+    def call(
+        self, task: Callable[["Bench", *Arguments], Answer], *arguments: *Arguments, limit_s: float = PATIENCE_S
+    ) -> Answer:
+        """Runs a task: see tasks.py. After a Rejection, the process is gone and the next call starts a fresh one."""
         self.settle()
-        self._send(method, arguments)
-        return self._receive(limit_s)
+        self._send(task, arguments)
+        answer: Answer = self._receive(limit_s)
+        return answer
 
-    def require(self, method: str, *arguments: object) -> Any:
+    def require(self, task: Callable[["Bench", *Arguments], Answer], *arguments: *Arguments) -> Answer:
         """A call whose failure is no candidate's fault."""
-        with essential(method):
-            return self.call(method, *arguments)
+        with essential(task):
+            return self.call(task, *arguments)
 
-    def post(self, method: str, *arguments: object, then: Callable[[Any], object] | None = None) -> None:
+    def post(
+        self,
+        task: Callable[["Bench", *Arguments], Answer],
+        *arguments: *Arguments,
+        then: Callable[[Answer], object] | None = None,
+    ) -> None:
         """Like `require`, but does not wait. `then` gets the answer, in `settle` or before the next call."""
-        self._send(method, arguments)
-        self._posted.append((method, then))
+        self._send(task, arguments)
+        self._posted.append((task, then))
 
     def settle(self) -> None:
         while self._posted:
-            method, then = self._posted.popleft()
-            with essential(method):
+            task, then = self._posted.popleft()
+            with essential(task):
                 answer = self._receive(PATIENCE_S)
             if then:
                 then(answer)
 
-    def _send(self, method: str, arguments: tuple[object, ...]) -> None:
+    def _send(self, task: Callable[..., object], arguments: tuple[object, ...]) -> None:
         connection = self._connection or self._start()
         with contextlib.suppress(ConnectionError):  # a dead process shows when the answer is due
-            connection.send((method, arguments))
+            connection.send((task, arguments))
 
     def _receive(self, limit_s: float) -> Any:
         connection = self._connection
@@ -119,10 +133,10 @@ def serve(connection: Connection, device: str | None) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a faulting candidate is routine
     bench = None
     while True:
-        method, arguments = connection.recv()
+        task, arguments = connection.recv()
         try:
             bench = bench or Bench(device)
-            answer = getattr(bench, method)(*arguments)
+            answer = task(bench, *arguments)
         except (Rejection, GemmsmithError) as error:
             answer = error
         except (torch.OutOfMemoryError, MemoryError) as error:

@@ -1,0 +1,114 @@
+"""What a manifest records of a device, and of a folder's speed on it."""
+
+import itertools
+import platform
+import shlex
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gemmsmith.artifact.loading import load
+from gemmsmith.artifact.manifest import Environment
+from gemmsmith.artifact.measurement import Ceilings, Speed, verdict_of
+from gemmsmith.runtime.layer import ACTIVATIONS
+from gemmsmith.runtime.shapes import MAX_SIZE
+from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
+from gemmsmith.spec.problem import Problem
+from gemmsmith.targets import probe, timing
+from gemmsmith.targets.device import Device
+from gemmsmith.tuning.harness import stored_operands
+from gemmsmith.tuning.speed import speed_of
+from gemmsmith.version import VERSION
+
+
+def describe(where: torch.device) -> tuple[Device, Environment]:
+    device = probe.describe(where)
+    compiler = find_compiler(device.arch)
+    return device, Environment(
+        gemmsmith=VERSION,
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        driver=probe.ask_driver(where, "driver_version"),
+        compiler=compiler.version if compiler else "",
+        flags=shlex.join(compiler_flags(device.arch)),
+    )
+
+
+def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    if b.ndim == 2:
+        return ACTIVATIONS[activation](torch.nn.functional.linear(a, b.mT, bias))
+    return ACTIVATIONS[activation](a @ b if bias is None else a @ b + bias)
+
+
+def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
+    """Whole calls through the folder's module, beside torch's."""
+    module, spec, dtype = load(folder), problem.spec(role), getattr(torch, problem.dtype)
+    torch.manual_seed(seed)
+    ours: Callable[[], object]
+    if role == "forward":
+        a, b, bias = (
+            torch.randn(shape, dtype=dtype, device=where) for shape in (problem.a, problem.b, (spec.shape.n,))
+        )
+        a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
+    else:
+        stacks = (x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, where))
+        a, b = stacks
+    if spec.epilogue:
+        offsets = bias if problem.bias else None
+        ours, torchs = (
+            partial(module._layer.apply, a, b, offsets),
+            partial(torch_layer, a, b, offsets, spec.epilogue.activation),
+        )
+    else:
+        operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
+        ours = partial(module.matmul, a, b) if role == "forward" else partial(module._product.multiply, *operands, role)
+        torchs = partial(torch.matmul, a, b)
+    module.launches.clear()
+    speed = speed_of(ours, torchs, where)
+    assert set(module.launches) == {role}, f"the module ran {set(module.launches)} for {role}"
+    return speed
+
+
+def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
+    """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
+    tuned = problem.spec(role)
+    (axis,), kernels = tuned.ranges, load(folder)._kernels
+    room_bytes = probe.describe(where).memory_bytes / 8
+
+    def is_faster(size: int) -> bool:
+        spec = tuned.at(tuned.shape._replace(**{axis: size}))
+        if size > MAX_SIZE or spec.traffic_bytes > room_bytes:
+            return False
+        a, b = (x.normal_()[0] for x in stored_operands(spec, where))
+        bias = a.new_ones(spec.shape.n) if spec.epilogue.bias else None
+        operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
+        rivals = (
+            partial(kernels.run, *operands, role, bias, True),
+            partial(torch_layer, a, b, bias, spec.epilogue.activation),
+        )
+        own_us, torch_us = (min(timing.back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
+        return verdict_of(torch_us / own_us) == "faster"
+
+    size = getattr(tuned.shape, axis)
+    smaller = itertools.takewhile(is_faster, (size >> step for step in range(1, size.bit_length())))
+    return tuple(sorted([*smaller, size, *itertools.takewhile(is_faster, (2 * size, 4 * size))]))
+
+
+def ceilings(where: torch.device) -> Ceilings:
+    on_gpu = where.type == "cuda"
+
+    def best_us(rival: timing.Rival) -> float:
+        return min(min(burst) for burst in timing.race([rival], where, 1)[0])
+
+    def tflops(size: int, dtype: torch.dtype) -> float:
+        a, b = torch.randn(2, size, size, dtype=dtype, device=where)
+        return round(2 * size**3 / best_us(partial(torch.matmul, a, b)) / 1e6, 4)
+
+    source, copy = torch.ones(2, (1 << 27) if on_gpu else (1 << 24), device=where)
+    bandwidth = round(2 * source.nbytes / best_us(partial(copy.copy_, source)) / 1e3, 1)
+    if not on_gpu:
+        return Ceilings(bandwidth, tflops(1024, torch.float32), None)
+    return Ceilings(bandwidth, tflops(4096, torch.float32), tflops(8192, torch.float16))

@@ -1,0 +1,67 @@
+"""What the tuner asks of a Worker. Any module may add a task: a top-level function of a Bench and picklable arguments.
+
+The process that asks has no need of torch, which takes seconds to import. So a task imports what does in its body.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gemmsmith.artifact.manifest import Environment
+from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import Problem
+from gemmsmith.targets.device import Device
+
+if TYPE_CHECKING:
+    from gemmsmith.tuning.bench import Bench
+
+FINAL_ROUNDS = 8  # or fewer, if torch takes over 6 ms
+TRIAL_RACE = (0.05, 1, 3)  # seconds, and the least and most rounds
+
+
+def describe(bench: "Bench") -> tuple[Device, Environment]:
+    from gemmsmith.tuning import measuring
+
+    return measuring.describe(bench.where)
+
+
+def foreign_load_percent(bench: "Bench") -> int:
+    from gemmsmith.targets import probe
+
+    return probe.foreign_load_percent(bench.where)
+
+
+def prepare(bench: "Bench", spec: KernelSpec, seed: int) -> float:
+    """Sets up the operands for trials, races and judging, unless they are there. Returns about how long torch takes."""
+    return bench.prepare(spec, seed)
+
+
+def trial(bench: "Bench", library: Path) -> float:
+    bench.harness.check(library)
+    return bench.race([library], *TRIAL_RACE)[0]
+
+
+def race(bench: "Bench", libraries: list[Path]) -> list[float]:
+    return bench.race(libraries, 1.0, 3, FINAL_ROUNDS)
+
+
+def judge(bench: "Bench", library: Path) -> Accuracy:
+    return bench.harness.judge(library)
+
+
+def measure(bench: "Bench", folder: Path, problem: Problem, role: str, seed: int) -> Speed:
+    from gemmsmith.tuning import measuring
+
+    return measuring.measure(bench.cleared(problem.precision), folder, problem, role, seed)
+
+
+def faster_sizes(bench: "Bench", folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
+    from gemmsmith.tuning import measuring
+
+    return measuring.faster_sizes(bench.cleared(problem.precision), folder, problem, role)
+
+
+def ceilings(bench: "Bench") -> Ceilings:
+    from gemmsmith.tuning import measuring
+
+    return measuring.ceilings(bench.cleared("full"))
