@@ -74,17 +74,25 @@ class Manifest:
         return {"format": FORMAT, **asdict(self)}
 
     def write(self, folder: Path) -> None:
-        text = json.dumps(self.as_json(), indent=1, allow_nan=False)
-        text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # one line each
-        (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        write_manifest(folder, self.as_json())
 
     def edited_sources(self, folder: Path) -> list[str]:
-        """The sources that are gone or no longer match their hashes."""
-        return [
-            name
-            for name, recorded in self.sources.items()
-            if not (folder / name).is_file() or source_hash(read_source(folder / name)) != recorded
-        ]
+        return edited_sources(folder, self.sources)
+
+
+def write_manifest(folder: Path, content: dict[str, object]) -> None:
+    text = json.dumps(content, indent=1, allow_nan=False)
+    text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # one line each
+    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+
+def edited_sources(folder: Path, hashes: dict[str, str]) -> list[str]:
+    """The sources that are gone or no longer match their hashes."""
+    return [
+        name
+        for name, recorded in hashes.items()
+        if not (folder / name).is_file() or source_hash(read_source(folder / name)) != recorded
+    ]
 
 
 def read_source(path: Path) -> str:
@@ -96,10 +104,24 @@ def source_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def manifest_path(folder: Path) -> Path:
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} is not a tuned folder: it has no {MANIFEST}")
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} is damaged: it is larger than {MOST_BYTES >> 20} MiB")
-    return read_versioned(path, Manifest, FORMAT, "damaged")
+    return path
+
+
+def is_library(folder: Path) -> bool:
+    """Whether `tune --any-shape` made it. For a manifest that cannot be read, read_manifest says why."""
+    try:
+        return bool(json.loads(manifest_path(folder).read_bytes())["kind"] == "library")
+    except (InputError, OSError, ValueError, RecursionError, LookupError, TypeError):
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if is_library(folder):
+        raise InputError(f"{folder} is a library for any shape, and this needs a folder that was tuned for one problem")
+    return read_versioned(manifest_path(folder), Manifest, FORMAT, "damaged")

@@ -69,6 +69,28 @@ class Shape(NamedTuple):
         return min(self.m, self.n)
 
     @property
+    def wide_side(self) -> int:
+        return max(self.m, self.n)
+
+    @property
+    def few_rows(self) -> bool:
+        return self.m <= self.n
+
+    @property
+    def wide_along_k(self) -> bool:
+        """Whether the operand that holds the wide side is stored along k."""
+        return self.transpose_b if self.few_rows else not self.transpose_a
+
+    @property
+    def elements(self) -> int:
+        return self.a_elements + self.b_elements + self.outputs
+
+    @property
+    def intensity(self) -> int:
+        """Multiply-adds for sixteen elements that are read or written."""
+        return 16 * self.work // max(self.elements, 1)
+
+    @property
     def aligned(self) -> bool:
         """Whether all stored rows, C's too, are whole multiples of four elements."""
         return not ((self.m if self.transpose_a else self.k) | (self.k if self.transpose_b else 0) | self.n) % 4

@@ -1,0 +1,127 @@
+"""The manifest of a library: a few kernels for any shape, and the regions in which each is the best."""
+
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from gemmsmith.artifact.manifest import Environment, edited_sources, is_library, manifest_path, write_manifest
+from gemmsmith.artifact.measurement import plausible
+from gemmsmith.artifact.records import read_versioned
+from gemmsmith.errors import InputError
+from gemmsmith.runtime.code import read_code
+from gemmsmith.runtime.selector import Entry, Region, Shape
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.targets.device import Device
+
+FORMAT = 2
+SHIPPED = Path(__file__).parents[1] / "shipped"
+
+
+@dataclass(frozen=True)
+class Area:
+    """A Region, as it is stored."""
+
+    bounds: dict[str, tuple[int, ...]]  # by measure, its least and greatest value
+    speedup: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, ends in self.bounds.items():
+            if len(ends) != 2 or not isinstance(getattr(Shape(1, 1, 1, 1), name, None), int):
+                raise ValueError(f"a region cannot be bounded by {name[:40]!r} = {list(ends[:3])}")
+
+    @property
+    def region(self) -> Region:
+        return Region(tuple((name, lo, hi) for name, (lo, hi) in self.bounds.items()), self.speedup)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One kernel. On a GPU it is built once for each layout."""
+
+    source: str  # a file name
+    spec: KernelSpec
+    family: str
+    knobs: dict[str, int]
+    regions: list[Area]
+
+    @property
+    def name(self) -> str:
+        return Path(self.source).stem
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The kernel that the regions give a shape which had no part in fitting them, beside torch."""
+
+    shape: tuple[int, ...]  # Shape's fields
+    times_us: tuple[float, ...]  # a call: the device's and the host's for that kernel, then the same for torch
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != len(Shape._fields) or min(self.shape[:4]) < 1:
+            raise ValueError(f"{list(self.shape[:9])} is not a shape")
+        if len(self.times_us) != 4 or not all(map(plausible, self.times_us)):
+            raise ValueError("timings must be positive, and come in fours")
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    command: str
+    device: Device
+    environment: Environment
+    seed: int
+    entries: list[Member]
+    sources: dict[str, str]  # by file name: source_hash of its text
+    held_out: tuple[Outcome, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.entries or not all(member.spec.any_shape for member in self.entries):
+            raise ValueError("entries must hold kernels for any shape")
+        if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
+            raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
+        if strays := [name for name in self.sources if not re.fullmatch(r"(include/)?\w+\.\w+", name)]:
+            raise ValueError(f"sources cannot list {strays[0][:40]!r}")
+        if missing := [member.source for member in self.entries if member.source not in self.sources]:
+            raise ValueError(f"sources must list {missing[0][:40]!r}")
+
+    @property
+    def spec(self) -> KernelSpec:
+        return self.entries[0].spec
+
+    def fits(self, device: Device) -> bool:
+        """GPUs of one architecture and size, such as an H100 and an H200, share their regions. CPUs do not."""
+        alike = (device.arch, device.units) == (self.device.arch, self.device.units)
+        return alike and (device.kind == "cuda" or device.name == self.device.name)
+
+    def selector_entries(self, folder: Path | None) -> list[Entry]:
+        """For `select`. Without a folder they hold no code, and only say which kernel a shape gets."""
+        return [
+            Entry(member.name, member.spec.kernel(code), self.device.arch, tuple(one.region for one in member.regions))
+            for member in self.entries
+            for code in [read_code(folder / member.source) if folder else ""]
+        ]
+
+    def edited_sources(self, folder: Path) -> list[str]:
+        return edited_sources(folder, self.sources)
+
+    def as_json(self) -> dict[str, object]:
+        return {"format": FORMAT, "kind": "library", **asdict(self)}
+
+    def write(self, folder: Path) -> None:
+        write_manifest(folder, self.as_json())
+
+
+def read_library(folder: Path) -> Library:
+    library = read_versioned(manifest_path(folder), Library, FORMAT, "damaged")
+    if not is_library(folder):
+        raise InputError(f"{folder} is not a library: make one with gemmsmith tune --any-shape")
+    return library
+
+
+def shipped_libraries() -> dict[Path, Library]:
+    """Those that come with gemmsmith, by folder."""
+    return {path.parent: read_library(path.parent) for path in sorted(SHIPPED.glob("*/manifest.json"))}

@@ -1,0 +1,96 @@
+"""The kernels that a module carries for the sizes that it was not tuned for."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmsmith.artifact.library import Library, shipped_libraries
+from gemmsmith.families import FAMILIES, ranked_configs
+from gemmsmith.families.base import Config
+from gemmsmith.runtime.selector import Region, Shape
+from gemmsmith.spec import regions
+from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.spread import spread
+from gemmsmith.targets.device import Device
+
+MOST_KERNELS, MOST_REGIONS = 6, 24
+CHOOSING_ESTIMATES, FITTING_SHAPES = 10_000, 500
+SHORTLIST = 14
+NOTICED_US = 10  # a call takes the host about this long, so differences below it matter little
+
+
+class Carried(NamedTuple):
+    name: str
+    spec: KernelSpec
+    config: Config
+    regions: tuple[Region, ...]
+
+
+@functools.cache
+def other_sizes(device: Device, dtype: str, precision: str, epilogue: Epilogue) -> tuple[Carried, ...]:
+    """In the order for `select`, and the last takes all that is left. A CPU has only its general kernel."""
+    if device.kind == "cpu":
+        return ()
+    spec = KernelSpec.for_any_shape(dtype, precision, epilogue)
+    fitting = (
+        library
+        for library in shipped_libraries().values()
+        if (library.device.arch, library.spec.dtype, library.spec.precision) == (device.arch, dtype, precision)
+    )
+    library = next(fitting, None)
+    won = measured(library, spec, device) if library else estimated(spec, device)
+    *others, last = sorted(won, key=lambda config: len(won[config]))
+    areas = {config: tuple(won[config]) for config in others} | {last: (Region(),)}
+    return tuple(Carried(name, spec, config, areas[config]) for config, name in kernel_names(list(areas)).items())
+
+
+def kernel_names(configs: Sequence[Config]) -> dict[Config, str]:
+    counts = {config.family: itertools.count(1) for config in configs}
+    return {config: f"any_{config.family}_{next(counts[config.family])}" for config in configs}
+
+
+def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
+    """The library's own regions. An epilogue may rule out one of its configs, and the most similar one stands in."""
+    won: dict[Config, list[Region]] = {}
+    for member in library.entries:
+        family = FAMILIES[member.family]
+        config = family(**member.knobs)
+        if any(config.violations(spec, device)):
+            config = min(family.legal(spec, device), key=functools.partial(unlikeness, config))
+        won.setdefault(config, []).extend(Region(area.region.bounds) for area in member.regions)
+    return won
+
+
+def unlikeness(one: Config, other: Config) -> tuple[int, int]:
+    coarse = sum(ours != theirs for ours, theirs in zip(one.outline, other.outline, strict=True))
+    return coarse, sum(getattr(one, name) != getattr(other, name) for name in one.choices())
+
+
+def estimates_us(spec: KernelSpec, device: Device, configs: Sequence[Config], shapes: Sequence[Shape]) -> regions.Table:
+    """By config and shape."""
+    return np.array([[config.estimate_us(at, device) for config in configs] for at in map(spec.at, shapes)]).T
+
+
+def regrets(times_us: regions.Table) -> regions.Table:
+    """Grows faster than the ratio to the best, since one very slow shape is worse than many slightly slow ones."""
+    lag: regions.Table = np.log((times_us + NOTICED_US) / (times_us.min(0) + NOTICED_US))
+    return lag + lag * lag
+
+
+def estimated(spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
+    fit = (shape for shape in spread(0) if shape.elements * spec.element_bytes < device.memory_bytes)
+    shapes = list(itertools.islice((shape for shape in fit if shape.elements > 1 << 14), FITTING_SHAPES))
+    outlines = {config.outline: config for config in reversed(ranked_configs(spec, device))}  # the best of each
+    configs = list(outlines.values())
+    few = shapes[: max(32, CHOOSING_ESTIMATES // len(configs))]
+    configs = [configs[index] for index in regions.cover(regrets(estimates_us(spec, device, configs, few)), SHORTLIST)]
+    costs = regrets(estimates_us(spec, device, configs, shapes))
+    chosen = regions.cover(costs, MOST_KERNELS)
+    won: dict[Config, list[Region]] = {}
+    for bounds, rows in regions.grow(regions.measure(shapes), costs[chosen], MOST_REGIONS, 3, 0.2):
+        won.setdefault(configs[chosen[costs[chosen][:, rows].sum(1).argmin()]], []).append(Region(bounds))
+    return won
