@@ -112,7 +112,9 @@ def test_linear_has_torchs_parameters(make_module, where, activation):
         with torch.autograd.profiler.profile() as profile:
             y = layer(x)
         assert_close([y], [torch_layer(activation)(*exact(x, weight, bias))])
-        assert not {event.name for event in profile.function_events} & {"aten::copy_", "aten::add", "aten::gelu"}
+        names = {event.name for event in profile.function_events}
+        assert not names & {"aten::add", "aten::gelu"}
+        assert ("aten::copy_" in names) == (activation == "relu")  # whose kernels want the weight transposed
     assert module.launches == {"forward": 3}
 
 

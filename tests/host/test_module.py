@@ -157,7 +157,7 @@ REFUSALS = {
     "integers": (lambda a, b: (a.int(), b.int()), TypeError, "expected torch.float32 tensors, got torch.int32"),
     "no_tensor": (lambda a, b: (a, [[1.0]]), TypeError, "expected tensors, got list"),
     "sparse": (lambda a, b: (a.to_sparse(), b), TypeError, "expected dense tensors"),
-    "meta": (lambda a, b: (a, b.to("meta")), ValueError, "expected (cpu|cuda) tensors, got one on meta"),
+    "meta": (lambda a, b: (a, b.to("meta")), ValueError, "expected tensors on one device, got .* and meta"),
     "inner": (lambda a, b: (a, b[1:]), ValueError, f"expected B to have {K} rows, got {K - 1}"),
     "batch": (lambda a, b: (a.expand(2, M, K), b.expand(3, K, N)), ValueError, "expected 2 or 1, got 3"),
     "scalar": (lambda a, b: (a[0, 0], b), ValueError, "expected operands with at least one dimension"),

@@ -1,6 +1,7 @@
 """How a problem file's Model is built and called, so that ModelNew can be built and called alike."""
 
 import ast
+import re
 from dataclasses import dataclass
 
 INTERFACE = ("matmul", "which", "launches", "linear", "Linear")  # what a module may offer beside ModelNew
@@ -33,6 +34,19 @@ class Model:
                 raise ValueError(f"model cannot hold {line[:40]!r}")
         if not self.file.isprintable() or len(self.operands) not in (2, 3):
             raise ValueError("model needs a printable file name, and two or three operands")
+
+    @property
+    def linears(self) -> list[str]:
+        """The nn.Linear layers that hold an operand, such as "self.linear"."""
+        owners = (re.match(r"(.+)\.(weight|bias)\b", operand) for operand in self.operands)
+        made = [line for line in self.setup if "torch.nn.Linear(" in line]
+        spelled = dict.fromkeys(owner[1] for owner in owners if owner)
+        return [owner for owner in spelled if any(line.startswith(creations(owner)) for line in made)]
+
+
+def creations(member: str) -> tuple[str, str]:
+    """How a statement that sets `member` starts: it is spelled self.name, or getattr(self, '0')."""
+    return f"{member} = ", f"s{member[1:-1]}, "
 
 
 def is_python_line(text: str) -> bool:

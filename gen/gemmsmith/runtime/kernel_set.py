@@ -70,7 +70,12 @@ class KernelSet:
         )
         return (
             role
-            if select(entries, shape, str(a.dtype).removeprefix("torch."), architecture(a.get_device()))
+            if select(
+                entries,
+                shape,
+                str(a.dtype).removeprefix("torch."),
+                self.arch if a.is_meta else architecture(a.get_device()),
+            )
             else "general"
         )
 

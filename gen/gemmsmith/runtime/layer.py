@@ -1,26 +1,32 @@
 """A linear layer whose bias and activation are applied by the forward kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from gemmsmith.runtime.product import (
     Product,
     as_matrices,
     bare_apply,
     behind_nodes,
+    count_flops,
     define_entry,
+    has_tangent,
     is_plain,
     is_traced,
     is_transformed,
+    refuse_tangents,
+    reshaped,
     save_operands,
     wanted_operands,
 )
 from gemmsmith.runtime.shapes import spell
 
+Sizes = Sequence[int] | None
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda sums: sums,
     "relu": torch.relu,
@@ -31,15 +37,17 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 
 class Layer:
-    """activation(a @ b + bias). Where backward needs the sums before the activation, the kernel writes them too."""
+    """activation(a @ b + bias). Where backward needs the sums before the activation, the kernel writes them too.
+
+    Results get their final `shape` before autograd sees them, so that it notices a change to one that it saved.
+    """
 
     def __init__(self, product: Product, activation: str | None) -> None:
         self.product, self.activation = product, activation
         self.needs_sums = activation not in (None, "relu")  # relu's slope can be read from its result
         self.operator, self.eager = self.define_operator(), self.define_function()
-        self.entry = define_entry(
-            product.namespace, "linear", "(Tensor a, Tensor b, Tensor? bias) -> Tensor", self.entered
-        )
+        schema = "(Tensor a, Tensor b, Tensor? bias, SymInt[]? shape=None) -> Tensor"
+        self.entry = define_entry(product.namespace, "linear", schema, self.entered)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor) and weight.ndim != 2:
@@ -53,32 +61,35 @@ class Layer:
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
             a, b, shape = as_matrices(a, b)
         self.check_bias(b, bias)
-        c: Tensor = self.entry(a, b, bias) if torch.compiler.is_compiling() else self.dispatch(a, b, bias)
-        return c if shape is None else c.view(shape)
+        c: Tensor = (self.entry if torch.compiler.is_compiling() else self.dispatch)(a, b, bias, shape or None)
+        return c.view(()) if shape == () else c  # an operator would take an empty list for one of tensors
 
-    def entered(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    def entered(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes = None) -> Tensor:
         self.product.check_matrices(a, b)
         self.check_bias(b, bias)
-        return self.dispatch(a, b, bias)
+        return (self.unfused if has_tangent(a, b, bias) else self.dispatch)(a, b, bias, shape)
 
-    def dispatch(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    def dispatch(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes) -> Tensor:
         if is_transformed():
-            return ACTIVATIONS[self.activation](self.unfused_sums(a, b, bias))
+            return self.unfused(a, b, bias, shape)
         training = torch.is_grad_enabled() and (
             a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
         )
         keep = training and self.needs_sums
         results: list[Tensor]
         if is_traced() or not (is_plain(a) and is_plain(b) and (bias is None or is_plain(bias))):
-            results = self.operator(a, b, bias, keep)
+            results = self.operator(a, b, bias, keep, shape)
         elif training:
-            results = self.eager(*behind_nodes(a, b), bias, keep)
+            results = self.eager(*behind_nodes(a, b), bias, keep, shape)
         else:
-            results = self.run(a, b, bias, keep)
+            results = self.run(a, b, bias, keep, shape)
         return results[0]
 
+    def unfused(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes) -> Tensor:
+        return ACTIVATIONS[self.activation](reshaped(self.unfused_sums(a, b, bias), shape))
+
     def unfused_sums(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        sums = self.product.multiply(a, b, "forward")
+        sums = self.product.entered(a, b, "forward")
         return sums if bias is None else sums + bias
 
     def check_bias(self, b: Tensor, bias: Tensor | None) -> None:
@@ -87,14 +98,17 @@ class Layer:
                 f"expected a bias of {b.shape[-1]} on {b.device}, got {spell(bias.shape)} on {bias.device}"
             )
 
-    def run(self, a: Tensor, b: Tensor, bias: Tensor | None, keep: bool) -> list[Tensor]:
-        return self.product.kernels.run(a, b, "forward", bias, True, keep)
+    def run(self, a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes) -> list[Tensor]:
+        results = self.product.kernels.run(a, b, "forward", bias, True, keep)
+        return results if shape is None else [reshaped(result, shape) for result in results]
 
     def remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        a, b, bias, keep = inputs
+        a, b, bias, keep, shape = inputs
+        ctx.role, ctx.matrices = "forward", None if shape is None else (*a.shape[:-1], b.shape[-1])
         ctx.set_materialize_grads(False)
         ctx.lacks_sums = self.needs_sums and not keep  # a graph that was traced for inference, and is now trained
         if ctx.lacks_sums:
+            ctx.strides = a.stride(), b.stride()
             ctx.save_for_backward(a, b, bias)
         else:
             save_operands(ctx, a, b, output[-1] if self.activation else None)
@@ -106,13 +120,17 @@ class Layer:
         return self.gradients(ctx, grads, a if for_b else None, b if for_a else None, self.unfused_sums(a, b, bias))
 
     def gradients(self, ctx: Any, grads: Any, a: Any, b: Any, sums: Any) -> tuple[Tensor | None, ...]:
+        if ctx.matrices:
+            *grads, sums = [x if x is None else x.reshape(ctx.matrices) for x in (*grads, sums)]
         terms = [] if grads[0] is None else [self.through_activation(grads[0], sums)]
         terms += [grad for grad in grads[1:] if grad is not None]  # double backward reaches the kept sums
+        unused = [None] * (1 + (len(ctx.needs_input_grad) > 4))  # torch drops a `shape` of None from the inputs
         if not terms:
-            return None, None, None, None
+            return None, None, None, *unused
         grad = sum(terms[1:], terms[0])
         for_bias = len(ctx.needs_input_grad) > 2 and ctx.needs_input_grad[2]
-        return *self.product.gradients(a, b, grad, "forward"), grad.flatten(0, -2).sum(0) if for_bias else None, None
+        grad_bias = grad.sum(tuple(range(grad.ndim - 1))) if for_bias else None
+        return *self.product.gradients(ctx, a, b, grad), grad_bias, *unused
 
     def through_activation(self, grad: Tensor, sums: Tensor) -> Any:
         if self.activation is None:
@@ -130,16 +148,20 @@ class Layer:
         kernels, namespace = self.product.kernels, self.product.namespace
 
         @torch.library.custom_op(f"{namespace}::layer", mutates_args=(), device_types=kernels.device_type)
-        def operator(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool) -> list[Tensor]:
+        def operator(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes = None) -> list[Tensor]:
             self.product.check_matrices(a, b)
             self.check_bias(b, bias)
-            return self.run(a, b, bias, keep)
+            refuse_tangents()
+            return self.run(a, b, bias, keep, shape)
 
-        operator.register_fake(
-            lambda a, b, bias, keep: [kernels.empty_result(a, b, "forward") for _ in range(1 + keep)]
-        )
+        def fake(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes = None) -> list[Tensor]:
+            return [reshaped(kernels.empty_result(a, b, "forward"), shape) for _ in range(1 + keep)]
+
+        operator.register_fake(fake)
         operator.register_autograd(self.backward, setup_context=self.remember)
-        return getattr(torch.ops, namespace).layer.default
+        packet = getattr(torch.ops, namespace).layer
+        register_flop_formula(packet)(count_flops)
+        return packet.default
 
     def define_function(self) -> Any:
         layer = self

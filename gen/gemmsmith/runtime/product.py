@@ -3,12 +3,13 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from gemmsmith.runtime.kernel_set import KernelSet
 from gemmsmith.runtime.shapes import lower
@@ -19,7 +20,7 @@ AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def is_plain(x: Tensor) -> bool:
     """Whether `x` has memory of its own that a kernel can read."""
-    return type(x) in PLAIN_TYPES and torch._C._has_storage(x)
+    return type(x) in PLAIN_TYPES and torch._C._has_storage(x) and not x.is_meta
 
 
 def is_traced() -> bool:
@@ -28,6 +29,15 @@ def is_traced() -> bool:
 
 def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def has_tangent(*operands: Tensor | None) -> bool:
+    """A compiled graph enters forward mode without telling forward_ad, so only its tensors can say."""
+    below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    if below_autograd or is_transformed():
+        return False
+    duals = (forward_ad.unpack_dual(x, level=0) for x in operands if x is not None and not x.is_inference())
+    return any(dual.tangent is not None for dual in duals)
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
@@ -41,8 +51,34 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
     return a.expand(*stack, m, k).reshape(count, m, k), b.expand(*stack, k, n).reshape(count, k, n), result
 
 
+def reshaped(c: Tensor, shape: Sequence[int] | None) -> Tensor:
+    """A new result in its final shape. Like torch's, it is no view, so it may be detached or changed in place."""
+    if shape is None or (c.ndim == len(shape) and c.shape == shape):
+        return c
+    result: Tensor = torch.ops.aten._unsafe_view.default(c, shape)
+    return result
+
+
+def laid_out(grad: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
+    """A gradient by rows or by columns, as its operand is. Programs flatten it by `view`, since torch's allows that."""
+    if grad is None or grad.stride() == strides or 0 in strides:
+        return grad
+    return grad.mT.contiguous().mT if strides[-2] == 1 and strides[-1] != 1 else grad.contiguous()
+
+
+def count_flops(a: Sequence[int], b: Sequence[int], *others: Any, **shapes: Any) -> int:
+    return 2 * math.prod(a) * b[-1]
+
+
+def refuse_tangents() -> None:
+    """torch would give an operator's result a tangent of zeros. Our own forward mode calls with tangents off."""
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        raise NotImplementedError("forward-mode derivatives cannot go through a traced graph of this module: call it")
+
+
 def save_operands(ctx: Any, a: Tensor, b: Tensor, *others: Tensor | None) -> None:
     """Each operand is needed only for the other one's gradient."""
+    ctx.strides = a.stride(), b.stride()
     ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, *others)
 
 
@@ -96,8 +132,7 @@ class Product:
         if a.ndim == 2 and b.ndim == 2 and a.shape[1] == b.shape[0]:
             return self.multiply(a, b, "forward")
         a, b, shape = as_matrices(a, b)
-        c = self.multiply(a, b, "forward")
-        return c if c.ndim == len(shape) == 3 else c.view(shape)
+        return reshaped(self.multiply(a, b, "forward"), shape)
 
     def which(self, a: Tensor, b: Tensor) -> str:
         a, b, _ = as_matrices(*self.admit(a, b))
@@ -110,10 +145,10 @@ class Product:
         for x in operands:
             if not isinstance(x, Tensor):
                 raise TypeError(f"expected tensors, got {type(x).__name__}")
-            if not (x.is_cuda if device_type == "cuda" else x.is_cpu):
+            if not ((x.is_cuda if device_type == "cuda" else x.is_cpu) or x.is_meta):
                 raise ValueError(f"expected {device_type} tensors, got one on {x.device}")
             if device is None:
-                device = x.device
+                device, autocast = x.device, autocast and not x.is_meta
             elif x.device != device:
                 raise ValueError(f"expected tensors on one device, got {device} and {x.device}")
             if x.layout is not torch.strided or x.is_nested:
@@ -128,7 +163,8 @@ class Product:
 
     def entered(self, a: Tensor, b: Tensor, role: str) -> Tensor:
         self.check_matrices(a, b)
-        return self.dispatch(a, b, role)
+        c: Tensor = (self.transformable if has_tangent(a, b) else self.dispatch)(a, b, role)
+        return c
 
     def dispatch(self, a: Tensor, b: Tensor, role: str) -> Tensor:
         c: Tensor
@@ -142,9 +178,9 @@ class Product:
             c = self.kernels.run(a, b, role)[0]
         return c
 
-    def gradients(self, a: Any, b: Any, grad: Tensor, role: str) -> tuple[Tensor | None, Tensor | None]:
+    def gradients(self, ctx: Any, a: Any, b: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of the three roles are the same three roles, so every order runs on the tuned kernels."""
-        grad_a = grad_b = None
+        role, grad_a, grad_b = ctx.role, None, None
         if b is not None and role == "grad_b":
             grad_a = self.multiply(b, grad.mT, "grad_a").mT
         elif b is not None:
@@ -153,7 +189,7 @@ class Product:
             grad_b = self.multiply(grad.mT, a, "grad_b").mT
         elif a is not None:
             grad_b = self.multiply(a.mT, grad, "grad_b" if role == "forward" else "forward")
-        return grad_a, grad_b
+        return laid_out(grad_a, ctx.strides[0]), laid_out(grad_b, ctx.strides[1])
 
     def remember(self, ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
         a, b, ctx.role = inputs
@@ -161,7 +197,7 @@ class Product:
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         a, b = ctx.saved_tensors
-        return *self.gradients(a, b, grad, ctx.role), None
+        return *self.gradients(ctx, a, b, grad), None
 
     def mapped(self, info: Any, dims: tuple[int | None, ...], a: Tensor, b: Tensor, role: str) -> tuple[Tensor, int]:
         """vmap: samples of the tuned size take turns on the winner, and others become one larger product."""
@@ -169,9 +205,9 @@ class Product:
         b = b[None] if dims[1] is None else b.movedim(dims[1], 0)
         if info.batch_size and self.kernels.choose(a[0], b[0], role) != "general":
             samples = zip(*(side.expand(info.batch_size, *side.shape[1:]) for side in (a, b)), strict=True)
-            return torch.stack([self.operator(*sample, role) for sample in samples]), 0
+            return torch.stack([self.dispatch(*sample, role) for sample in samples]), 0
         a, b, shape = as_matrices(a, b)
-        return self.operator(a, b, role).reshape(shape), 0
+        return self.dispatch(a, b, role).reshape(shape), 0
 
     def check_matrices(self, a: Tensor, b: Tensor) -> None:
         """The operators can be called directly, so they trust nothing."""
@@ -181,7 +217,7 @@ class Product:
             raise TypeError(f"expected one dtype and device, got {a.dtype} on {a.device} and {b.dtype} on {b.device}")
         if a.dtype not in AUTOCAST_DTYPES:
             raise TypeError(f"expected {self.kernels.dtype} tensors, got {a.dtype}")
-        if a.device.type != self.kernels.device_type:
+        if a.device.type not in (self.kernels.device_type, "meta"):
             raise ValueError(f"expected {self.kernels.device_type} tensors, got one on {a.device}")
 
     def define_operator(self) -> Any:
@@ -190,12 +226,15 @@ class Product:
         @torch.library.custom_op(f"{self.namespace}::product", mutates_args=(), device_types=self.kernels.device_type)
         def operator(a: Tensor, b: Tensor, role: str) -> Tensor:
             self.check_matrices(a, b)
+            refuse_tangents()
             return self.kernels.run(a, b, role)[0]
 
         operator.register_fake(lambda a, b, role: self.kernels.empty_result(a, b, role))
         operator.register_autograd(self.backward, setup_context=self.remember)
         operator.register_vmap(self.mapped)
-        return getattr(torch.ops, self.namespace).product.default
+        packet = getattr(torch.ops, self.namespace).product
+        register_flop_formula(packet)(count_flops)
+        return packet.default
 
     def define_functions(self) -> tuple[Any, Any]:
         product = self
@@ -211,12 +250,12 @@ class Product:
 
             @staticmethod
             def backward(ctx: Any, *grads: Any) -> Any:
-                return *product.gradients(*wanted_operands(ctx, *ctx.saved_tensors), grads[0], ctx.role), None
+                return *product.gradients(ctx, *wanted_operands(ctx, *ctx.saved_tensors), grads[0]), None
 
         class TransformableMatmul(torch.autograd.Function):
             """For torch.func and forward-mode differentiation."""
 
-            generate_vmap_rule = True
+            vmap = staticmethod(product.mapped)
 
             @staticmethod
             def forward(a: Tensor, b: Tensor, role: str) -> Any:
@@ -225,6 +264,7 @@ class Product:
             @staticmethod
             def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
                 a, b, ctx.role = inputs
+                ctx.strides = a.stride(), b.stride()
                 ctx.set_materialize_grads(False)
                 ctx.save_for_backward(a, b)
                 ctx.save_for_forward(a, b)
@@ -234,13 +274,15 @@ class Product:
                 if grads[0] is None:
                     return None, None, None
                 (a, b), (for_a, for_b, _) = ctx.saved_tensors, ctx.needs_input_grad
-                return *product.gradients(a if for_b else None, b if for_a else None, grads[0], ctx.role), None
+                return *product.gradients(ctx, a if for_b else None, b if for_a else None, grads[0]), None
 
             @staticmethod
             def jvp(ctx: Any, *tangents: Any) -> Tensor:
-                a, b = ctx.saved_tensors
-                pairs = ((tangents[0], b), (a, tangents[1]))
-                terms = [product.multiply(x, y, ctx.role) for x, y in pairs if x is not None and y is not None]
-                return sum(terms[1:], terms[0])
+                # torch turns forward mode off here, which would hide these products from an enclosing jvp.
+                with forward_ad._set_fwd_grad_enabled(True):
+                    a, b = (forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors)
+                    pairs = ((tangents[0], b), (a, tangents[1]))
+                    terms = [product.multiply(x, y, ctx.role) for x, y in pairs if x is not None and y is not None]
+                    return sum(terms[1:], terms[0])
 
         return bare_apply(TunedMatmul), TransformableMatmul.apply

@@ -9,7 +9,8 @@ import torch
 
 from gemmsmith.errors import InputError
 
-RESERVED = {"self", "torch", "super", "getattr", "setattr", "ValueError", "_product", "_layer", "_on_gpu"}
+RESERVED = {"self", "torch", "super", "getattr", "setattr", "ValueError"}
+RESERVED |= {"_product", "_layer", "_on_gpu", "_check_plain"}
 
 
 def is_literal(value: Any) -> bool:
