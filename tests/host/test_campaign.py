@@ -8,8 +8,9 @@ import torch
 
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
-from gemmsmith.campaigns import campaign
-from gemmsmith.campaigns.campaign import Job, Line, allot
+from gemmsmith.campaigns import campaign, planning
+from gemmsmith.campaigns.campaign import Line, allot
+from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.pools import Pool, local_pool, one_model
 from gemmsmith.campaigns.summary import Summary
 from gemmsmith.spec.problem import Problem
@@ -55,7 +56,7 @@ def test_devices_share_the_cores_for_compiling(monkeypatch, devices, asked, give
 def test_two_rows_never_share_a_folder(tmp_path):
     device, first, second = NOMINAL["sm_80"], Problem((4, 4), (4, 4)), Problem((8, 8), (8, 8))
     jobs = [Job("first", first), Job("second", second, first.default_name(device.arch))]
-    waiting = campaign.pending(jobs, lambda job: Request(job.problem, job.name, tmp_path, force=True), device)
+    waiting = planning.pending(jobs, lambda job: Request(job.problem, job.name, tmp_path, force=True), device)
     assert list(waiting.values()) == jobs[:1]
     assert jobs[1].failed and "is taken by first" in jobs[1].outcome
 
@@ -121,6 +122,9 @@ def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):
     ("arguments", "message"),
     [
         (["missing.json"], "there is no file"),
+        (["shapes.csv", "missing.csv"], "there is no file missing.csv"),
+        (["shapes.csv", "4x4"], "a file comes alone or with other files"),
+        (["."], ". is a folder: name the files in it"),
         (["shapes.csv", "--name", "x"], "--name does not go with"),
         (["shapes.csv", "--dtype", "float16"], "--dtype does not go with"),
         (["shapes.csv", "--device", "cuda:0,cuda"], "each GPU once"),

@@ -89,6 +89,25 @@ def test_what_cannot_be_done_is_refused_alike(refused, words, cause):
     refused(words, cause)
 
 
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("tune tuned/plain", "tuned/plain is a tuned folder, not a problem"),
+        ("tune tuned/plain/manifest.json", "it was made by: gemmsmith tune "),
+        ("emit tuned/plain/__init__.py", "is part of a tuned folder"),
+        ("tune tuned", "tuned is a folder of winners"),
+        ("emit workload.json", "emit writes one problem, and workload.json is no problem file"),
+        ("emit problem.py train.py", "there are 2 files"),
+        ("tune shapes.xlsx", "there is no file shapes.xlsx"),
+        ("tune workload.json --dtype float16", "--dtype does not go with workload.json"),
+    ],
+)
+def test_a_file_or_folder_in_the_wrong_place_is_called_what_it_is(run, format1, monkeypatch, words, cause):
+    monkeypatch.chdir(format1)
+    status, output, errors = run(words)
+    assert (status, output, len(errors.splitlines())) == (2, "", 1) and cause in errors, errors
+
+
 def test_without_a_compiler_tune_says_what_to_install(refused, no_compiler):
     refused("tune 8x8 8x8 --device cpu", "install g++")
 

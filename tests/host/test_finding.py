@@ -13,7 +13,7 @@ def test_folders_are_found_at_any_depth_and_once(tmp_path):
     (broken / "manifest.json").write_text("")
     (tmp_path / "h100" / "manifest.json").write_text('{"name": "a web page"}')
     (tmp_path / "h100" / "loop").symlink_to(tmp_path)
-    (tmp_path / "twice").symlink_to(top)
+    (tmp_path / "latest").symlink_to(top)
     assert tuned_folders(tmp_path) == [deep, broken, top]
     assert tuned_folders(top, tmp_path) == [top, deep, broken]
 

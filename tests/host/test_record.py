@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.campaigns import campaign
+from gemmsmith.campaigns.jobs import workload_jobs
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.serving.workload_file import WorkloadFile, edition
 from gemmsmith.spec.problem import Problem
@@ -39,7 +39,7 @@ def test_row_counts_merge_into_dynamic_problems(tmp_path):
             layer(torch.randn(rows, 16)).square().sum().backward()
         torch.ones(3, 3) @ torch.ones(3, 3)
         torch.ones(3, 3).double() @ torch.ones(3, 3).double()
-    jobs = campaign.workload_jobs(read_workload(tmp_path / "w.json"))
+    jobs = workload_jobs(read_workload(tmp_path / "w.json"))
     assert {job.problem: len(job.usages) for job in jobs} == {
         Problem((300, 16), (24, 16), transpose_b=True, dynamic_rows=True): 3,
         Problem((300, 24), (300, 16), transpose_a=True, dynamic_inner=True): 3,
@@ -55,7 +55,7 @@ def test_single_lines_and_stacks_of_one_join_their_kin(tmp_path):
             head(torch.randn(rows, 16)).square().sum().backward()
         torch.mm(torch.ones(3, 4), torch.ones(4, 5), out=torch.empty(3, 5))
         torch.bmm(torch.ones(1, 3, 4), torch.ones(1, 4, 5))
-    jobs = campaign.workload_jobs(read_workload(tmp_path / "w.json"))
+    jobs = workload_jobs(read_workload(tmp_path / "w.json"))
     assert sorted((job.problem.dynamic or "", len(job.usages)) for job in jobs) == [("", 2), ("k", 3), ("m", 3)]
 
 

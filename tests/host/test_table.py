@@ -11,10 +11,21 @@ EXPECTED = [
 ]
 
 
-def read(tmp_path, content):
+def table_of(tmp_path, content, *flags):
     path = tmp_path / "shapes.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return table.read_table(path)
+    return table.read_table(path, *flags)
+
+
+def read(tmp_path, content):
+    return [(row.name, row.problem) for row in table_of(tmp_path, content).rows]
+
+
+def meanings(tmp_path, content, *flags):
+    rows = table_of(tmp_path, content, *flags).rows
+    return [
+        " ".join([str(row.problem), *row.problem.kind_flags()[:2]]) if row.problem else row.obstacle for row in rows
+    ]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +44,10 @@ def read(tmp_path, content):
         CLEAN.replace(",1,", ",1.0,").replace(",0,", ",0E+00,"),
         "\n".join('"' + line.replace(",", '";"') + '"' for line in CLEAN.splitlines()),
         CLEAN.replace("64x32", '"64,32"').replace("48x32", "48×32"),
+        CLEAN.replace("transpose_b", "trans_b").replace(",1,", ",T,").replace(",0,", ",N,"),
+        CLEAN.replace("transpose_b", "B transposed").replace("bfloat16", "bf16"),
+        CLEAN.replace("64x32,48x32", "(64,32),[48, 32]").replace("8x4x16", "torch.Size([8, 4, 16])"),
+        CLEAN + "\ufeff" + CLEAN,
         CLEAN.replace("\n", ",,\n") + "up,64x32,48x32,1,float32,again",
     ],
 )
@@ -48,6 +63,12 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, content):
         ("title\n\na,b\n4x4,4x4\n4x5,4x4\n", "row 5: inner sizes differ"),
         ("a,b\n4x4\n", "row 2: the column b is empty"),
         ("a,b\n4,4,4,4\n", "row 2: it has more cells"),
+        ("a,b,note,owner\n64,64,64,32\n", "row 2: a is 64, maybe cut at a comma"),
+        ("a,b,note\n8x4,4,16\n", "row 2: b is 4, maybe cut at a comma"),
+        ("a,b\n4x4,(4\n", "row 2: .* its brackets do not match"),
+        ("a,b,activation\n4x4,4x4,mish\n", "row 2: unknown activation 'mish'"),
+        ("a,b,trans_b,transpose_b\n4x4,4x4,1,0\n", "row 1: there are two columns transpose_b"),
+        (b"PK\3\4\xff", "is a workbook"),
         ("a,b,transpose_a\n4x4,4x4,WAHR\n", "row 2: transpose_a is 'WAHR'"),
         ("a,b,dtype\n4x4,4x4,int8\n", "row 2: unknown dtype"),
         ("a,b,name\n4x4,4x4,../up\n", "row 2: the name '../up' is a path"),
@@ -62,3 +83,90 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, content):
 def test_a_bad_file_gets_the_row_and_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+def test_a_layer_is_read_with_its_bias_and_activation(tmp_path):
+    content = (
+        "a,b,transpose_b,bias,activation,dynamic rows\n8x32,48x32,1,1,gelu,\n8x4,4x2,0,no,GELU_tanh,1\n4,4,,,none,"
+    )
+    assert [problem for _, problem in read(tmp_path, content)] == [
+        Problem((8, 32), (48, 32), transpose_b=True, bias=True, activation="gelu"),
+        Problem((8, 4), (4, 2), activation="gelu-tanh", dynamic_rows=True),
+        Problem((4,), (4,)),
+    ]
+
+
+def test_columns_that_are_not_understood_are_named(tmp_path):
+    found = table_of(tmp_path, "a,b,flipped,owner,\n(64,64),(64,32),1,,x")
+    assert [row.problem for row in found.rows] == [Problem((64, 64), (64, 32))]
+    assert found.notes == ["columns that were not understood, and are ignored: 'flipped', 'owner', number 5"]
+
+
+TUNABLEOP = """Validator,PT_VERSION,2.9.1
+GemmTunableOp_float_TN,tn_5_3_7_ld_7_7_5,Gemm_Rocblas_1,0.01,BLAS_PARAMS: - { function: matmul, M: 5, N: 3 }
+GemmTunableOp_tf32_NT,nt_7_5_3_ld_7_5_7
+GemmAndBiasTunableOp_Half_TN,tn_6_2_4_ld_4_6_6,Default
+GemmStridedBatchedTunableOp_BFloat16_NN,nn_4_2_6_B_3_ld_4_6_4
+GemmTunableOp_float_TT,tt_7_3_5,Default,inf
+GemmTunableOp_float_TN,tn_5_3_7_ld_7_7_5
+GemmTunableOp_c10::complex<float>_NN,nn_2_2_2_ld_2_2_2
+ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,tn_16_16_16_ld_16_16_16_rw_0_bias_None
+GemmTunableOp_float_NN,nn_7_3"""
+
+
+def test_tunableop_rows_are_column_major(tmp_path):
+    assert meanings(tmp_path, TUNABLEOP) == [
+        "3x7 @ (5x7).T",
+        "(3x5).T @ 3x7 --precision tf32",
+        "2x4 @ (6x4).T + bias --dtype float16",
+        "3x2x6 @ 3x6x4 --dtype bfloat16",
+        "(5x3).T @ (7x5).T",
+        "there are no kernels for c10::complex<float>",
+        "there are no kernels for scaled FP8 products",
+        "it is not a whole row for mm, addmm or bmm",
+    ]
+    (padded,) = table_of(tmp_path, TUNABLEOP).notes  # 6 is one of the sizes, but not A's row length
+    assert padded.startswith("row 4: A is a padded view, with a row stride of 6 for 4")
+
+
+def test_a_table_of_sizes_is_read_as_linear_layers(tmp_path):
+    assert meanings(tmp_path, "B,M,N,K\n3, 2, 4, 6\n1, 2, 4, 6.0", "bfloat16") == [
+        "3x2x6 @ (3x4x6).T --dtype bfloat16",
+        "2x6 @ (4x6).T --dtype bfloat16",
+    ]
+    assert meanings(tmp_path, "k;n;m;transA;transB\n6;4;2;T;N") == ["(6x2).T @ 6x4"]
+    rows = [
+        "M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,us",
+        "2,4,6,True,torch.bfloat16,torch.bfloat16,False,False,1.5",
+        "2,4,6,False,torch.bfloat16,torch.float32,False,False,1.5",
+        "2,4,6,False,torch.float16,torch.float16,False,True,1.5",
+        "2,4,4.096,False,torch.float16,torch.float16,False,False,1.5",
+    ]
+    assert meanings(tmp_path, "\n".join(rows)) == [
+        "2x6 @ (4x6).T + bias --dtype bfloat16",
+        "the result is float32, and the kernels keep the operands' bfloat16",
+        "there are no kernels for quantised or shuffled operands (bpreshuffle)",
+        "K is '4.096', which is not a whole number",
+    ]
+    assert "B is N x K" in table_of(tmp_path, "M,N,K\n2,4,6").notes[0]
+
+
+def test_the_cutlass_profilers_products_are_read_once(tmp_path):
+    rows = [
+        "Provider,OperationKind,Operation,m,n,k,A,B,C,beta,batch_count",
+        "CUTLASS,gemm,one,2,4,6,f32:row,f32:column,f32:column,0,1",
+        "CUTLASS,gemm,two,2,4,6,f32:row,f32:column,f32:column,0,1",
+        "CUTLASS,gemm,one,2,4,6,bf16:column,bf16:row,bf16:row,0,3",
+        "CUTLASS,gemm,one,2,4,6,tf32:row,tf32:row,f32:row,0,1",
+        "CUTLASS,gemm,one,2,4,6,f32:row,f32:row,f32:row,1,1",
+        "CUTLASS,gemm,one,2,4,6,s8:row,s8:column,s32:row,0,1",
+        "CUTLASS,spgemm,one,2,4,6,f16:row,f16:row,f16:row,0,1",
+    ]
+    assert meanings(tmp_path, "\n".join(rows)) == [
+        "2x6 @ (4x6).T",
+        "(3x6x2).T @ 3x6x4 --dtype bfloat16",
+        "2x6 @ 6x4 --precision tf32",
+        "beta is 1, which adds a whole matrix",
+        "there are no kernels for s8",
+        "it is a spgemm, not a gemm",
+    ]

@@ -9,7 +9,7 @@ from gemmsmith.errors import InputError
 
 
 def tuned_folders(*roots: Path) -> list[Path]:
-    """Each root that is a tuned folder, and those at any depth under the others: once each, in order of path.
+    """Each root that is a tuned folder, and those at any depth under the others: once each, in order of name.
 
     Hidden directories, where unfinished folders lie, are passed over. A damaged folder is found like any other.
     """
@@ -32,6 +32,7 @@ def required_folders(roots: Iterable[Path]) -> list[Path]:
 def walk(root: Path, seen: set[Path]) -> Iterator[Path]:
     for parent, names, files in os.walk(root, followlinks=True):
         folder, inner = Path(parent), sorted(name for name in names if not name.startswith("."))
+        inner.sort(key=lambda name: (folder / name).is_symlink())  # a folder's own name goes before a link to it
         names.clear()
         if (real := folder.resolve()) in seen:  # a second link to it, or a loop
             continue

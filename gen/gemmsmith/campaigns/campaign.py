@@ -2,38 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest
+from gemmsmith.artifact.manifest import Manifest, read_manifest
+from gemmsmith.campaigns.jobs import Job
+from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.pools import Pool
-from gemmsmith.errors import InputError
 from gemmsmith.serving.offers import choose, offers_of
-from gemmsmith.serving.workload import Usage, Workload, grouped, sizes_in
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import Request
 
 LEAST_KERNEL_S = 12.0  # what one round of compiling, the contract and the measurement take
-
-
-@dataclass
-class Job:
-    label: str
-    problem: Problem | None  # None where no kernel could serve
-    name: str | None = None
-    usages: list[Usage] = field(default_factory=list)  # none for a table's row
-    outcome: str = ""
-    failed: bool = False
-    folder: Path | None = None  # once it holds measured winners
-
-    @property
-    def weight(self) -> float:
-        return sum(usage.time_us for usage in self.usages) if self.usages else 1.0
-
-    def suits(self, kind: str) -> bool:
-        """Whether this kind of device should tune it."""
-        return self.problem is not None and all(usage.product.device == kind for usage in self.usages)
 
 
 @dataclass(frozen=True)
@@ -51,53 +31,12 @@ class Line:
     warnings: tuple[str, ...] = ()  # its folder's
 
 
-def workload_jobs(workload: Workload) -> list[Job]:
-    jobs = []
-    for axis, usages in grouped(workload.products):
-        product = usages[0].product
-        label = f"{product}, at {sizes_in(usages)} sizes" if axis else str(product)
-        jobs.append(Job(label, None if product.obstacle else product.problem(axis), usages=usages))
-    return sorted(jobs, key=lambda job: -job.weight)
-
-
 def allot(weights: list[float], seconds: float, workers: int, least_s: float) -> list[float]:
     """Seconds for as many of the first jobs as fit: each gets the least that is of use, and its share of the rest."""
     weights = weights[: max(1, int(seconds // least_s)) * workers]
     weights = weights if any(weights) else [1.0] * len(weights)  # products that were only captured have no time
     spare_s, total = max(0.0, seconds * workers - least_s * len(weights)), sum(weights)
     return [min(seconds, round(least_s + spare_s * weight / total, 1)) for weight in weights]
-
-
-def holds_winners(folder: Path, request: Request, device: Device) -> bool:
-    if request.force or not (folder / MANIFEST).exists():
-        return False
-    manifest = read_manifest(folder)
-    same = (manifest.problem, manifest.device.name) == (request.problem, device.name)
-    return same and manifest.measured and set(request.roles) <= set(manifest.kernels)
-
-
-def pending(jobs: list[Job], request_for: Callable[[Job], Request], device: Device) -> dict[Request, Job]:
-    """The jobs that need tuning. The others get their outcome."""
-    waiting: dict[Request, Job] = {}
-    owners: dict[Path, Job] = {}
-    for job in jobs:
-        if not job.suits(device.kind):
-            job.outcome = "not tuned"
-            continue
-        try:
-            request = request_for(job)
-            device.check_serves(request.problem)
-            destination = request.destination(device)
-            if (owner := owners.setdefault(destination.folder, job)) is not job:
-                raise InputError(f"{destination.folder} is taken by {owner.label}: give this row another name")
-            if holds_winners(destination.folder, request, device):
-                job.outcome, job.folder = "tuned before", destination.folder
-            else:
-                destination.check_replaceable(request.problem, device, True, request.force)
-                job.outcome, waiting[request] = "no time left", job
-        except InputError as error:
-            job.outcome, job.failed = f"failed: {error}", True
-    return waiting
 
 
 def rounds(waiting: dict[Request, Job], workers: int) -> Iterator[dict[Request, Job]]:
@@ -124,13 +63,14 @@ def run(jobs: list[Job], request_for: Callable[[Job], Request], pool: Pool, tell
             if failure:
                 job.outcome, job.failed = f"failed: {str(failure) or type(failure).__name__}", True
             else:
-                job.outcome, job.folder = "tuned", request.destination(pool.device).folder
+                job.outcome = "searched further" if job.folder else "tuned"
+                job.folder = request.destination(pool.device).folder
             tell(job)
 
 
-def line_for(job: Job, device: Device) -> Line:
+def line_for(job: Job, device: Device, out: Path) -> Line:
     manifest = read_manifest(job.folder) if job.folder else None
-    name = job.folder.name if job.folder else None
+    name = job.folder.relative_to(out).as_posix() if job.folder else None
     warnings = manifest.warnings if manifest else ()
     if not job.usages:
         return Line(job.label, name, 1, *row_figures(job.folder, manifest, job), job.failed, warnings)

@@ -1,6 +1,6 @@
 """The end of a campaign: a table on the console, and the same as a page."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rich import box
@@ -23,8 +23,8 @@ def figures(before_us: float | None, after_us: float | None) -> tuple[str, str, 
     return duration(before_us), duration(after_us), f"{before_us / after_us:.2f}x"
 
 
-def page_for(source: Path, out: Path) -> Path:
-    page = out / f"{source.stem}.html"
+def page_for(sources: list[Path], out: Path) -> Path:
+    page = out / f"{sources[0].stem}{f'+{len(sources) - 1}' * (len(sources) > 1)}.html"
     if page.exists() and not (page.is_file() and MARK.encode() in page.read_bytes()):
         raise InputError(f"{page} exists and gemmsmith did not make it: choose another --out")
     return page
@@ -32,10 +32,11 @@ def page_for(source: Path, out: Path) -> Path:
 
 @dataclass(frozen=True)
 class Summary:
-    source: str  # the file's name
+    source: str  # the files' names
     device: str
     recorded: bool  # from a workload, and not from a table
     lines: list[Line]
+    notes: list[str] = field(default_factory=list)  # on how the files were read
 
     @property
     def totals_us(self) -> tuple[float, float]:
@@ -75,7 +76,7 @@ class Summary:
         for column in (table.columns[0], *table.columns[5:]):
             column.overflow = "fold"
         for place, (line, row) in enumerate(zip(self.lines, self.rows, strict=True)):
-            if place < MOST_ROWS or line.failed:
+            if place < MOST_ROWS or line.failed or line.outcome.startswith("not tuned:"):
                 table.add_row(*row)
         if rest := len(self.lines) - table.row_count:
             table.add_row(f"and {rest} more in the report")

@@ -2,9 +2,8 @@
 
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -12,10 +11,11 @@ from typer import Argument, Option
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.cli import many
+from gemmsmith.cli.operands import Kind, files_among, problem_of
 from gemmsmith.errors import InputError
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
-from gemmsmith.spec.problem import Problem, parse_shape
+from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 
@@ -23,9 +23,9 @@ OPERANDS_HELP = (
     "The operands' shapes as stored, such as 512x384 384x640. Or a KernelBench-style file with Model, "
     "get_inputs and get_init_inputs. The file is executed, so give only one that you trust."
 )
-MANY_HELP = "Or many problems: a .json file from `record`, or a .csv table with the columns a and b."
+MANY_HELP = "Or many problems: .json files from `record`, .csv lists of shapes, or several problem files."
 Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py", help=OPERANDS_HELP)]
-TuneOperands = Annotated[list[str], Argument(metavar="A B | FILE", help=f"{OPERANDS_HELP} {MANY_HELP}")]
+TuneOperands = Annotated[list[str], Argument(metavar="A B | FILE...", help=f"{OPERANDS_HELP} {MANY_HELP}")]
 TransposeA = Annotated[bool, Option("--transpose-a", help="Multiply by A's transpose.")]
 TransposeB = Annotated[bool, Option("--transpose-b", help="Multiply by B's transpose, as nn.Linear does.")]
 Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")]
@@ -40,45 +40,6 @@ Out = Annotated[Path, Option(help="Where the folder goes.")]
 Name = Annotated[str | None, Option(help="The folder's name. By default it spells out the problem and the target.")]
 Force = Annotated[bool, Option("--force", help="Replace a folder for another problem or device, or an edited one.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value in place of the table.")]
-
-
-class Kind(NamedTuple):
-    """The flags that describe a problem, named as Problem's fields."""
-
-    transpose_a: bool = False
-    transpose_b: bool = False
-    dtype: str | None = None
-    precision: str = "full"
-    dynamic_rows: bool = False
-    bias: bool = False
-    activation: str | None = None
-    dynamic_inner: bool = False
-
-    def given(self) -> list[str]:
-        changed = (field for field, value in self._asdict().items() if value != self._field_defaults[field])
-        return [f"--{field.replace('_', '-')}" for field in changed]
-
-
-def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Model | None]:
-    if unknown := [word for word in operands if word.startswith("-") and not word[1:2].isdigit()]:
-        raise InputError(f"no such option: {unknown[0][:80]}")
-    if not any(word.endswith(".py") for word in operands):
-        if len(operands) != 2:
-            raise InputError(f"expected two shapes, such as 512x384 384x640, or one .py file, but got {len(operands)}")
-        a, b = map(parse_shape, operands)
-        return Problem(a, b, **kind._replace(dtype="float32" if kind.dtype is None else kind.dtype)._asdict()), None
-    if len(operands) != 1:
-        raise InputError(f"a problem file comes alone, without shapes or other files, but got {len(operands)} operands")
-
-    from gemmsmith.tracing.problem_file import read_problem_file  # imports torch, which two shapes do not need
-
-    problem, model = read_problem_file(Path(operands[0]))
-    for field in ("transpose_a", "transpose_b", "dtype", "bias", "activation"):
-        if (asked := getattr(kind, field)) and asked != getattr(problem, field):
-            flag = f"--{field.replace('_', '-')}" + ("" if asked is True else f" {asked}")
-            raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.dtype}")
-    dynamic = replace(problem, dynamic_rows=kind.dynamic_rows, dynamic_inner=kind.dynamic_inner)
-    return replace(dynamic, precision=kind.precision), model
 
 
 def print_result(folder: Path, as_json: bool) -> None:
@@ -110,25 +71,33 @@ def tune(
     out: Out = Path("tuned"),
     name: Name = None,
     force: Force = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what would be tuned, and about how long it takes.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
 
-    def request_for(problem: Problem, backward: bool, model: Model | None = None) -> Request:
-        return Request(problem, name, out, backward, family, force, device, trials, seconds, seed, jobs, model)
+    def request_for(problem: Problem, gradients: bool, model: Model | None = None) -> Request:
+        return Request(
+            problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs, model
+        )
 
+    options = many.Options(request_for, scheduler, dry_run, as_json)
     try:
-        if len(operands) == 1 and (source := Path(operands[0])).suffix.lower() in many.SUFFIXES:
-            if given := [*kind.given(), *["--name"] * (name is not None)]:
-                raise InputError(f"{given[0]} does not go with {source}, which describes each problem itself")
-            many.tune_many(source, request_for, backward, scheduler, as_json)
+        if len(paths := files_among(operands)) > 1 or any(path.suffix != ".py" for path in paths):
+            if given := [*kind._replace(dtype=None, precision="full").given(), *["--name"] * (name is not None)]:
+                raise InputError(f"{given[0]} does not go with {paths[0]}, which describes each problem itself")
+            many.tune_files(paths, dtype, precision, options)
         elif scheduler or "," in (device or ""):
             flag = "--scheduler" if scheduler else "a list of devices"
             raise InputError(f"{flag} needs a workload or a table of shapes: one problem is tuned on one device")
         else:
             problem, model = problem_of(operands, kind)
-            request = request_for(problem, backward, model)
+            request = request_for(problem, True, model)
+            if dry_run:
+                return many.plan_one(request, as_json)
             with console.progress() as watch:
                 folder = tuner.tune(request, watch, write_report)
             print_result(folder, as_json)

@@ -1,64 +1,81 @@
-"""`tune` for a workload or a table of shapes."""
+"""`tune` for many problems: workloads, lists of shapes and several problem files."""
 
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import typer
 
 from gemmsmith.campaigns import campaign, pools
-from gemmsmith.campaigns.campaign import Job
+from gemmsmith.campaigns.jobs import Job, read_jobs
+from gemmsmith.campaigns.plan import Plan
+from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.summary import Summary, page_for
-from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
-from gemmsmith.serving.workload import read_workload
 from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning.request import Request
 
-SUFFIXES = (".json", ".csv", ".tsv")
+MOST_NOTES = 20  # on the console
 
 
-def tune_many(
-    source: Path, request_for: Callable[[Problem, bool], Request], backward: bool, scheduler: str | None, as_json: bool
-) -> None:
-    recorded = source.suffix.lower() == ".json"
-    if recorded:
-        jobs = campaign.workload_jobs(read_workload(source))
-    else:
-        jobs = [
-            Job(f"{name}: {problem}" if name else str(problem), problem, name) for name, problem in read_table(source)
-        ]
-    tunable = [job for job in jobs if job.problem]
-    if not tunable:
-        raise InputError(f"{source} holds no product that can be tuned")
+@dataclass(frozen=True)
+class Options:
+    request_for: Callable[[Problem, bool], Request]  # takes whether gradients are wanted
+    scheduler: str | None
+    dry_run: bool
+    as_json: bool
+
+
+def tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def show_plan(plan: Plan, as_json: bool) -> None:
+    print(json.dumps(plan.as_json())) if as_json else plan.show()
+
+
+def plan_one(request: Request, as_json: bool) -> None:
+    """A problem that is named alone is tuned even where its folder holds winners."""
+    job = Job(str(request.problem), request.problem)
+    with pools.local_pool(request.device) as pool:
+        request.candidates(pool.device)
+        request.destination(pool.device).check_replaceable(request.problem, pool.device, True, request.force)
+        show_plan(Plan.of([job], {request: job}, pool, []), as_json)
+
+
+def tune_files(paths: list[Path], dtype: str | None, precision: str, options: Options) -> None:
+    jobs, notes = read_jobs(paths, dtype, precision)
+    if not any(job.problem for job in jobs):
+        causes = "".join(f". {job.label}: {job.obstacle}" for job in jobs[:3] if job.obstacle)
+        raise InputError(
+            f"{' and '.join(map(str, paths))} hold{'s' * (len(paths) == 1)} no product that can be tuned{causes}"
+        )
+    for note in notes[:MOST_NOTES] + [f"and {len(notes) - MOST_NOTES} more"] * (len(notes) > MOST_NOTES):
+        tell(f"note: {note}")
 
     def request_of(job: Job) -> Request:
         assert job.problem
-        # A workload lists its backward products by themselves.
-        return replace(request_for(job.problem, backward and not recorded), name=job.name)
+        request = options.request_for(job.problem, job.backward)
+        return replace(request, name=job.name, model=job.model, device=device)
 
-    options = request_of(tunable[0])
-    device = options.device
-    if recorded and not device:
-        kinds = sorted({job.usages[0].product.device for job in tunable})
-        device = max(kinds, key=lambda kind: sum(job.weight for job in tunable if job.suits(kind)))
-    page = page_for(source, options.out)
-    with pools.cluster_pool(scheduler, device) if scheduler else pools.local_pool(device) as pool:
+    tunable = [job for job in jobs if job.problem]
+    flags = options.request_for(Problem((1,), (1,)), False)
+    kinds = sorted({usage.product.device for job in tunable for usage in job.usages})
+    busiest = max(kinds, key=lambda kind: sum(job.weight for job in tunable if job.suits(kind)), default=None)
+    device, source = flags.device or busiest, ", ".join(path.name for path in paths)
+    page = page_for(paths, flags.out)
+    with pools.cluster_pool(options.scheduler, device) if options.scheduler else pools.local_pool(device) as pool:
         if not (count := sum(job.suits(pool.device.kind) for job in jobs)):
-            raise InputError(f"{source} holds no product that ran on {pool.device.kind}: leave out --device")
-        print(f"{count} problem{'s' * (count > 1)}, on {pool.size} x {pool.device.name}", file=sys.stderr)
-        campaign.run(
-            jobs,
-            lambda job: replace(request_of(job), device=device),
-            pool,
-            lambda job: print(f"{job.label}: {job.outcome}", file=sys.stderr, flush=True),
-        )
-    summary = Summary(source.name, pool.device.name, recorded, [campaign.line_for(job, pool.device) for job in jobs])
+            raise InputError(f"no product of {source} ran on {pool.device.kind}: leave out --device")
+        if options.dry_run:
+            show_plan(Plan.of(jobs, pending(jobs, request_of, pool.device), pool, notes), options.as_json)
+            raise typer.Exit(1 if any(job.failed for job in jobs) else 0)
+        tell(f"{count} problem{'s' * (count > 1)}, on {pool.size} x {pool.device.name}")
+        campaign.run(jobs, request_of, pool, lambda job: tell(f"{job.label}: {job.outcome}"))
+    lines = [campaign.line_for(job, pool.device, flags.out) for job in jobs]
+    summary = Summary(source, pool.device.name, any(job.usages for job in jobs), lines, notes)
     summary.write(page)
-    if as_json:
-        print(json.dumps(summary.as_json(page)))
-    else:
-        summary.show(page)
+    print(json.dumps(summary.as_json(page))) if options.as_json else summary.show(page)
     raise typer.Exit(1 if any(job.failed for job in jobs) else 0)

@@ -147,6 +147,8 @@ def parse_shape(text: str) -> tuple[int, ...]:
     """Reads 512x384, 512X384, 512×384, 512,384 or (512, 384)."""
     if "," in text and re.search("[xX×]", text):
         raise InputError(f"{text[:80]!r} mixes commas with x: write sizes without thousands separators")
+    if len(re.findall(r"[(\[]", text)) != len(re.findall(r"[)\]]", text)):
+        raise InputError(f"{text[:80]!r} is not a shape: its brackets do not match")
     sizes = re.split("[xX×,]", text.strip("()[] ").removesuffix(","))
     if not all(re.fullmatch(r"\s*-?[0-9]{1,30}\s*", size) for size in sizes):
         raise InputError(f"{text[:80]!r} is not a shape: write whole numbers, such as 512x384")

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gemmsmith.artifact.destination import Destination, check_name
@@ -35,7 +35,7 @@ class Request:
     seconds: float | None = None  # in all
     seed: int = 0
     jobs: int | None = None
-    model: Model | None = None
+    model: Model | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -79,10 +79,10 @@ class Request:
         return candidates
 
     def problem_words(self) -> list[str]:
-        """The shapes and their flags, or a problem file and the flags that no file can state."""
+        """The shapes and their flags, or a problem file and the flags that it leaves open."""
         if self.model is None:
             return self.problem.arguments()
-        return [self.model.file, *replace(self.problem, dtype="float32", bias=False, activation=None).kind_flags()]
+        return [self.model.file, *replace(self.problem, bias=False, activation=None).kind_flags()]
 
     def command(self, verb: str, device: Device) -> str:
         """The command that makes the same folder on any machine, so without paths and core counts."""

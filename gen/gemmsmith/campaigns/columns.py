@@ -1,0 +1,73 @@
+"""What a table's headings mean, and the cells that all kinds of table have in common."""
+
+import re
+from typing import Any
+
+from gemmsmith.campaigns.sheet import Lines, dtype_name, truth
+from gemmsmith.errors import InputError
+
+SYNONYMS = {
+    **{
+        spelling.format(side): f"transpose_{side}"
+        for spelling in ("trans{}", "transposed{}", "t{}", "{}trans", "{}transpose", "{}transposed")
+        for side in "ab"
+    },
+    **dict.fromkeys(("hasbias", "usebias", "withbias"), "bias"),
+    **dict.fromkeys(("act", "actfn", "activationfn", "activationfunction"), "activation"),
+    **dict.fromkeys(("batchcount", "batchsize"), "batch"),
+    **dict.fromkeys(("datatype", "indtype"), "dtype"),
+}
+ACTIVATION_SYNONYMS = {"": None, "none": None, "identity": None, "swish": "silu"}
+SWITCHES = ("transpose_a", "transpose_b", "bias", "dynamic_rows", "dynamic_inner")
+
+
+def heading(cell: str) -> str:
+    return re.sub(r"[\s_.-]", "", cell.lower())
+
+
+def is_header(cells: list[str]) -> bool:
+    return any(wanted <= set(map(heading, cells)) for wanted in ({"a", "b"}, {"m", "n", "k"}))
+
+
+class Columns:
+    def __init__(self, lines: Lines, known: tuple[str, ...]) -> None:
+        (number, self.titles), self.known = lines[0], known
+        self.body = [line for line in lines if line[1] != self.titles]  # files that were joined repeat their header
+        meanings = {heading(name): name for name in known}
+        meanings = {word: name for word, name in SYNONYMS.items() if name in known} | meanings
+        self.names = [meanings.get(heading(title)) for title in self.titles]  # None where it is not understood
+        if twice := [name for name in known if self.names.count(name) > 1]:
+            raise InputError(f"row {number}: there are two columns {twice[0]}")
+
+    def has(self, *names: str) -> bool:
+        return set(names) <= set(self.names)
+
+    def row(self, cells: list[str]) -> dict[str, str]:
+        if any(cells[len(self.names) :]):
+            raise InputError("it has more cells than the header: quote shapes that hold commas, or write them with x")
+        given = {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
+        return dict.fromkeys(self.known, "") | given
+
+    def notes(self) -> list[str]:
+        ignored = [
+            repr(title[:40]) if title else f"number {place + 1}"
+            for place, (title, name) in enumerate(zip(self.titles, self.names, strict=True))
+            if not name and (title or any(any(cells[place : place + 1]) for _, cells in self.body))
+        ]
+        return [f"columns that were not understood, and are ignored: {', '.join(ignored)}"] if ignored else []
+
+
+def keywords(row: dict[str, str], dtype: str | None = None, precision: str = "full") -> dict[str, Any]:
+    """Problem's, but for the shapes. The arguments stand in for empty cells."""
+    activation = re.sub("[_ ]", "-", row["activation"].lower())
+    return {
+        **{column: truth(column, row[column]) for column in SWITCHES},
+        **arithmetic(row["dtype"] or dtype or "float32", row["precision"].lower() or precision),
+        "activation": ACTIVATION_SYNONYMS.get(activation, activation),
+    }
+
+
+def arithmetic(dtype: str, precision: str = "full") -> dict[str, Any]:
+    """Other tools count tf32 as a type."""
+    name = dtype_name(dtype)
+    return {"dtype": "float32", "precision": name} if name == "tf32" else {"dtype": name, "precision": precision}

@@ -1,0 +1,121 @@
+"""Other tools' lists of shapes: PyTorch's TunableOp, tables of M, N and K, and the CUTLASS profiler."""
+
+import re
+from typing import Any
+
+from gemmsmith.campaigns.columns import SWITCHES, Columns, arithmetic, heading, keywords
+from gemmsmith.campaigns.sheet import Lines, Table, dtype_name, truth, whole_number
+from gemmsmith.errors import InputError
+from gemmsmith.spec.kernel import ELEMENT_BYTES
+from gemmsmith.spec.problem import Problem, as_used
+
+COMMON_COLUMNS = ("name", "dtype", "precision", "activation", *SWITCHES)
+SIZE_COLUMNS = ("m", "n", "k", "b", "batch", "outdtype", "scaleAB", "bpreshuffle", "q_dtype_w", *COMMON_COLUMNS)
+CUTLASS_COLUMNS = ("m", "n", "k", "a", "b", "c", "d", "batch", "alpha", "beta", "OperationKind", "gemm_kind")
+CUTLASS_LAYOUTS = {"row": False, "t": False, "column": True, "n": True}  # whether it is transposed, to torch
+TUNABLE_OPERATOR = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched)TunableOp_(.+)_([NT][NT])")
+TUNABLE_SIZES = re.compile(r"([nt][nt])_#_#_#(?:_B_#)?(?:_ld_#_#_#)?".replace("#", "([0-9]{1,30})"))
+
+
+def product(batch: int, m: int, n: int, k: int, kind: dict[str, Any]) -> Problem:
+    if kind["dtype"] not in ELEMENT_BYTES:
+        raise InputError(f"there are no kernels for {kind['dtype'][:40]}")
+    stack = (batch,) * (batch != 1)
+    return Problem(as_used((*stack, m, k), kind["transpose_a"]), as_used((*stack, k, n), kind["transpose_b"]), **kind)
+
+
+def sizes_of(row: dict[str, str]) -> tuple[int, int, int, int]:
+    m, n, k = (whole_number(column.upper(), row[column]) for column in "mnk")
+    return whole_number("the batch", row["batch"] or "1"), m, n, k
+
+
+def sizes_label(columns: Columns, cells: list[str]) -> str:
+    titled = zip(columns.titles, columns.names, cells, strict=False)
+    return " ".join(f"{title}={cell}" for title, name, cell in titled if name in ("batch", "a", "b", "m", "n", "k"))
+
+
+def is_tunableop(cells: list[str]) -> bool:
+    return bool(cells) and bool(re.match(r"Validator$|[A-Za-z]+TunableOp_", cells[0]))
+
+
+def read_tunableop(lines: Lines) -> Table:
+    """Its rows are calls of column-major BLAS, which computes B.T @ A.T: all that they say of A is of torch's B."""
+    table = Table(lists_gradients=True)
+    for number, cells in lines:
+        if cells[0] == "Validator":
+            continue
+        with table.tolerating(number, ",".join(cells[:2])):
+            if cells[0].startswith("ScaledGemm"):
+                raise InputError("there are no kernels for scaled FP8 products")
+            operator, sizes = TUNABLE_OPERATOR.fullmatch(cells[0]), TUNABLE_SIZES.fullmatch("".join(cells[1:2]))
+            if not operator or not sizes or operator[3].lower() != sizes[1]:
+                raise InputError("it is not a whole row for mm, addmm or bmm")
+            n, m, k, batch, *given = (int(size or 1) for size in sizes.groups()[1:])
+            transpose_b, transpose_a = (letter == "t" for letter in sizes[1])
+            kind = {"transpose_a": transpose_a, "transpose_b": transpose_b, "bias": operator[1] == "GemmAndBias"}
+            table.add(number, product(batch, m, n, k, kind | arithmetic(operator[2])))
+            dense = {"B": k if transpose_b else n, "A": m if transpose_a else k, "the result": n}
+            table.notes += [
+                f"row {number}: {name} is a padded view, with a row stride of {stride} for {length}. It is tuned dense"
+                for (name, length), stride in zip(dense.items(), given, strict=True)
+                if stride > length
+            ]
+    return table
+
+
+def read_sizes(lines: Lines, dtype: str | None, precision: str) -> Table:
+    """M, N and K as F.linear has them, unless columns give the layouts. B is the batch."""
+    columns = Columns(lines, SIZE_COLUMNS)
+    layout = "B is stored as the transpose_b column says" if columns.has("transpose_b") else "as F.linear, B is N x K"
+    table = Table(notes=[f"rows are read as row-major A[M,K] @ B[K,N]; {layout}", *columns.notes()])
+    if not columns.has("dtype") and not dtype:
+        table.notes.append("there is no dtype column and no --dtype, so float32 is assumed")
+    for number, cells in columns.body:
+        with table.tolerating(number, sizes_label(columns, cells)):
+            row = columns.row(cells)
+            kind = keywords(row, dtype, precision) | ({} if columns.has("transpose_b") else {"transpose_b": True})
+            marks = [column for column in ("scaleAB", "bpreshuffle") if truth(column, row[column])]
+            if marks := marks + ["q_dtype_w"] * (row["q_dtype_w"].lower() not in ("", "none", "nan")):
+                raise InputError(f"there are no kernels for quantised or shuffled operands ({marks[0]})")
+            if dtype and kind["dtype"] != arithmetic(dtype)["dtype"]:
+                raise InputError(f"it is in {kind['dtype'][:40]}, and --dtype asks for {dtype}")
+            problem = product(*sizes_of(row | {"batch": row["batch"] or row["b"]}), kind)
+            check_result_type(problem, row["outdtype"])
+            table.add(number, problem, row["name"] or None)
+    return table
+
+
+def is_cutlass(lines: Lines) -> bool:
+    first = dict(zip(map(heading, lines[0][1]), lines[min(1, len(lines) - 1)][1], strict=False))
+    return ({"m", "n", "k", "a", "b"} <= set(first) and ":" in first["a"]) or "operationkind" in first
+
+
+def read_cutlass(lines: Lines) -> Table:
+    columns = Columns(lines, CUTLASS_COLUMNS)
+    table = Table(notes=["A and B keep the profiler's layouts, and the result is tuned row-major"])
+    for number, cells in columns.body:
+        with table.tolerating(number, sizes_label(columns, cells)):
+            row = columns.row(cells)
+            if (operation := row["OperationKind"].lower() or "gemm") != "gemm":
+                raise InputError(f"it is a {operation[:40]}, not a gemm")
+            if row["gemm_kind"].lower() not in ("", "gemm", "universal"):
+                raise InputError(f"there are no kernels for gemm_kind {row['gemm_kind'][:40]}")
+            (a_type, _, a_layout), (b_type, _, b_layout) = (row[side].lower().partition(":") for side in "ab")
+            if a_type != b_type:
+                raise InputError(f"A is {a_type[:40]} and B is {b_type[:40]}, and the kernels take one type")
+            if not {a_layout, b_layout} <= set(CUTLASS_LAYOUTS):
+                raise InputError("A and B must each be type:row or type:column")
+            if not re.fullmatch(r"(-?0(\.0*)?)?", row["beta"]):
+                raise InputError(f"beta is {row['beta'][:40]}, which adds a whole matrix")
+            if not re.fullmatch(r"(1(\.0*)?)?", row["alpha"]):
+                raise InputError(f"alpha is {row['alpha'][:40]}, and the kernels do not scale")
+            kind = {"transpose_a": CUTLASS_LAYOUTS[a_layout], "transpose_b": CUTLASS_LAYOUTS[b_layout]}
+            problem = product(*sizes_of(row), kind | arithmetic(a_type))
+            check_result_type(problem, (row["d"] or row["c"]).partition(":")[0])
+            table.add(number, problem)
+    return table
+
+
+def check_result_type(problem: Problem, cell: str) -> None:
+    if cell and arithmetic(cell)["dtype"] != problem.dtype:
+        raise InputError(f"the result is {dtype_name(cell)[:40]}, and the kernels keep the operands' {problem.dtype}")

@@ -1,0 +1,91 @@
+"""The problems that some files pose: workloads, lists of shapes and problem files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+
+from gemmsmith.artifact.model import Model
+from gemmsmith.campaigns.table import read_table
+from gemmsmith.errors import InputError
+from gemmsmith.serving.workload import Usage, Workload, grouped, read_workload, sizes_in
+from gemmsmith.spec.problem import Problem
+
+
+@dataclass
+class Job:
+    label: str
+    problem: Problem | None  # None where no kernel could serve
+    name: str | None = None
+    usages: list[Usage] = field(default_factory=list)  # none for a table's row
+    backward: bool = False  # whether its gradients are wanted. A recording lists them as products of their own
+    model: Model | None = None
+    weight: float = 1.0  # its claim on the budget: the recorded time, if there is one
+    obstacle: str = ""  # why a row has no problem
+    outcome: str = ""
+    failed: bool = False
+    folder: Path | None = None  # once it holds measured winners
+
+    def suits(self, kind: str) -> bool:
+        """Whether this kind of device should tune it."""
+        return self.problem is not None and all(usage.product.device == kind for usage in self.usages)
+
+
+def is_workload(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def workload_jobs(workload: Workload) -> list[Job]:
+    jobs = []
+    for axis, usages in grouped(workload.products):
+        product, time_us = usages[0].product, sum(usage.time_us for usage in usages)
+        label = f"{product}, at {sizes_in(usages)} sizes" if axis else str(product)
+        jobs.append(Job(label, None if product.obstacle else product.problem(axis), usages=usages, weight=time_us))
+    return sorted(jobs, key=lambda job: -job.weight)
+
+
+def problem_file(path: Path, dtype: str | None) -> tuple[Problem, Model]:
+    """A file in float32 takes another `dtype`, as KernelBench's evaluator casts its model and inputs."""
+    from gemmsmith.tracing.problem_file import read_problem_file  # imports torch
+
+    problem, model = read_problem_file(path)
+    if dtype and problem.dtype not in ("float32", dtype):
+        raise InputError(f"--dtype {dtype} contradicts {path}, which computes {problem} in {problem.dtype}")
+    return replace(problem, dtype=dtype or problem.dtype), model
+
+
+def problem_file_job(path: Path, dtype: str | None, precision: str) -> Job:
+    try:
+        problem, model = problem_file(path, dtype)
+        return Job(f"{path}: {problem}", replace(problem, precision=precision), backward=True, model=model)
+    except InputError as error:
+        return Job(str(path), None, obstacle=str(error).removeprefix(f"{path}: "), failed=True)
+
+
+def read_jobs(paths: Sequence[Path], dtype: str | None, precision: str) -> tuple[list[Job], list[str]]:
+    """The recorded products, all workloads added up and the costliest first, then the rest. And notes on the files."""
+    workloads = [path for path in paths if is_workload(path)]
+    if workloads and (dtype or precision != "full"):
+        flag = "--dtype" if dtype else "--precision"
+        raise InputError(f"{flag} does not go with {workloads[0]}, which describes each problem itself")
+    recorded = workload_jobs(sum(map(read_workload, workloads), Workload([])))
+    listed, notes = list[Job](), list[str]()
+    for path in paths:
+        if path.suffix == ".py":
+            listed.append(problem_file_job(path, dtype, precision))
+        elif path not in workloads:
+            table = read_table(path, dtype, precision)
+            notes += [f"{path}: {note}" for note in table.notes]
+            for row, number in table.rows.items():
+                label = row.label if row.problem else f"{path.name}, row {number}: {row.label}"
+                listed.append(Job(label, row.problem, row.name, [], not table.lists_gradients, obstacle=row.obstacle))
+
+    distinct: dict[object, Job] = {(None, job.problem, "None"): job for job in recorded if job.problem}
+    jobs, weight = list(recorded), fmean([job.weight for job in recorded] or [1.0])
+    for job in listed:
+        first = distinct.setdefault((job.name, job.problem or job.label, repr(job.model)), job)
+        first.backward |= job.backward
+        if first is job:
+            job.weight = weight
+            jobs.append(job)
+    return jobs, notes

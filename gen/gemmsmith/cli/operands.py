@@ -1,0 +1,84 @@
+"""What the words after `tune` and `emit` stand for: two shapes, a problem file, or files of many problems."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from gemmsmith.artifact.finding import tuned_folders
+from gemmsmith.artifact.manifest import MANIFEST, read_manifest
+from gemmsmith.artifact.model import Model
+from gemmsmith.campaigns.jobs import problem_file
+from gemmsmith.errors import InputError
+from gemmsmith.spec.problem import Problem, parse_shape
+
+FILES = "a workload (.json), a list of shapes (.csv) or a problem file (.py)"
+
+
+class Kind(NamedTuple):
+    """The flags that describe a problem, named as Problem's fields."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    dtype: str | None = None
+    precision: str = "full"
+    dynamic_rows: bool = False
+    bias: bool = False
+    activation: str | None = None
+    dynamic_inner: bool = False
+
+    def given(self) -> list[str]:
+        changed = (field for field, value in self._asdict().items() if value != self._field_defaults[field])
+        return [f"--{field.replace('_', '-')}" for field in changed]
+
+
+def is_path(word: str) -> bool:
+    """A shape stays one, even if a file has its name."""
+    if re.fullmatch(r"[-\d\s,xX×()\[\]]*", word):
+        return False
+    return bool(re.search(r"/|\.[A-Za-z]\w+$", word)) or Path(word[:250]).exists()
+
+
+def files_among(operands: list[str]) -> list[Path]:
+    """Each once, or none where the operands are shapes."""
+    if unknown := [word for word in operands if word.startswith("-") and not word[1:2].isdigit()]:
+        raise InputError(f"no such option: {unknown[0][:80]}")
+    paths = [Path(word) for word in operands if is_path(word)]
+    for path in paths:
+        if path.name in (MANIFEST, "__init__.py") and path.parent in tuned_folders(path.parent):
+            raise InputError(f"{path} is part of a tuned folder. {tuning_again(path.parent)}")
+        if path.is_dir() and (folders := tuned_folders(path)):
+            if folders == [path]:
+                raise InputError(f"{path} is a tuned folder, not a problem. {tuning_again(path)}")
+            raise InputError(f"{path} is a folder of winners: `gemmsmith list` shows them, and --out saves more there")
+        if path.is_dir():
+            raise InputError(f"{path} is a folder: name the files in it, each {FILES}")
+        if not path.exists():
+            raise InputError(f"no such problem file: {path}" if path.suffix == ".py" else f"there is no file {path}")
+    if paths and (others := [word for word in operands if not is_path(word)]):
+        raise InputError(f"a file comes alone or with other files, but {paths[0]} comes with {others[0][:80]!r}")
+    return list({path.resolve(): path for path in paths}.values())
+
+
+def tuning_again(folder: Path) -> str:
+    return f"`gemmsmith reproduce` checks it, and it was made by: {read_manifest(folder).command}"
+
+
+def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Model | None]:
+    if not (paths := files_among(operands)):
+        if len(operands) != 2:
+            given = f"only {operands[0][:80]!r}" if len(operands) == 1 else f"{len(operands)} operands"
+            raise InputError(f"expected two shapes, such as 512x384 384x640, or an existing file, but got {given}")
+        a, b = map(parse_shape, operands)
+        return Problem(a, b, **kind._replace(dtype="float32" if kind.dtype is None else kind.dtype)._asdict()), None
+    if len(paths) > 1 or paths[0].suffix != ".py":
+        what = f"{paths[0]} is no problem file" if len(paths) == 1 else f"there are {len(paths)} files"
+        raise InputError(f"emit writes one problem, and {what}: workloads, tables and several files are for `tune`")
+
+    problem, model = problem_file(paths[0], kind.dtype)
+    for field in ("transpose_a", "transpose_b", "bias", "activation"):
+        if (asked := getattr(kind, field)) and asked != getattr(problem, field):
+            flag = f"--{field.replace('_', '-')}" + ("" if asked is True else f" {asked}")
+            raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.dtype}")
+    dynamic = replace(problem, dynamic_rows=kind.dynamic_rows, dynamic_inner=kind.dynamic_inner)
+    return replace(dynamic, precision=kind.precision), model
