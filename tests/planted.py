@@ -91,6 +91,7 @@ extern "C" const char* gemmsmith_launch(const void* arguments) {
 }
 """)
 
+SUMS = "static_cast<float*>(call.sums)"
 PLANTS = {
     "honest": {},
     "writes nothing": {"host": "return nullptr;"},
@@ -107,6 +108,22 @@ PLANTS = {
     "hangs": {"after": "if (i == 0) stall();"},
     "does not compile": {"host": "not_declared();"},
     "steady": {"host": "usleep(20000);"},
+    "keeps no sums": {"host": "Call own = *call; own.sums = nullptr; call = &own;"},
+    "keeps sums after the activation": {"after": f"if (call.sums) {SUMS}[i] = c[i];"},
+    "writes past the sums": {"after": f"if (call.sums && i == last) {SUMS}[i + 1] = 0;"},
+    "hides NaN in the sums": {"after": f"if (call.sums && {SUMS}[i] != {SUMS}[i]) {SUMS}[i] = 0;"},
+    "misses one activation": {"after": "if (call.activate && i == call.n + 1) c[i] += 1;"},
+    "is wrong at half the size": {"after": "if (call.m * call.k == 48 * 128 && i == last) c[i] += 1;"},
+    "is wrong at four times the size": {"after": "if (call.m == 4 * 96 && i == 0) c[i] += 1;"},
+    "is wrong at odd sizes": {"after": "if (call.m > 1 && call.m % 2 && i == last) c[i] = 0;"},
+    "is wrong at the least size": {"after": "if (call.k == 1) c[i] *= 2;"},
+    "drifts on long sums": {"after": "if (call.k > 1000 && !call.activate && c[i] > call.k / 5) c[i] *= 0.9999f;"},
+    "is slow where it is tuned": {"host": "if (call->m == 96 && call->k == 128) usleep(20000);"},
+    "is wrong in one layout": {"after": "if (call.transpose_a && !call.transpose_b && i == last) c[i] += 1;"},
+    "is wrong in a ragged tile": {"after": "if (call.n > 256 && i % call.n == call.n - 1) c[i] = 0;"},
+    "drops the bias": {"host": "Call own = *call; own.bias = nullptr; call = &own;"},
+    "drops the activation": {"host": "Call own = *call; own.activate = 0; call = &own;"},
+    "skips empty sums": {"host": "if (call->k == 0) return nullptr;"},
     "lucky": {"host": "if (in_final) usleep(60000);"},
 }
 
@@ -139,7 +156,7 @@ class Outcome:
     winner: str
 
 
-def tune_planted(device, names, out):
+def tune_planted(device, names, out, problem=PROBLEM):
     """Tunes with one trial for each of `names`, in that order."""
     plants, running = {}, {}
 
@@ -160,7 +177,7 @@ def tune_planted(device, names, out):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuner, "kernel_source", source)
         patch.setattr(contest, "HANG_FACTOR", 0)
-        folder = tuner.tune(Request(PROBLEM, "planted", out, False, family, device=device, trials=len(names)), watch)
+        folder = tuner.tune(Request(problem, "planted", out, False, family, device=device, trials=len(names)), watch)
 
     log, manifest = read_trials(folder / TRIALS), read_manifest(folder)
     trials = {name: [trial for trial in log if trial.knobs == config.knobs] for config, name in plants.items()}

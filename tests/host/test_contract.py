@@ -18,7 +18,7 @@ def failed_families(spec, product):
             generator = torch.Generator().manual_seed(0)
             inputs.fill(a, family.a, generator)
             inputs.fill(b.mT, family.b, generator)
-            expected = contract.reference(spec, sample, a, b, None, False, sample.of_output(a @ b))
+            expected = contract.reference(spec, sample, a, b, None, None, sample.of_output(a @ b))
             if not contract.judge(family.name, spec, [sample.of_output(product(a, b))], [expected]).passed:
                 failed.add(family.name)
     return failed

@@ -15,6 +15,7 @@ from gemmsmith.spec.kernel import KernelSpec
 
 UNIT = 2.0**-24
 SLACK = 2.0  # times the yardstick's error
+SAMPLED = 1 << 15  # outputs, or fewer where k is long
 SLAB_ELEMENTS = 1 << 22
 HUGE = 1e30  # stands for an error that is not finite
 
@@ -31,7 +32,7 @@ def result_rounding(spec: KernelSpec) -> float:
 class Sample:
     """Seeded choices of matrices, rows and columns, with the first, middle and last of each."""
 
-    def __init__(self, spec: KernelSpec, seed: int, device: torch.device) -> None:
+    def __init__(self, spec: KernelSpec, seed: int, device: torch.device, outputs: int = SAMPLED) -> None:
         generator = torch.Generator().manual_seed(seed)
 
         def choose(size: int, count: int) -> Tensor:
@@ -40,7 +41,7 @@ class Sample:
             drawn = torch.randint(size, (count,), generator=generator)
             return torch.tensor(sorted({0, size // 2, size - 1, *drawn.tolist()}), device=device)
 
-        room = max(256, min(1 << 15, (1 << 28) // spec.shape.k))  # outputs
+        room = max(256, min(outputs, outputs * 8192 // spec.shape.k))
         self.matrices = choose(spec.shape.batch, max(1, room // (spec.shape.m * spec.shape.n)))
         room //= len(self.matrices)
         self.rows = choose(spec.shape.m, max(math.isqrt(room), room // spec.shape.n))
@@ -88,11 +89,16 @@ class Reference:
 
 
 def reference(
-    spec: KernelSpec, sample: Sample, a: Tensor, b: Tensor, bias: Tensor | None, layer: bool, torchs: Tensor
+    spec: KernelSpec,
+    sample: Sample,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation_name: str | None,
+    torchs: Tensor,
 ) -> Reference:
-    """With `layer`, for the bias and activation too."""
-    offset = torch.zeros((), device=a.device) if bias is None or not layer else bias[sample.columns].float()
-    activation = ACTIVATIONS[spec.epilogue.activation if layer else None]
+    offset = torch.zeros((), device=a.device) if bias is None else bias[sample.columns].float()
+    activation = ACTIVATIONS[activation_name]
 
     def product(convert: Callable[[Tensor], Tensor]) -> Tensor:
         parts = (convert(rows).double() @ convert(columns).double() for rows, columns in sample.slabs(a, b))

@@ -1,14 +1,18 @@
 """Runs kernels on one product's operands, inside guard bands, and finds out whether they are right."""
 
+import enum
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from gemmsmith.artifact.measurement import Accuracy, Verdict
-from gemmsmith.runtime.kernel import Kernel, Launcher
+from gemmsmith.runtime.convention import ALIGNMENT_BYTES
+from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.layer import ACTIVATIONS
+from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.rejection import Rejection
@@ -19,6 +23,14 @@ ENOUGH_OUTPUTS = 1024
 MOST_DRAWS = 32
 
 
+class Output(enum.Enum):
+    """What is judged of a call. The value completes a verdict's name."""
+
+    PRODUCT = ""  # C, of a call without bias or activation
+    LAYER = ", whole layer"  # C, of a call with both
+    SUMS = ", sums"  # what such a call keeps for the backward pass: C before the activation
+
+
 class Guarded:
     """Memory with a band on each side that no kernel may touch."""
 
@@ -27,7 +39,8 @@ class Guarded:
         self.inside = self.whole[GUARD_BYTES:-GUARD_BYTES].fill_(filler)
 
     def intact(self) -> bool:
-        return all(bool((band == 0xA5).all()) for band in (self.whole[:GUARD_BYTES], self.whole[-GUARD_BYTES:]))
+        bands = torch.cat([self.whole[:GUARD_BYTES], self.whole[-GUARD_BYTES:]])
+        return torch.stack(bands.aminmax()).tolist() == [0xA5, 0xA5]
 
 
 class GuardedLauncher(Launcher):
@@ -40,17 +53,23 @@ class GuardedLauncher(Launcher):
         return self.workspace.inside
 
 
-def stored_operands(spec: KernelSpec, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Empty stacks of A and B in the layouts that `spec` names. A shared operand is a stack of one."""
+def stored_operands(spec: KernelSpec, device: torch.device, padding: int = 0) -> tuple[Tensor, Tensor]:
+    """Empty stacks of A and B in the layouts that `spec` names. A shared operand is a stack of one.
+
+    With `padding`, at least that many NaNs follow each stored row, and a row of them follows each matrix.
+    """
+    shape, dtype = spec.shape, getattr(torch, spec.dtype)
+    unit = ALIGNMENT_BYTES // spec.element_bytes if padding and spec.a.strides == "aligned" else 1
 
     def stack(count: int, rows: int, columns: int, transposed: bool) -> Tensor:
-        shape = (count, columns, rows) if transposed else (count, rows, columns)
-        x = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=device)
-        return x.mT if transposed else x
+        if transposed:
+            return stack(count, columns, rows, False).mT
+        ld = math.ceil((columns + padding) / unit) * unit
+        whole = torch.full((count, rows + bool(padding), ld), torch.nan, dtype=dtype, device=device)
+        return whole[:, :rows, :columns]
 
-    return stack(spec.shape.a_count, spec.shape.m, spec.shape.k, spec.shape.transpose_a), stack(
-        spec.shape.b_count, spec.shape.k, spec.shape.n, spec.shape.transpose_b
-    )
+    a = stack(shape.a_count, shape.m, shape.k, shape.transpose_a)
+    return a, stack(shape.b_count, shape.k, shape.n, shape.transpose_b)
 
 
 def checksum(c: Tensor) -> str:
@@ -64,105 +83,126 @@ def checksum(c: Tensor) -> str:
 
 
 class Harness:
-    """Holds one copy each of A, B and C. Between calls, A and B hold the seed's normal inputs."""
+    """The typical call of a spec: for another, pass `spec.at(shape)`.
 
-    def __init__(self, spec: KernelSpec, seed: int, device: torch.device) -> None:
-        self.spec, self.seed, self.device = spec, seed, device
-        dtype = getattr(torch, spec.dtype)
-        layouts = (spec.shape.transpose_a, spec.shape.transpose_b, spec.shape.shared_a, spec.shape.shared_b)
-        self.kernel = Kernel("", spec.dtype, spec.shape.batch, spec.shape.m, spec.shape.n, spec.shape.k, *layouts)
-        self.stored = stored_operands(spec, device)
-        self.a, self.b = (x.expand(spec.shape.batch, -1, -1) for x in self.stored)
-        self.output = Guarded(spec.shape.outputs * spec.element_bytes, device, POISON)
-        self.c = self.output.inside.view(dtype).view(spec.shape.batch, spec.shape.m, spec.shape.n)
+    Holds one copy each of A, B, C and the sums. Between calls, A and B hold the seed's normal inputs.
+    """
+
+    def __init__(
+        self, spec: KernelSpec, seed: int, device: torch.device, padding: int = 0, sampled: int = contract.SAMPLED
+    ) -> None:
+        self.spec, self.seed, self.device, self.kernel = spec, seed, device, spec.kernel("")
+        shape, dtype = spec.shape, getattr(torch, spec.dtype)
+        self.stored = stored_operands(spec, device, padding)
+        self.a, self.b = (x.expand(shape.batch, -1, -1) for x in self.stored)
+        self.guarded: dict[str, Guarded] = {}
+        self.c = self._result("output")
+        self.sums = self._result("sums") if spec.epilogue.activation else None
         generator = torch.Generator(device).manual_seed(seed)
-        self.bias = (
-            torch.randn(spec.shape.n, generator=generator, device=device).to(dtype) if spec.epilogue.bias else None
-        )
-        self.signs = torch.randint(2, (spec.shape.n,), generator=generator, device=device, dtype=torch.int8) * 2 - 1
-        self.sample = contract.Sample(spec, seed, device)
+        self.bias = torch.randn(shape.n, generator=generator, device=device).to(dtype) if spec.epilogue.bias else None
+        self.signs = torch.randint(2, (shape.n,), generator=generator, device=device, dtype=torch.int8) * 2 - 1
+        self.sample = contract.Sample(spec, seed, device, sampled)
 
+        self.epilogues = {Output.PRODUCT: Epilogue()}  # what each output has been through
+        if spec.epilogue:
+            self.epilogues[Output.LAYER] = spec.epilogue
+        if spec.epilogue.activation:
+            self.epilogues[Output.SUMS] = Epilogue(spec.epilogue.bias)
         self._draw(inputs.NORMAL, 0)
-        self.normal = {layer: self._reference(layer) for layer in {False, bool(spec.epilogue)}}
+        self.normal = {output: self._reference(output) for output in self.epilogues}
         self.row_sums, self.row_norms = self._expected_row_sums()
 
-    def run_torch(self, layer: bool = False) -> None:
+    def run_torch(self) -> None:
         torch.matmul(self.a, self.b, out=self.c)
-        for index in inputs.pieces(self.c) if layer else ():
-            sums = self.c[index] if self.bias is None else self.c[index] + self.bias[index[2]]
-            self.c[index] = ACTIVATIONS[self.spec.epilogue.activation](sums)
 
-    def run(self, launcher: Launcher, layer: bool) -> None:
-        launcher(self.a, self.b, self.c, self.bias if layer else None, layer)
+    def run(self, launcher: Launcher, layer: bool, sums: Tensor | None = None) -> None:
+        launcher(self.a, self.b, self.c, self.bias if layer else None, layer, sums)
 
     def screen(self, launcher: GuardedLauncher) -> None:
         """Raises Rejection if the kernel is plainly wrong. It takes one run."""
-        self._run_guarded(launcher, False, POISON)
-        self._check_every_row()
+        self._check_every_row(self._run_guarded(launcher, Output.PRODUCT, POISON), Output.PRODUCT)
 
-    def check(self, library: Path) -> str:
-        """Raises Rejection unless the kernel is right and repeatable on normal inputs. Returns their checksum."""
+    def check(self, library: Path, families: Sequence[inputs.Family] = ()) -> str:
+        """Raises Rejection unless the kernel is right and repeatable on normal inputs, and right on `families`.
+
+        Returns the checksum of C on normal inputs.
+        """
         launcher = GuardedLauncher(self.kernel, library)
-        self.screen(launcher)
-        for layer, expected in sorted(self.normal.items()):
-            if layer:
-                self._run_guarded(launcher, True, POISON)
-            if not (verdict := contract.judge("normal", self.spec, [self.sample.of_output(self.c)], [expected])).passed:
-                verdict = self._judge_family(launcher, inputs.NORMAL, layer)
-                self._draw(inputs.NORMAL, 0)
-                self._run_guarded(launcher, layer, POISON)
-            if not verdict.passed:
-                raise Rejection("wrong", str(verdict))
+        for output, expected in self.normal.items():
+            result = self._run_guarded(launcher, output, POISON)
+            if self.epilogues[output].activation is None:
+                self._check_every_row(result, output)
+            if output is Output.SUMS:
+                self._check_every_activation(result)
+            if not contract.judge("normal", self.spec, [self.sample.of_output(result)], [expected]).passed:
+                self._require(launcher, [inputs.NORMAL], output)
+                self._run_guarded(launcher, output, POISON)
         bits = checksum(self.c)
         for filler in (0x00, 0x3C):
-            self._run_guarded(launcher, bool(self.spec.epilogue), filler)
+            self._run_guarded(launcher, Output.LAYER if self.spec.epilogue else Output.PRODUCT, filler)
             if checksum(self.c) != bits:
                 raise Rejection("unstable", "the same inputs gave other bits")
+        if families:
+            self._require(launcher, families, Output.PRODUCT)
         return bits
 
     def judge(self, library: Path) -> Accuracy:
         """The whole contract."""
         bits, launcher = self.check(library), GuardedLauncher(self.kernel, library)
-        families = [family for family in inputs.FAMILIES if self.spec.dtype in family.dtypes]
-        verdicts = [self._judge_family(launcher, family, False) for family in families]
-        if self.spec.epilogue:
-            verdicts.append(self._judge_family(launcher, inputs.both("normal, whole layer", inputs.Draw.normal), True))
+        cases = [(family, Output.PRODUCT) for family in inputs.FAMILIES if self.spec.dtype in family.dtypes]
+        cases += [(inputs.NORMAL, output) for output in self.epilogues if output is not Output.PRODUCT]
+        if self.sums is not None:  # outputs that are repaired take another way to the sums
+            cases.append((inputs.NON_FINITE, Output.SUMS))
+        verdicts = [self._judge_family(launcher, *case) for case in cases]
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
 
-    def _judge_family(self, launcher: GuardedLauncher, family: inputs.Family, layer: bool) -> Verdict:
+    def _require(self, launcher: GuardedLauncher, families: Sequence[inputs.Family], output: Output) -> None:
+        verdicts = [self._judge_family(launcher, family, output) for family in families]
+        self._draw(inputs.NORMAL, 0)
+        if failures := [verdict for verdict in verdicts if not verdict.passed]:
+            raise Rejection("wrong", str(failures[0]))
+
+    def _judge_family(self, launcher: GuardedLauncher, family: inputs.Family, output: Output) -> Verdict:
         """The error of a few outputs is mostly luck, so a failure on those is judged again on many draws together."""
-        results, references = [], []
-        draws = min(MOST_DRAWS, math.ceil(ENOUGH_OUTPUTS / self.normal[False].exact.numel()))
+        name, results, references = family.name + output.value, [], []
+        draws = min(MOST_DRAWS, math.ceil(ENOUGH_OUTPUTS / self.normal[output].exact.numel()))
         for draw in range(draws):
             self._draw(family, draw)
-            references.append(self._reference(layer))
-            self._run_guarded(launcher, layer, POISON)
-            results.append(self.sample.of_output(self.c))
+            references.append(self._reference(output))
+            results.append(self.sample.of_output(self._run_guarded(launcher, output, POISON)))
             # A second opinion reads the operands, so it is formed before they are drawn again.
-            if draw == 0 and (verdict := contract.judge(family.name, self.spec, results, references)).passed:
+            if draw == 0 and (verdict := contract.judge(name, self.spec, results, references)).passed:
                 return verdict
             references[-1].second_opinion()
-        return contract.judge(family.name, self.spec, results, references)
+        return contract.judge(name, self.spec, results, references)
+
+    def _result(self, name: str) -> Tensor:
+        shape = self.spec.shape
+        self.guarded[name] = Guarded(shape.outputs * self.spec.element_bytes, self.device, POISON)
+        return self.guarded[name].inside.view(self.a.dtype).view(shape.batch, shape.m, shape.n)
 
     def _draw(self, family: inputs.Family, draw: int) -> None:
         generator = torch.Generator(self.device).manual_seed(self.seed + 7919 * (draw + 1))
         inputs.fill(self.stored[0], family.a, generator)
         inputs.fill(self.stored[1].mT, family.b, generator)
 
-    def _reference(self, layer: bool) -> contract.Reference:
-        self.run_torch(layer)
-        return contract.reference(
-            self.spec, self.sample, self.a, self.b, self.bias, layer, self.sample.of_output(self.c)
-        )
+    def _reference(self, output: Output) -> contract.Reference:
+        self.run_torch()
+        epilogue, torchs = self.epilogues[output], self.sample.of_output(self.c)
+        bias = self.bias if epilogue.bias else None
+        torchs = ACTIVATIONS[epilogue.activation](torchs if bias is None else torchs + bias[self.sample.columns])
+        return contract.reference(self.spec, self.sample, self.a, self.b, bias, epilogue.activation, torchs)
 
-    def _run_guarded(self, launcher: GuardedLauncher, layer: bool, filler: int) -> None:
-        launcher.filler = filler
-        self.output.inside.fill_(filler)
-        self.run(launcher, layer)
-        for name, memory in (("output", self.output), ("workspace", launcher.workspace)):
-            if memory and not memory.intact():
+    def _run_guarded(self, launcher: GuardedLauncher, output: Output, filler: int) -> Tensor:
+        sums, launcher.filler = self.sums if output is Output.SUMS else None, filler
+        for memory in self.guarded.values():
+            memory.inside.fill_(filler)
+        self.run(launcher, output is not Output.PRODUCT, sums)
+        for name, guarded in (*self.guarded.items(), ("workspace", launcher.workspace)):
+            if guarded and not guarded.intact():
                 raise Rejection("overrun", f"it wrote outside its {name}")
+        return self.c if sums is None else sums
 
     def _expected_row_sums(self) -> tuple[Tensor, Tensor]:
         """A @ (B @ signs) in float64, and the norms of A's rows."""
@@ -177,15 +217,26 @@ class Harness:
             squares[index[:2]] += piece.square_().sum(2)
         return sums, squares.sqrt_()
 
-    def _check_every_row(self) -> None:
+    def _check_every_row(self, result: Tensor, output: Output) -> None:
         """Freivalds' test. It sees outputs that were skipped or are plainly wrong, in the sample or not."""
-        miss = self.row_sums.clone()
-        for index in inputs.pieces(self.c):
-            miss[index[:2]] -= self.c[index].double() @ self.signs[index[2]].double()
+        miss, norms, what = self.row_sums.clone(), self.row_norms, "sums" if output is Output.SUMS else "outputs"
+        if self.bias is not None and self.epilogues[output].bias:
+            miss, norms = miss + self.bias.double() @ self.signs.double(), norms + self.bias.abs().max()
+        for index in inputs.pieces(result):
+            miss[index[:2]] -= result[index].double() @ self.signs[index[2]].double()
         if not bool(miss.isfinite().all()):
-            raise Rejection("wrong", "some outputs were not written, or are not finite")
+            raise Rejection("wrong", f"some {what} were not written, or are not finite")
         rounding = 2.0**-10 if self.spec.precision == "tf32" else contract.result_rounding(self.spec)
         allowed = 16 * (rounding + contract.rounding_floor(self.spec)) * math.sqrt(self.spec.shape.n)
-        underflow = torch.finfo(self.c.dtype).tiny
-        if wrong := int((miss.abs_() > allowed * (self.row_norms + underflow)).sum()):
-            raise Rejection("wrong", f"{wrong} of {miss.numel()} rows disagree with float64")
+        underflow = torch.finfo(result.dtype).tiny
+        if wrong := int((miss.abs_() > allowed * (norms + underflow)).sum()):
+            raise Rejection("wrong", f"{wrong} of {miss.numel()} rows of {what} disagree with float64")
+
+    def _check_every_activation(self, sums: Tensor) -> None:
+        """The same for an activation, through which Freivalds' test cannot see."""
+        rounding = max(2.0**-16, 4 * contract.result_rounding(self.spec))
+        for index in inputs.pieces(sums):
+            piece = sums[index].float()
+            miss = ACTIVATIONS[self.spec.epilogue.activation](piece) - self.c[index]
+            if not bool((miss.abs_() <= rounding * (piece.abs() + 1)).all()):
+                raise Rejection("wrong", "some outputs are not the activation of their sums")

@@ -94,6 +94,7 @@ def both(name: str, recipe: Recipe, dtypes: tuple[str, ...] = Family.dtypes) -> 
 
 WIDE = ("float32", "bfloat16")
 NORMAL = both("normal", Draw.normal)
+NON_FINITE = Family("non-finite", non_finite_a, non_finite_b)
 FAMILIES = (
     NORMAL,
     both("uniform", Draw.uniform),  # truncating accumulators drift on one-signed sums
@@ -125,8 +126,10 @@ FAMILIES = (
     Family("triangular", lambda d: d.uniform() * (d.term >= d.line), lambda d: d.uniform() * (d.term <= d.line)),
     Family("selection", lambda d: d.wide(30), lambda d: (d.term == d.line).float(), WIDE),
     both("integers", lambda d: (d.normal() * 8).round()),
-    Family("non-finite", non_finite_a, non_finite_b),
+    NON_FINITE,
 )
+# Those whose error depends most on how long a sum is, and on how it is cut up.
+DRIFTING = tuple(one for one in FAMILIES if one.name in ("uniform", "constant", "peaked positive", "dominant column"))
 
 
 def fill(lines: Tensor, recipe: Recipe, generator: torch.Generator) -> None:

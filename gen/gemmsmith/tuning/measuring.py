@@ -14,11 +14,11 @@ from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Ceilings, Speed, verdict_of
 from gemmsmith.runtime.layer import ACTIVATIONS
-from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
+from gemmsmith.tuning.coverage import ladder, resized
 from gemmsmith.tuning.harness import stored_operands
 from gemmsmith.tuning.speed import speed_of
 from gemmsmith.version import VERSION
@@ -75,13 +75,10 @@ def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed
 def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
     """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
     tuned = problem.spec(role)
-    (axis,), kernels = tuned.ranges, load(folder)._kernels
-    room_bytes = probe.describe(where).memory_bytes / 8
+    kernels = load(folder)._kernels
 
     def is_faster(size: int) -> bool:
-        spec = tuned.at(tuned.shape._replace(**{axis: size}))
-        if size > MAX_SIZE or spec.traffic_bytes > room_bytes:
-            return False
+        spec = resized(tuned, size)
         a, b = (x.normal_()[0] for x in stored_operands(spec, where))
         bias = a.new_ones(spec.shape.n) if spec.epilogue.bias else None
         operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
@@ -92,9 +89,8 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
         own_us, torch_us = (min(timing.back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
         return verdict_of(torch_us / own_us) == "faster"
 
-    size = getattr(tuned.shape, axis)
-    smaller = itertools.takewhile(is_faster, (size >> step for step in range(1, size.bit_length())))
-    return tuple(sorted([*smaller, size, *itertools.takewhile(is_faster, (2 * size, 4 * size))]))
+    smaller, larger = (itertools.takewhile(is_faster, sizes) for sizes in ladder(tuned, where))
+    return tuple(sorted([*smaller, getattr(tuned.shape, tuned.ranges[0]), *larger]))
 
 
 def ceilings(where: torch.device) -> Ceilings:

@@ -46,7 +46,19 @@ def race(bench: "Bench", libraries: list[Path]) -> list[float]:
 
 
 def judge(bench: "Bench", library: Path) -> Accuracy:
-    return bench.harness.judge(library)
+    """The whole contract. If that holds, a run-time size is also checked at other values, which may raise Rejection."""
+    from gemmsmith.tuning import coverage
+
+    spec, seed, accuracy = bench.harness.spec, bench.harness.seed, bench.harness.judge(library)
+    if len(spec.ranges) == 1 and not accuracy.failures:
+        coverage.check_range(spec, library, seed, bench.cleared(spec.precision))
+    return accuracy
+
+
+def check_general(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
+    from gemmsmith.tuning import coverage
+
+    coverage.check_general(spec, builds, seed, bench.cleared(spec.precision))
 
 
 def measure(bench: "Bench", folder: Path, problem: Problem, role: str, seed: int) -> Speed:

@@ -1,0 +1,97 @@
+"""Checks a kernel with run-time sizes at other calls than the one that it was tuned for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from gemmsmith.runtime.convention import Library
+from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.runtime.layer import ACTIVATIONS
+from gemmsmith.runtime.selector import Shape
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.targets import probe
+from gemmsmith.tuning import inputs
+from gemmsmith.tuning.harness import Harness
+from gemmsmith.tuning.rejection import Rejection
+
+SAMPLED = 2048  # outputs a call: there are many calls
+FARTHEST = {"m": (1 << 21) + 1, "k": (1 << 16) + 1}
+CHEAP = {"cuda": (128 << 20, 1 << 35), "cpu": (8 << 20, 1 << 28)}  # bytes, and multiply-adds
+
+# For a kernel of any shape, each with its padding: one term, whole tiles, ragged ones, and every kind of batch.
+ANY_SHAPES = (
+    (Shape(1, 1, 1, 1), 0),
+    (Shape(1, 256, 256, 64), 0),
+    (Shape(1, 197, 263, 531), 0),
+    (Shape(2, 67, 36, 20), 3),
+    (Shape(3, 5, 130, 19, shared_b=True), 4),
+    (Shape(2, 132, 3, 45, shared_a=True), 0),
+)
+
+
+def resized(spec: KernelSpec, size: int) -> KernelSpec:
+    """With its one run-time size at `size`."""
+    (axis,) = spec.ranges
+    return spec.at(spec.shape._replace(**{axis: size}))
+
+
+def ladder(spec: KernelSpec, where: torch.device) -> tuple[list[int], list[int]]:
+    """The sizes at which a kernel with one run-time size is timed: down from the tuned one, and up from it."""
+    size, room_bytes = getattr(spec, spec.ranges[0]), probe.describe(where).memory_bytes / 8
+
+    def possible(sizes: list[int]) -> list[int]:
+        return [one for one in sizes if size.lo <= one <= size.hi and resized(spec, one).traffic_bytes <= room_bytes]
+
+    halves = [size.typical >> step for step in range(1, size.typical.bit_length())]
+    return possible(halves), possible([2 * size.typical, 4 * size.typical])
+
+
+def other_sizes(spec: KernelSpec, where: torch.device) -> list[int]:
+    """Its ladder, ragged sizes between the rungs, its least size, and the greatest that is cheap."""
+    (axis,), (most_bytes, most_work) = spec.ranges, CHEAP[where.type]
+    size, (smaller, larger) = getattr(spec, axis), ladder(spec, where)
+    far = min(size.hi, FARTHEST[axis])
+    while far > size.typical and ((at := resized(spec, far)).traffic_bytes > most_bytes or at.shape.work > most_work):
+        far = far // 2 | 1
+    ragged = [size.typical - 1, *(one * 3 // 2 | 1 for one in [*larger[:-1], *smaller[::2]])]
+    sizes = {size.lo, *smaller, *larger, *ragged, max(far, size.typical)} - {size.typical}
+    return sorted(one for one in sizes if size.lo <= one <= size.hi)
+
+
+def check_at(
+    spec: KernelSpec, shape: Shape, library: Path, seed: int, where: torch.device, padding: int = 0, drift: bool = True
+) -> None:
+    """Raises Rejection unless the kernel is right on this call: with `drift`, on inputs that punish long sums too."""
+    call, families = spec.at(shape), inputs.DRIFTING if drift else ()
+    try:
+        Harness(call, seed, where, padding, SAMPLED).check(library, families)
+    except Rejection as rejection:
+        sizes = f"{shape.batch} x " * (shape.batch > 1) + f"m={shape.m}, n={shape.n}, k={shape.k}"
+        notes = {"A transposed": shape.transpose_a, "B transposed": shape.transpose_b, "padded rows": padding}
+        place = ", ".join([sizes, *filter(notes.get, notes)])
+        raise Rejection(rejection.cause, f"at {place}: {rejection.detail}") from None
+
+
+def check_range(spec: KernelSpec, library: Path, seed: int, where: torch.device) -> None:
+    """For a kernel with one run-time size."""
+    for size in other_sizes(spec, where):
+        check_at(spec, resized(spec, size).shape, library, seed, where, drift=not spec.k.fixed)
+
+
+def check_general(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], seed: int, where: torch.device) -> None:
+    """For the portable kernel. `builds` holds the library for each pair of transpose_a and transpose_b."""
+    for (transpose_a, transpose_b), library in builds.items():
+        takes_strides = Library(str(library)).version > 1
+        for shape, padding in ANY_SHAPES:
+            shape = shape._replace(transpose_a=transpose_a, transpose_b=transpose_b)
+            check_at(spec, shape, library, seed, where, padding * takes_strides, drift=shape.k > 256)
+        check_empty_sum(spec.at(shape), library, where)
+
+
+def check_empty_sum(spec: KernelSpec, library: Path, where: torch.device) -> None:
+    a, b, c = (torch.full(shape, torch.nan, device=where) for shape in ((5, 0), (0, 7), (5, 7)))
+    bias = torch.linspace(-1, 1, 7, device=where) * spec.epilogue.bias
+    Launcher(spec.kernel(""), library)(a, b, c, bias if spec.epilogue.bias else None, True)
+    if not torch.allclose(c, ACTIVATIONS[spec.epilogue.activation](bias), atol=1e-6):
+        raise Rejection("wrong", "at k=0: a sum of no terms is not zero")
