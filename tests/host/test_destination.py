@@ -74,6 +74,18 @@ def test_the_same_problem_is_replaced_and_the_users_files_come_along(tmp_path, w
     assert list(tmp_path.iterdir()) == [winner]
 
 
+def test_the_users_files_among_ours_come_along_and_are_never_overwritten(tmp_path, winner):
+    (winner / "runtime" / "mine.py").write_text("mine")
+    emit(tmp_path)
+    assert (winner / "runtime" / "mine.py").read_text() == "mine"
+
+    (winner / "runtime" / "layer.py").write_text("mine too")
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"layer\.py is not gemmsmith's"):
+        tuner.emit(Request(Problem((8, 16), (16, 24), bias=True), "demo", tmp_path, force=True), "cpu")
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize(
     ("change", "damaged", "reason"),
     [

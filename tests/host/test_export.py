@@ -18,6 +18,7 @@ import torch
 from torch.utils import cpp_extension
 
 from gemmsmith.artifact.export import export, literal
+from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.errors import InputError
 from gemmsmith.runtime import inline
 from gemmsmith.runtime.toolchain import find_compiler
@@ -171,7 +172,9 @@ def test_what_the_static_check_wants(tmp_path, example):
 
     names = {}
     exec(text, names)  # needs no GPU and no compiler
-    assert names["_GEMMSMITH_SOURCES"] == {path.stem: path.read_text() for path in folder.glob("*.cu")}
+    assert names["_GEMMSMITH_SOURCES"] == {
+        name: (folder / name).read_text() for name in read_manifest(folder).sources if not name.endswith(".py")
+    }
 
 
 @needs_nvcc

@@ -23,6 +23,12 @@ from module_support import (
 from torch import func
 from torch.nn import functional
 
+import gemmsmith
+from gemmsmith.errors import InputError
+from gemmsmith.spec import epilogue
+from problem_files import assert_alike, both, write
+from support import emit
+
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": functional.relu,
@@ -30,6 +36,7 @@ ACTIVATIONS = {
     "gelu-tanh": functools.partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
 }
+assert set(ACTIVATIONS) == {None, *epilogue.ACTIVATIONS}, "every activation needs torch's own function here"
 # What differs between activations here is Python. Two of them cover the ways through a GPU's epilogue.
 CASES = [("cpu", name) for name in ACTIVATIONS] + [("cuda", "gelu"), ("cuda", "relu")]
 every_activation = pytest.mark.parametrize(("where", "activation"), CASES)
@@ -116,6 +123,23 @@ def test_linear_has_torchs_parameters(make_module, where, activation):
         assert not names & {"aten::add", "aten::gelu"}
         assert ("aten::copy_" in names) == (activation == "relu")  # whose kernels want the weight transposed
     assert module.launches == {"forward": 3}
+
+
+def test_one_line_of_the_table_makes_an_activation(tmp_path, monkeypatch):
+    leaky = epilogue.Activation("leaky_relu", "x > 0.f ? x : 0.25f * x", {"negative_slope": 0.25})
+    monkeypatch.setitem(epilogue.ACTIVATIONS, "leaky", leaky)
+    monkeypatch.setitem(ACTIVATIONS, "leaky", torch.nn.LeakyReLU(0.25))
+    problem, reference, model_new = both(write(tmp_path, "F.leaky_relu(A @ B, 0.25)"))
+    assert problem.activation == "leaky"
+    assert_alike(reference, model_new)
+    with pytest.raises(InputError, match=r"leaky_relu with negative_slope=0\.5"):
+        both(write(tmp_path, "F.leaky_relu(A @ B, 0.5)"))
+
+    module = gemmsmith.load(emit(tmp_path, f"{M}x{K}", f"{K}x{N}", backward=False, bias=True, activation="leaky"))
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="--no-backward"):
+        for layer in (module.linear, torch.compile(module.linear, fullgraph=True, backend="aot_eager")):
+            check(layer, "leaky", *inputs("cpu", (7, 29)))
 
 
 def test_model_is_the_layer_and_matmul_is_not(module, device):

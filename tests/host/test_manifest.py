@@ -32,7 +32,7 @@ def test_reading_and_writing_changes_no_byte(folder, tmp_path):
 
 @pytest.mark.parametrize("resave", RESAVED.values(), ids=RESAVED)
 def test_a_checkout_on_windows_reads_the_same(original, folder, resave):
-    for path in folder.iterdir():
+    for path in folder.rglob("*.*"):
         path.write_bytes(resave(path.read_bytes()))
     assert read_manifest(folder) == read_manifest(original)
     assert read_manifest(folder).edited_sources(folder) == []

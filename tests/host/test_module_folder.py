@@ -1,16 +1,22 @@
 """A generated folder stands alone."""
 
+import ast
+import importlib.util
 import os
+import re
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from module_support import check_with_gradients, folder_of, import_anew, operands, ragged, run_python
 
-from gemmsmith.codegen.paste import paste
+import gemmsmith
+from gemmsmith.codegen.paste import RUNTIME, paste
 from support import emit
 
+EXPORTED = ("inline", "code", "shapes", "selector", "convention", "kernel", "kernel_set", "product", "layer")
 ALONE = """
 import sys
 sys.modules.update(dict.fromkeys(["gemmsmith", "optuna", "jinja2", "ninja"]))  # importing any of them fails
@@ -74,8 +80,43 @@ def test_an_edited_source_is_rebuilt_and_its_failure_is_raised(module, tmp_path)
 
 
 def test_the_exported_part_of_the_runtime_avoids_words_that_evaluators_reject():
-    code = paste("shapes", "kernel", "kernel_set", "product", "layer").code
-    assert [word for word in ("try:", "except", "threading", "pass") if word in code] == []
+    code = paste(*EXPORTED).code
+    assert re.findall(r"\b(try|except|threading|pass)\b", code) == []
+
+
+def test_pasted_parts_define_no_name_twice():
+    body = ast.parse(paste("toolchain", *EXPORTED).code).body
+    names = [
+        ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", 0) for node in body
+    ]
+    assert {name for name in names if name and names.count(name) > 1} == set()
+
+
+def test_the_runtime_lies_beside_the_interface(module):
+    folder = folder_of(module)
+    assert len((folder / "__init__.py").read_text().splitlines()) < 100
+    copy, original = ((home / "product.py").read_text() for home in (folder / "runtime", RUNTIME))
+    assert copy == original.replace("gemmsmith.runtime", "")
+
+
+def test_loading_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    folder = emit(tmp_path, "3x4", "4x7")
+    before = listing(folder)
+    gemmsmith.load(folder)
+    assert (listing(folder), sys.dont_write_bytecode) == (before, False)
+
+
+@pytest.mark.parametrize(("name", "registered"), [("mine", False), ("mine", True), ("os", False), ("no.parent", False)])
+def test_folders_are_imported_by_path_under_any_name(make_module, module, name, registered, monkeypatch):
+    for folder in map(folder_of, (module, ragged(make_module, "cpu", transpose_b=False, bias=True, activation="relu"))):
+        spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+        anew = importlib.util.module_from_spec(spec)
+        if registered:
+            monkeypatch.setitem(sys.modules, name, anew)
+        spec.loader.exec_module(anew)
+        check_with_gradients(anew.matmul, *operands("cpu"))
+        assert set(anew.launches) == {"forward", "grad_a", "grad_b"}
 
 
 def test_threads_make_their_first_calls_at_once(module):

@@ -117,7 +117,8 @@ def test_a_traced_graph_refuses_forward_mode(smooth, device, name):
 def test_vectorized_jacobians_and_hessians(smooth, device, rows, strategy):
     def derivatives(linear, *tensors):
         second = hessian(lambda *xs: linear(*xs).sum(), tensors, vectorize=True, outer_jacobian_strategy=strategy)
-        return [*jacobian(linear, tensors, vectorize=True, strategy=strategy), *itertools.chain(*second)]
+        first = jacobian(linear, tensors, strategy == "reverse-mode", vectorize=True, strategy=strategy)
+        return [*first, *jacobian(linear, tensors, vectorize=True, strategy=strategy), *itertools.chain(*second)]
 
     tensors = normal(device, (*rows, 4), (5, 4), (5,))
     assert_close(derivatives(smooth.linear, *tensors), derivatives(gelu_layer, *exact(*tensors)))

@@ -4,8 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest, read_source
+from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, read_manifest, read_source
 from gemmsmith.artifact.model import INTERFACE
+from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.families import TENSOR_FAMILIES
@@ -22,7 +23,7 @@ def export(folder: Path, file: Path, force: bool = False) -> None:
     if edited and not force:
         raise InputError(
             f"{folder} holds edits to {', '.join(edited)}, which nothing has checked. "
-            "With --force, edited kernels are exported as they are, and edits to __init__.py are left out"
+            "With --force, edited kernels are exported as they are, and edits to Python files are left out"
         )
     check_replaceable(folder, manifest, file, force)
     text = exported_source(folder, manifest)
@@ -40,7 +41,7 @@ def check_replaceable(folder: Path, manifest: Manifest, file: Path, force: bool)
         raise InputError(f"{file} is not a regular file: name one, such as solution.py")
     if not os.access(parent, os.W_OK):
         raise InputError(f"cannot write {file}: permission denied")
-    if file.resolve().parent == folder.resolve() and file.resolve().name in {*manifest.sources, MANIFEST}:
+    if file.resolve() in {(folder / name).resolve() for name in (*manifest.sources, MANIFEST, TRIALS, REPORT)}:
         raise InputError(f"{file} is part of the folder that is being exported: choose another -o")
     if file.exists() and not force and f"\n{MARK}" not in read_source(file):
         raise InputError(
@@ -61,7 +62,7 @@ def exported_source(folder: Path, manifest: Manifest) -> str:
         model=model,
         roles=roles,
         command=manifest.command,
-        literals={name: literal(read_source(folder / (name + manifest.device.suffix))) for name in (*roles, "general")},
+        literals={name: literal(read_source(folder / name)) for name in manifest.sources if not name.endswith(".py")},
         public=["ModelNew", *(name for name in offered if not (model and name in model.taken_names))],
         split=tensor_cores and problem.dtype == "float32",
     )

@@ -13,10 +13,11 @@ from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 MOST_BYTES = 8 << 20
+SHARED_SOURCE = re.compile(r"(runtime|include|any_shape)/\w+\.\w+")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Manifest:
     model: Model | None = None  # where the problem came from a file
     ceilings: Ceilings | None = None
     warnings: tuple[str, ...] = ()
+    format: int = FORMAT  # of the folder. In format 1, __init__.py holds the runtime, and each kernel its headers
+    upgraded: bool = False  # the kernels were rendered again after they were measured
 
     def __post_init__(self) -> None:
         if "forward" not in self.kernels or not set(self.kernels) <= set(ROLES):
@@ -67,11 +70,11 @@ class Manifest:
         if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
             raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
         expected = {"__init__.py", *(name + self.device.suffix for name in (*self.kernels, "general"))}
-        if set(self.sources) != expected:
-            raise ValueError(f"sources must list {', '.join(sorted(expected))}")
+        if {name for name in self.sources if not SHARED_SOURCE.fullmatch(name)} != expected:
+            raise ValueError(f"sources must list {', '.join(sorted(expected))}, and else only what those need")
 
     def as_json(self) -> dict[str, object]:
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": self.format, **asdict(self)}
 
     def write(self, folder: Path) -> None:
         write_manifest(folder, self.as_json())

@@ -15,6 +15,7 @@ from gemmsmith.cli.operands import Kind, files_among, problem_of
 from gemmsmith.errors import InputError
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
+from gemmsmith.spec.epilogue import ACTIVATIONS
 from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
@@ -34,7 +35,7 @@ Backward = Annotated[bool, Option(help="Make kernels for the two gradients too."
 DynamicRows = Annotated[bool, Option("--dynamic-rows", help="Take A's leading sizes at run time.")]
 DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner size at run time. Forward only.")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias in the kernel.")]
-Activation = Annotated[str | None, Option(help="Apply relu, gelu, gelu-tanh or silu in the kernel.")]
+Activation = Annotated[str | None, Option(help=f"Apply one of these in the kernel: {', '.join(ACTIVATIONS)}.")]
 Family = Annotated[str | None, Option(help="Use only this kernel family: wgmma, mma, simt, gemv or cpu.")]
 Out = Annotated[Path, Option(help="Where the folder goes.")]
 Name = Annotated[str | None, Option(help="The folder's name. By default it spells out the problem and the target.")]

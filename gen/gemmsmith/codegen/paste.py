@@ -1,6 +1,7 @@
-"""Joins files of gemmsmith.runtime into one, for a generated module that must stand alone."""
+"""Files of gemmsmith.runtime for a generated module: copied into a folder, or pasted into one file for an export."""
 
 import ast
+import re
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,19 @@ RUNTIME = Path(__file__).parents[1] / "runtime"
 class Pasted(NamedTuple):
     imports: str
     code: str
+
+
+def copied(importer: str) -> dict[str, str]:
+    """By file name, the parts that `importer` needs, directly or not. Their imports of each other become relative."""
+    copies: dict[str, str] = {}
+    texts = [importer]
+    for text in texts:
+        for name in re.findall(r"^from \.(\w+) import", text, re.MULTILINE):
+            if f"{name}.py" not in copies:
+                original = (RUNTIME / f"{name}.py").read_text(encoding="utf-8")
+                copies[f"{name}.py"] = original.replace("\nfrom gemmsmith.runtime.", "\nfrom .")
+                texts.append(copies[f"{name}.py"])
+    return copies
 
 
 def paste(*parts: str, excerpted: tuple[str, ...] = ()) -> Pasted:

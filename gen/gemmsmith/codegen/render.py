@@ -9,6 +9,7 @@ import jinja2
 from gemmsmith.codegen.paste import paste
 from gemmsmith.families import general_config
 from gemmsmith.families.base import Config
+from gemmsmith.spec.epilogue import ACTIVATIONS
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
@@ -24,7 +25,7 @@ ENVIRONMENT = jinja2.Environment(
 )
 ENVIRONMENT.filters["cpp"] = lambda value: str(value).lower()
 ENVIRONMENT.filters["python"] = repr
-ENVIRONMENT.globals["paste"] = paste
+ENVIRONMENT.globals.update(paste=paste, ACTIVATIONS=ACTIVATIONS)
 
 
 def render(template: str, /, **values: Any) -> str:

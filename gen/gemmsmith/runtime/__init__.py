@@ -1,7 +1,7 @@
 """The code that runs inside a generated module.
 
-These files are pasted into every tuned folder (see codegen/paste.py), so they import only torch, the standard
-library and each other, and their top-level names must not collide. Exported files take inline.py in place of
-cache.py, and only what they use of toolchain.py; they may hold no exception handling, no threads and no torch API
-newer than 2.7. The templates in templates/module list the parts that each kind of module gets.
+These files are copied into every tuned folder, so they import only torch, the standard library and each other.
+An export pastes them into one scope (see codegen/paste.py), so their top-level names must not collide. It takes
+inline.py in place of cache.py, and only what it uses of toolchain.py; what it takes may hold no exception handling,
+no threads and no torch API newer than 2.7. The templates in templates/module list the parts that each one gets.
 """

@@ -146,6 +146,6 @@ build_once = functools.cache(cached_libraries)
 
 
 def build_together(source: str, companions: tuple[str, ...], arch: str) -> Path:
-    """Builds all of a module's sources when the first is needed, so that no later call stops to compile."""
+    """Builds `companions` beside `source`, so that no later call stops to compile them."""
     build_once(companions, arch)
     return cached_library(source, arch)  # looked up afresh: the cache may have been emptied since

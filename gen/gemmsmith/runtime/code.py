@@ -1,22 +1,37 @@
 """Joins a source and its headers into the one text that is compiled, and by which its build is found again."""
 
+import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 LOCAL_INCLUDE = re.compile(r'^#include "([\w./]+)".*\n', re.MULTILINE)
 
+Reader = Callable[[str], str]  # a file's text, by its path within a folder
 
-def self_contained(source: str, folder: Path, seen: set[Path] | None = None) -> str:
-    """`source`, which lies in `folder`, with each header in place of its first #include."""
-    included = set() if seen is None else seen
+
+def reader(folder: Path) -> Reader:
+    return lambda name: read_text(folder / name)
+
+
+def joined(source: str, home: str, read: Reader, included: set[str]) -> str:
+    """`source`, which lies in `home`, with each header in place of its first #include."""
 
     def header(line: re.Match[str]) -> str:
-        if (path := folder / line[1]) in included:
+        if (name := posixpath.normpath(posixpath.join(home, line[1]))) in included:
             return ""
-        included.add(path)
-        return self_contained(read_text(path).replace("#pragma once\n", ""), path.parent, included)
+        included.add(name)
+        return joined(read(name).replace("#pragma once\n", ""), posixpath.dirname(name), read, included)
 
     return LOCAL_INCLUDE.sub(header, source)
+
+
+def code_of(name: str, read: Reader) -> str:
+    return joined(read(name), posixpath.dirname(name), read, set())
+
+
+def self_contained(source: str, folder: Path) -> str:
+    return joined(source, "", reader(folder), set())
 
 
 def read_text(path: Path) -> str:
@@ -24,4 +39,4 @@ def read_text(path: Path) -> str:
 
 
 def read_code(path: Path) -> str:
-    return self_contained(read_text(path), path.parent)
+    return code_of(path.name, reader(path.parent))

@@ -69,7 +69,8 @@ class Launcher(Library):
 
     def __init__(self, kernel: Kernel, library: Path | str) -> None:
         super().__init__(str(library))
-        self.kernel, self.dtype = kernel, getattr(torch, kernel.dtype)
+        self.kernel = kernel if self.version > 1 else kernel._replace(strides="dense")  # strides came with version 2
+        self.dtype = getattr(torch, kernel.dtype)
 
     def allocate(self, size_bytes: int, beside: Tensor) -> Tensor:
         return beside.new_empty(size_bytes, dtype=torch.uint8)

@@ -1,7 +1,6 @@
 """Chooses between a module's tuned kernels and its general one, and runs the choice."""
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.runtime.kernel import Launcher, Plan
-from gemmsmith.runtime.selector import Entry, Kernel, Shape, select
+from gemmsmith.runtime.selector import Choice, Entry, Kernel, Shape, select
 from gemmsmith.runtime.shapes import MAX_SIZE, spell
 
 MOST_ROUTES = 4096  # remembered at once; with dynamic rows there is no end to them
@@ -51,33 +50,29 @@ class KernelSet:
         swapped: tuple[str, ...],
         tune_flags: str,
         build: Callable[[str, tuple[str, ...], str], Path | str],
+        warn: Callable[[str], None],
     ) -> None:
         self.arch, self.dtype, self.kernels, self.tune_flags, self.build = arch, dtype, kernels, tune_flags, build
         self.device_type = "cpu" if arch == "cpu" else "cuda"
         self.swapped = swapped  # gradients of transposed operands: computed as (b.T @ a.T).T, in the operand's layout
         self.launches: Counter[str] = Counter()
-        self.launchers: dict[tuple[str, str], Launcher] = {}
+        self.others = [Entry("general", kernels["general"], None)]
+        self.launchers: dict[tuple[Kernel, str], Launcher] = {}
         self.routes: dict[tuple[object, ...], Route] = {}
         self.warned: set[str] = set()
+        self.say = warn
 
-    def choose(self, a: Tensor, b: Tensor, role: str) -> str:
-        kernel = self.kernels.get(role)
+    def choose(self, a: Tensor, b: Tensor, role: str) -> Choice:
         if role in self.swapped:
             a, b = b.mT, a.mT
-        entries, shape = (
-            [Entry(role, kernel, self.arch)] if kernel else [],
-            Shape.of(a.shape, a.stride(), b.shape, b.stride()),
-        )
-        return (
-            role
-            if select(
-                entries,
-                shape,
-                str(a.dtype).removeprefix("torch."),
-                self.arch if a.is_meta else architecture(a.get_device()),
-            )
-            else "general"
-        )
+        winner = [Entry(role, self.kernels[role], self.arch)] if role in self.kernels else []
+        shape, dtype = Shape.of(a.shape, a.stride(), b.shape, b.stride()), str(a.dtype).removeprefix("torch.")
+        choice = select(winner + self.others, shape, dtype, self.arch if a.is_meta else architecture(a.get_device()))
+        assert choice, "the general kernel takes every product"
+        return choice
+
+    def is_tuned(self, a: Tensor, b: Tensor, role: str) -> bool:
+        return self.choose(a, b, role).entry.name == role
 
     def result_layout(self, a: Tensor, b: Tensor, role: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Shape and strides."""
@@ -119,18 +114,17 @@ class KernelSet:
     def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
         if max(*a.shape, *b.shape) > MAX_SIZE:
             raise ValueError(f"expected sizes of at most {MAX_SIZE}, got {spell(a.shape)} @ {spell(b.shape)}")
-        name = self.choose(a, b, role)
-        launcher = self.launcher(name, architecture(a.get_device()))
+        entry, _, kernel = self.choose(a, b, role)
+        launcher = self.launcher(kernel, entry.name == role, architecture(a.get_device()))
         plan = launcher.plan(b.mT, a.mT) if role in self.swapped else launcher.plan(a, b)
-        return Route(name, launcher, plan, *self.result_layout(a, b, role))
+        return Route(role if entry.name == role else "general", launcher, plan, *self.result_layout(a, b, role))
 
-    def launcher(self, name: str, arch: str) -> Launcher:
-        if (name, arch) not in self.launchers:
-            kernel = self.kernels[name]
-            usable = self.kernels.values() if arch == self.arch else [kernel]
-            library = self.build(kernel.source, tuple(other.source for other in usable), arch)
-            self.launchers[name, arch] = Launcher(kernel, library)
-        return self.launchers[name, arch]
+    def launcher(self, kernel: Kernel, tuned: bool, arch: str) -> Launcher:
+        """The winners are built together, since a training step needs them all. Any other is built for its call."""
+        if (kernel, arch) not in self.launchers:
+            winners = tuple(winner.source for name, winner in self.kernels.items() if tuned and name != "general")
+            self.launchers[kernel, arch] = Launcher(kernel, self.build(kernel.source, winners, arch))
+        return self.launchers[kernel, arch]
 
     def explain_general(self, a: Tensor, b: Tensor, role: str) -> str:
         if role not in self.kernels:
@@ -147,4 +141,4 @@ class KernelSet:
     def warn(self, topic: str, message: str) -> None:
         if topic not in self.warned:
             self.warned.add(topic)
-            warnings.warn(message, stacklevel=2)
+            self.say(message)

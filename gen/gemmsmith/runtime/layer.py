@@ -1,8 +1,7 @@
 """A linear layer whose bias and activation are applied by the forward kernel."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,13 +26,12 @@ from gemmsmith.runtime.product import (
 from gemmsmith.runtime.shapes import spell
 
 Sizes = Sequence[int] | None
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda sums: sums,
-    "relu": torch.relu,
-    "gelu": torch.nn.functional.gelu,
-    "gelu-tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
-    "silu": torch.nn.functional.silu,
-}
+
+
+class Activation(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor] | None = None  # of the gradient and the sums. Autograd can do without
+    from_result: bool = False  # its slope is the same at its result as at the sums, which then need not be kept
 
 
 class Layer:
@@ -42,9 +40,9 @@ class Layer:
     Results get their final `shape` before autograd sees them, so that it notices a change to one that it saved.
     """
 
-    def __init__(self, product: Product, activation: str | None) -> None:
+    def __init__(self, product: Product, activation: Activation | None) -> None:
         self.product, self.activation = product, activation
-        self.needs_sums = activation not in (None, "relu")  # relu's slope can be read from its result
+        self.needs_sums = activation is not None and not activation.from_result
         self.operator, self.eager = self.define_operator(), self.define_function()
         schema = "(Tensor a, Tensor b, Tensor? bias, SymInt[]? shape=None) -> Tensor"
         self.entry = define_entry(product.namespace, "linear", schema, self.entered)
@@ -86,7 +84,8 @@ class Layer:
         return results[0]
 
     def unfused(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes) -> Tensor:
-        return ACTIVATIONS[self.activation](reshaped(self.unfused_sums(a, b, bias), shape))
+        sums = reshaped(self.unfused_sums(a, b, bias), shape)
+        return self.activation.forward(sums) if self.activation else sums
 
     def unfused_sums(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         sums = self.product.entered(a, b, "forward")
@@ -135,14 +134,12 @@ class Layer:
     def through_activation(self, grad: Tensor, sums: Tensor) -> Any:
         if self.activation is None:
             return grad
-        if self.activation == "relu":
-            return torch.ops.aten.threshold_backward(grad, sums, 0)
-        if self.activation != "silu":
-            return torch.ops.aten.gelu_backward(grad, sums, approximate="none" if self.activation == "gelu" else "tanh")
-        if not torch.is_grad_enabled():
-            return torch.ops.aten.silu_backward(grad, sums)  # one launch, but it has no derivative
-        gate = sums.sigmoid()
-        return grad * gate * (1 + sums * (1 - gate))
+        differentiable = torch.is_grad_enabled()
+        if self.activation.backward and not differentiable:
+            return self.activation.backward(grad, sums)
+        with torch.enable_grad():
+            x = sums if differentiable and sums.requires_grad else sums.detach().requires_grad_()
+            return torch.autograd.grad(self.activation.forward(x), x, grad, create_graph=differentiable)[0]
 
     def define_operator(self) -> Any:
         kernels, namespace = self.product.kernels, self.product.namespace

@@ -136,7 +136,7 @@ class Product:
 
     def which(self, a: Tensor, b: Tensor) -> str:
         a, b, _ = as_matrices(*self.admit(a, b))
-        return "general" if self.kernels.choose(a, b, "forward") == "general" else "tuned"
+        return "tuned" if self.kernels.is_tuned(a, b, "forward") else "general"
 
     def admit(self, *operands: Tensor) -> tuple[Tensor, ...]:
         """Refuses what the kernels cannot take. Under autocast, rounds the operands as torch would."""
@@ -203,7 +203,7 @@ class Product:
         """vmap: samples of the tuned size take turns on the winner, and others become one larger product."""
         a = a[None] if dims[0] is None else a.movedim(dims[0], 0)
         b = b[None] if dims[1] is None else b.movedim(dims[1], 0)
-        if info.batch_size and self.kernels.choose(a[0], b[0], role) != "general":
+        if info.batch_size and self.kernels.is_tuned(a[0], b[0], role):
             samples = zip(*(side.expand(info.batch_size, *side.shape[1:]) for side in (a, b)), strict=True)
             return torch.stack([self.dispatch(*sample, role) for sample in samples]), 0
         a, b, shape = as_matrices(a, b)

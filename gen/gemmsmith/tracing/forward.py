@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.errors import InputError
+from gemmsmith.spec.epilogue import ACTIVATIONS
 from gemmsmith.tracing.meta import META, Placeless, Watcher, Weightless, storage_of
 from gemmsmith.tracing.terms import Term, as_columns, call, contraction, product, source, subscripts
 
@@ -25,9 +26,13 @@ COPIES = {"contiguous", "clone", "alias", "to", "_to_copy", "type_as"}
 EXPANSIONS = {"expand", "expand_as", "broadcast_to"}
 MATMULS = {"matmul", "linalg_matmul", "mm", "bmm", "mv", "dot"}
 PRODUCTS = MATMULS | {"linear", "addmm", "einsum", "tensordot", "inner", "outer"}
-EPILOGUES = {name + suffix for name in ("add", "relu", "gelu", "silu", "mul") for suffix in ("", "_")} | {"sigmoid"}
+ARITHMETIC = {"add", "add_", "mul", "mul_", "sigmoid"}  # a bias, and silu spelled out
 CONSTANTS = {"lift_fresh", "scalar_tensor", "detach_"}  # they get no term, so the operator that uses one is named
 VIEWS = {*TRANSPOSES, *PERMUTATIONS, *REGROUPINGS, *RESHAPES, *COPIES}
+
+
+def is_activation(operator: str) -> bool:
+    return any(activation.function == operator.removesuffix("_") for activation in ACTIVATIONS.values())
 
 
 class Reader(Watcher):
@@ -38,12 +43,12 @@ class Reader(Watcher):
         self.multiplied = False
 
     def knows(self, operator: str) -> bool:
-        return operator in VIEWS | EXPANSIONS | PRODUCTS | EPILOGUES | CONSTANTS
+        return operator in VIEWS | EXPANSIONS | PRODUCTS | ARITHMETIC | CONSTANTS or is_activation(operator)
 
     def refuse(self, operator: str, detail: str = "") -> InputError:
         return InputError(
             f"Model.forward uses {operator}{' ' * bool(detail)}{detail}, which gemmsmith cannot generate: "
-            "it makes one product, with an optional bias and relu, gelu or silu"
+            f"it makes one product, with an optional bias and one of {', '.join(ACTIVATIONS)}"
         )
 
     def term(self, x: object, operator: str) -> Term:
@@ -151,7 +156,14 @@ class Reader(Watcher):
             return replace(sums, activation="silu")
         if term.activation:
             raise self.refuse(operator, f"after {term.activation}")
-        return replace(term, activation="gelu-tanh" if given.get("approximate") == "tanh" else kind)
+        if not is_activation(kind):  # sigmoid, which may yet become silu
+            return replace(term, activation=kind)
+        defaults = {x.name: x.default_value for x in getattr(torch.ops.aten, kind).default._schema.arguments[1:]}
+        options = {name: given[name] for name in defaults}
+        for name, activation in ACTIVATIONS.items():
+            if (activation.function, defaults | activation.options) == (kind, options):
+                return replace(term, activation=name)
+        raise self.refuse(operator, "with " + ", ".join(f"{name}={value!r}" for name, value in options.items()))
 
 
 def letters_of(operator: str, given: dict[str, Any], ranks: tuple[int, int]) -> tuple[str, str, str]:
@@ -178,6 +190,6 @@ def read_forward(run: Callable[[], object], sources: dict[str, Tensor]) -> Term:
     term = reader.terms.get(result)
     if term is None or not term.operands:
         raise InputError("Model.forward does not return a matrix product")
-    if term.activation == "sigmoid":
-        raise reader.refuse("sigmoid")
+    if term.activation and term.activation not in ACTIVATIONS:
+        raise reader.refuse(term.activation)
     return term

@@ -7,8 +7,8 @@ import torch
 
 from gemmsmith.runtime.convention import Library
 from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.runtime.layer import ACTIVATIONS
 from gemmsmith.runtime.selector import Shape
+from gemmsmith.spec.epilogue import activated
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 from gemmsmith.tuning import inputs
@@ -93,5 +93,5 @@ def check_empty_sum(spec: KernelSpec, library: Path, where: torch.device) -> Non
     a, b, c = (torch.full(shape, torch.nan, device=where) for shape in ((5, 0), (0, 7), (5, 7)))
     bias = torch.linspace(-1, 1, 7, device=where) * spec.epilogue.bias
     Launcher(spec.kernel(""), library)(a, b, c, bias if spec.epilogue.bias else None, True)
-    if not torch.allclose(c, ACTIVATIONS[spec.epilogue.activation](bias), atol=1e-6):
+    if not torch.allclose(c, activated(spec.epilogue.activation, bias), atol=1e-6):
         raise Rejection("wrong", "at k=0: a sum of no terms is not zero")

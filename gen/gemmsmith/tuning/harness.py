@@ -11,8 +11,7 @@ from torch import Tensor
 from gemmsmith.artifact.measurement import Accuracy, Verdict
 from gemmsmith.runtime.convention import ALIGNMENT_BYTES
 from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.runtime.layer import ACTIVATIONS
-from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.epilogue import Epilogue, activated
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.rejection import Rejection
@@ -191,7 +190,7 @@ class Harness:
         self.run_torch()
         epilogue, torchs = self.epilogues[output], self.sample.of_output(self.c)
         bias = self.bias if epilogue.bias else None
-        torchs = ACTIVATIONS[epilogue.activation](torchs if bias is None else torchs + bias[self.sample.columns])
+        torchs = activated(epilogue.activation, torchs if bias is None else torchs + bias[self.sample.columns])
         return contract.reference(self.spec, self.sample, self.a, self.b, bias, epilogue.activation, torchs)
 
     def _run_guarded(self, launcher: GuardedLauncher, output: Output, filler: int) -> Tensor:
@@ -237,6 +236,6 @@ class Harness:
         rounding = max(2.0**-16, 4 * contract.result_rounding(self.spec))
         for index in inputs.pieces(sums):
             piece = sums[index].float()
-            miss = ACTIVATIONS[self.spec.epilogue.activation](piece) - self.c[index]
+            miss = activated(self.spec.epilogue.activation, piece) - self.c[index]
             if not bool((miss.abs_() <= rounding * (piece.abs() + 1)).all()):
                 raise Rejection("wrong", "some outputs are not the activation of their sums")

@@ -13,8 +13,8 @@ from torch import Tensor
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Ceilings, Speed, verdict_of
-from gemmsmith.runtime.layer import ACTIVATIONS
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
+from gemmsmith.spec.epilogue import activated
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
@@ -39,8 +39,8 @@ def describe(where: torch.device) -> tuple[Device, Environment]:
 
 def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     if b.ndim == 2:
-        return ACTIVATIONS[activation](torch.nn.functional.linear(a, b.mT, bias))
-    return ACTIVATIONS[activation](a @ b if bias is None else a @ b + bias)
+        return activated(activation, torch.nn.functional.linear(a, b.mT, bias))
+    return activated(activation, a @ b if bias is None else a @ b + bias)
 
 
 def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
