@@ -13,16 +13,12 @@ from pathlib import Path
 
 from benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, read_landscape
 from benchmarks.table import print_head, print_row
-from benchmarks.tpe import SnappedTpe
 from gemmsmith.families.base import Config
 from gemmsmith.tuning.contest import FINALISTS
-from gemmsmith.tuning.gaussian import GaussianProcess
 from gemmsmith.tuning.request import DEFAULT_TRIALS
-from gemmsmith.tuning.sampler import Sampler
-from gemmsmith.tuning.search import SAMPLER, Search
+from gemmsmith.tuning.search import Search
 from gemmsmith.tuning.tasks import FINAL_ROUNDS
 
-SAMPLERS: dict[str, type[Sampler]] = {"Gaussian process": GaussianProcess, "TPE": SnappedTpe}
 TRIALS = DEFAULT_TRIALS["cuda"]
 BATCHES = (18, 4)  # with 16 cores, and with 2
 SEEDS = range(10)
@@ -37,8 +33,8 @@ class Replay:
         self.trials_us = {point.config: point.trial_us for point in landscape.points if point.trial_us}
         self.times_us = {point.config: point.time_us for point in landscape.points if point.time_us}
 
-    def searched(self, seed: int, sampler: type[Sampler] = SAMPLER, batch: int = BATCHES[0]) -> list[Config]:
-        search, tried = Search(self.estimates, TRIALS, seed, sampler=sampler), list[Config]()
+    def searched(self, seed: int, batch: int = BATCHES[0]) -> list[Config]:
+        search, tried = Search(self.estimates, TRIALS, seed), list[Config]()
         while configs := search.ask(min(batch, TRIALS - len(tried))):
             for config in configs:
                 search.tell(config, self.trials_us.get(config))
@@ -63,11 +59,7 @@ class Replay:
 
     def strategies(self) -> dict[str, Strategy]:
         searches: dict[str, Strategy] = {
-            f"{name}{' (in use)' * (sampler is SAMPLER)}, batches of {batch}": partial(
-                self.searched, sampler=sampler, batch=batch
-            )
-            for name, sampler in SAMPLERS.items()
-            for batch in BATCHES
+            f"TPE, batches of {size}": partial(self.searched, batch=size) for size in BATCHES
         }
         return searches | {
             "random search": self.at_random,

@@ -63,3 +63,25 @@ def test_a_family_that_always_fails_is_left(estimates):
     favourite = next(iter(estimates)).family
     tried = explore(estimates, 32, lambda config: None if config.family == favourite else estimates[config])
     assert sum(config.family == favourite for config in tried[-12:]) <= 3
+
+
+def test_optuna_is_told_the_real_knobs_and_times(estimates):
+    search = Search(estimates, 4, 0)
+    tried = search.ask(8) + search.ask(4)
+    for config in tried:
+        search.tell(config, estimates[config])
+    told = [(trial.params, trial.value) for trial in search.study.trials if trial.value]
+    assert told == [
+        ({"family": one.family} | {f"{one.family}.{knob}": value for knob, value in one.knobs.items()}, estimates[one])
+        for one in tried
+    ]
+
+
+def test_a_knob_that_the_cost_model_misjudges_is_learnt(estimates):
+    def time_us(config):
+        return estimates[config] * (0.5 if config.knobs.get("raster") == 16 else 1)
+
+    late = [config for seed in range(3) for config in explore(estimates, 48, time_us, seed)[-16:]]
+    unaided = [config for seed in range(3) for config in explore(estimates, 48, estimates.get, seed)[-16:]]
+    favoured = [sum(config.knobs.get("raster") == 16 for config in tried) for tried in (late, unaided)]
+    assert favoured[0] > 1.5 * favoured[1] + 3

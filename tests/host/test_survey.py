@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import survey
 from benchmarks.landscape import Landscape, Point, read_landscape
-from benchmarks.replay import SAMPLERS, TRIALS, Replay
+from benchmarks.replay import TRIALS, Replay
 from gemmsmith.families import ranked_configs
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import nominal_device
@@ -66,9 +66,8 @@ def test_drift_is_taken_out_and_the_file_keeps_everything(landscape, tmp_path):
     assert read_landscape(tmp_path / "landscape.json") == landscape
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS.values())
-def test_a_replay_spends_the_budget_and_is_scored_on_precise_times(landscape, sampler):
+def test_a_replay_spends_the_budget_and_is_scored_on_precise_times(landscape):
     replay, configs = Replay(landscape), [point.config for point in landscape.points]
-    assert len(set(replay.searched(0, sampler))) == TRIALS
+    assert len(set(replay.searched(0))) == TRIALS
     assert replay.lag([configs[BROKEN], configs[10], configs[30]], 0) == pytest.approx(0.1, abs=0.01)
     assert replay.lag([configs[BROKEN]], 0) == math.inf

@@ -1,18 +1,16 @@
-"""Decides which configs to try: an opening that needs no timings, and then what an Optuna study asks for."""
+"""Decides which configs to try: an opening that needs no timings, and then what Optuna's TPE asks for."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, IntDistribution
-from optuna.trial import TrialState
 
 from gemmsmith.families.base import Config
-from gemmsmith.tuning.gaussian import GaussianProcess
-from gemmsmith.tuning.sampler import PLACE, Sampler
 
-SAMPLER: type[Sampler] = GaussianProcess  # `scripts/benchmark search` compares it with the others
+TRUST = 15.0  # in snapping, an estimate that is 7% longer weighs like one more knob that differs
+MOST_FAMILY_LAG = 1.5  # a family whose best is further behind does not catch up
 
 
 def opening_order(estimates: dict[Config, float]) -> list[Config]:
@@ -41,42 +39,68 @@ def opening(estimates: dict[Config, float], trials: int, hints: Sequence[Config]
     return list(dict.fromkeys(order[: max(1 + len(hints), trials // 2 - len(leaders) + 1)] + leaders))
 
 
+class KnobSpace:
+    """One family's legal configs as Optuna sees them: a parameter a knob, with the values that are legal somewhere."""
+
+    def __init__(self, family: str, estimates: dict[Config, float]) -> None:
+        self.configs = [config for config in estimates if config.family == family]
+        columns = {knob: [getattr(config, knob) for config in self.configs] for knob in self.configs[0].knobs}
+        self.values = {f"{family}.{knob}": sorted(set(column)) for knob, column in columns.items()}
+        self.rows = np.array(list(columns.values())).T
+        self.penalties = TRUST * np.log([estimates[config] for config in self.configs])
+
+    def params(self, config: Config) -> dict[str, int]:
+        return dict(zip(self.values, config.knobs.values(), strict=True))
+
+    def suggest(self, trial: optuna.Trial) -> list[object]:
+        return [trial.suggest_categorical(name, values) for name, values in self.values.items()]
+
+    def snap(self, wish: list[object], untried: set[Config]) -> Config:
+        """Knobs chosen one by one seldom make a config that is legal and new. This is the nearest that is."""
+        order = ((self.rows != wish).sum(1) + self.penalties).argsort(kind="stable")
+        return next(config for config in map(self.configs.__getitem__, order) if config in untried)
+
+
 class Search:
-    def __init__(
-        self,
-        estimates: dict[Config, float],
-        trials: int,
-        seed: int,
-        hints: Sequence[Config] = (),
-        sampler: type[Sampler] = SAMPLER,
-    ) -> None:
+    def __init__(self, estimates: dict[Config, float], trials: int, seed: int, hints: Sequence[Config] = ()) -> None:
         """`estimates` holds every legal config, the best first. `hints` are some of them that did well elsewhere."""
-        self.configs = list(estimates)
-        self.untried = {config: place for place, config in enumerate(self.configs)}
+        self.untried, self.left = set(estimates), Counter(config.family for config in estimates)
+        self.spaces = {family: KnobSpace(family, estimates) for family in self.left}
+        self.best_us = dict.fromkeys(self.spaces, math.inf)
         self.running: dict[Config, optuna.Trial] = {}
         self.opening = opening(estimates, trials, hints)
-        self.space: dict[str, BaseDistribution] = {PLACE: IntDistribution(0, len(self.configs) - 1)}
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.study = optuna.create_study(sampler=sampler(estimates, seed))
+        self.study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=1))
 
     def ask(self, count: int) -> list[Config]:
         """Up to `count` new configs. A batch that holds the end of the opening ends there, to learn from it."""
         batch = [self._start(config) for config in [one for one in self.opening if one in self.untried][:count]]
-        return batch or [self._start(None) for _ in range(min(count, len(self.untried)))]
+        return batch or [self._start(self._suggest()) for _ in range(min(count, len(self.untried)))]
 
     def tell(self, config: Config, time_us: float | None) -> None:
         """Once for each config that was asked for, or that an earlier run tried."""
         if config in self.untried:
             self._start(config)
-        state = TrialState.FAIL if time_us is None else TrialState.COMPLETE
-        self.study.tell(self.running.pop(config), time_us, state)
+        value = math.inf if time_us is None else time_us  # TPE would ignore a failed trial, and ask for it again
+        self.best_us[config.family] = min(value, self.best_us[config.family])
+        self.study.tell(self.running.pop(config), value)
 
-    def _start(self, config: Config | None) -> Config:
-        """Opens a trial of `config`, or of the sampler's choice."""
-        if config:
-            self.study.enqueue_trial({PLACE: self.untried[config]})
-        trial = self.study.ask(self.space)
-        started: Config = self.configs[trial.params[PLACE]]
-        del self.untried[started]
-        self.running[started] = trial
-        return started
+    def _suggest(self) -> Config:
+        wish = self.study.ask()
+        family, families = wish.suggest_categorical("family", list(self.spaces)), list(+self.left)
+        leader = min(families, key=self.best_us.__getitem__)
+        if family not in families or self.best_us[family] > MOST_FAMILY_LAG * self.best_us[leader]:
+            family = leader
+        config = self.spaces[family].snap(self.spaces[family].suggest(wish), self.untried)
+        self.study.tell(wish, state=optuna.trial.TrialState.FAIL)  # it never runs: `config` does in its place
+        return config
+
+    def _start(self, config: Config) -> Config:
+        space = self.spaces[config.family]
+        self.study.enqueue_trial({"family": config.family, **space.params(config)})
+        trial = self.running[config] = self.study.ask()
+        trial.suggest_categorical("family", list(self.spaces))
+        space.suggest(trial)
+        self.untried.remove(config)
+        self.left[config.family] -= 1
+        return config
