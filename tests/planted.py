@@ -11,7 +11,7 @@ from gemmsmith.artifact.manifest import Manifest, read_manifest
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.spec.problem import Problem
-from gemmsmith.tuning import contest, tuner
+from gemmsmith.tuning import kernel_tuner, tuner
 from gemmsmith.tuning.request import Request
 
 PROBLEM = Problem((96, 128), (128, 160))
@@ -167,7 +167,7 @@ def tune_planted(device, names, out, problem=PROBLEM):
 
     def watch(status):
         name = names[status.tried] if status.activity == "timing" else None
-        patch.setattr(contest, "HANG_LIMIT_S", HANG_LIMIT_S if name == "hangs" else 300)
+        patch.setattr(kernel_tuner, "HANG_LIMIT_S", HANG_LIMIT_S if name == "hangs" else 300)
         if name:
             running[name] = {path.stem for path in out.glob("*.pid") if is_running(int(path.read_text()))}
         if status.activity == "timing finalists":
@@ -176,7 +176,7 @@ def tune_planted(device, names, out, problem=PROBLEM):
     family = "simt" if device == "cuda" else "cpu"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuner, "kernel_source", source)
-        patch.setattr(contest, "HANG_FACTOR", 0)
+        patch.setattr(kernel_tuner, "HANG_FACTOR", 0)
         folder = tuner.tune(Request(problem, "planted", out, False, family, device=device, trials=len(names)), watch)
 
     log, manifest = read_trials(folder / TRIALS), read_manifest(folder)

@@ -28,10 +28,10 @@ from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.bench import Bench
-from gemmsmith.tuning.contest import Subject, hang_limit_s
 from gemmsmith.tuning.harness import GuardedLauncher
+from gemmsmith.tuning.kernel_tuner import Subject, hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
-from gemmsmith.tuning.search import family_leaders
+from gemmsmith.tuning.search import best_of_each_family
 from gemmsmith.tuning.worker import Answer, Worker
 
 SIZE = 300
@@ -60,27 +60,27 @@ def space(estimates: dict[Config, float], size: int = SIZE) -> dict[Config, floa
         if estimates[first] <= MOST_LAG * least_us:
             others.sort(key=lambda config: hashlib.sha256(str(config).encode()).digest())
             turns |= {config: rank * number for number, config in enumerate([first, *others], 1)}
-    turns |= dict.fromkeys(family_leaders(estimates), 0)
+    turns |= dict.fromkeys(best_of_each_family(estimates), 0)
     chosen = set(sorted(turns, key=turns.__getitem__)[:size])
     return {config: estimate_us for config, estimate_us in estimates.items() if config in chosen}
 
 
 def build(name: str, device: Device, folder: Path, jobs: int, size: int = SIZE) -> Path:
     """Returns folder/name, which holds all that `record` needs. What `folder` has built before costs nothing."""
-    spec, kit = ENTRIES[name].problem.spec("forward"), folder / name
+    spec, bundle = ENTRIES[name].problem.spec("forward"), folder / name
     estimates = space(ranked_configs(spec, device, ENTRIES[name].family), size)
     sources = [kernel_source(spec, config, device, "scripts/benchmark landscapes") for config in estimates]
     builds = build_all(sources, device.arch, folder / f"{name}.build", jobs)
-    shutil.rmtree(kit, ignore_errors=True)
-    kit.mkdir()
+    shutil.rmtree(bundle, ignore_errors=True)
+    bundle.mkdir()
     for place, built in enumerate(builds):
         if built.library:
-            (kit / f"{place}.so").hardlink_to(built.library)
+            (bundle / f"{place}.so").hardlink_to(built.library)
         else:
             print(f"{list(estimates)[place]}: {built.error}", file=sys.stderr)
     points = [Point(config.family, config.knobs, round(estimate_us, 3)) for config, estimate_us in estimates.items()]
-    Landscape(device, spec, points).write(kit / PLAN)
-    return kit
+    Landscape(device, spec, points).write(bundle / PLAN)
+    return bundle
 
 
 def fit(races: list[Race]) -> tuple[Race, dict[int, list[float]]]:
@@ -167,24 +167,24 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
     return Landscape(device, plan.spec, points, round(race_error, 5), round(time_error, 5))
 
 
-def record(kits: list[Path], out: Path, device: str = "cuda", seconds: float = SECONDS) -> None:
-    """Times what `build` left in each of `kits`, and writes one landscape each to `out`."""
-    plans = [read_landscape(kit / PLAN) for kit in kits]
+def record(bundles: list[Path], out: Path, device: str = "cuda", seconds: float = SECONDS) -> None:
+    """Times what `build` left in each of `bundles`, and writes one landscape each to `out`."""
+    plans = [read_landscape(bundle / PLAN) for bundle in bundles]
     print_head("Landscapes", ("name", "device", "configs", "failed", "best", "standard error", "took"))
     with contextlib.ExitStack() as stack:
         # A library is never unloaded, so each problem has its own worker. They start side by side.
-        workers = [stack.enter_context(Worker(device)) for _ in kits]
-        for kit, plan, worker in zip(kits, plans, workers, strict=True):
+        workers = [stack.enter_context(Worker(device)) for _ in bundles]
+        for bundle, plan, worker in zip(bundles, plans, workers, strict=True):
             libraries, started = (
-                {int(path.stem): path.absolute() for path in sorted(kit.glob("*.so"))},
+                {int(path.stem): path.absolute() for path in sorted(bundle.glob("*.so"))},
                 time.monotonic(),
             )
             found = measure(worker, plan, libraries, seconds)
-            found.write(out / f"{kit.name}.json")
+            found.write(out / f"{bundle.name}.json")
             times_us = [point.time_us for point in found.points if point.time_us]
             counts = (len(found.points), len(found.points) - len(times_us))
             figures = (duration(min(times_us)), f"{found.time_error:.2%}", f"{time.monotonic() - started:.0f} s")
-            print_row(kit.name, found.device.name, *counts, *figures)
+            print_row(bundle.name, found.device.name, *counts, *figures)
 
 
 def landscapes(tuned: Path) -> None:

@@ -17,7 +17,7 @@ from gemmsmith.artifact.trials import TRIALS, Trial, append_trials, read_trials
 from gemmsmith.codegen import render
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.spec.problem import Problem
-from gemmsmith.tuning import contest, tuner
+from gemmsmith.tuning import kernel_tuner, tuner
 from gemmsmith.tuning.request import Request
 from gemmsmith.tuning.worker import Worker
 from planted import wait_until
@@ -130,7 +130,7 @@ def start(worker, tmp_path):
 
 
 def log_one(started, rejection=None, stage="search"):
-    (forward,) = started.contests()
+    (forward,) = started.kernel_tuners()
     config = next(iter(forward.estimates))
     forward.record(config, stage, None if rejection else 5.0, rejection)
     return config
@@ -138,12 +138,12 @@ def log_one(started, rejection=None, stage="search"):
 
 def test_only_trials_of_the_same_setting_are_resumed(start):
     config = log_one(start())
-    assert start(trials=50, jobs=1).contests()[0].times_us == {config: 5.0}
+    assert start(trials=50, jobs=1).kernel_tuners()[0].times_us == {config: 5.0}
     other_device, other_compiler = start(), start()
     other_device.device = replace(other_device.device, name="another")
     other_compiler.environment = replace(other_compiler.environment, compiler="another")
     for other in (other_device, other_compiler, start(seed=1)):
-        assert other.contests()[0].trials == []
+        assert other.kernel_tuners()[0].trials == []
 
 
 def test_a_new_shape_starts_from_a_neighbours_winner_and_still_resumes(start, tmp_path):
@@ -153,7 +153,7 @@ def test_a_new_shape_starts_from_a_neighbours_winner_and_still_resumes(start, tm
     manifest = json.loads(path.read_text()) | {"measured": True}
     manifest["device"]["name"], manifest["kernels"]["forward"]["knobs"] = started.device.name, promising.knobs
     path.write_text(json.dumps(manifest))
-    (forward,) = started.contests()
+    (forward,) = started.kernel_tuners()
     assert (forward.times_us, forward.hints) == ({config: 5.0}, [promising])
 
 
@@ -163,29 +163,29 @@ def test_trials_of_an_edited_template_are_not_mixed_in(start, tmp_path, monkeypa
     template.write_text("before")
     monkeypatch.setattr(render, "TEMPLATES", template.parents[1])
     config = log_one(start())
-    assert start().contests()[0].times_us == {config: 5.0}
+    assert start().kernel_tuners()[0].times_us == {config: 5.0}
     template.write_text("after")
-    assert start().contests()[0].trials == []
+    assert start().kernel_tuners()[0].trials == []
 
 
 def test_a_rejected_finalist_stays_out_until_force(start, winner):
     started = start()
     log_one(started)
-    config = log_one(started, contest.Rejection("unstable", "now and then"), "final")
+    config = log_one(started, kernel_tuner.Rejection("unstable", "now and then"), "final")
     started.log.rename(winner / TRIALS)
-    assert start(force=True).contests()[0].times_us == {}
-    assert start().contests()[0].times_us == {config: None}
+    assert start(force=True).kernel_tuners()[0].times_us == {}
+    assert start().kernel_tuners()[0].times_us == {config: None}
 
 
 def test_a_trial_that_ran_out_of_memory_is_tried_again(start):
-    log_one(start(), contest.Rejection("memory", "out of memory"))
-    assert start().contests()[0].times_us == {}
+    log_one(start(), kernel_tuner.Rejection("memory", "out of memory"))
+    assert start().kernel_tuners()[0].times_us == {}
 
 
 def test_when_nothing_passes_the_error_says_what_to_do(start):
-    log_one(start(), contest.Rejection("wrong", "far off"))
+    log_one(start(), kernel_tuner.Rejection("wrong", "far off"))
     with pytest.raises(GemmsmithError, match=r"no forward kernel passed \(1 wrong\).*far off.*raise --trials"):
-        start().contests()[0].decide()
+        start().kernel_tuners()[0].decide()
 
 
 def test_a_disk_that_fills_at_the_end_keeps_the_winner_and_the_trials(start, winner, monkeypatch):

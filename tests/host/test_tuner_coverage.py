@@ -69,7 +69,7 @@ def test_the_fastest_loses_if_it_is_wrong_at_another_size(device, tmp_path):
 
 def test_every_size_that_is_timed_is_checked_and_so_are_the_ends():
     where, spec = torch.device("cpu"), ROWS.spec("grad_b")
-    smaller, larger = coverage.ladder(spec, where)
+    smaller, larger = coverage.timed_sizes(spec, where)
     assert (smaller, larger) == ([48, 24, 12, 6, 3, 1], [192, 384])
     sizes = coverage.other_sizes(spec, where)
     assert {*smaller, *larger} < set(sizes) and sizes[-1] > 4000

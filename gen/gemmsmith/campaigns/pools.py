@@ -18,7 +18,7 @@ from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.reports.page import write_report
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tasks, tuner
-from gemmsmith.tuning.contest import Status
+from gemmsmith.tuning.kernel_tuner import Status
 from gemmsmith.tuning.request import Request, default_jobs
 from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION

@@ -16,7 +16,7 @@ from gemmsmith.runtime.toolchain import find_compiler, missing_compiler
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import GIB, Device
 from gemmsmith.tuning import tasks
-from gemmsmith.tuning.contest import library_of
+from gemmsmith.tuning.kernel_tuner import library_of
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.reports.encoding import any_encoding
 from gemmsmith.reports.figures import duration
-from gemmsmith.tuning.contest import Status
+from gemmsmith.tuning.kernel_tuner import Status
 
 
 def plain_console(stderr: bool = False) -> Console:

@@ -63,10 +63,12 @@ class History:
     def effects(self) -> list[Effect]:
         """The choice of family, then the knobs of the winner's family by weight. Only what was varied is listed."""
         family = self.winner.family
-        kin = [point for point in self.points if point.trial.family == family]
+        same_family = [point for point in self.points if point.trial.family == family]
         knobs = [
             effect(
-                knob, chosen, [(point.trial.knobs[knob], point.time_us) for point in kin if knob in point.trial.knobs]
+                knob,
+                chosen,
+                [(point.trial.knobs[knob], point.time_us) for point in same_family if knob in point.trial.knobs],
             )
             for knob, chosen in self.winner.knobs.items()
         ]

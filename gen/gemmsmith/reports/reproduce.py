@@ -18,7 +18,7 @@ from gemmsmith.runtime.cache import store_library
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import USABLE_MEMORY, Device
 from gemmsmith.tuning import tasks
-from gemmsmith.tuning.contest import CONTRACT_PATIENCE, hang_limit_s
+from gemmsmith.tuning.kernel_tuner import CONTRACT_PATIENCE, hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
 

@@ -14,14 +14,14 @@ from gemmsmith.spec.epilogue import activated
 from gemmsmith.spec.kernel import KernelSpec
 
 UNIT = 2.0**-24
-SLACK = 2.0  # times the yardstick's error
+SLACK = 2.0  # times the baseline's error
 SAMPLED = 1 << 15  # outputs, or fewer where k is long
 SLAB_ELEMENTS = 1 << 22
 HUGE = 1e30  # stands for an error that is not finite
 
 
 def rounding_floor(spec: KernelSpec) -> float:
-    """What k float32 roundings usually add up to: a lucky yardstick fails nobody."""
+    """What k float32 roundings usually add up to: a lucky baseline fails nobody."""
     return max(16.0, math.sqrt(spec.shape.k)) * UNIT
 
 
@@ -79,13 +79,13 @@ def textbook(slabs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
 
 @dataclass(frozen=True)
 class Reference:
-    """The sampled outputs in float64, and what torch and the yardstick make of them."""
+    """The sampled outputs in float64, and what torch and the baseline make of them."""
 
     exact: Tensor
     sums: Tensor  # before any activation
     scale: Tensor  # |A| @ |B|
     torchs: Tensor
-    second_opinion: Callable[[], Tensor]  # slow, so asked only where torch's error would fail a kernel
+    slow_baseline: Callable[[], Tensor]  # computed only where torch's error would fail a kernel
 
 
 def reference(
@@ -104,7 +104,7 @@ def reference(
         parts = (convert(rows).double() @ convert(columns).double() for rows, columns in sample.slabs(a, b))
         return functools.reduce(torch.add, parts)
 
-    def second_opinion() -> Tensor:
+    def slow_baseline() -> Tensor:
         if spec.dtype != "float32":
             return torchs
         return activation(textbook(sample.slabs(a, b)).to(a.device) + offset)
@@ -113,7 +113,7 @@ def reference(
     if spec.precision == "tf32":
         rounded = activation(product(to_tf32) + offset)
         return Reference(activation(sums), sums, scale, torchs, lambda: rounded)
-    return Reference(activation(sums), sums, scale, torchs, functools.cache(second_opinion))
+    return Reference(activation(sums), sums, scale, torchs, functools.cache(slow_baseline))
 
 
 def errors(results: list[Tensor], references: list[Reference], dtype: torch.dtype) -> Errors:
@@ -139,14 +139,14 @@ def judge(name: str, spec: KernelSpec, results: list[Tensor], references: list[R
     dtype = getattr(torch, spec.dtype)
     ours, torchs = errors(results, references, dtype), errors([one.torchs for one in references], references, dtype)
 
-    def within(*yardsticks: Errors) -> bool:
+    def within(*baselines: Errors) -> bool:
         floor, rounding = rounding_floor(spec), result_rounding(spec)
-        norms = [SLACK * yardstick.norm for yardstick in yardsticks if yardstick.norm < HUGE]
-        entries = [SLACK * yardstick.entry for yardstick in yardsticks if yardstick.entry < HUGE]
+        norms = [SLACK * baseline.norm for baseline in baselines if baseline.norm < HUGE]
+        entries = [SLACK * baseline.entry for baseline in baselines if baseline.entry < HUGE]
         return ours.norm <= max([floor / 2, rounding, *norms]) and ours.entry <= max([floor, rounding, *entries])
 
-    first = [torchs] if spec.precision == "full" else []  # torch's own TF32 is no yardstick: it truncates
+    first = [torchs] if spec.precision == "full" else []  # torch's own TF32 is no baseline: it truncates
     passed = ours.specials_agree and (
-        within(*first) or within(*first, errors([one.second_opinion() for one in references], references, dtype))
+        within(*first) or within(*first, errors([one.slow_baseline() for one in references], references, dtype))
     )
     return Verdict(name, passed, ours, torchs)

@@ -36,7 +36,7 @@ def resized(spec: KernelSpec, size: int) -> KernelSpec:
     return spec.at(spec.shape._replace(**{axis: size}))
 
 
-def ladder(spec: KernelSpec, where: torch.device) -> tuple[list[int], list[int]]:
+def timed_sizes(spec: KernelSpec, where: torch.device) -> tuple[list[int], list[int]]:
     """The sizes at which a kernel with one run-time size is timed: down from the tuned one, and up from it."""
     size, room_bytes = getattr(spec, spec.ranges[0]), probe.describe(where).memory_bytes / 8
 
@@ -48,9 +48,9 @@ def ladder(spec: KernelSpec, where: torch.device) -> tuple[list[int], list[int]]
 
 
 def other_sizes(spec: KernelSpec, where: torch.device) -> list[int]:
-    """Its ladder, ragged sizes between the rungs, its least size, and the greatest that is cheap."""
+    """Those that are timed, ragged ones between them, its least size, and the greatest that is cheap."""
     (axis,), (most_bytes, most_work) = spec.ranges, CHEAP[where.type]
-    size, (smaller, larger) = getattr(spec, axis), ladder(spec, where)
+    size, (smaller, larger) = getattr(spec, axis), timed_sizes(spec, where)
     far = min(size.hi, FARTHEST[axis])
     while far > size.typical and ((at := resized(spec, far)).traffic_bytes > most_bytes or at.shape.work > most_work):
         far = far // 2 | 1

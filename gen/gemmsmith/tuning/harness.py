@@ -170,10 +170,10 @@ class Harness:
             self._draw(family, draw)
             references.append(self._reference(output))
             results.append(self.sample.of_output(self._run_guarded(launcher, output, POISON)))
-            # A second opinion reads the operands, so it is formed before they are drawn again.
+            # The slow baseline reads the operands, so it is formed before they are drawn again.
             if draw == 0 and (verdict := contract.judge(name, self.spec, results, references)).passed:
                 return verdict
-            references[-1].second_opinion()
+            references[-1].slow_baseline()
         return contract.judge(name, self.spec, results, references)
 
     def _result(self, name: str) -> Tensor:

@@ -18,7 +18,7 @@ from gemmsmith.spec.epilogue import activated
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
-from gemmsmith.tuning.coverage import ladder, resized
+from gemmsmith.tuning.coverage import resized, timed_sizes
 from gemmsmith.tuning.harness import stored_operands
 from gemmsmith.tuning.speed import speed_of
 from gemmsmith.version import VERSION
@@ -89,7 +89,7 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
         own_us, torch_us = (min(timing.back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
         return verdict_of(torch_us / own_us) == "faster"
 
-    smaller, larger = (itertools.takewhile(is_faster, sizes) for sizes in ladder(tuned, where))
+    smaller, larger = (itertools.takewhile(is_faster, sizes) for sizes in timed_sizes(tuned, where))
     return tuple(sorted([*smaller, getattr(tuned.shape, tuned.ranges[0]), *larger]))
 
 

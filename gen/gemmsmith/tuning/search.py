@@ -1,4 +1,4 @@
-"""Decides which configs to try: an opening that needs no timings, and then what Optuna's TPE asks for."""
+"""Decides which configs to try: seeds from the cost model, and then what Optuna's TPE asks for."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ TRUST = 15.0  # in snapping, an estimate that is 7% longer weighs like one more 
 MOST_FAMILY_LAG = 1.5  # a family whose best is further behind does not catch up
 
 
-def opening_order(estimates: dict[Config, float]) -> list[Config]:
+def diverse_order(estimates: dict[Config, float]) -> list[Config]:
     """The cost model's best, spread over different ways to divide the work, since it cannot rank close calls."""
     alike: Counter[object] = Counter()
     scores = {}
@@ -27,14 +27,14 @@ def opening_order(estimates: dict[Config, float]) -> list[Config]:
     return sorted(scores, key=scores.__getitem__)
 
 
-def family_leaders(estimates: dict[Config, float]) -> list[Config]:
+def best_of_each_family(estimates: dict[Config, float]) -> list[Config]:
     return sorted({config.family: config for config in reversed(estimates)}.values(), key=estimates.__getitem__)
 
 
-def opening(estimates: dict[Config, float], trials: int, hints: Sequence[Config]) -> list[Config]:
+def seed_configs(estimates: dict[Config, float], trials: int, hints: Sequence[Config]) -> list[Config]:
     """About half of the trials: the cost model's pick, the hints, its next best, and the best of each family."""
-    first, *others = opening_order(estimates)
-    leaders = family_leaders(estimates)
+    first, *others = diverse_order(estimates)
+    leaders = best_of_each_family(estimates)
     order = list(dict.fromkeys([first, *hints, *others]))
     return list(dict.fromkeys(order[: max(1 + len(hints), trials // 2 - len(leaders) + 1)] + leaders))
 
@@ -68,13 +68,13 @@ class Search:
         self.spaces = {family: KnobSpace(family, estimates) for family in self.left}
         self.best_us = dict.fromkeys(self.spaces, math.inf)
         self.running: dict[Config, optuna.Trial] = {}
-        self.opening = opening(estimates, trials, hints)
+        self.seeds = seed_configs(estimates, trials, hints)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=1))
 
     def ask(self, count: int) -> list[Config]:
-        """Up to `count` new configs. A batch that holds the end of the opening ends there, to learn from it."""
-        batch = [self._start(config) for config in [one for one in self.opening if one in self.untried][:count]]
+        """Up to `count` new configs. A batch that holds the last seed ends there, to learn from it."""
+        batch = [self._start(config) for config in [one for one in self.seeds if one in self.untried][:count]]
         return batch or [self._start(self._suggest()) for _ in range(min(count, len(self.untried)))]
 
     def tell(self, config: Config, time_us: float | None) -> None:

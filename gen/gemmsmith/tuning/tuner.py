@@ -21,7 +21,7 @@ from gemmsmith.interrupts import uninterrupted
 from gemmsmith.runtime.cache import cache_root, private_folder, store_library
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning import tasks
-from gemmsmith.tuning.contest import Contest, Status
+from gemmsmith.tuning.kernel_tuner import KernelTuner, Status
 from gemmsmith.tuning.neighbours import hints, read_neighbours
 from gemmsmith.tuning.request import Request, default_jobs
 from gemmsmith.tuning.worker import Worker
@@ -114,14 +114,14 @@ class Tuner:
 
     def run(self, deadline: float, finish: Finish | None = None) -> None:
         private_folder(cache_root())  # better to hear of a bad cache now than after the search
-        contests = self.contests()
+        kernels = self.kernel_tuners()
         decisions = {}
-        for done, contest in enumerate(contests):
+        for done, kernel in enumerate(kernels):
             now = time.monotonic()
-            spare_s = deadline - now - CLOSING_S * len(contests)
-            contest.search(max(self.jobs, 4), now + spare_s / (len(contests) - done))
-            decisions[contest.role] = contest.decide()
-            contest.report("chosen")
+            spare_s = deadline - now - CLOSING_S * len(kernels)
+            kernel.search(max(self.jobs, 4), now + spare_s / (len(kernels) - done))
+            decisions[kernel.role] = kernel.decide()
+            kernel.report("chosen")
 
         configs = {role: config for role, (config, _, _) in decisions.items()}
         sources = {role: self.source(role, config) for role, config in configs.items()} | {"general": self.general}
@@ -131,31 +131,31 @@ class Tuner:
         self.warm_cache(configs)
 
         winners = {}
-        for contest in contests:
-            contest.report("measuring")
-            role, (_, build, accuracy) = contest.role, decisions[contest.role]
-            kernel = (self.destination.staged.absolute(), manifest.problem, role)
-            speed = self.worker.require(tasks.measure, *kernel, manifest.seed)
+        for kernel in kernels:
+            kernel.report("measuring")
+            role, (_, build, accuracy) = kernel.role, decisions[kernel.role]
+            saved = (self.destination.staged.absolute(), manifest.problem, role)
+            speed = self.worker.require(tasks.measure, *saved, manifest.seed)
             winners[role] = replace(manifest.kernels[role], registers=build.registers, accuracy=accuracy, speed=speed)
-            if contest.spec.ranges and not speed.objection:
-                winners[role] = replace(winners[role], faster_sizes=self.worker.require(tasks.faster_sizes, *kernel))
-            contest.report("done")
+            if kernel.spec.ranges and not speed.objection:
+                winners[role] = replace(winners[role], faster_sizes=self.worker.require(tasks.faster_sizes, *saved))
+            kernel.report("done")
         manifest = replace(manifest, measured=True, kernels=winners, ceilings=self.worker.require(tasks.ceilings))
         replace(manifest, warnings=self.warnings(winners)).write(self.destination.staged)
-        append_trials(self.destination.staged / TRIALS, [trial for contest in contests for trial in contest.trials])
+        append_trials(self.destination.staged / TRIALS, [trial for kernel in kernels for trial in kernel.trials])
         if finish:
             finish(self.destination.staged)
         self.check_destination()  # the search took a while
         self.destination.publish()
         self.log.unlink()
 
-    def contests(self) -> list[Contest]:
+    def kernel_tuners(self) -> list[KernelTuner]:
         """One a role, holding what an interrupted run, or else the folder that is being replaced, had tried."""
         request = self.request
         logs = [read_trials(path) for path in (self.log, self.destination.folder / TRIALS)]
         recipe = kernel_recipe(self.device.kind)
         neighbours = read_neighbours(self.destination.folder, self.device)
-        contests = []
+        kernels = []
         for role, estimates in self.candidates.items():
             spec = request.problem.spec(role)
             setting = (spec, self.device, self.environment.compiler, self.environment.flags, request.seed)
@@ -172,8 +172,8 @@ class Tuner:
             limit = request.trial_limit(self.device)
             facts = (role, spec, estimates, request.seed, limit, context, self.log, earlier)
             promising = hints(spec, estimates, neighbours)
-            contests.append(Contest(*facts, self.worker, build, self.watch, self.loads_percent, promising))
-        return contests
+            kernels.append(KernelTuner(*facts, self.worker, build, self.watch, self.loads_percent, promising))
+        return kernels
 
     def render(self, role: str, config: Config) -> str:
         return kernel_source(self.request.problem.spec(role), config, self.device, self.command)

@@ -43,7 +43,7 @@ class Status:
 
 
 @dataclass
-class Contest:
+class KernelTuner:
     role: str
     spec: KernelSpec
     estimates: dict[Config, float]
@@ -51,7 +51,7 @@ class Contest:
     limit: int | None
     context: str
     log: Path
-    trials: list[Trial]  # this contest's so far, from an earlier run too
+    trials: list[Trial]  # of this kernel so far, from an earlier run too
     worker: Worker
     build: Callable[[list[Config]], list[Build]]
     watch: Callable[[Status], None]
@@ -78,9 +78,7 @@ class Contest:
             search.tell(config, time_us)
 
         def out_of_time(ahead_s: float = 0.0) -> bool:
-            return time.monotonic() + ahead_s > deadline and bool(
-                self.standing() or len(self.times_us) >= MOST_FAILURES
-            )
+            return time.monotonic() + ahead_s > deadline and bool(self.ranking() or len(self.times_us) >= MOST_FAILURES)
 
         build_s = 0.0
         while len(self.times_us) < limit and not out_of_time(build_s):
@@ -105,7 +103,7 @@ class Contest:
 
     def decide(self) -> tuple[Config, Build, Accuracy]:
         """A single timing may be lucky, so the best few race each other before one is asked to keep the contract."""
-        while finalists := self.standing()[:FINALISTS]:
+        while finalists := self.ranking()[:FINALISTS]:
             self.report("timing finalists")
             builds = dict(zip(finalists, self.build(finalists), strict=True))
             times_us = self.race(builds)
@@ -139,7 +137,7 @@ class Contest:
             self.record(config, "final", time_us)
         return dict(zip(builds, times_us, strict=True))
 
-    def standing(self) -> list[Config]:
+    def ranking(self) -> list[Config]:
         """The configs that have not failed, the fastest first."""
         timed = {config: time_us for config, time_us in self.times_us.items() if time_us is not None}
         return sorted(timed, key=timed.__getitem__)
@@ -160,9 +158,9 @@ class Contest:
         self.trials.append(trial)
 
     def report(self, activity: str) -> None:
-        standing, tried = self.standing(), len(self.times_us)
-        best_us = self.times_us[standing[0]] if standing else None
-        self.watch(Status(self.role, activity, tried, self.limit, tried - len(standing), best_us))
+        ranking, tried = self.ranking(), len(self.times_us)
+        best_us = self.times_us[ranking[0]] if ranking else None
+        self.watch(Status(self.role, activity, tried, self.limit, tried - len(ranking), best_us))
 
 
 def hang_limit_s(torch_us: float) -> float:
