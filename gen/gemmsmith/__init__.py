@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from gemmsmith.api import tune
     from gemmsmith.artifact.loading import load
     from gemmsmith.serving.recording import record
-    from gemmsmith.serving.server import use
+    from gemmsmith.serving.using import use
 
 __all__ = ["GemmsmithError", "InputError", "__version__", "load", "record", "tune", "use"]
 
-_HOMES = {"tune": "api", "load": "artifact.loading", "record": "serving.recording", "use": "serving.server"}
+_HOMES = {"tune": "api", "load": "artifact.loading", "record": "serving.recording", "use": "serving.using"}
 
 
 def __getattr__(name: str) -> Any:

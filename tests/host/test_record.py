@@ -106,7 +106,7 @@ def test_results_and_errors_are_torchs_own(tmp_path):
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             a[:, :5] @ b
     assert all(map(torch.equal, results, expected))
-    assert len({usage.product.obstacle for usage in read_workload(tmp_path / "w.json").products} - {None}) == 3
+    assert len({usage.product.obstacle for usage in read_workload(tmp_path / "w.json").products} - {None}) == 2
 
 
 def test_the_command_runs_a_program_as_python_would(tmp_path):
@@ -135,7 +135,7 @@ def test_another_file_is_never_overwritten(tmp_path):
     [
         ("{", "not a workload"),
         ('{"format": 1, "products": [{}]}', "product is missing"),
-        ('{"format": 2}', "upgrade"),
+        ('{"format": 3}', "upgrade"),
         (f'{{"format": {10**400}}}', "too large"),
     ],
 )

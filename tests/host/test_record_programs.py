@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.serving import intercept
+from gemmsmith.serving import sites
 from gemmsmith.serving.workload import read_workload
 from support import cli
 
@@ -108,7 +108,7 @@ def test_the_recording_survives_every_ending_and_the_status_is_the_programs(tmp_
 
 
 def test_a_precision_that_we_do_not_know_is_an_obstacle(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(intercept, "torch_precision", lambda device: "bfx9")
+    monkeypatch.setattr(sites, "torch_precision", lambda device: "bfx9")
     with gemmsmith.record(tmp_path / "workload.json"):
         torch.ones(4, 2, device=device) @ torch.ones(2, 3, device=device)
     (usage,) = read_workload(tmp_path / "workload.json").products

@@ -1,38 +1,24 @@
 """gemmsmith.use on real kernels. Their timings are planted, so that who wins does not depend on this machine."""
 
-import copy
 import functools
 import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.artifact.manifest import read_manifest
-from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
+from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.tether import tethered
-from gemmsmith.serving import gate, server
-from gemmsmith.targets import probe
+from gemmsmith.serving import native, server, using
+from gemmsmith.serving.stats import MOST_LINES
+from serving_support import assert_close, either_hook, layer, plant, step  # noqa: F401
 from support import arch_of, emit
 
-EXACT = Errors(0.0, 0.0, True)
-
-
-def plant(folder, device, own_us=10.0, sustained_us=10.0, faster_sizes=(20, 40, 80), name=None):
-    manifest, real = read_manifest(folder), probe.describe(probe.resolve(device))
-    speed = Speed([[own_us]] * 6, [[20.0]] * 6, sustained_us, 20.0)
-    measured = {
-        "speed": speed,
-        "accuracy": Accuracy([Verdict("normal", True, EXACT, EXACT)], "0"),
-        "faster_sizes": faster_sizes,
-    }
-    kernels = {role: replace(winner, **measured) for role, winner in manifest.kernels.items()}
-    replace(manifest, measured=True, kernels=kernels, device=replace(real, name=name or real.name)).write(folder)
+# ruff: noqa: F811
 
 
 @pytest.fixture(scope="module")
@@ -49,24 +35,7 @@ def winners(device, tmp_path_factory):
     return out
 
 
-@pytest.fixture
-def layer(device):
-    torch.manual_seed(0)
-    return torch.nn.Linear(48, 56, device=device)
-
-
-def step(model, x):
-    x = x.detach().requires_grad_()
-    y = model(x)
-    return y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
-
-
-def assert_close(results, layer, x):
-    for result, exact in zip(results, step(copy.deepcopy(layer).double(), x.double()), strict=True):
-        assert (result - exact).norm() < 1e-6 * exact.norm()
-
-
-def test_an_unchanged_model_runs_on_the_winners_and_compiles_nothing(winners, layer, device, monkeypatch):
+def test_an_unchanged_model_runs_on_the_winners_and_compiles_nothing(winners, layer, device, either_hook, monkeypatch):
     x, a, b = (torch.randn(shape, device=device) for shape in ((3, 11, 48), (3, 8, 16), (3, 16, 24)))
     with gemmsmith.use(winners) as stats, monkeypatch.context() as patch:
         patch.setattr(subprocess, "Popen", None)
@@ -76,7 +45,7 @@ def test_an_unchanged_model_runs_on_the_winners_and_compiles_nothing(winners, la
     torch.testing.assert_close(stacked, a @ b)
 
 
-def test_misses_have_reasons_and_torchs_own_bits(winners, layer, device):
+def test_misses_have_reasons_and_torchs_own_bits(winners, layer, device, either_hook):
     x = torch.randn(200, 96, device=device)
     calls = {
         "not tuned": lambda: x @ x.T,
@@ -98,7 +67,7 @@ def test_misses_have_reasons_and_torchs_own_bits(winners, layer, device):
     [
         ({"own_us": 19.9}, "torch is as fast or faster"),
         ({"sustained_us": 25.0}, "torch is as fast or faster"),
-        ({"name": "another card"}, "tuned on another device"),
+        ({"name": "another card", "units": 1000}, "tuned on another device"),
         (None, "edited since it was measured"),
     ],
 )
@@ -127,11 +96,13 @@ def test_repeated_misses_are_all_counted_and_hide_no_hit(winners, layer, device)
     assert stats.reasons == {"not tuned": 5}  # the call that torch refused is no product
 
 
-def test_a_repeated_miss_stays_out_of_python_on_every_thread(winners, device, monkeypatch):
+def test_a_repeated_call_stays_out_of_python_on_every_thread(winners, device, monkeypatch):
     a, bias, seen = torch.randn(5, 5, device=device), torch.randn(5, device=device), []
-    serve = server.Server.serve
-    monkeypatch.setattr(server.Server, "serve", lambda *arguments: seen.append(1) or serve(*arguments))
+    decide = server.Server.decide
+    monkeypatch.setattr(server.Server, "decide", lambda *arguments: seen.append(1) or decide(*arguments))
+    left, right = torch.ones(3, 8, 16, device=device), torch.ones(3, 16, 24, device=device)
     calls = [
+        lambda: left @ right,
         lambda: a @ a,
         lambda: a @ a.T,
         lambda: torch.mm(a, a, out=torch.empty_like(a)),
@@ -143,22 +114,22 @@ def test_a_repeated_miss_stays_out_of_python_on_every_thread(winners, device, mo
         results = [call() for call in calls] + list(pool.map(lambda call: call(), calls * 50))
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             a @ a[:4]
-    assert len(seen) == len(calls)
+    assert (len(seen), stats.hits) == (len(calls), 51)
     assert all(map(torch.equal, results, expected * 51))
     assert stats.reasons == {"not tuned": 204, "addmm with a scale or a whole matrix to add": 51}
 
 
-def test_a_product_may_outlast_the_block(winners, device, monkeypatch):
+def test_a_product_may_outlast_the_block(winners, device, either_hook, monkeypatch):
     a, entered, ended = torch.randn(5, 5, device=device), threading.Event(), threading.Event()
-    serve = server.Server.serve
+    decide = server.Server.decide
 
     def linger(*arguments):
-        result = serve(*arguments)
+        result = decide(*arguments)
         entered.set()
         assert ended.wait(60)
         return result
 
-    monkeypatch.setattr(server.Server, "serve", linger)
+    monkeypatch.setattr(server.Server, "decide", linger)
     with ThreadPoolExecutor(1) as pool:
         with gemmsmith.use(winners):
             product = pool.submit(torch.mm, a, a)
@@ -167,20 +138,19 @@ def test_a_product_may_outlast_the_block(winners, device, monkeypatch):
     assert torch.equal(product.result(), a @ a)
 
 
-def test_the_cached_gate_serves_without_a_compiler_and_a_missing_one_says_why(tmp_path, monkeypatch):
-    built = gate.gate_library()
+def test_the_cached_hook_serves_without_a_compiler_and_a_missing_one_says_why(tmp_path, monkeypatch):
+    built = cached_library(*native.hook_recipe())
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
-    assert gate.gate_library() == built
+    assert cached_library(*native.hook_recipe()) == built
     monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path))
-    with pytest.raises(RuntimeError, match=r"no C\+\+ compiler"):
-        gate.gate_library()
+    assert "no C++ compiler" in native.native_hook.__wrapped__()
 
 
-def test_a_gate_that_cannot_be_built_costs_one_warning(winners, layer, device, tmp_path, monkeypatch):
-    (tmp_path / "gate.cpp").write_text("#include <moved_header.h>\n")
-    monkeypatch.setattr(gate, "SOURCE", tmp_path / "gate.cpp")
-    monkeypatch.setattr(server, "load_gate", functools.cache(gate.load_gate.__wrapped__))
+def test_a_hook_that_cannot_be_built_costs_one_warning(winners, layer, device, monkeypatch):
+    monkeypatch.setattr(native, "hook_recipe", lambda: ("#include <moved_header.h>\n", "host", ()))
+    monkeypatch.setattr(using, "native_hook", functools.cache(native.native_hook.__wrapped__))
+    monkeypatch.setattr(using, "_said", set())
     x = torch.randn(40, 48, device=device)
     with pytest.warns(UserWarning, match="(?s)microseconds longer.*moved_header") as warned:
         for _ in range(2):
@@ -193,7 +163,7 @@ def test_a_gate_that_cannot_be_built_costs_one_warning(winners, layer, device, t
 
 def test_with_nothing_to_win_torch_is_not_hooked(winners, layer, device, tmp_path):
     plant(shutil.copytree(winners / "layer", tmp_path / "layer"), device, own_us=30.0)
-    with gemmsmith.use(tmp_path) as stats:
+    with pytest.warns(UserWarning, match="can serve on .*: torch is as fast"), gemmsmith.use(tmp_path) as stats:
         layer(torch.randn(40, 48, device=device))
     assert (stats.hooked, stats.hits, stats.misses) == (False, 0, 0)
     assert list(stats.passed_over.values()) == ["torch is as fast or faster"] * 3
@@ -260,7 +230,7 @@ def test_two_ranks_of_distributed_data_parallel_average_the_winners_gradients(
         assert (gradient - exact).norm() < 1e-6 * exact.norm()
 
 
-def test_out_is_written_in_place_or_left_to_torch(winners, device):
+def test_out_is_written_in_place_or_left_to_torch(winners, device, either_hook):
     a, b = torch.randn(3, 8, 16, device=device), torch.randn(3, 16, 24, device=device)
     size, room = 3 * 8 * 24, a.new_empty(2000)
     room[: a.numel()] = a.flatten()
@@ -278,13 +248,13 @@ def test_out_is_written_in_place_or_left_to_torch(winners, device):
         torch.testing.assert_close(out, a @ b)
 
 
-def test_endless_new_sizes_keep_the_stats_readable(winners, layer, device, monkeypatch):
+def test_endless_new_sizes_keep_the_stats_readable(winners, layer, device, either_hook, monkeypatch):
     monkeypatch.setattr(server, "MOST_DECISIONS", 8)
     inputs = [torch.randn(rows, 48, device=device) for rows in range(10, 30)]
     with gemmsmith.use(winners) as stats:
         results = [step(layer, x) for x in inputs]
     assert (stats.hits, stats.misses) == (30, 30)
-    assert str(stats).splitlines()[server.MOST_LINES + 1 :] == ["  and 10 more"]
+    assert str(stats).splitlines()[MOST_LINES + 2] == "  and 10 more"
     for result, x in zip(results, inputs, strict=True):
         assert_close(result, layer, x)
 
@@ -306,13 +276,11 @@ def test_torch_compile(winners, layer, device, backend):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_cuda_graphs(winners, layer, device):
+def test_cuda_graphs(winners, layer, device, either_hook):
     x, graph = torch.zeros(40, 48, device=device), torch.cuda.CUDAGraph()
-    with gemmsmith.use(winners) as stats, torch.no_grad():
-        layer(x)
-        with torch.cuda.graph(graph):
-            y = layer(x)
+    with gemmsmith.use(winners) as stats, torch.no_grad(), torch.cuda.graph(graph):
+        y = layer(x)
     x.normal_()
     graph.replay()
-    assert stats.hits == 2
+    assert stats.hits == 1
     torch.testing.assert_close(y, layer(x))

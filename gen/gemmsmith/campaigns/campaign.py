@@ -78,7 +78,7 @@ def line_for(job: Job, device: Device, out: Path) -> Line:
     offers = list(offers_of(job.folder, manifest)) if job.folder and manifest else []
     after_us, reasons = 0.0, []
     for usage in job.usages:
-        choice = choose(offers, usage.product, device.name)
+        choice = choose(offers, usage.product, device)
         if isinstance(choice, str):
             reasons.append(choice if usage.product.device == device.kind else f"it ran on {usage.product.device}")
         after_us += usage.time_us / (1.0 if isinstance(choice, str) else choice.ratio)

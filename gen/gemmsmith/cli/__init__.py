@@ -21,6 +21,7 @@ def program() -> Callable[..., object]:
     app.command(context_settings={"ignore_unknown_options": True})(make.tune)
     app.command(context_settings={"ignore_unknown_options": True})(make.emit)
     app.command(context_settings=programs.SETTINGS)(programs.record)
+    app.command(context_settings=programs.SETTINGS)(programs.run)
     for command in (export.export, review.report, review.reproduce, doctor.doctor):
         app.command()(command)
 

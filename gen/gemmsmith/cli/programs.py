@@ -1,5 +1,8 @@
 """The commands that run a user's program."""
 
+import os
+import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -35,3 +38,35 @@ def record(
         raise InputError(f"{output} must end in .json, by which `tune` knows a workload")
     check_output(path)
     program.become(command, {"workload": str(path), "shown": str(output), "outdated": edition(path)})
+
+
+def run(
+    script: Program,
+    arguments: Arguments = None,
+    tuned: Annotated[
+        Path | None, Option(metavar="DIR", help="Winners and libraries to try before the shipped library.")
+    ] = None,
+    stats: Annotated[Path | None, Option(metavar="FILE", help="Also write the summary there, as JSON.")] = None,
+    as_module: AsModule = False,
+) -> None:
+    """Run an unedited program with its matrix products on our kernels, wherever those are faster."""
+    command = python_arguments(script, as_module, arguments)
+    if stats:
+        check_stats_file(stats)
+
+    from gemmsmith.serving.using import Service  # imports torch
+
+    service = Service(tuned, any_shape=True)
+    for notice in filter(None, service.notices()):
+        print(f"gemmsmith: {notice}", file=sys.stderr)
+    paths = {"tuned": tuned and str(tuned.absolute()), "stats": stats and str(stats.absolute())}
+    program.become(command, paths | {"devices": [asdict(device) for device in service.devices]})
+
+
+def check_stats_file(path: Path) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {path}: it is not a file in a folder that can be written to")
+    if path.is_file():
+        with path.open("rb") as file:
+            if (start := file.read(12)) and start != b'{\n "hooked":':
+                raise InputError(f"{path} exists and holds no stats of gemmsmith's: choose another name")

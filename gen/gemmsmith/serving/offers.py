@@ -1,74 +1,127 @@
-"""Which winner, if any, should take a product from torch. `use` and the summary of a workload ask alike."""
+"""Which kernel, if any, should take a product from torch. `use` and the summary of a workload ask alike."""
 
 import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Manifest
-from gemmsmith.serving.workload import Signature
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.runtime.selector import Entry, Kernel, Region, Shape, select
+from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
+from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec
 from gemmsmith.targets.device import Device
 
+NOT_TUNED, ANOTHER_DEVICE = "not tuned", "tuned on another device"
+EDITED, STRIDED = "edited since it was measured", "an operand is strided or broadcast"
+LIBRARY_LOSES = "no kernel for any shape is faster here"
 
-@dataclass(frozen=True)
+# Another model of GPU must be this alike in size, and the win this large after every known difference is taken off.
+LEAST_LIKENESS, FLEET_MARGIN = 0.8, 1.2
+
+PASS_US = 6.0  # what a further operator of torch's costs the host
+SURE = 1.5  # a gain is sure if it is this many times the estimated cost
+
+
+@dataclass(frozen=True, eq=False)
 class Offer:
-    """One kernel of one folder."""
+    """One winner, or one library."""
 
-    source: Path
+    source: Path  # the winner's file, or the library's folder
     spec: KernelSpec
     device: Device
-    ratio: float  # to torch, back to back and with the host's share
-    faster_sizes: tuple[int, ...]
+    entries: tuple[Entry, ...]  # each named by the path of its source
     objection: str | None  # why it serves nothing
     torch: str = ""  # the version that it was measured against
 
-    def computes(self, product: Signature) -> bool:
+    @property
+    def folder(self) -> Path:
+        return self.source if self.spec.any_shape else self.source.parent
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Fixed sizes go first, libraries last, and among equals the faster."""
+        return len(self.spec.ranges), -(self.entries[0].regions[0].speedup or 0)
+
+    def computes(self, product: Signature, shape: Shape) -> bool:
         spec = self.spec
+        if (spec.dtype, self.device.kind) != (product.dtype, product.device) or spec.epilogue.activation:
+            return False
+        if spec.any_shape:
+            return spec.epilogue.bias or not product.bias
         return (
-            (spec.shape.batch, spec.shape.n, spec.dtype, self.device.kind)
-            == (product.batch, product.n, product.dtype, product.device)
-            and (not spec.m.fixed or spec.shape.m == product.m)
-            and (not spec.k.fixed or spec.shape.k == product.k)
+            self.entries[0].kernel.computes(shape, product.dtype)
             # A single line is the same memory in both layouts.
-            and (spec.shape.transpose_a == product.transpose_a or 1 in (product.m, product.k))
-            and (spec.shape.transpose_b == product.transpose_b or 1 in (product.k, product.n))
-            and spec.epilogue.bias == (product.operator == "addmm")
-            and not (spec.epilogue.activation or spec.shape.shared_a or spec.shape.shared_b)
+            and (spec.a.transposed == product.transpose_a or 1 in (product.m, product.k))
+            and (spec.b.transposed == product.transpose_b or 1 in (product.k, product.n))
+            and spec.epilogue.bias == product.bias
         )
 
-    def objection_to(self, product: Signature, device_name: str) -> str | None:
-        if self.spec.precision != product.precision:
-            return "tuned at another precision than torch is set to"
-        if self.objection:
-            return self.objection
-        if self.device.name != device_name:
-            return "tuned on another device"
-        for axis in self.spec.ranges:
-            size = getattr(product, axis)
-            if not min(self.faster_sizes, default=size + 1) <= size <= max(self.faster_sizes):
-                return "not measured to be faster at this size"
-        return None
+    def on(self, device: Device) -> "Offer":
+        """What it has to offer on `device`."""
+        if self.objection or (self.device.name, self.device.arch) == (device.name, device.arch):
+            return self
+        (entry,), ours, theirs = self.entries, device, self.device
+        if ours.kind == "cpu" or ours.arch != theirs.arch or ours.smem_bytes < theirs.smem_bytes:
+            return replace(self, objection=ANOTHER_DEVICE)
+        likeness = min(ours.units, theirs.units) / max(ours.units, theirs.units)
+        tensor_rate = min(1.0, ours.tensor_flops_per_unit_us / theirs.tensor_flops_per_unit_us)
+        speedup = (entry.regions[0].speedup or 0) * likeness * tensor_rate
+        if likeness < LEAST_LIKENESS or speedup < FLEET_MARGIN:
+            return replace(self, objection=ANOTHER_DEVICE)
+        # Below the tuned size, the margin is not known.
+        bounds = tuple((axis, max(lo, getattr(self.spec.shape, axis)), hi) for axis, lo, hi in entry.regions[0].bounds)
+        return replace(self, entries=(entry._replace(regions=(Region(bounds, speedup),)),))
+
+
+class Pick(NamedTuple):
+    offer: Offer
+    source: str
+    kernel: Kernel  # a winner's holds no code
+    ratio: float  # to torch, back to back and with the host's share
+
+    def objection_to_passes(self, product: Signature, copies: int, copied_elements: int) -> str | None:
+        """Copies before the kernel, and alpha and the addend after it, must leave a sure gain."""
+        if not (passes := copies + product.scaled + product.addend):
+            return None
+        device, outputs = self.offer.device, product.batch * product.m * product.n
+        moved = 2 * copied_elements + (2 * product.scaled + 3 * product.addend) * outputs
+        cost_us = passes * PASS_US + moved * ELEMENT_BYTES[product.dtype] / device.bytes_per_us
+        on_tensor_cores = (product.dtype, product.precision) != ("float32", "full")
+        peak = device.tensor_flops_per_unit_us if on_tensor_cores else device.ffma_flops_per_unit_us
+        if product.flops / (device.units * peak) * (1 - 1 / self.ratio) > SURE * cost_us:  # torch is never that quick
+            return None
+        return STRIDED if copies else SCALED_OR_ADDED
 
 
 def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
     edited = manifest.edited_sources(folder)
     for role, winner in manifest.kernels.items():
-        source, speed, objection = folder / (role + manifest.device.suffix), winner.speed, None
-        if speed is None:
-            objection = "never measured"
-        elif source.name in edited:
-            objection = "edited since it was measured"
-        else:
-            objection = speed.objection
-        ratio = speed.sustained_ratio if speed else 1.0
-        spec, torch = manifest.problem.spec(role), manifest.environment.torch
-        yield Offer(source, spec, manifest.device, ratio, winner.faster_sizes, objection, torch)
+        source, speed, spec = folder / (role + manifest.device.suffix), winner.speed, manifest.problem.spec(role)
+        changed = any(name == source.name or name.startswith("include/") for name in edited)
+        objection = "never measured" if speed is None else EDITED if changed else speed.objection
+        sizes = winner.faster_sizes
+        bounds = tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis in spec.ranges)
+        region = Region(bounds, speed.sustained_ratio if speed else None)
+        entry = Entry(str(source), spec.kernel(""), manifest.device.arch, (region,))
+        yield Offer(source, spec, manifest.device, (entry,), objection, manifest.environment.torch)
+
+
+def library_offer(folder: Path, library: Library) -> Offer:
+    edited = bool(library.edited_sources(folder))
+    entries = [
+        entry._replace(name=str(folder / member.source), regions=wins)
+        for member, entry in zip(library.entries, library.selector_entries(None if edited else folder), strict=True)
+        if (wins := tuple(region for region in entry.regions if region.speedup))
+    ]
+    objection = EDITED if edited else None if entries else "torch is as fast or faster"
+    return Offer(folder, library.spec, library.device, tuple(entries), objection, library.environment.torch)
 
 
 def another_torch(offers: Iterable[Offer], version: str) -> str | None:
     """What to tell the user if some of these wins were measured against another torch, whose speed may differ."""
-    others = {offer.source.parent: offer.torch for offer in offers if offer.torch not in ("", version)}
+    others = {offer.folder: offer.torch for offer in offers if offer.torch not in ("", version)}
     if not others:
         return None
     first, rest = next(iter(others)), f" and {len(others) - 1} more" * (len(others) > 1)
@@ -78,11 +131,30 @@ def another_torch(offers: Iterable[Offer], version: str) -> str | None:
     )
 
 
-def choose(offers: Iterable[Offer], product: Signature, device_name: str) -> Offer | str:
-    """The offer that takes the product, or why it stays with torch."""
+def picks(offers: Iterable[Offer], product: Signature, shape: Shape) -> Iterator[Pick | str]:
+    """For each offer that computes the product, its kernel or why it declines."""
+    for offer in offers:
+        if not offer.computes(product, shape):
+            continue
+        if offer.spec.precision != product.precision:
+            yield "tuned at another precision than torch is set to"
+        elif offer.objection:
+            yield offer.objection
+        elif choice := select(offer.entries, shape, product.dtype, offer.device.arch):
+            yield Pick(offer, choice.entry.name, choice.kernel, choice.region.speedup or 1.0)
+        else:
+            yield LIBRARY_LOSES if offer.spec.any_shape else "not measured to be faster at this size"
+
+
+def choose(offers: Iterable[Offer], product: Signature, device: Device) -> Pick | str:
+    """The winner that would take a recorded product, or why it would stay with torch."""
     if product.obstacle:
         return product.obstacle
-    objections = {offer: offer.objection_to(product, device_name) for offer in offers if offer.computes(product)}
-    if willing := [offer for offer, objection in objections.items() if objection is None]:
-        return max(willing, key=lambda offer: (not offer.spec.ranges, offer.ratio))
-    return next(filter(None, objections.values()), "not tuned")
+    reasons, shape = [], product.shape
+    for pick in picks(sorted((offer.on(device) for offer in offers), key=lambda offer: offer.rank), product, shape):
+        copied = product.padded * (shape.a_elements + shape.b_elements)  # at most
+        reason = pick if isinstance(pick, str) else pick.objection_to_passes(product, 2 * product.padded, copied)
+        if not reason:
+            return pick
+        reasons.append(reason)
+    return [*reasons, NOT_TUNED][0]

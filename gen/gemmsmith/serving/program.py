@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from gemmsmith.serving.endings import at_any_ending
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.serving.workload_file import WorkloadFile, edition
+from gemmsmith.targets.device import Device
 
 STARTUP = Path(__file__).with_name("startup")
 PACKAGE_ROOT = Path(__file__).parents[2]
@@ -37,8 +38,33 @@ def become(arguments: list[str], order: dict[str, Any]) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *flags, *arguments], environment)
 
 
+def attached(order: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return recorded(order) if "workload" in order else served(order)
+
+
 @contextlib.contextmanager
-def attached(order: dict[str, Any]) -> Iterator[None]:
+def served(order: dict[str, Any]) -> Iterator[None]:
+    """The command has asked about the devices. Here that would start CUDA before the program has set it up."""
+    from gemmsmith.serving.using import Service  # imports torch
+
+    folder = Path(order["tuned"]) if order["tuned"] else None
+    service, pid = Service(folder, True, [Device(**device) for device in order["devices"]]), os.getpid()
+
+    def summarize() -> None:
+        if os.getpid() != pid or not (pid == order["pid"] or service.stats.hits):  # a fork holds its parent's counts
+            return
+        who = f"rank{os.environ['RANK']}" if "RANK" in os.environ else "" if pid == order["pid"] else f"pid{pid}"
+        sys.stderr.write(f"gemmsmith{f' ({who})' * bool(who)}: {service.stats}\n")  # in one piece, among other ranks
+        if path := order["stats"] and Path(order["stats"]):
+            path = path.with_stem(f"{path.stem}.{who}") if who else path
+            path.write_text(json.dumps(service.stats.as_json(), indent=1) + "\n", encoding="utf-8")
+
+    with service.running(), at_any_ending(summarize):
+        yield
+
+
+@contextlib.contextmanager
+def recorded(order: dict[str, Any]) -> Iterator[None]:
     from gemmsmith.serving.recording import recording  # imports torch
 
     path = Path(order["workload"])

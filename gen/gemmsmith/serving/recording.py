@@ -14,7 +14,8 @@ from torch import Tensor
 
 from gemmsmith.errors import InputError
 from gemmsmith.serving.endings import at_any_ending, signals_postponed
-from gemmsmith.serving.intercept import intercepted
+from gemmsmith.serving.intercept import intercepted, sole_hook
+from gemmsmith.serving.sites import Operands, Site
 from gemmsmith.serving.workload import Signature, Usage, Workload
 from gemmsmith.serving.workload_file import WorkloadFile, check_output, edition
 
@@ -45,16 +46,8 @@ class Recorder:
         self.spans.clear()
         self.begin(WorkloadFile(self.file.path, self.file.outdated))
 
-    def note(
-        self,
-        product: Signature,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        out: Tensor | None,
-        by_torch: Callable[[], Tensor],
-    ) -> Tensor:
-        result, span = timed_on_gpu(by_torch, a.device) if a.is_cuda else timed_on_cpu(by_torch)
+    def note(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
+        result, span = timed_on_gpu(by_torch, x.a.device) if x.a.is_cuda else timed_on_cpu(by_torch)
         with self.lock:
             self.calls[product] += 1
             self.spans[product].extend([span] if span else [])
@@ -106,7 +99,7 @@ os.register_at_fork(after_in_child=lambda: [recorder.forget_parent() for recorde
 @contextlib.contextmanager
 def recording(file: WorkloadFile) -> Iterator[Counter[Signature]]:
     _recorders.add(recorder := Recorder(file))
-    with intercepted(recorder.note), at_any_ending(recorder.save):
+    with sole_hook(), intercepted(recorder.note), at_any_ending(recorder.save):
         yield recorder.calls
 
 

@@ -1,161 +1,165 @@
-"""gemmsmith.use: an unchanged model runs on the winners that beat torch."""
+"""Decides what becomes of each kind of call. Where there is no native hook, it also carries that out."""
 
-import contextlib
-import os
+import functools
+import re
 import threading
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmsmith.artifact.manifest import MANIFEST, Manifest, read_manifest, read_source
-from gemmsmith.errors import GemmsmithError, InputError
-from gemmsmith.runtime.cache import build_together
-from gemmsmith.runtime.kernel import Kernel, Launcher, Plan
-from gemmsmith.serving.gate import Count, load_gate
-from gemmsmith.serving.intercept import intercepted
-from gemmsmith.serving.offers import Offer, another_torch, choose, offers_of
+from gemmsmith.runtime.kernel import Launcher, Plan, is_readable
+from gemmsmith.runtime.selector import Kernel, Shape, row_stride
+from gemmsmith.serving.catalogue import Menu
+from gemmsmith.serving.offers import ANOTHER_DEVICE, NOT_TUNED, Pick, picks
+from gemmsmith.serving.sites import Operands, Site
+from gemmsmith.serving.stats import Stats, Tally
 from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe
 
-MOST_DECISIONS = 4096  # that are remembered
-MOST_LINES = 20
+MOST_DECISIONS = 4096  # that Python remembers
+
+BuildName = tuple[str, bool | None, bool | None]  # a source's path, and the layouts that it is built for
 
 
-@dataclass
-class Stats:
-    """What happened inside a `use` block. With no winner that beats torch, nothing is hooked and nothing counted."""
-
-    hooked: bool = False
-    workspace_bytes: int = 0  # the most that one call has taken
-    served: Counter[Signature] = field(default_factory=Counter)
-    passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
-    refused: Counter[tuple[Signature, str]] = field(default_factory=Counter, repr=False)  # misses that Python saw
-    bypassed: dict[tuple[Signature, str], Count] = field(default_factory=dict, repr=False)  # and that the gate counts
-
-    @property
-    def left(self) -> Counter[tuple[Signature, str]]:
-        """Calls that stayed with torch, by product and reason."""
-        return self.refused.copy() + Counter({miss: count.value for miss, count in self.bypassed.copy().items()})
-
-    @property
-    def hits(self) -> int:
-        return self.served.total()
-
-    @property
-    def misses(self) -> int:
-        return self.left.total()
-
-    @property
-    def reasons(self) -> Counter[str]:
-        reasons: Counter[str] = Counter()
-        for (_, reason), calls in self.left.items():
-            reasons[reason] += calls
-        return reasons
-
-    def __str__(self) -> str:
-        if self.hooked:
-            head = f"{self.hits} calls ran on winners, and {self.misses} stayed with torch."
-            lines = [f"{calls:8} {product}: {reason}" for (product, reason), calls in self.left.most_common()]
-        else:
-            cause = "No winner beats torch on this machine" if self.passed_over else "The folder holds no winners"
-            head = f"{cause}, so torch ran untouched."
-            lines = [f"  {source}: {reason}" for source, reason in self.passed_over.items()]
-        rest = [f"  and {len(lines) - MOST_LINES} more"] * (len(lines) > MOST_LINES)
-        return "\n".join([head, *lines[:MOST_LINES], *rest])
+def build_name(source: str, kernel: Kernel) -> BuildName:
+    return source, kernel.transpose_a, kernel.transpose_b
 
 
-def manifests_in(root: Path) -> dict[Path, Manifest]:
-    if not root.is_dir():
-        raise InputError(f"there is no folder {root}")
-    paths = [root / MANIFEST] if (root / MANIFEST).exists() else sorted(root.glob(f"[!.]*/{MANIFEST}"))
-    return {path.parent: read_manifest(path.parent) for path in paths}
+class Launch(NamedTuple):
+    name: str  # for the profiler
+    launcher: Launcher
+    plan: Plan
+    copies: tuple[bool, bool, bool]  # of A, B and the bias
 
 
-def device_name(index: int) -> str:
-    return probe.describe(torch.device("cuda", index) if index >= 0 else torch.device("cpu")).name
+class CautiousLauncher(Launcher):
+    def allocate(self, size_bytes: int, beside: Tensor) -> Tensor:
+        try:
+            return super().allocate(size_bytes, beside)
+        except RuntimeError as error:  # which is all that the CPU's allocator raises
+            raise torch.OutOfMemoryError(str(error)) from None
 
 
-def load_launchers(offers: list[Offer]) -> dict[Offer, Launcher]:
-    launchers = {}
-    for arch in {offer.device.arch for offer in offers}:
-        sources = {offer: read_source(offer.source) for offer in offers if offer.device.arch == arch}
-        for offer, source in sources.items():
-            layouts = (offer.spec.shape.transpose_a, offer.spec.shape.transpose_b, False, False)
-            kernel = Kernel(source, offer.spec.dtype, None, None, None, None, *layouts)
-            launchers[offer] = Launcher(kernel, build_together(source, tuple(sources.values()), arch))
-    return launchers
+@functools.cache
+def is_replaced(overload: str, device: str, edition: object) -> bool:
+    """Whether the kernel below the hook is a library's or the program's own. `edition` changes along with it."""
+    table, key = torch._C._dispatch_dump(f"aten::{overload}"), device.upper()
+    by_torch = re.search(rf"^{key}: registered at {re.escape(str(Path(torch.__file__).parent))}/_", table, re.MULTILINE)
+    return f"\n{key} (inactive):" in table and not by_torch
+
+
+def matrices(x: Operands) -> tuple[Tensor, Tensor]:
+    return x.a, x.b if x.b.ndim > 1 else x.b.unsqueeze(1)
+
+
+def lies_in_rows(x: Tensor) -> bool:
+    return any(row_stride(x.shape, x.stride(), transposed) for transposed in (False, True))
 
 
 class Server:
-    def __init__(self, root: Path) -> None:
-        """Builds every kernel that might be used, so that no step has to."""
-        self.offers = [offer for found in manifests_in(root).items() for offer in offers_of(*found)]
-        gpus = torch.cuda.device_count() if any(offer.device.kind == "cuda" for offer in self.offers) else 0
-        self.names = {index: device_name(index) for index in range(-1, gpus)}
-        passed_over = {
-            offer.source: offer.objection or "tuned on another device"
-            for offer in self.offers
-            if offer.objection or offer.device.name not in self.names.values()
-        }
+    def __init__(self, menus: list[Menu], libraries: dict[BuildName, Path], stats: Stats) -> None:
+        self.menus, self.libraries, self.stats = menus, libraries, stats
+        self.by_index: dict[int, Menu | None] = {}
+        self.launchers: dict[BuildName, tuple[str, Launcher]] = {}
+        self.decisions: dict[Hashable, tuple[Tally, Launch | None]] = {}
+        self.lock = threading.Lock()
+
+    def menu_for(self, x: Tensor) -> Menu | None:
+        if (index := x.get_device()) not in self.by_index:
+            name = probe.describe(x.device).name
+            self.by_index[index] = next((menu for menu in self.menus if menu.device.name == name), None)
+        return self.by_index[index]
+
+    def load(self, pick: Pick) -> tuple[str, Launcher]:
+        """When a kernel is first needed. That does nothing on the device, so a CUDA graph may be capturing."""
+        if (name := build_name(pick.source, pick.kernel)) not in self.launchers:
+            source = Path(pick.source).absolute()
+            label = f"gemmsmith::{source.parent.name}/{source.stem}"
+            self.launchers[name] = label, CautiousLauncher(pick.kernel, self.libraries[name])
+        return self.launchers[name]
+
+    def prepare(self, pick: Pick, product: Signature, x: Operands) -> Launch | str:
         try:
-            self.launchers = load_launchers([offer for offer in self.offers if offer.source not in passed_over])
-        except (RuntimeError, OSError) as error:
-            raise GemmsmithError(f"cannot build the winners in {root}: {error}") from None
-        self.gate = load_gate() if self.launchers else None
-        self.stats, self.lock = Stats(hooked=bool(self.launchers), passed_over=passed_over), threading.Lock()
-        self.decisions: dict[tuple[Signature, int, int], tuple[Launcher, Plan] | str] = {}
-
-    def decide(self, product: Signature, a: Tensor, b: Tensor) -> tuple[Launcher, Plan] | str:
-        choice = choose(self.offers, product, self.names.get(a.get_device(), ""))
-        if isinstance(choice, str):
-            if not any(offer.computes(product) for offer in self.launchers):  # so no setting of torch's changes that
-                self.stats.bypassed.setdefault((product, choice), Count())
-            return choice
-        launcher = self.launchers[choice]
+            name, launcher = self.load(pick)
+        except (OSError, RuntimeError) as error:
+            return f"its build cannot be loaded: {error}"
+        a, b = matrices(x)
         plan = launcher.plan(a, b)
-        with self.lock:
-            self.stats.workspace_bytes = max(self.stats.workspace_bytes, plan.workspace_bytes)
-        return launcher, plan
+        plan.call.symmetric = plan.mirrored and not product.bias and a.data_ptr() == b.data_ptr()
+        if plan.call.symmetric and launcher.version < 2 and product.dtype == "float32":
+            return "x @ x.T must be exactly symmetric, which needs `gemmsmith upgrade`"
+        bias = x.addend if product.bias else None
+        copies = (
+            not (plan.a.in_place and is_readable(a)),
+            not (plan.b.in_place and is_readable(b)),
+            bias is not None and not (bias.is_contiguous() and is_readable(bias)),
+        )
+        # torch too copies what does not lie in rows.
+        extra = [y.numel() for y, copied in zip((a, b), copies, strict=False) if copied and lies_in_rows(y)]
+        objection = pick.objection_to_passes(product, len(extra) + copies[2], sum(extra))
+        return objection or Launch(name, launcher, plan, copies)
 
-    def serve(
-        self,
-        product: Signature,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        out: Tensor | None,
-        by_torch: Callable[[], Tensor],
-    ) -> Tensor:
-        key = (product, a.get_device(), torch.get_num_threads())
+    def choose(self, site: Site, product: Signature, x: Operands, kernel_below: object) -> Launch | str:
+        if product.obstacle:
+            return product.obstacle
+        if is_replaced(site.overload, product.device, kernel_below):
+            return "another library or the program has replaced torch's kernel"
+        if not (menu := self.menu_for(x.a)):
+            return ANOTHER_DEVICE
+        a, b = matrices(x)
+        reason = None
+        for pick in picks(menu.of_width(product.n), product, Shape.of(a.shape, a.stride(), b.shape, b.stride())):
+            outcome = pick if isinstance(pick, str) else self.prepare(pick, product, x)
+            if not isinstance(outcome, str):
+                return outcome
+            reason = outcome if reason in (None, ANOTHER_DEVICE) and outcome != ANOTHER_DEVICE else reason or outcome
+        return reason or NOT_TUNED
+
+    def decide(self, site: Site, product: Signature, x: Operands, kernel_below: object) -> tuple[Tally, Launch | None]:
+        """Where to count such calls, and how to launch them. It may depend only on what is in both hooks' keys."""
+        outcome = self.choose(site, product, x, kernel_below)
+        if isinstance(outcome, str):
+            return self.stats.tally(product, outcome), None
+        tally = self.stats.tally(product, None)
+        tally.workspace_bytes = max(tally.workspace_bytes, outcome.plan.workspace_bytes)
+        return tally, outcome
+
+    def serve(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
+        """What templates/hook/hook.cpp does, some tens of microseconds slower."""
+        below = f"aten/{site.overload}/{product.device.upper()}" in torch.library._impls
+        looks = [(y.stride(), is_readable(y)) for y in x[:3] if y is not None]
+        mirrored = x.a.data_ptr() == x.b.data_ptr()
+        key = (site, product, *looks, mirrored, x.a.get_device(), torch.get_num_threads(), below)
         if (decision := self.decisions.get(key)) is None:
-            if len(self.decisions) >= MOST_DECISIONS:
-                self.decisions.clear()
-            decision = self.decisions[key] = self.decide(product, a, b)
-        if isinstance(decision, str):
+            decision = self.decide(site, product, x, below)
             with self.lock:
-                self.stats.refused[product, decision] += 1
-            result = by_torch()
-            if self.gate and (product, decision) in self.stats.bypassed:
-                self.gate.bypass(self.stats.bypassed[product, decision])
-            return result
-        launcher, plan = decision
-        c = a.new_empty((*a.shape[:-1], product.n)) if out is None else out
-        launcher.queue(plan, a, b, c, bias, False, None)
+                if len(self.decisions) >= MOST_DECISIONS:
+                    del self.decisions[next(iter(self.decisions))]
+                self.decisions[key] = decision
+        tally, launch = decision
+        result = self.launch(launch, product, x) if launch else None
         with self.lock:
-            self.stats.served[product] += 1
-        return c
+            if launch and result is None:
+                tally.short_of_memory += 1
+            else:
+                tally.calls += 1
+        return by_torch() if result is None else result
 
-
-@contextlib.contextmanager
-def use(folder: str | os.PathLike[str]) -> Iterator[Stats]:
-    """Inside the block, torch's products run on the winners in `folder`, wherever those were measured to be faster."""
-    server = Server(Path(folder))
-    if notice := another_torch(server.launchers, str(torch.__version__)):
-        warnings.warn(f"gemmsmith: {notice}", stacklevel=3)
-    with intercepted(server.serve, server.gate) if server.launchers else contextlib.nullcontext():
-        yield server.stats
+    def launch(self, launch: Launch, product: Signature, x: Operands) -> Tensor | None:
+        """None if memory is short. Then nothing has been written."""
+        a, b, addend, out, beta, alpha = x
+        added = addend if product.addend else None
+        with torch._C._profiler._RecordFunctionFast(launch.name), torch._C._AutoDispatchBelowADInplaceOrView():
+            try:
+                apart = out is None or (added is not None and added.data_ptr() == out.data_ptr())
+                c = a.new_empty((*a.shape[:-1], *b.shape[a.ndim - 1 :])) if apart or out is None else out
+                launch.launcher.queue(launch.plan, *matrices(x), c, addend if product.bias else None, False, None)
+            except torch.OutOfMemoryError:
+                return None
+            if product.scaled:
+                c.mul_(alpha)
+            result = c if out is None else out
+            return result if added is None else torch.add(c, added, alpha=beta, out=result)

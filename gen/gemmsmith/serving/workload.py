@@ -7,19 +7,21 @@ from pathlib import Path
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
+from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.problem import Problem, arithmetic_name, as_used, check_choice
 
-FORMAT = 1
+FORMAT = 2
 MOST_BYTES = 64 << 20
 OPERATORS = ("mm", "addmm", "bmm")
+SCALED_OR_ADDED = "addmm with a scale or a whole matrix to add"
 
 
 @dataclass(frozen=True)
 class Signature:
     """A product as torch's kernel receives it."""
 
-    operator: str  # mm, addmm or bmm
+    operator: str  # what a kernel has to be: mm, bmm, or addmm where it adds a bias row
     device: str  # cuda or cpu
     dtype: str
     precision: str
@@ -30,6 +32,22 @@ class Signature:
     transpose_a: bool
     transpose_b: bool
     obstacle: str | None = None  # why no winner could take it
+    addend: bool = False  # something other than a bias row is added
+    scaled: bool = False  # alpha is not 1
+    padded: bool = False  # an operand has gaps between its rows or matrices, or one matrix for the whole batch
+    via: str = ""  # the operator that was called, if it is none of the three
+
+    @property
+    def bias(self) -> bool:
+        return self.operator == "addmm"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.batch, self.m, self.n, self.k, self.transpose_a, self.transpose_b)
 
     def problem(self, dynamic: str | None = None) -> Problem:
         stack = (self.batch,) * (self.batch != 1)
@@ -42,13 +60,14 @@ class Signature:
             precision=self.precision,
             dynamic_rows=dynamic == "m",
             dynamic_inner=dynamic == "k",
-            bias=self.operator == "addmm",
+            bias=self.bias,
         )
 
     def __str__(self) -> str:
         spec = KernelSpec.of(self.m, self.n, self.k, self.batch, self.transpose_a, self.transpose_b)
         kind = arithmetic_name(self.dtype, self.precision)
-        return f"{spec}{' + bias' * (self.operator == 'addmm')} in {kind}"
+        text = f"{'alpha * ' * self.scaled}{spec}{' + bias' * self.bias}{' + addend' * self.addend} in {kind}"
+        return text + ", padded" * self.padded + f", by {self.via}" * bool(self.via)
 
 
 @dataclass(frozen=True)
@@ -108,7 +127,7 @@ def grouped(usages: list[Usage]) -> list[tuple[str | None, list[Usage]]]:
     """
     groups: dict[tuple[str | None, Signature], list[Usage]] = defaultdict(list)
     for usage in sorted(usages, key=lambda usage: -usage.calls * usage.product.m * usage.product.k):
-        product = usage.product
+        product = replace(usage.product, addend=False, scaled=False, padded=False, via="")  # the kernel is the same
         if product.batch > 1 or product.obstacle:
             groups[None, product].append(usage)
             continue

@@ -1,0 +1,59 @@
+"""The winners and libraries that `use` draws on, and which of them each device takes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from gemmsmith.artifact.finding import tuned_folders
+from gemmsmith.artifact.library import Library, read_library, shipped_libraries
+from gemmsmith.artifact.manifest import is_library, read_manifest
+from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offers_of
+from gemmsmith.targets.device import Device
+
+
+class Menu:
+    """All offers as they stand on one device, the best first."""
+
+    def __init__(self, device: Device, winners: list[Offer], libraries: list[Offer]) -> None:
+        self.device, self.libraries, self.offers = device, libraries, [*winners, *libraries]
+        self.by_width: dict[int | None, list[Offer]] = defaultdict(list)
+        for offer in sorted(winners, key=lambda offer: (offer.objection == ANOTHER_DEVICE, offer.rank)):
+            self.by_width[offer.spec.n.lo if offer.spec.n.fixed else None].append(offer)
+        self.any_width = [*self.by_width.pop(None, []), *libraries]
+
+    def of_width(self, n: int) -> list[Offer]:
+        return self.by_width[n] + self.any_width if n in self.by_width else self.any_width
+
+
+class Catalogue:
+    def __init__(self, roots: Iterable[Path], shipped: bool) -> None:
+        self.winners: list[Offer] = []
+        self.libraries: dict[Path, Library] = {}
+        for folder in tuned_folders(*roots):
+            if is_library(folder):
+                self.libraries[folder] = read_library(folder)
+            else:
+                self.winners += offers_of(folder, read_manifest(folder))
+        self.shipped = shipped_libraries() if shipped else {}
+        self.libraries |= self.shipped
+        self.library_offers = [library_offer(folder, library) for folder, library in self.libraries.items()]
+
+    @property
+    def offers(self) -> list[Offer]:
+        return [*self.winners, *self.library_offers]
+
+    def menu(self, device: Device) -> Menu:
+        libraries = [
+            offer if self.libraries[offer.folder].fits(device) else replace(offer, objection=ANOTHER_DEVICE)
+            for offer in self.library_offers
+        ]
+        libraries.sort(key=lambda offer: offer.objection is not None)
+        return Menu(device, list(self.winners_on(device)), libraries)
+
+    def winners_on(self, device: Device) -> Iterator[Offer]:
+        """What was measured on this very model has the last word, also where it lost."""
+        own = {offer.spec for offer in self.winners if offer.device.name == device.name}
+        for offer in self.winners:
+            overruled = offer.device.name != device.name and offer.spec in own
+            yield replace(offer, objection=ANOTHER_DEVICE) if overruled else offer.on(device)

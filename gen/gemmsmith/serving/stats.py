@@ -1,0 +1,147 @@
+"""What `use` gained, and what is left."""
+
+import ctypes
+import shlex
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gemmsmith.serving.offers import ANOTHER_DEVICE, LIBRARY_LOSES, NOT_TUNED
+from gemmsmith.serving.workload import Signature
+
+MOST_LINES = 20
+MOST_COMMANDS = 5
+MOST_PRODUCTS = 100_000  # beyond these, sizes are counted to three binary digits, so that the stats stop growing
+SHORT_OF_MEMORY = "no memory for the kernel's workspace"
+TUNING_MAY_HELP = (NOT_TUNED, ANOTHER_DEVICE, LIBRARY_LOSES, "not measured to be faster at this size")
+
+
+class Tally(ctypes.Structure):
+    """As in templates/hook/decisions.h, which counts in it."""
+
+    _fields_ = (("calls", ctypes.c_int64), ("short_of_memory", ctypes.c_int64))
+    workspace_bytes = 0
+
+
+class Miss(NamedTuple):
+    product: Signature
+    reason: str
+    calls: int
+
+    @property
+    def flops(self) -> int:
+        return self.calls * self.product.flops
+
+    @property
+    def command(self) -> str | None:
+        """The one that would tune it, if that can help."""
+        if self.product.obstacle or self.reason not in TUNING_MAY_HELP:
+            return None
+        flags = ["--no-backward", *["--device", "cpu"] * (self.product.device == "cpu")]
+        return shlex.join(["gemmsmith", "tune", *self.product.problem().arguments(), *flags])
+
+
+def rounded(size: int) -> int:
+    spare = max(size.bit_length() - 3, 0)
+    return (size + (1 << spare >> 1)) >> spare << spare
+
+
+@dataclass
+class Stats:
+    """What happened inside a `use` block. With no kernel that beats torch, nothing is hooked and nothing counted."""
+
+    hooked: bool = False
+    passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
+    tallies: dict[tuple[Signature, str | None], Tally] = field(default_factory=dict, repr=False)  # None for a hit
+
+    def tally(self, product: Signature, reason: str | None) -> Tally:
+        if len(self.tallies) >= MOST_PRODUCTS and (product, reason) not in self.tallies:
+            sizes: dict[str, Any] = {axis: rounded(getattr(product, axis)) for axis in ("batch", "m", "n", "k")}
+            product = replace(product, **sizes)
+        return self.tallies.setdefault((product, reason), Tally())
+
+    @property
+    def served(self) -> Counter[Signature]:
+        """Calls that ran on our kernels, by product."""
+        return +Counter(
+            {product: tally.calls for (product, reason), tally in self.tallies.copy().items() if not reason}
+        )
+
+    @property
+    def left(self) -> Counter[tuple[Signature, str]]:
+        """Calls that stayed with torch, by product and reason."""
+        left: Counter[tuple[Signature, str]] = Counter()
+        for (product, reason), tally in self.tallies.copy().items():
+            left[product, reason or SHORT_OF_MEMORY] += tally.calls if reason else tally.short_of_memory
+        return +left
+
+    @property
+    def hits(self) -> int:
+        return self.served.total()
+
+    @property
+    def misses(self) -> int:
+        return self.left.total()
+
+    @property
+    def reasons(self) -> Counter[str]:
+        reasons: Counter[str] = Counter()
+        for (_, reason), calls in self.left.items():
+            reasons[reason] += calls
+        return reasons
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The most that one call has taken."""
+        return max((tally.workspace_bytes for tally in self.tallies.copy().values() if tally.calls), default=0)
+
+    @property
+    def flops(self) -> int:
+        """Of all products, served or not."""
+        tallies = self.tallies.copy().items()
+        return sum(product.flops * (tally.calls + tally.short_of_memory) for (product, _), tally in tallies)
+
+    @property
+    def flops_served(self) -> int:
+        return sum(product.flops * calls for product, calls in self.served.items())
+
+    @property
+    def flops_share(self) -> float:
+        return self.flops_served / (self.flops or 1)
+
+    @property
+    def costliest_misses(self) -> list[Miss]:
+        """All of them, by FLOPs."""
+        return sorted((Miss(*miss, calls) for miss, calls in self.left.items()), key=lambda miss: -miss.flops)
+
+    def as_json(self) -> dict[str, Any]:
+        totals = ("hooked", "hits", "misses", "flops", "flops_served", "flops_share", "workspace_bytes")
+        served = sorted(self.served.items(), key=lambda hit: -hit[0].flops * hit[1])
+        return {name: getattr(self, name) for name in totals} | {
+            "reasons": dict(self.reasons),
+            "served": [{"product": asdict(hit), "calls": calls, "flops": calls * hit.flops} for hit, calls in served],
+            "left": [
+                miss._asdict() | {"product": asdict(miss.product), "flops": miss.flops, "command": miss.command}
+                for miss in self.costliest_misses
+            ],
+            "passed_over": {str(source): reason for source, reason in self.passed_over.items()},
+        }
+
+    def __str__(self) -> str:
+        if not self.hooked:
+            cause = "No winner beats torch on this machine" if self.passed_over else "There are no winners"
+            lines = [f"  {source}: {reason}" for source, reason in self.passed_over.items()]
+            return "\n".join([f"{cause}, so torch ran untouched.", *abridged(lines)])
+        misses, flops = self.costliest_misses, self.flops or 1
+        share = min(self.flops_share, 0.999) if misses else self.flops_share  # "100%" is for when nothing is left
+        head = f"{self.hits} calls ran on winners, and {self.misses} stayed with torch."
+        head += f" The winners did {share:.1%} of the FLOPs."
+        lines = [f"{miss.calls:8} {miss.flops / flops:6.1%} {miss.product}: {miss.reason}" for miss in misses]
+        commands = list(dict.fromkeys(f"  {miss.command}" for miss in misses[:MOST_LINES] if miss.command))
+        advice = ["To tune the costliest:", *commands[:MOST_COMMANDS]] if commands else []
+        return "\n".join([head, *["   calls  FLOPs left with torch"] * bool(lines), *abridged(lines), *advice])
+
+
+def abridged(lines: list[str]) -> list[str]:
+    return lines[:MOST_LINES] + [f"  and {len(lines) - MOST_LINES} more"] * (len(lines) > MOST_LINES)

@@ -1,0 +1,139 @@
+"""gemmsmith.use: an unchanged model runs on the kernels that beat torch."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from gemmsmith.errors import GemmsmithError
+from gemmsmith.serving import builds
+from gemmsmith.serving.catalogue import Catalogue, Menu
+from gemmsmith.serving.intercept import intercepted, sole_hook
+from gemmsmith.serving.native import native_hook
+from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, another_torch
+from gemmsmith.serving.server import Server
+from gemmsmith.serving.stats import Stats
+from gemmsmith.targets import probe
+from gemmsmith.targets.device import Device
+
+SLOWER = "every product will take some tens of microseconds longer: "
+
+_said: set[str] = set()
+_open: list[contextlib.AbstractContextManager[Stats]] = []  # a block lasts until it is left, whoever holds its `use`
+
+
+def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
+    """One of each model. Asking about GPUs starts their driver, which is left alone if there is nothing for them."""
+    wanted = any_shape or any(offer.device.kind == "cuda" for offer in catalogue.offers)
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if wanted else 0)]
+    return list(dict.fromkeys(probe.describe(where) for where in (*gpus, torch.device("cpu"))))
+
+
+class Service:
+    """Builds every kernel that might be used, so that no step has to."""
+
+    def __init__(self, folder: Path | None, any_shape: bool, devices: list[Device] | None = None) -> None:
+        self.folder, self.any_shape = folder, any_shape or folder is None
+        self.catalogue = Catalogue([folder] if folder else [], self.any_shape)
+        self.devices = devices or visible_devices(self.catalogue, self.any_shape)
+        self.menus = [self.catalogue.menu(device) for device in self.devices]
+        self.usable = [offer for menu in self.menus for offer in menu.offers if not offer.objection]
+        self.stats, self.failure = Stats(passed_over=self.passed_over()), None
+        try:
+            libraries = builds.build(builds.kernel_builds(self.usable))
+        except (RuntimeError, OSError) as error:
+            if folder:
+                raise GemmsmithError(f"cannot build the winners in {folder}: {error}") from None
+            self.failure = f"the shipped library cannot be built, so products stay with torch: {error}"
+            self.stats.passed_over |= {offer.source: "it cannot be built" for offer in self.usable}
+            self.usable, libraries = [], {}
+        self.stats.hooked = bool(self.usable)
+        self.server = Server(self.menus, libraries, self.stats)
+
+    def passed_over(self) -> dict[Path, str]:
+        reasons = {offer.source: offer.objection or ANOTHER_DEVICE for offer in self.catalogue.offers}
+        serving = {offer.source for offer in self.usable}
+        return {source: reason for source, reason in reasons.items() if source not in serving}
+
+    def notices(self) -> Iterator[str | None]:
+        lacking = [menu.device for menu in self.menus[:-1] or self.menus if not has_library(menu)] * self.any_shape
+        if lacking:
+            yield (
+                f"no library for any shape was measured for {' or '.join(device.name for device in lacking)}, so"
+                f" {'untuned ' * bool(self.usable)}products stay with torch{self.why_nothing_serves()}. Make one with"
+                ' `gemmsmith tune --any-shape`, and pass its folder: gemmsmith.use("tuned"), or `run --tuned tuned`'
+            )
+        elif not self.usable:
+            yield self.failure or f"torch runs untouched{self.why_nothing_serves()}"
+        own = [offer for offer in self.usable if offer.folder not in self.catalogue.shipped]
+        yield another_torch(own, str(torch.__version__))
+        if self.usable and isinstance(failure := native_hook(), str):
+            yield SLOWER + failure
+
+    def why_nothing_serves(self) -> str:
+        if self.usable or not self.folder:
+            return ""
+        own = [offer for offer in self.catalogue.offers if offer.folder not in self.catalogue.shipped]
+        reasons = "; ".join(dict.fromkeys(map(self.explained, own))) or "it holds no winners"
+        return f", as nothing in {self.folder} can serve on {self.devices[0].name}: {reasons}"
+
+    def explained(self, offer: Offer) -> str:
+        reason = self.stats.passed_over[offer.source]
+        return f"{reason} ({offer.device.name})" if reason == ANOTHER_DEVICE else reason
+
+    def warn(self, stacklevel: int) -> None:
+        for notice in self.notices():
+            if notice and notice not in _said:
+                _said.add(notice)
+                warnings.warn(f"gemmsmith: {notice}", stacklevel=stacklevel + 1)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Stats]:
+        kinds = {offer.device.kind for offer in self.usable}
+        with sole_hook(), contextlib.ExitStack() as stack:
+            if kinds and not isinstance(hook := native_hook(), str):
+                stack.enter_context(hook.installed(self.server, kinds))
+            elif kinds:
+                stack.enter_context(intercepted(self.server.serve, kinds))
+            yield self.stats
+
+
+def has_library(menu: Menu) -> bool:
+    return any(offer.objection != ANOTHER_DEVICE for offer in menu.libraries)
+
+
+class use(contextlib.ContextDecorator):
+    """Inside the block, torch's products run on our kernels wherever those were measured to be faster.
+
+    They come from `folder`, or with no folder from the shipped library. With `any_shape` they come from both, in that
+    order. Entering gives the block's `Stats`.
+    """
+
+    applied = True
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, any_shape: bool = False) -> None:
+        self.folder, self.any_shape, self.applied = None if folder is None else Path(folder), any_shape, False
+
+    def __enter__(self) -> Stats:
+        self.applied = True
+        service = Service(self.folder, self.any_shape)
+        service.warn(stacklevel=2)
+        stats = (block := service.running()).__enter__()
+        _open.append(block)
+        return stats
+
+    def __exit__(self, *_: object) -> None:
+        _open.pop().__exit__(None, None, None)
+
+    def __call__(self, function):  # type: ignore[no-untyped-def]
+        self.applied = True
+        return super().__call__(function)
+
+    def __del__(self) -> None:
+        if not self.applied:
+            warnings.warn(
+                "gemmsmith.use() does nothing until it is entered: write `with gemmsmith.use():`", stacklevel=2
+            )

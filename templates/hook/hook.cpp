@@ -1,0 +1,267 @@
+// Takes torch's matrix products just before they reach a device's kernel. Python decides once for each kind of call.
+// From then on a call is counted, and launched or handed on to torch, without entering Python.
+//
+// Nothing here names CUDA: it compiles against any build of torch, and the CPU runs the very code that a GPU does.
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/add.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "decisions.h"
+
+namespace {
+
+using at::Scalar;
+using at::Tensor;
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+constexpr DispatchKeySet kBelowHook(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+
+// An operator's arguments. serving/sites.py has the same names.
+enum class Form { kPlain, kPlainOut, kAdding, kAddingOut, kAddingInPlace, kOnlyCounted };
+
+struct Site {
+  c10::OperatorHandle op;
+  int64_t index;  // in Python's table
+  int64_t first;  // which argument is A
+  uint64_t block;  // which `use` block it stands for
+  bool on_cpu, on_cuda;
+};
+
+// out = beta * addend + alpha * (a @ b)
+struct Operands {
+  const Tensor &a, &b;
+  const Tensor *addend = nullptr, *out = nullptr;
+  const Scalar *beta = nullptr, *alpha = nullptr;
+};
+
+Decisions& decisions = *static_cast<Decisions*>(std::calloc(1, sizeof(Decisions)));  // zeros, and never freed
+torch::Library* registrations = nullptr;
+thread_local bool inside_product = false;  // torch's bmm may loop over addmm, which must not count again
+
+bool add_tensor(Key& key, const Tensor* tensor) {
+  if (!tensor) return true;
+  const c10::TensorImpl& x = *tensor->unsafeGetTensorImpl();
+  const c10::IntArrayRef sizes = x.sizes(), strides = x.strides();
+  if (sizes.size() > 3) return false;
+  const bool aligned = reinterpret_cast<uintptr_t>(x.data()) % ALIGNMENT_BYTES == 0;
+  key.add(x.key_set().raw_repr());  // which holds the kind of device, and whether it is negated, conjugated or named
+  key.add(uint64_t(uint8_t(x.device().index())) << 32 | int(tensor->scalar_type()) << 8 | sizes.size() << 1 | aligned);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) key.add(sizes[axis]), key.add(strides[axis]);
+  return true;
+}
+
+uint64_t kind_of(const Scalar* scale) {
+  if (!scale) return 1;
+  if (scale->isComplex()) return 3;
+  const double value = scale->toDouble();
+  return value == 0 ? 0 : value == 1 ? 1 : 2;
+}
+
+uint64_t overlaps(const Operands& x) {
+  const bool mirrored = x.a.const_data_ptr() == x.b.const_data_ptr();
+  if (!x.out) return mirrored;
+  const auto shares = [&](const Tensor& other) { return other.storage().data() == x.out->storage().data(); };
+  const bool in_place = x.addend && x.addend->const_data_ptr() == x.out->const_data_ptr();
+  return mirrored | (shares(x.a) || shares(x.b)) << 1 | (x.addend && shares(*x.addend)) << 2 | in_place << 3;
+}
+
+// Tells when a library or the program registers a kernel of its own below. Private members are the only quick way.
+int64_t kernel_below(const Site& site, DispatchKeySet below) {
+  return reinterpret_cast<int64_t>(site.op.operatorDef_->op.lookup(below).boxed_kernel_func_.getFunctor());
+}
+
+C10_NOINLINE void ask_python(const Site& site, const Operands& x, int64_t below, bool no_tf32, Decision& decision) {
+  static const auto ask = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide", "");
+  const auto optional = [](const auto* value) { return value ? c10::IValue(*value) : c10::IValue(); };
+  decision = {};
+  torch::jit::Stack stack{reinterpret_cast<int64_t>(&decision), site.index, below, no_tf32, x.a, x.b};
+  stack.insert(stack.end(), {optional(x.addend), optional(x.out), optional(x.beta), optional(x.alpha)});
+  ask.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+  if (decision.launch) decision.allocator = at::empty({0}, x.a.options()).storage().allocator();  // it may be plugged in
+}
+
+// False if the call is none of our business.
+bool decide(const Site& site, DispatchKeySet below, const Operands& x, Decision& decision) {
+  const DispatchKey backend = below.highestPriorityTypeId();  // or sparse, meta and so on
+  const bool cuda = backend == DispatchKey::CUDA;
+  if (!(cuda ? site.on_cuda : site.on_cpu && backend == DispatchKey::CPU)) return false;
+  const auto library = cuda ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN;
+  const uint64_t precision = uint64_t(at::globalContext().float32Precision(library, at::Float32Op::MATMUL));
+  const uint64_t threads = cuda ? 0 : at::get_num_threads();
+  const bool no_tf32 = at::NoTF32Guard::should_disable_tf32();  // as inside torch.linalg
+  const int64_t kernel = kernel_below(site, below);
+
+  Key key;
+  key.add(site.block << 8 | site.index);
+  key.add(kernel);
+  key.add(threads << 32 | precision << 16 | no_tf32 << 8 | overlaps(x) << 4 | kind_of(x.beta) << 2 | kind_of(x.alpha));
+  for (const Tensor* tensor : {&x.a, &x.b, x.addend, x.out})
+    if (!add_tensor(key, tensor)) return false;
+  if (!decisions.find(key, decision)) {
+    ask_python(site, x, kernel, no_tf32, decision);
+    decisions.keep(key, decision);
+  }
+  return decision.tally;
+}
+
+void count(int64_t& calls) { __atomic_fetch_add(&calls, 1, __ATOMIC_RELAXED); }
+
+Tensor copy_of(const Tensor& given, bool transposed, bool shared, int64_t ld, int64_t step) {
+  const Tensor x = given.dim() == 1 ? given.unsqueeze(1) : shared ? given.select(0, 0) : given;
+  const int64_t strides[] = {step, transposed ? 1 : ld, transposed ? ld : 1};
+  return at::empty_strided(x.sizes(), c10::IntArrayRef(strides).slice(3 - x.dim()), x.options()).copy_(x);
+}
+
+// The result, or an undefined tensor if memory is short. Then nothing has been written.
+C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Operands& x) {
+  RECORD_FUNCTION(decision.name, c10::ArrayRef<const c10::IValue>{});
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const c10::DeviceGuard on_device(x.a.device());
+  auto* allocator = static_cast<c10::Allocator*>(decision.allocator);
+  Call& call = decision.call;
+
+  // Copies and workspace are freed on return: torch reuses their memory only behind this stream's work.
+  Tensor a, b, bias, c;
+  c10::DataPtr workspace;
+  try {
+    if (x.out && !(decision.adds && x.addend->const_data_ptr() == x.out->const_data_ptr())) {
+      c = *x.out;
+    } else {
+      const int64_t sizes[] = {call.batch, call.m, call.n};
+      const auto shape = c10::IntArrayRef(sizes).slice(3 - x.a.dim(), x.b.dim());  // B may be a vector
+      const DispatchKeySet backend(below.highestPriorityTypeId());
+      c = at::detail::empty_generic(shape, allocator, backend, x.a.scalar_type(), {});
+    }
+    if (decision.workspace_bytes) workspace = allocator->allocate(decision.workspace_bytes);
+    if (decision.copies_a) a = copy_of(x.a, call.transpose_a, call.shared_a, call.lda, call.a_step);
+    if (decision.copies_b) b = copy_of(x.b, call.transpose_b, call.shared_b, call.ldb, call.b_step);
+    if (decision.copies_bias) bias = x.addend->clone(c10::MemoryFormat::Contiguous);
+  } catch (const c10::Error&) {  // if the cause is another, torch's kernel will meet it too
+    count(decision.tally->short_of_memory);
+    return {};
+  }
+
+  call.a = (a.defined() ? a : x.a).const_data_ptr();
+  call.b = (b.defined() ? b : x.b).const_data_ptr();
+  if (decision.takes_bias) call.bias = (bias.defined() ? bias : *x.addend).const_data_ptr();
+  call.c = c.mutable_data_ptr();
+  call.workspace = workspace.get();
+  TORCH_CHECK(!decision.find_stream || !decision.find_stream(call.device, &call.stream), "there is no current stream");
+  const char* failure = decision.launch(&call);
+  TORCH_CHECK(!failure, "a matmul kernel could not be launched: ", failure);
+  count(decision.tally->calls);
+
+  if (decision.scales) c.mul_(*x.alpha);
+  Tensor result = x.out ? *x.out : c;
+  if (decision.adds) at::add_out(result, c, *x.addend, *x.beta);
+  return result;
+}
+
+// Lasts as long as the call.
+class Product {
+ public:
+  ~Product() { inside_product = nested_; }
+
+  // The result, or an undefined tensor if it is for torch to compute.
+  Tensor serve(const Site& site, DispatchKeySet below, const Operands& x) {
+    Decision decision;
+    if (nested_ || !decide(site, below, x, decision)) return {};
+    inside_product = true;
+    if (decision.launch) return launch(decision, below, x);
+    count(decision.tally->calls);
+    return {};
+  }
+
+ private:
+  const bool nested_ = inside_product;
+};
+
+using In = const Tensor&;
+using Scale = const Scalar&;
+
+// A kernel may be unregistered while another thread runs it, so each starts by copying its site.
+template <typename Signature, auto kOperands>
+struct Hook;
+
+template <typename Result, typename... Arguments, auto kOperands>
+struct Hook<Result(Arguments...), kOperands> {
+  const Site site_;
+  const c10::TypedOperatorHandle<Result(Arguments...)> typed_ = site_.op.typed<Result(Arguments...)>();
+
+  Result operator()(DispatchKeySet keys, Arguments... arguments) const {
+    const Site site = site_;
+    const auto typed = typed_;
+    const Operands x = kOperands(arguments...);
+    Product product;
+    Tensor result = product.serve(site, keys & kBelowHook, x);
+    if (!result.defined()) return typed.redispatch(keys & kBelowHook, arguments...);
+    if constexpr (std::is_reference_v<Result>) return const_cast<Tensor&>(*x.out);
+    else return result;
+  }
+};
+
+// For the rarer operators, whatever their other arguments are.
+struct CountingHook final : c10::OperatorKernel {
+  const Site site_;
+
+  explicit CountingHook(const Site& site) : site_(site) {}
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+    const Site site = site_;
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    Product product;
+    product.serve(site, keys & kBelowHook, {arguments[site.first].toTensor(), arguments[site.first + 1].toTensor()});
+    op.redispatchBoxed(keys & kBelowHook, stack);
+  }
+};
+
+Operands plain(In a, In b) { return {a, b}; }
+Operands plain_out(In a, In b, In out) { return {a, b, nullptr, &out}; }
+Operands adding(In c, In a, In b, Scale beta, Scale alpha) { return {a, b, &c, nullptr, &beta, &alpha}; }
+Operands adding_out(In c, In a, In b, Scale beta, Scale alpha, In out) { return {a, b, &c, &out, &beta, &alpha}; }
+Operands adding_in_place(In c, In a, In b, Scale beta, Scale alpha) { return {a, b, &c, &c, &beta, &alpha}; }
+
+template <typename Signature, auto kOperands>
+torch::CppFunction unboxed(const Site& site) {
+  return torch::CppFunction(Hook<Signature, kOperands>{site});
+}
+
+torch::CppFunction kernel_for(Form form, const Site& site) {
+  switch (form) {
+    case Form::kPlain: return unboxed<Tensor(In, In), plain>(site);
+    case Form::kPlainOut: return unboxed<Tensor&(In, In, Tensor&), plain_out>(site);
+    case Form::kAdding: return unboxed<Tensor(In, In, In, Scale, Scale), adding>(site);
+    case Form::kAddingOut: return unboxed<Tensor&(In, In, In, Scale, Scale, Tensor&), adding_out>(site);
+    case Form::kAddingInPlace: return unboxed<Tensor&(Tensor&, In, In, Scale, Scale), adding_in_place>(site);
+    default: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingHook>(site));
+  }
+}
+
+}  // namespace
+
+static_assert(sizeof(Decision) == DECISION_BYTES, "serving/native.py disagrees with Decision");
+
+// Returns null, or why it failed.
+extern "C" const char* hook_install(int block, int index, const char* name, const char* overload, int form, int first,
+                                    int on_cpu, int on_cuda) try {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  const Site site{op, index, first, uint64_t(block), on_cpu != 0, on_cuda != 0};
+  if (!registrations)
+    registrations = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect, "gemmsmith", 0);
+  registrations->impl(c10::toString(op.operator_name()).c_str(), kernel_for(Form(form), site));
+  return nullptr;
+} catch (const std::exception& error) {
+  static std::string failure;
+  return (failure = error.what()).c_str();
+}
+
+extern "C" void hook_remove() { delete std::exchange(registrations, nullptr); }
