@@ -8,6 +8,7 @@ from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
 from gemmsmith.runtime.compiling import usable_cores
+from gemmsmith.runtime.selector import Kernel
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.spec.kernel import KernelSpec, Operand, Range
 from gemmsmith.targets.device import Device
@@ -52,8 +53,24 @@ def wgmma_case(spec, device, **knobs):
     return Case(spec, config, device)
 
 
+def call_for(spec):
+    """The fields of a Call that describe the typical shape, on dense operands."""
+    shape = spec.shape
+    return shape._asdict() | {
+        "lda": shape.m if shape.transpose_a else shape.k,
+        "ldb": shape.k if shape.transpose_b else shape.n,
+        "a_step": shape.m * shape.k * (shape.a_count > 1),
+        "b_step": shape.k * shape.n * (shape.b_count > 1),
+    }
+
+
+def code_of(case):
+    source = kernel_source(case.spec, case.config, case.device, "test")
+    return Kernel(source).laid_out(case.spec.shape.transpose_a, case.spec.shape.transpose_b).source
+
+
 def build_cases(cases, folder):
-    sources = [kernel_source(case.spec, case.config, case.device, "test") for case in cases]
+    sources = list(map(code_of, cases))
     builds = build_all(sources, cases[0].device.arch, folder, usable_cores())
     assert [build.error for build in builds if not build.library] == []
     return [build.library for build in builds]

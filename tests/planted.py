@@ -53,7 +53,8 @@ ON_DEVICE inline void stall() {  // for 15 s
 
 // Runs for each output i, before and after the honest kernel.
 ON_DEVICE void step(const Call& call, bool before, int64_t i, int launches) {
-  float* c = call.c;
+  float* c = static_cast<float*>(call.c);
+  const float *a = static_cast<const float*>(call.a), *b = static_cast<const float*>(call.b);
   const int64_t last = call.m * call.n - 1;
   if (before) { $before } else { $after }
 }
@@ -100,7 +101,7 @@ PLANTS = {
     "computes in TF32": {
         "after": """double sum = 0;
             for (int k = 0; k < call.k; ++k)
-              sum += double(rounded(call.a[i / call.n * call.k + k])) * rounded(call.b[k * call.n + i % call.n]);
+              sum += double(rounded(a[i / call.n * call.k + k])) * rounded(b[k * call.n + i % call.n]);
             c[i] = sum;"""
     },
     "changes its bits": {"after": "if (i == last / 2 && launches % 2) c[i] *= 1.00000012f;"},

@@ -28,17 +28,21 @@ def operand(count, dtype, generator):
     return allocate(stored.nbytes, stored)
 
 
-def launch(layout, path, g):
-    generator, size = np.random.default_rng(0), 4 if g["dtype"] == "float32" else 2
-    batch, m, n, k = (g[name] for name in ("batch", "m", "n", "k"))
-    a = operand((1 if g["shared_a"] else batch) * m * k, g["dtype"], generator)
-    b = operand((1 if g["shared_b"] else batch) * n * k, g["dtype"], generator)
-    pointers = (a, b, operand(n, g["dtype"], generator), allocate(batch * m * n * size), allocate(batch * m * n * size))
-    fields = (*pointers, 0, 0, 1, batch, m, n, k, g["transpose_a"], g["transpose_b"], g["shared_a"], g["shared_b"], 1)
+def launch(fields, path, dtype, call):
+    generator, size = np.random.default_rng(0), 4 if dtype == "float32" else 2
+    batch, m, n, k = (call[name] for name in ("batch", "m", "n", "k"))
+    call["a"] = operand((1 if call["shared_a"] else batch) * m * k, dtype, generator)
+    call["b"] = operand((1 if call["shared_b"] else batch) * n * k, dtype, generator)
+    call["bias"], call["activate"], call["symmetric"] = operand(n, dtype, generator), 1, m == n
+    call["c"], call["sums"] = allocate(batch * m * n * size), allocate(batch * m * n * size)
+
+    def packed():
+        return struct.pack(f"{len(fields)}q", *(call.get(name, 0) for name in fields))
+
     library = ctypes.CDLL(path)
     library.gemmsmith_workspace_bytes.restype, library.gemmsmith_launch.restype = ctypes.c_int64, ctypes.c_char_p
-    workspace = allocate(library.gemmsmith_workspace_bytes(struct.pack(layout, 0, *fields)))
-    assert library.gemmsmith_launch(struct.pack(layout, workspace, *fields)) is None
+    call["workspace"] = allocate(library.gemmsmith_workspace_bytes(packed()))
+    assert library.gemmsmith_launch(packed()) is None
     assert driver.cuCtxSynchronize() == 0
 
 
@@ -46,7 +50,7 @@ if __name__ == "__main__":
     context = ctypes.c_void_p()
     assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
     assert driver.cuCtxSetCurrent(context) == 0
-    layout, jobs = json.load(sys.stdin)
-    for path, gemm in jobs:
-        launch(layout, path, gemm)
+    fields, jobs = json.load(sys.stdin)
+    for job in jobs:
+        launch(fields, *job)
     print(f"launched {len(jobs)}")

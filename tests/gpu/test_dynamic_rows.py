@@ -1,13 +1,11 @@
 """A row's bits do not depend on the batch around it, whichever way its outputs are repaired."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from cases import Case, build_cases
 from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.runtime.kernel import Kernel, Launcher
+from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 
@@ -20,15 +18,12 @@ def products(tmp_path_factory):
     device = probe.describe(probe.resolve("cuda"))
     cases = {}
     for family in (name for name, kind in FAMILIES.items() if kind.suits(SPEC, device)):
-        spec = SPEC if family == "gemv" else replace(SPEC, m=256)
+        spec = SPEC if family == "gemv" else SPEC.at(SPEC.shape._replace(m=256))
         for split_k in (1, 2):
             config = next(one for one in ranked_configs(spec, device, family) if one.split_k == split_k)
             cases[family, split_k] = Case(spec, config, device)
     libraries = build_cases(list(cases.values()), tmp_path_factory.mktemp("dynamic"))
-    return {
-        key: Launcher(Kernel("", transpose_a=False, transpose_b=False), path)
-        for key, path in zip(cases, libraries, strict=True)
-    }
+    return {key: Launcher(SPEC.kernel(""), path) for key, path in zip(cases, libraries, strict=True)}
 
 
 @pytest.mark.parametrize("split_k", [1, 2])

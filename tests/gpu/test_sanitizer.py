@@ -4,14 +4,15 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from cases import build_cases, random_case, wgmma_case
+from cases import build_cases, call_for, random_case, wgmma_case
 from gemmsmith.families import FAMILIES
-from gemmsmith.runtime.kernel import CALL
+from gemmsmith.runtime.convention import Call
+from gemmsmith.runtime.selector import Shape
+from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 
@@ -24,26 +25,24 @@ def jobs(tmp_path_factory):
     families = [name for name, kind in FAMILIES.items() if kind.suits(KernelSpec.of(1, 1, 1), device)]
     cases = [random_case(family, seed, device, 200, (100, 700)) for family in families for seed in (0, 1, 2, 4)]
     if "wgmma" in families:
+        of, any_shape = KernelSpec.of, KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
         cases += [
-            wgmma_case(
-                KernelSpec.of(261, 133, 1101), device, promote_every=4
-            ),  # clusters in packing and in multiplying
-            wgmma_case(KernelSpec.of(261, 133, 1101), device, overlap=1),
-            wgmma_case(
-                KernelSpec.of(131, 37, 333, transpose_a=True, transpose_b=True, dynamic="k"), device, block_n=64
-            ),
-            wgmma_case(KernelSpec.of(261, 133, 300), device, direct=1),
-            wgmma_case(KernelSpec.of(261, 132, 301), device, direct=2),
-            wgmma_case(KernelSpec.of(261, 136, 200, dtype="bfloat16", bias=True), device, overlap=1),
+            wgmma_case(of(261, 133, 1101), device, promote_every=4),  # clusters in packing and in multiplying
+            wgmma_case(of(261, 133, 1101), device, overlap=1),
+            wgmma_case(of(131, 37, 333, transpose_a=True, transpose_b=True, dynamic="k"), device, block_n=64),
+            wgmma_case(of(261, 133, 300), device, register_split=1),
+            wgmma_case(of(261, 132, 301), device, register_split=1, swap_ab=1),
+            wgmma_case(of(261, 136, 200, dtype="bfloat16", bias=True), device, overlap=1),
+            wgmma_case(any_shape.at(Shape(1, 133, 133, 1101)), device, split_k=0, register_split=1),  # without TMA
         ]
     libraries = build_cases(cases, tmp_path_factory.mktemp("sanitized"))
-    return [(str(path), asdict(case.spec)) for case, path in zip(cases, libraries, strict=True)]
+    return [(str(path), case.spec.dtype, call_for(case.spec)) for case, path in zip(cases, libraries, strict=True)]
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_clean(jobs, tool):
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9", "--print-limit=5"]
-    given = json.dumps([CALL.format, jobs])
+    given = json.dumps([[name for name, _ in Call._fields_], jobs])
     script = [sys.executable, Path(__file__).with_name("sanitized.py")]
     result = subprocess.run([*command, *script], input=given, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr

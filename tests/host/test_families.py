@@ -5,15 +5,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.families.packing import Packing, workspace_limit_bytes
+from gemmsmith.families import FAMILIES, current_knobs, ranked_configs
+from gemmsmith.families.packing import Packing
+from gemmsmith.families.tiling import AT_LAUNCH
+from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import NOMINAL
 
 HOPPER = NOMINAL["sm_90a"]
 sizes = st.sampled_from([1, 2, 7, 64, 129, 1000, 4096, 50257])
 specs = st.builds(
-    KernelSpec,
+    KernelSpec.of,
     sizes,
     sizes,
     sizes,
@@ -39,7 +41,7 @@ def test_every_family_that_suits_has_a_config_that_fits(spec, device):
         (KernelSpec.of(512, 512, 255), {1}),
         (KernelSpec.of(512, 512, 256), {1, 2}),
         (KernelSpec.of(512, 512, 1024), {1, 2, 4}),
-        (KernelSpec.of(512, 512, 8192, dynamic="k"), {1}),
+        (KernelSpec.of(512, 512, 8192, dynamic="k"), {1, 2, 4}),
         (KernelSpec.of(512, 512, 8192, precision="tf32"), {16}),
         (KernelSpec.of(512, 512, 34200, precision="tf32"), {8}),
     ],
@@ -96,8 +98,8 @@ def test_gpus_that_were_not_measured_promote_after_every_step():
 )
 def test_huge_products_work_in_slabs(spec):
     plan = Packing(spec, HOPPER, 1)
-    assert plan.slab != spec
-    assert 0 < plan.workspace_bytes <= workspace_limit_bytes(HOPPER)
+    assert plan.slab != spec.shape
+    assert 0 < plan.workspace_bytes <= plan.limit_bytes
 
 
 def test_aligned_16_bit_operands_need_no_workspace():
@@ -108,25 +110,27 @@ def test_aligned_16_bit_operands_need_no_workspace():
 @pytest.mark.parametrize(
     ("spec", "choices"),
     [
-        (KernelSpec.of(512, 512, 512), {0, 1, 2}),
-        (KernelSpec.of(512, 512, 510), {0, 2}),
-        (KernelSpec.of(510, 512, 512, transpose_a=True, transpose_b=True, dynamic="k"), {0}),
-        (KernelSpec.of(512, 510, 512, transpose_a=True, dynamic="k"), {0, 1}),
-        (KernelSpec.of(512, 512, 512, precision="tf32"), {0}),
+        (KernelSpec.of(512, 512, 512), {None, "a", "b"}),
+        (KernelSpec.of(512, 512, 510), {None, "b"}),
+        (KernelSpec.of(510, 512, 512, transpose_a=True, transpose_b=True, dynamic="k"), {None}),
+        (KernelSpec.of(512, 510, 512, transpose_a=True, dynamic="k"), {None, "a"}),
+        (KernelSpec.of(512, 512, 512, precision="tf32"), {None}),
     ],
 )
 def test_only_an_operand_with_aligned_rows_is_split_in_registers(spec, choices):
-    assert {config.direct for config in FAMILIES["wgmma"].legal(spec, HOPPER)} == choices
+    assert {config.unpacked for config in FAMILIES["wgmma"].legal(spec, HOPPER)} == choices
 
 
-def test_a_direct_operand_takes_no_workspace():
-    packed, direct = (Packing(KernelSpec.of(4096, 256, 1024), HOPPER, 1, name).workspace_bytes for name in (None, "a"))
-    assert packed - direct == 4096 * (1024 * 4 + 8)
+def test_an_operand_that_is_split_in_registers_takes_no_workspace():
+    packed, unpacked = (
+        Packing(KernelSpec.of(4096, 256, 1024), HOPPER, 1, name).workspace_bytes for name in (None, "a")
+    )
+    assert packed - unpacked == 4096 * (1024 * 4 + 8)
 
 
-@pytest.mark.parametrize(("direct", "slab"), [("a", (65536, 8192)), ("b", (8192, 16384))])
-def test_slabs_cut_the_side_that_is_packed(direct, slab):
-    plan = Packing(KernelSpec.of(65536, 16384, 32768), HOPPER, 1, direct)
+@pytest.mark.parametrize(("unpacked", "slab"), [("a", (65536, 8192)), ("b", (8192, 16384))])
+def test_slabs_cut_the_side_that_is_packed(unpacked, slab):
+    plan = Packing(KernelSpec.of(65536, 16384, 32768), HOPPER, 1, unpacked)
     assert (plan.slab.m, plan.slab.n) == slab
 
 
@@ -135,3 +139,29 @@ def test_a_source_names_its_template_config_and_command():
     header = kernel_source(spec, config, HOPPER, "gemmsmith emit 300x100 100x200").partition("#include")[0]
     for fact in ("300x100 @ 100x200", "cuda/simt.cu.j2", str(config), "gemmsmith emit 300x100 100x200"):
         assert fact in header
+
+
+def test_a_run_time_k_promotes_as_often_as_its_value_needs():
+    config = FAMILIES["wgmma"](promote_every=4)
+    assert config.promotions(KernelSpec.of(512, 512, 8192, dynamic="k")) == [(4, 1024), (2, 256), (1, 0)]
+    assert config.promotions(KernelSpec.of(512, 512, 8192)) == [(4, 0)]
+
+
+@pytest.mark.parametrize(("family", "precision"), [("simt", "full"), ("simt", "tf32"), ("gemv", "full")])
+def test_a_run_time_k_keeps_plain_chains_short_or_single(family, precision):
+    spec = KernelSpec.of(16, 512, 1024, dynamic="k", precision=precision)
+    for config in FAMILIES[family].legal(spec, HOPPER):
+        assert config.promotes(spec) or (family, precision, config.split_k) == ("simt", "full", 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_family_has_kernels_for_any_shape(dtype):
+    ranked = ranked_configs(KernelSpec.for_any_shape(dtype, "full", Epilogue()), HOPPER)
+    assert {config.family for config in ranked} == {"wgmma", "mma", "simt", "gemv"}
+    assert {config.split_k for config in ranked} == {AT_LAUNCH}
+
+
+@pytest.mark.parametrize(("direct", "unpacked"), [(0, None), (1, "a"), (2, "b")])
+def test_format_1_knobs_mean_what_they_did(direct, unpacked):
+    config = FAMILIES["wgmma"](**current_knobs("wgmma", {"block_m": 64, "direct": direct}))
+    assert (config.block_m, config.unpacked) == (64, unpacked)

@@ -1,7 +1,5 @@
 """Random sizes, layouts, dtypes and legal configs keep the whole accuracy contract, in every family."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -57,24 +55,21 @@ def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, f
 
 
 @pytest.mark.parametrize("target", ["cuda"])
-def test_direct_operands_and_overlapped_stores_when_a_block_has_several_tiles(target, tmp_path):
+def test_operands_split_in_registers_and_overlapped_stores_when_a_block_has_several_tiles(target, tmp_path):
     where, device = described(target, "wgmma")
-    ragged, layer = KernelSpec.of(1500, 2004, 1100), {"bias": True, "activation": "gelu"}
+    of, layer = KernelSpec.of, {"bias": True, "activation": "gelu"}
+    split_a, split_b = {"register_split": 1}, {"register_split": 1, "swap_ab": 1}
     cases = [
-        wgmma_case(replace(ragged, n=2003, dynamic="m", **layer), device, direct=1, promote_every=4),
-        wgmma_case(replace(ragged, k=1101, transpose_a=True, dynamic="k"), device, direct=1, block_n=64, cluster=1),
-        wgmma_case(replace(ragged, m=1501, dynamic="m", **layer), device, direct=2, promote_every=4),
-        wgmma_case(replace(ragged, n=2003, transpose_b=True), device, direct=2, block_m=64, block_n=96),
-        wgmma_case(
-            KernelSpec.of(260, 132, 9000, batch=3, shared_b=True), device, direct=2, split_k=11, promote_every=2
-        ),
-        wgmma_case(replace(ragged, n=2003, bias=True), device, overlap=1, promote_every=4),
-        wgmma_case(
-            KernelSpec.of(20_000, 40, 64, dynamic="m"), device, direct=1, block_n=64
-        ),  # B's one block clears no marks
-        wgmma_case(replace(ragged, k=30), device, overlap=1, block_n=96),
-        wgmma_case(replace(ragged, n=4008, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
-        wgmma_case(KernelSpec.of(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
+        wgmma_case(of(1500, 2003, 1100, dynamic="m", **layer), device, **split_a, promote_every=4),
+        wgmma_case(of(1500, 2004, 1101, transpose_a=True, dynamic="k"), device, **split_a, block_n=64, cluster=1),
+        wgmma_case(of(1501, 2004, 1100, dynamic="m", **layer), device, **split_b, promote_every=4),
+        wgmma_case(of(1500, 2003, 1100, transpose_b=True), device, **split_b, block_m=64, block_n=96),
+        wgmma_case(of(260, 132, 9000, batch=3, shared_b=True), device, **split_b, split_k=11, promote_every=2),
+        wgmma_case(of(1500, 2003, 1100, bias=True), device, overlap=1, promote_every=4),
+        wgmma_case(of(20_000, 40, 64, dynamic="m"), device, **split_a, block_n=64),  # B's one block clears no marks
+        wgmma_case(of(1500, 2004, 30), device, overlap=1, block_n=96),
+        wgmma_case(of(1500, 4008, 1100, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
+        wgmma_case(of(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
     ]
     libraries = build_cases(cases, tmp_path)
     assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []

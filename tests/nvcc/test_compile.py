@@ -1,72 +1,95 @@
-"""Every CUDA family builds for each of its architectures, within its shared memory and without spills."""
+"""Every value of every knob builds, on every architecture, and the cost model's picks build without spills."""
 
 import ctypes
-import os
+import itertools
+import random
 import subprocess
-from dataclasses import replace
 
 import pytest
 
+from cases import Case, call_for, code_of
 from gemmsmith.codegen.build import build_all
-from gemmsmith.codegen.render import general_source, kernel_source
-from gemmsmith.families import ranked_configs
-from gemmsmith.runtime.kernel import CALL
+from gemmsmith.families import FAMILIES, general_config, ranked_configs
+from gemmsmith.runtime.convention import CONVENTION, Call, Library
+from gemmsmith.runtime.selector import Shape
+from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import NOMINAL
 from support import needs_nvcc
 
 pytestmark = needs_nvcc
 
-SQUARE = KernelSpec.of(4096, 4096, 4096)
-RAGGED = KernelSpec.of(2949, 5921, 8205, transpose_a=True, transpose_b=True)
-LAYER = KernelSpec.of(1024, 8192, 8192, transpose_b=True, dynamic="m", bias=True, activation="gelu")
-CASES = {
-    **{f"simt-{arch}": ("simt", arch, SQUARE) for arch in NOMINAL},
-    "simt-ragged": ("simt", "sm_75", RAGGED),
-    "simt-bfloat16-layer": ("simt", "sm_75", replace(LAYER, dtype="bfloat16", activation="silu")),
-    "gemv-rows": ("gemv", "sm_75", KernelSpec.of(4, 4099, 4097, dtype="float16")),
-    "gemv-column": ("gemv", "sm_90a", KernelSpec.of(64, 1, 1 << 20, transpose_b=True)),
-    **{f"mma-{arch}": ("mma", arch, SQUARE) for arch in NOMINAL if arch != "sm_75"},
-    **{f"mma-bfloat16-{arch}": ("mma", arch, replace(SQUARE, dtype="bfloat16")) for arch in NOMINAL if arch != "sm_75"},
-    "mma-tf32": ("mma", "sm_80", replace(RAGGED, precision="tf32")),
-    "wgmma-square": ("wgmma", "sm_90a", SQUARE),
-    "wgmma-ragged": ("wgmma", "sm_90a", RAGGED),
-    "wgmma-direct-a": ("wgmma", "sm_90a", KernelSpec.of(16384, 768, 2048)),
-    "wgmma-direct-b": ("wgmma", "sm_90a", KernelSpec.of(128, 4096, 4096, transpose_b=True)),
-    "wgmma-layer": ("wgmma", "sm_90a", LAYER),
-    "wgmma-dynamic-k": ("wgmma", "sm_90a", KernelSpec.of(768, 768, 8192, transpose_a=True, dynamic="k")),
-    "wgmma-slabs": ("wgmma", "sm_90a", KernelSpec.of(1024, 2048, 2048, batch=400, shared_a=True)),
-    "wgmma-tf32": ("wgmma", "sm_90a", replace(SQUARE, precision="tf32")),
-    "wgmma-float16": ("wgmma", "sm_90a", replace(SQUARE, dtype="float16", transpose_a=True)),
-    "wgmma-bfloat16-ragged": ("wgmma", "sm_90a", replace(RAGGED, dtype="bfloat16")),
+of, HOPPER = KernelSpec.of, NOMINAL["sm_90a"]
+ANY_SHAPE = KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
+LAYER = of(1024, 8192, 8192, transpose_b=True, dynamic="m", bias=True, activation="gelu")
+# Between them, these make every value of every knob legal.
+SPECS = [
+    of(2949, 5921, 8205, transpose_a=True, transpose_b=True),
+    of(200, 300, 40_000, dtype="float16", transpose_a=True),
+    of(100, 60, 70_000, dynamic="k", bias=True, activation="silu"),
+    of(1000, 900, 4000, precision="tf32"),
+    of(64, 32, 70_000, precision="tf32"),
+    of(2, 72, 1 << 20, transpose_b=True),
+    of(16, 4099, 4097, transpose_b=True, dtype="bfloat16"),
+    ANY_SHAPE.at(Shape(1, 40, 50, 9000, transpose_b=True)),
+]
+PICKS = {
+    "wgmma-square": ("wgmma", of(4096, 4096, 4096)),
+    "wgmma-register-split": ("wgmma", of(128, 4096, 4096, transpose_b=True)),
+    "wgmma-layer": ("wgmma", LAYER),
+    "wgmma-slabs": ("wgmma", of(1024, 2048, 2048, batch=400, shared_a=True)),
+    "wgmma-bfloat16": ("wgmma", of(4096, 4096, 4096, dtype="bfloat16")),
+    "mma": ("mma", of(4096, 4096, 4096)),
+    "simt": ("simt", of(4096, 4096, 4096)),
+    "gemv": ("gemv", of(64, 1, 1 << 20, transpose_b=True)),
 }
 
 
-def build(source, arch, folder):
-    (result,) = build_all([source], arch, folder, 1)
-    assert result.library, result.error
-    assert result.registers
-    assert result.spill_bytes == 0
-    return result.library
+def covering_sample(family):
+    """Cases until each knob has had each of its values. The architectures take turns."""
+    draw, cases = random.Random(family.family), []
+    wanted = {(name, value) for name, values in family.choices().items() for value in values}
+    devices = itertools.cycle(device for device in NOMINAL.values() if family.suits(ANY_SHAPE, device))
+    pool = [(spec, config) for spec in SPECS for config in family.legal(spec, HOPPER)]
+    draw.shuffle(pool)
+    while wanted:
+        pool.sort(key=lambda pair: -len(wanted & pair[1].knobs.items()))
+        (spec, config), device = pool[0], next(devices)
+        assert wanted & config.knobs.items(), f"no spec makes these legal: {wanted}"
+        cases.append(Case(spec, config, HOPPER if any(config.violations(spec, device)) else device))
+        wanted -= config.knobs.items()
+    return cases
 
 
-@pytest.mark.parametrize(("family", "arch", "spec"), CASES.values(), ids=CASES)
-def test_the_cost_models_pick_builds(family, arch, spec, tmp_path):
-    device = NOMINAL[arch]
-    config = next(iter(ranked_configs(spec, device, family)))
-    assert config.smem_bytes(spec) <= device.smem_bytes
-    library = build(kernel_source(spec, config, device, "test"), arch, tmp_path)
+def check(case, folder):
+    (build,) = build_all([code_of(case)], case.device.arch, folder, 1)
+    assert build.library, f"{case}: {build.error}"
+    assert build.registers
 
     # Anything else that is exported could be confused with its namesake in another kernel's library.
-    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", library], text=True)
-    assert set(symbols.split()) == {"gemmsmith_launch", "gemmsmith_workspace_bytes"}
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", build.library], text=True)
+    assert set(symbols.split()) == {"gemmsmith_convention", "gemmsmith_launch", "gemmsmith_workspace_bytes"}
 
-    workspace_bytes = ctypes.CDLL(os.fspath(library)).gemmsmith_workspace_bytes
-    workspace_bytes.restype = ctypes.c_int64
-    call = CALL.pack(*[0] * 9, spec.shape.batch, spec.shape.m, spec.shape.n, spec.shape.k, *[0] * 5)
-    assert workspace_bytes(call) == config.workspace_bytes(spec, device)
+    library, call = Library(str(build.library)), Call(**call_for(case.spec))
+    assert library.version == CONVENTION
+    assert library.workspace_bytes(ctypes.byref(call)) == case.config.workspace_bytes(case.spec, case.device), case
+    return build
 
 
-@pytest.mark.parametrize(("arch", "forward"), [("sm_75", LAYER), ("sm_90a", SQUARE), ("sm_120", SQUARE)])
-def test_the_general_kernel_builds_for_other_gpus_than_its_folders(arch, forward, tmp_path):
-    assert build(general_source(forward, NOMINAL["sm_90a"], "test"), arch, tmp_path).exists()
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "cpu"])
+def test_every_value_of_every_knob_builds(family, tmp_path):
+    for case in covering_sample(FAMILIES[family]):
+        check(case, tmp_path)
+
+
+@pytest.mark.parametrize(("family", "spec"), PICKS.values(), ids=PICKS)
+def test_the_cost_models_pick_does_not_spill(family, spec, tmp_path):
+    assert check(Case(spec, next(iter(ranked_configs(spec, HOPPER, family))), HOPPER), tmp_path).spill_bytes == 0
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+def test_the_general_kernel_builds_for_other_gpus_than_its_folders(arch, tmp_path):
+    source = code_of(Case(ANY_SHAPE, general_config(HOPPER), HOPPER))
+    (build,) = build_all([source], arch, tmp_path, 1)
+    assert build.library, build.error
+    assert build.spill_bytes == 0

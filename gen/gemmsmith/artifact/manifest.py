@@ -10,6 +10,7 @@ from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
+from gemmsmith.families import StoredConfig
 from gemmsmith.spec.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
@@ -31,7 +32,7 @@ class Environment:
 
 
 @dataclass(frozen=True)
-class Winner:
+class Winner(StoredConfig):
     family: str
     knobs: dict[str, int]
     workspace_bytes: int

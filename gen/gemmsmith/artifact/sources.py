@@ -2,7 +2,8 @@
 
 from gemmsmith.artifact.model import Model
 from gemmsmith.codegen.paste import copied
-from gemmsmith.codegen.render import general_source, kernel_source, render
+from gemmsmith.codegen.render import general_spec, headers, readable_source, render
+from gemmsmith.families import general_config
 from gemmsmith.families.base import Config
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
@@ -12,12 +13,11 @@ def folder_sources(
     problem: Problem, device: Device, configs: dict[str, Config], command: str, model: Model | None
 ) -> dict[str, str]:
     """Text by path within the folder."""
-    kernels = {
-        role + device.suffix: kernel_source(problem.spec(role), config, device, command)
-        for role, config in configs.items()
-    }
-    kernels["general" + device.suffix] = general_source(problem.spec("forward"), device, command)
-    return module_sources(problem, device, list(configs), command, model) | kernels
+    forward = problem.spec("forward")
+    chosen = {role: (problem.spec(role), config) for role, config in configs.items()}
+    chosen["general"] = (general_spec(forward.epilogue), general_config(device))
+    kernels = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}
+    return module_sources(problem, device, list(configs), command, model) | kernels | headers(kernels.values())
 
 
 def module_sources(

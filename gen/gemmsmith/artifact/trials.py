@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gemmsmith.artifact.records import decode
+from gemmsmith.families import StoredConfig
 
 FORMAT = 1
 TRIALS = "trials.jsonl"
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(StoredConfig):
     context: str  # stands for the problem, device, compiler, templates and seed: only equal contexts compare
     role: str
     stage: str  # "search", or "final" for a finalist's second timing or its rejection

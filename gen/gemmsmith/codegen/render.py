@@ -1,6 +1,8 @@
 """The one Jinja environment."""
 
 import hashlib
+import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,11 @@ import jinja2
 from gemmsmith.codegen.paste import paste
 from gemmsmith.families import general_config
 from gemmsmith.families.base import Config
-from gemmsmith.spec.epilogue import ACTIVATIONS
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.runtime import convention
+from gemmsmith.runtime.code import joined
+from gemmsmith.runtime.selector import Strides
+from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
+from gemmsmith.spec.kernel import AXES, KernelSpec
 from gemmsmith.targets.device import Device
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -23,7 +28,7 @@ ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-ENVIRONMENT.filters["cpp"] = lambda value: str(value).lower()
+ENVIRONMENT.filters["cpp"] = lambda value: str(value).lower() if isinstance(value, bool) else value
 ENVIRONMENT.filters["python"] = repr
 ENVIRONMENT.globals.update(paste=paste, ACTIVATIONS=ACTIVATIONS)
 
@@ -32,43 +37,71 @@ def render(template: str, /, **values: Any) -> str:
     return ENVIRONMENT.get_template(template).render(values)
 
 
-def kernel_source(spec: KernelSpec, config: Config, device: Device, command: str, general: bool = False) -> str:
-    values = {
-        "gemm": template_view(spec),
-        "config": config,
-        "device": device,
-        "command": command,
-        "general": general,
-        "smem_bytes": config.smem_bytes(spec),
-        "workspace_bytes": config.workspace_bytes(spec, device),
-        "runtime_sizes": ("batch", "m", "n", "k") if general else spec.ranges,
-    }
-    return render(config.template, **values | config.derived(spec, device))
+def readable_source(spec: KernelSpec, config: Config, device: Device, command: str) -> str:
+    """As it is saved: beside a folder include/, which `headers` fills."""
+    at_run_time, shape = config.run_time_axes(spec, device), spec.shape
+
+    def stride(*axes: str, strides: Strides = "dense") -> int | str:
+        known = strides == "dense" and not set(axes) & set(spec.ranges)
+        return math.prod(getattr(shape, axis) for axis in axes) if known else "kAny"
+
+    def step(several: bool, *axes: str, strides: Strides = "dense") -> int | str:
+        return stride(*axes, strides=strides) if several or not spec.batch.fixed else 0
+
+    return render(
+        config.template,
+        spec=spec,
+        config=config,
+        device=device,
+        command=command,
+        activation=ACTIVATIONS[spec.epilogue.activation] if spec.epilogue.activation else None,
+        sizes={f"k{axis.capitalize()}": "kAny" if axis in at_run_time else getattr(shape, axis) for axis in AXES},
+        row_strides={
+            "kLda": stride("m" if shape.transpose_a else "k", strides=spec.a.strides),
+            "kLdb": stride("k" if shape.transpose_b else "n", strides=spec.b.strides),
+            "kLdc": stride("n"),
+        },
+        matrix_strides={
+            "kAStep": step(shape.a_count > 1, "m", "k", strides=spec.a.strides),
+            "kBStep": step(shape.b_count > 1, "k", "n", strides=spec.b.strides),
+            "kCStep": step(shape.batch > 1, "m", "n"),
+        },
+    )
 
 
-def template_view(spec: KernelSpec) -> "TemplateView":
-    return TemplateView(spec)
+def call_header() -> str:
+    return render("common/call.h.j2", convention=convention)
 
 
-class TemplateView:
-    def __init__(self, spec: KernelSpec) -> None:
-        self.spec, self.fused, self.dynamic = spec, bool(spec.epilogue), "".join(spec.ranges[:1])
+def header(name: str) -> str:
+    """By its path in a folder, such as include/tiles.cuh."""
+    return call_header() if name == "include/call.h" else (TEMPLATES / name).read_text(encoding="utf-8")
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(next((x for x in (self.spec.shape, self.spec.epilogue) if hasattr(x, name)), self.spec), name)
 
-    def __str__(self) -> str:
-        return str(self.spec)
+def headers(sources: Iterable[str]) -> dict[str, str]:
+    """Those that the readable `sources` need, by path."""
+    needed: dict[str, str] = {}
+    for source in sources:
+        joined(source, "", lambda name: needed.setdefault(name, header(name)), set())
+    return dict(sorted(needed.items()))
+
+
+def kernel_source(spec: KernelSpec, config: Config, device: Device, command: str) -> str:
+    """As it is compiled."""
+    return joined(readable_source(spec, config, device, command), "", header, set())
+
+
+def general_spec(epilogue: Epilogue) -> KernelSpec:
+    """For all other sizes, layouts and GPUs. It works in float32, which holds every dtype's values."""
+    return KernelSpec.for_any_shape("float32", "full", epilogue)
 
 
 def general_source(forward: KernelSpec, device: Device, command: str) -> str:
-    """The kernel for all other sizes, layouts and GPUs. It works in float32, which holds every dtype's values."""
-    spec = KernelSpec.of(1, 1, 1, bias=forward.epilogue.bias, activation=forward.epilogue.activation)
-    return kernel_source(spec, general_config(device), device, command, general=True)
+    return kernel_source(general_spec(forward.epilogue), general_config(device), device, command)
 
 
 def kernel_recipe(device_kind: str) -> str:
     """Changes whenever a template or a family's rules do, and so whenever a config could mean another kernel."""
-    files = [path for folder in ("common", device_kind) for path in (TEMPLATES / folder).rglob("*.j2")]
+    files = [path for folder in ("common", "include", device_kind) for path in (TEMPLATES / folder).rglob("*.*")]
     files += (Path(__file__).parents[1] / "families").glob("*.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()

@@ -32,7 +32,23 @@ def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) 
     if not estimates:
         kind = arithmetic_name(spec.dtype, spec.precision)
         raise InputError(f"no {family or device.kind} kernel can run {spec} in {kind} on {device.name}")
-    return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].oddness)))
+    return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].off_defaults)))
+
+
+def current_knobs(family: str, knobs: dict[str, int]) -> dict[str, int]:
+    """Stored knobs under today's names. In format 1, wgmma's `direct` was 0 for no operand, 1 for A and 2 for B."""
+    if family != "wgmma" or "direct" not in knobs:
+        return {**knobs, "swap_ab": knobs.get("swap_ab", 0)} if family == "gemv" else knobs
+    renamed = {**knobs, "register_split": int(knobs["direct"] > 0), "swap_ab": int(knobs["direct"] == 2)}
+    return {name: renamed[name] for name in FAMILIES[family].choices() if name in renamed}
+
+
+class StoredConfig:
+    """A base for records with a `family` and its `knobs`, which then go by today's names."""
+
+    def __post_init__(self) -> None:
+        stored = vars(self)
+        stored["knobs"] = current_knobs(stored["family"], stored["knobs"])
 
 
 def general_config(device: Device) -> Config:

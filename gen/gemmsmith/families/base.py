@@ -5,7 +5,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
@@ -44,9 +44,9 @@ class Config(ABC):
     def smem_bytes(self, spec: KernelSpec) -> int:
         return 0
 
-    def derived(self, spec: KernelSpec, device: Device) -> dict[str, Any]:
-        """What the template needs besides the knobs."""
-        return {}
+    def run_time_axes(self, spec: KernelSpec, device: Device) -> tuple[str, ...]:
+        """The sizes that are not compiled in."""
+        return spec.ranges
 
     @classmethod
     def narrowed(cls, spec: KernelSpec, device: Device) -> dict[str, tuple[int, ...]]:
@@ -74,8 +74,7 @@ class Config(ABC):
         return (self.family, *(getattr(self, item.name) for item in fields(self) if item.metadata["coarse"]))
 
     @property
-    def oddness(self) -> int:
-        """How many knobs are off their defaults."""
+    def off_defaults(self) -> int:
         return sum(getattr(self, item.name) != item.default for item in fields(self))
 
     def oversized(self, name: str, size: int) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from gemmsmith.families.base import Config, ceil_div, knob
 from gemmsmith.spec.kernel import KernelSpec
@@ -29,7 +28,7 @@ class Cpu(Config):
         if self.tile_m * self.tile_vectors > 24:
             yield "the tile's sums outgrow the vector registers"
         for name, size in (("block_m", spec.shape.m), ("block_n", spec.shape.n), ("block_k", spec.shape.k)):
-            if self.oversized(name, size):
+            if self.oversized(name, size) and not spec.any_shape:
                 yield f"{name} is larger than the problem needs"
 
     def estimate_us(self, spec: KernelSpec, device: Device) -> float:
@@ -51,6 +50,3 @@ class Cpu(Config):
     def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
         blocks = spec.shape.batch * ceil_div(spec.shape.m, self.block_m) * ceil_div(spec.shape.n, self.block_n)
         return min(device.units, blocks) * self.panel_floats * 4
-
-    def derived(self, spec: KernelSpec, device: Device) -> dict[str, Any]:
-        return {"panel_floats": self.panel_floats}

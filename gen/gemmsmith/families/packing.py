@@ -2,179 +2,146 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div
 from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.kernel import KernelSpec, Operand, Size
 from gemmsmith.targets.device import GIB, Device
 
 PATCH = 128  # marks are kept in squares of this many outputs
 SLAB_STEP = 256
-MOST_DYNAMIC_ROWS = 1 << 22  # in one slab
-
-
-def is_scaled(spec: KernelSpec) -> bool:
-    return spec.dtype == "float32"
-
-
-def is_split(spec: KernelSpec) -> bool:
-    return spec.scaled and spec.precision == "full"
+SLAB_AXES = ("batch", "m", "n")
+MANY_ROWS = 1 << 22  # a kernel with dynamic rows keeps its workspace within the limit at least up to here
 
 
 def block_k(spec: KernelSpec) -> int:
     """The terms in 128 packed bytes."""
-    return 32 if is_split(spec) else 64
+    return 32 if spec.passes == 3 else 64
 
 
 def staging_bytes(warp_n: int) -> int:
-    """One warp's share of shared memory in the epilogue."""
+    """One warp's share of shared memory in the store."""
     return 8 * (next(span for span in (128, 64, 32) if warp_n % span == 0) + 8) * 4
 
 
-def workspace_limit_bytes(device: Device) -> int:
-    return min(2 * GIB, device.memory_bytes // 16)
-
-
-def power_of_two_above(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-@dataclass(frozen=True)
-class OperandPlan:
-    """Mirrors SideA and SideB; the packing kernels say what a team holds."""
-
-    matrices: int
-    lines: int
+class Side(NamedTuple):
     k_major: bool  # as stored
-    packed: bool = False
-    surveyed: bool = False
-    threads: int = 256
-    team: int = 1
-    hold: int = 1
-    cluster: int = 1
-
-    @property
-    def fed_k_major(self) -> bool:
-        return self.packed or self.k_major
+    aligned: bool  # its rows are sure to start on 16-byte boundaries, so that TMA can read it where it lies
+    packed: bool
+    in_panels: bool  # the tensor cores may have to read it across its lines, 64 at a time
 
 
 @dataclass(frozen=True)
 class Packing:
     spec: KernelSpec
     device: Device
-    split_k: int
-    direct: str | None = None  # the float32 operand, "a" or "b", that the multiplying kernel splits by itself
+    slices: int
+    unpacked: str | None = None  # the float32 operand, "a" or "b", that the multiplying kernel splits in registers
+
+    @property
+    def block_k(self) -> int:
+        return block_k(self.spec)
 
     @property
     def slice_terms(self) -> int:
-        return tiling.slice_terms(self.spec, self.split_k, block_k(self.spec))
+        return tiling.slice_terms(self.spec.shape, self.slices, self.block_k)
+
+    @property
+    def limit_bytes(self) -> int:
+        return min(2 * GIB, self.device.memory_bytes // 16)
 
     @functools.cached_property
-    def a(self) -> OperandPlan:
-        stored = OperandPlan(self.spec.shape.a_count, self.spec.shape.m, not self.spec.shape.transpose_a)
-        return stored if self.direct == "a" else self._plan(stored)
+    def a(self) -> Side:
+        return self._side("a", self.spec.a, not self.spec.a.transposed, self.spec.m)
 
     @functools.cached_property
-    def b(self) -> OperandPlan:
-        stored = OperandPlan(self.spec.shape.b_count, self.spec.shape.n, self.spec.shape.transpose_b)
-        return stored if self.direct == "b" else self._plan(stored)
+    def b(self) -> Side:
+        return self._side("b", self.spec.b, bool(self.spec.b.transposed), self.spec.n)
 
-    def _plan(self, stored: OperandPlan) -> OperandPlan:
-        if self.spec.scaled or not has_aligned_rows(self.spec, stored):
-            return self._plan_rows(stored) if stored.k_major else self._plan_strips(stored)
-        return stored
-
-    def _plan_rows(self, stored: OperandPlan) -> OperandPlan:
-        quads, scaled = self.slice_terms // 4, self.spec.scaled
-        if self.spec.ranges == ("k",) or quads > (512 * 16 if scaled else 256 * 8):
-            return replace(stored, packed=True, surveyed=scaled, team=256, hold=8)
-        team = min(512 if quads > 256 * 16 else 256, max(4, power_of_two_above(ceil_div(quads, 4 if scaled else 8))))
-        return replace(stored, packed=True, threads=max(team, 256), team=team, hold=ceil_div(quads, team))
-
-    def _plan_strips(self, stored: OperandPlan) -> OperandPlan:
-        blocks, scaled = self.slice_terms // block_k(self.spec), self.spec.scaled
-        hold = 2 if is_split(self.spec) and blocks > 8 else 1
-        warps = power_of_two_above(ceil_div(blocks, hold))
-        most_blocks = 8 if self.device.capability == 90 else 1
-        if not scaled or self.spec.ranges == ("k",) or warps > 16 * most_blocks:
-            return replace(stored, packed=True, surveyed=scaled, team=min(warps, 2), hold=hold)
-        team = min(warps, 8 if warps <= 8 * most_blocks else 16)
-        cluster = ceil_div(blocks, team * hold)
-        return replace(stored, packed=True, threads=32 * max(team, 8), team=team, hold=hold, cluster=cluster)
+    def _side(self, name: str, operand: Operand, k_major: bool, lines: Size) -> Side:
+        row = self.spec.k if k_major else lines
+        whole_rows = row.fixed and row.lo * self.spec.element_bytes % 16 == 0
+        aligned = operand.strides == "aligned" or (operand.strides == "dense" and whole_rows)
+        packed = name != self.unpacked and (self.spec.scaled or not aligned)
+        return Side(k_major, aligned, packed, not packed and (not k_major or self.spec.any_shape))
 
     def _bytes_for(self, slab: Shape) -> int:
-        """Mirrors Layout."""
+        """Mirrors lay_out in include/workspace.cuh."""
         counts = [self.a.packed * slab.a_count * slab.m, self.b.packed * slab.b_count * slab.n]
-        sizes = [lines * self.split_k * self.slice_terms // block_k(self.spec) * 128 for lines in counts]
-        sizes.append(tiling.partial_bytes(sized(slab), self.split_k))
+        sizes = [lines * self.slices * self.slice_terms // self.block_k * 128 for lines in counts]
+        sizes.append(tiling.partial_bytes(slab, self.slices))
         if self.spec.scaled:
-            patches = tiling.tile_count(sized(slab), PATCH, PATCH)
-            sizes += [*(lines * self.split_k * 8 for lines in counts), patches * PATCH * PATCH // 8, patches * 4]
+            patches = tiling.tile_count(slab, PATCH, PATCH)
+            sizes += [*(lines * self.slices * 8 for lines in counts), patches * PATCH * PATCH // 8, patches * 4]
         return sum(ceil_div(size, 256) * 256 for size in sizes)
 
-    @functools.cached_property
-    def slab(self) -> Shape:
-        """The largest part of the product whose workspace is within the limit, or else the smallest there is."""
-        slab = self.spec.shape._replace(m=MOST_DYNAMIC_ROWS) if self.spec.ranges == ("m",) else self.spec.shape
-        while self._bytes_for(slab) > workspace_limit_bytes(self.device):
+    def _largest_slab(self, slab: Shape, axes: tuple[str, ...]) -> Shape:
+        """Mirrors largest_slab in include/pipeline.cuh."""
+        while self._bytes_for(slab) > self.limit_bytes:
             m, n = (min(size, ceil_div(size, 2 * SLAB_STEP) * SLAB_STEP) for size in (slab.m, slab.n))
+            halves = {"m": slab._replace(m=m), "n": slab._replace(n=n)}
             if slab.batch > 1:
                 slab = slab._replace(batch=ceil_div(slab.batch, 2))
-            elif smaller := [half for half in (slab._replace(m=m), slab._replace(n=n)) if half != slab]:
+            elif smaller := [half for axis, half in halves.items() if axis in axes and half != slab]:
                 slab = min(smaller, key=self._bytes_for)
             else:
                 break
         return slab
 
     @functools.cached_property
-    def workspace_bytes(self) -> int:
-        return self._bytes_for(self.slab._replace(m=min(self.slab.m, self.spec.shape.m)))
+    def cut_axes(self) -> tuple[str, ...]:
+        """Along these, a product whose workspace would pass the limit is done in slabs."""
+        whole = self.spec.shape if self.spec.m.fixed else self.spec.shape._replace(m=MANY_ROWS)
+        slab = self._largest_slab(whole, SLAB_AXES)
+        return tuple(x for x in SLAB_AXES if x in self.spec.ranges or getattr(slab, x) != getattr(whole, x))
 
-    def violations(self) -> Iterator[str]:
-        if self.workspace_bytes > workspace_limit_bytes(self.device):
+    @functools.cached_property
+    def slab(self) -> Shape:
+        return self._largest_slab(self.spec.shape, self.cut_axes)
+
+    @functools.cached_property
+    def workspace_bytes(self) -> int:
+        return self._bytes_for(self.slab)
+
+    def faults(self) -> Iterator[str]:
+        if self.spec.any_shape:  # its slabs are as small as they can be, and unaligned rows are copied without TMA
+            return
+        if self.workspace_bytes > self.limit_bytes:
             yield f"even its smallest slab needs {self.workspace_bytes} B of workspace"
-        if not all(plan.packed or has_aligned_rows(self.spec, plan) for plan in (self.a, self.b)):
+        if not all(side.packed or side.aligned for side in (self.a, self.b)):
             yield "an operand that is not packed needs rows that start on 16-byte boundaries"
 
     @functools.cached_property
     def estimate_us(self) -> float:
         """Everything but the multiplying kernel."""
-        total_us = tiling.LAUNCH_US * (1 + self.spec.scaled) + tiling.reduction_us(self.spec, self.split_k, self.device)
-        for plan in (self.a, self.b):
-            bytes_a_term = self.spec.element_bytes * (1 + plan.surveyed) + 128 // block_k(self.spec)
-            traffic_bytes = plan.matrices * plan.lines * self.spec.shape.k * bytes_a_term
-            total_us += plan.packed * (
-                tiling.LAUNCH_US * (1 + 2 * plan.surveyed) + traffic_bytes / self.device.bytes_per_us
-            )
+        spec, shape = self.spec, self.spec.shape
+        total_us = tiling.LAUNCH_US * (1 + spec.scaled) + tiling.reduction_us(shape, self.slices, self.device)
+        for side, elements in ((self.a, shape.a_elements), (self.b, shape.b_elements)):
+            held_terms = 32768 if side.k_major else 8192 if self.device.capability == 90 else 1024
+            surveyed = spec.scaled and self.slice_terms > held_terms  # and so read twice
+            traffic_bytes = elements * (spec.element_bytes * (1 + surveyed) + 128 // self.block_k)
+            total_us += side.packed * (tiling.LAUNCH_US * (1 + 2 * surveyed) + traffic_bytes / self.device.bytes_per_us)
         return total_us
-
-    def derived(self) -> dict[str, Any]:
-        spec = self.spec
-        sliced = [name for name in ("batch", "m", "n") if getattr(self.slab, name) != getattr(spec.shape, name)]
-        # Otherwise the repair kernel needs more than the 128 registers that two blocks would leave it.
-        lean = self.device.capability == 90 and not (sliced or spec.ranges)
-        return {
-            "operands": {"a": self.a, "b": self.b},
-            "direct": self.direct,
-            "block_k": block_k(spec),
-            "scaled": spec.scaled,
-            "slab": self.slab,
-            "runtime_sizes": (*sliced, *spec.ranges),
-            "repair_blocks": 2 if lean else 1,
-        }
-
-
-def has_aligned_rows(spec: KernelSpec, stored: OperandPlan) -> bool:
-    """Whether an operand's rows are sure to start on 16-byte boundaries, so that it can be read where it lies."""
-    step = 16 // spec.element_bytes
-    return spec.shape.k % step == 0 and spec.ranges != ("k",) if stored.k_major else stored.lines % step == 0
-
-
-def sized(shape: Shape) -> KernelSpec:
-    return KernelSpec.of(shape.m, shape.n, shape.k, shape.batch)
 
 
 packing = functools.lru_cache(maxsize=256)(Packing)
+
+
+class OnTensorCores(tiling.Tiled):
+    tensor_cores = True
+
+    @property
+    def unpacked(self) -> str | None:
+        return None
+
+    def packing(self, spec: KernelSpec, device: Device) -> Packing:
+        return packing(spec, device, self.slices(spec, device), self.unpacked)
+
+    def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
+        return self.packing(spec, device).workspace_bytes
+
+    def run_time_axes(self, spec: KernelSpec, device: Device) -> tuple[str, ...]:
+        return (*spec.ranges, *self.packing(spec, device).cut_axes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, read_source, source_hash
+from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, source_hash
 from gemmsmith.artifact.sources import folder_sources
 from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.errors import GemmsmithError, InputError
@@ -15,7 +15,9 @@ from gemmsmith.families import FAMILIES
 from gemmsmith.reports import figures
 from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun
 from gemmsmith.runtime.cache import store_library
+from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.compiling import usable_cores
+from gemmsmith.runtime.selector import Kernel
 from gemmsmith.targets.device import USABLE_MEMORY, Device
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.kernel_tuner import CONTRACT_PATIENCE, hang_limit_s
@@ -147,7 +149,8 @@ class Reproducer:
         """By role. The module finds the same binaries in the cache, so those that are judged are those timed."""
         device = self.manifest.device
         sources = {
-            name: read_source(self.folder / (name + device.suffix)) for name in (*self.manifest.kernels, "general")
+            name: Kernel(read_code(self.folder / (name + device.suffix))).builds()[0].source
+            for name in (*self.manifest.kernels, "general")
         }
         try:
             compiler = require_compiler(device.arch)

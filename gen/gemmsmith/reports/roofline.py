@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from gemmsmith.artifact.measurement import Ceilings
-from gemmsmith.families.packing import is_split
 from gemmsmith.spec.kernel import KernelSpec
 
 SPLIT_PASSES = 3
@@ -43,13 +42,13 @@ def tflops(spec: KernelSpec, time_us: float) -> float:
 
 def torch_roofline(spec: KernelSpec, ceilings: Ceilings) -> Roofline:
     """At full precision, torch keeps float32 off the tensor cores."""
-    return roofline(spec, not is_split(spec), ceilings)
+    return roofline(spec, spec.passes == 1, ceilings)
 
 
 def roofline(spec: KernelSpec, on_tensor_cores: bool, ceilings: Ceilings) -> Roofline:
     if not on_tensor_cores or ceilings.tensor_tflops is None:
         unit, peak_tflops = "float32 arithmetic", ceilings.float32_tflops
-    elif is_split(spec):
+    elif spec.passes == 3:
         unit, peak_tflops = f"tensor cores, {SPLIT_PASSES} passes", ceilings.tensor_tflops / SPLIT_PASSES
     else:
         unit, peak_tflops = "tensor cores", ceilings.tensor_tflops

@@ -90,6 +90,9 @@ class KernelSpec:
         operand, size = Operand(dtype, None, strides="any" if dtype == "float32" else "aligned"), Range(typical=1024)
         return cls(Range(typical=1), size, size, size, operand, operand, Result(dtype), precision, epilogue)
 
+    def __hash__(self) -> int:
+        return hash(self.shape)  # the cost model asks very often
+
     @cached_property
     def shape(self) -> Shape:
         """The typical call."""
@@ -101,7 +104,7 @@ class KernelSpec:
         """The axes whose sizes are given at run time."""
         return tuple(axis for axis in AXES if not getattr(self, axis).fixed)
 
-    @property
+    @cached_property
     def any_shape(self) -> bool:
         return self.ranges == AXES
 

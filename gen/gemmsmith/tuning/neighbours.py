@@ -8,7 +8,7 @@ from pathlib import Path
 from gemmsmith.artifact.manifest import FORMAT, MANIFEST, MOST_BYTES
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
+from gemmsmith.families import FAMILIES, StoredConfig
 from gemmsmith.families.base import Config
 from gemmsmith.spec.kernel import AXES, KernelSpec
 from gemmsmith.spec.problem import ROLES, Problem
@@ -19,7 +19,7 @@ MOST_DISTANCE = 6.0
 
 
 @dataclass(frozen=True)
-class Choice:
+class Choice(StoredConfig):
     family: str
     knobs: dict[str, int]
 

@@ -19,6 +19,8 @@ from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
 from gemmsmith.interrupts import uninterrupted
 from gemmsmith.runtime.cache import cache_root, private_folder, store_library
+from gemmsmith.runtime.code import code_of
+from gemmsmith.runtime.selector import Kernel
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.kernel_tuner import KernelTuner, Status
@@ -59,7 +61,8 @@ def stage(
 ) -> Manifest:
     """Writes the sources, and returns their manifest, so far unmeasured. `checked` ones are kept to the letter."""
     problem, command = request.problem, request.command(verb, device)
-    sources = folder_sources(problem, device, configs, command, request.model) | checked
+    sources = folder_sources(problem, device, configs, command, request.model)
+    sources |= {name: code for name, code in checked.items() if code != code_of(name, sources.__getitem__)}
     to.stage(sources)
     winners = {
         role: Winner(config.family, config.knobs, config.workspace_bytes(spec, device), config.smem_bytes(spec))
@@ -107,6 +110,7 @@ class Tuner:
         self.jobs = request.jobs or default_jobs()
         self.log = self.destination.partial / TRIALS
         self.general = general_source(request.problem.spec("forward"), self.device, self.command)
+        self.general_builds = [kernel.source for kernel in Kernel(self.general).builds()]
         self.source = functools.cache(self.render)  # once each: a template may be edited while this runs
 
     def check_destination(self) -> None:
@@ -180,15 +184,17 @@ class Tuner:
 
     def build(self, sources: list[str]) -> list[Build]:
         """Builds `sources`, and last the general kernel: if that fails, the compiler is at fault and no candidate."""
-        builds = build_all([*sources, self.general], self.device.arch, self.destination.partial / "build", self.jobs)
+        builds = build_all(
+            [*sources, self.general_builds[0]], self.device.arch, self.destination.partial / "build", self.jobs
+        )
         if builds[-1].library is None:
             raise GemmsmithError(f"{self.compiler.version} cannot build for {self.device.arch}: {builds[-1].error}")
         return builds
 
     def warm_cache(self, configs: dict[str, Config]) -> None:
         """The module then runs the very binaries that were checked, and its first call compiles nothing."""
-        sources = [self.source(role, config) for role, config in configs.items()]
-        for source, build in zip([*sources, self.general], self.build(sources), strict=True):
+        sources = [self.source(role, config) for role, config in configs.items()] + self.general_builds[1:]
+        for source, build in zip([*sources, self.general_builds[0]], self.build(sources), strict=True):
             assert build.library
             store_library(source, self.device.arch, self.compiler, build.library.read_bytes())
 

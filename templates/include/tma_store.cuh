@@ -1,9 +1,14 @@
-// ---- Epilogue
+// Stores a warp's 16 x kWidth outputs of a 16-bit format. They wait in registers, already narrowed, so that the tensor
+// cores can start on the next tile, and leave by TMA in panels of 64 columns.
+#pragma once
+#include "hopper.cuh"
+#include "tiles.cuh"
 
-// A warp's 16 x kWidth outputs. They wait in registers, rounded, so that the tensor cores can start on the next tile,
-// and leave by TMA in panels of 64 columns.
-template <int kWidth>
-struct Epilogue {
+namespace gemmsmith {
+
+template <typename P, int kWidth>
+struct TmaStore {
+  using Format = typename P::Format;
   static constexpr int kPanels = kWidth / 64;
   struct alignas(1024) Staging {
     uint4 rows[16][8];  // under the 128-byte swizzle
@@ -12,16 +17,15 @@ struct Epilogue {
   Tile tile;  // with the warp's own first row
   uint32_t pairs[kPanels][16];
 
-  __device__ __forceinline__ void begin(const Product&{{ " p" if gemm.fused }}, const Tile& part, const float (&sums)[kWidth / 2]) {
+  __device__ __forceinline__ void begin(const P& p, const Tile& part, const float (&sums)[kWidth / 2]) {
     tile = part;
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
       float x = sums[2 * i], y = sums[2 * i + 1];
-{% if gemm.fused %}
       const int column = tile.column + i / 2 * 8 + threadIdx.x % 4 * 2;
-      if (p.bias && column < p.n) x += widen(load(p.bias + column)), y += widen(load(p.bias + column + 1));
-{% endif %}
-      pairs[i / 16][i % 16] = narrow_pair(x, y);
+      if (P::kBias && p.bias && column < p.n())
+        x += Format::widen(Format::load(p.bias + column)), y += Format::widen(Format::load(p.bias + column + 1));
+      pairs[i / 16][i % 16] = Format::narrow_pair(x, y);
     }
   }
 
@@ -42,3 +46,5 @@ struct Epilogue {
     }
   }
 };
+
+}  // namespace gemmsmith

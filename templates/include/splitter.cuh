@@ -1,9 +1,15 @@
-{# wgmma's sum_tile, for a left operand that arrives as float32. #}
-// Does for {{ direct | upper }} what packing would, on the way from a stage to the tensor cores. A warp has 16 lines, and each four
-// lanes share two neighbours among them. The peaks are not known beforehand, so a line's scale follows the values seen
-// so far: when one would reach 2^15, the scale and the line's sums shrink together.
+// Does what packing would, in registers, on the way from a stage to the tensor cores.
+#pragma once
+#include "doubt.cuh"
+
+namespace gemmsmith {
+
+using Fragment = uint32_t[4];  // a thread's share of 64 lines x 16 halves
+
+// A warp has 16 lines, and each four lanes share two neighbours among them. The peaks are not known beforehand, so a
+// line's scale follows the values seen so far: when one would reach 2^15, the scale and the line's sums shrink together.
+template <bool kKMajor>
 struct Splitter {
-  static constexpr bool kKMajor = Feed<Left>::kKMajor;
   static constexpr uint32_t kZeroSize = 0x80000001;
 
   uint32_t origin;                             // of this lane's first pair of values in a stage
@@ -73,63 +79,13 @@ struct Splitter {
 
   // Lossy values are not counted one by one: if a lane's least is lossy under the last scale, all of its terms count.
   // An Inf or NaN needs no note: its lo half is a NaN, and so then is each of the line's sums.
-  __device__ Trust trust(int line, int k) const {
+  __device__ Trust trust(int line, int blocks, const Workspace& w) const {
     const unsigned four = 15u << (threadIdx.x % 32 / 4 * 4);
     const bool any = least[line] != kZeroSize;
     const bool lossy = any && __uint_as_float(least[line]) * scale[line] < kSmallestNormalHalf;
     return trust_of(!(__ballot_sync(~0u, any) & four), ((__float_as_int(scale[line]) >> 23) - 127) / 2,
-                    __popc(__ballot_sync(~0u, lossy) & four) * slice_blocks(k) * (kBlockK / 4), k);
+                    __popc(__ballot_sync(~0u, lossy) & four) * blocks * 8, w);
   }
 };
 
-// While one warpgroup splits a k-block, the tensor cores work for the other. A warp's own instructions, end to end,
-// set the pace, so it asks about the next stage early and never waits for an answer that it has.
-__device__ __forceinline__ void sum_tile(Shared& shared, RingPlace& place, int blocks, Splitter& splitter,
-                                         Sums& total) {
-  Sums run, correction;
-  int previous = 0;
-  bool arrived = false;
-{% if gemm.activation %}
-  clear(run), clear(correction);  // left unset, they would hold registers that the activation needs
-{% endif %}
-  clear(total), pin(run), pin(correction);
-#pragma unroll 1
-  for (int block = 0; block < blocks; ++block) {
-    const int stage = place.stage;
-    const bool fresh = block % kPromoteEvery == 0;
-    if (!arrived) shared.full[stage].wait(place.parity);
-    splitter.fetch(shared.left[stage]);
-    place.advance();
-    wgmma_wait<0>(), pin(run), pin(correction);
-    if (splitter.survey()) {
-      const float factors[] = {splitter.shrink(0), splitter.shrink(1)};
-      if (block > 0) {
-#pragma unroll
-        for (int i = 0; i < kBlockN / 2; ++i)
-          total[i] *= factors[i / 2 % 2], run[i] *= factors[i / 2 % 2], correction[i] *= factors[i / 2 % 2];
-      }
-    }
-    if (fresh && block > 0) {
-#pragma unroll
-      for (int i = 0; i < kBlockN / 2; ++i) total[i] += run[i];
-    }
-    arrived = shared.full[place.stage].test(place.parity);
-    Fragment hi[2], lo[2];
-    splitter.split(0, hi[0], lo[0]), splitter.split(1, hi[1], lo[1]);
-    pin(run), pin(correction);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      wgmma(run, hi[step], descriptor<Right>(shared.right[stage], step), step > 0 || !fresh);
-      wgmma(correction, lo[step], descriptor<Right>(shared.right[stage], step), step > 0 || block > 0);
-      wgmma(correction, hi[step], descriptor<Right>(shared.right[stage], step + 2), true);
-    }
-    wgmma_commit();
-    if (block > 0) release(shared.empty[previous]);
-    previous = stage;
-  }
-  wgmma_wait<0>(), pin(run), pin(correction);
-  release(shared.empty[previous]);
-#pragma unroll
-  for (int i = 0; i < kBlockN / 2; ++i) total[i] = fmaf(correction[i], 1.f / 2048, total[i] + run[i]);
-}
+}  // namespace gemmsmith

@@ -1,4 +1,12 @@
-// ---- A tile in plain float32
+// A tile of C in plain float32.
+#pragma once
+#include "tiles.cuh"
+
+namespace gemmsmith {
+
+// Equal terms make a long float32 chain drift one way. Where k is not known beforehand, a run of this many terms is
+// summed by itself and then promoted into the total.
+constexpr int kRunTerms = 128;
 
 // Carries kLines x kTerms of an operand from global memory, through registers, into shared memory as [term][line].
 template <typename Source, int kLines, int kTerms, int kThreads>
@@ -8,9 +16,9 @@ struct Carrier {
   static constexpr int kQuads = ceil_div(kAcross * kDown, kThreads);
 
   const Source source;
-  const Element* from;
+  const typename Source::Element* from;
   const int lines_left;
-  Quad held[kQuads];
+  typename Source::Quad held[kQuads];
 
   __device__ static int across(int i) { return (threadIdx.x % kAcross + i * kThreads % kAcross) * 4; }
   __device__ static int down(int i) { return threadIdx.x / kAcross + i * kThreads / kAcross; }
@@ -22,11 +30,13 @@ struct Carrier {
   __device__ void fetch(int terms_left) {
     const int across_left = Source::kKMajor ? terms_left : lines_left;
     const int down_left = Source::kKMajor ? lines_left : terms_left;
+    source.with_loader([&](auto load) {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const Element* at = from + (i * kThreads / kAcross) * source.ld + i * kThreads % kAcross * 4;
-      held[i] = source.load_quad(at, has_work() && down(i) < down_left ? across_left - across(i) : 0);
-    }
+      for (int i = 0; i < kQuads; ++i) {
+        const auto* at = from + (i * kThreads / kAcross) * source.ld + i * kThreads % kAcross * 4;
+        held[i] = load(at, has_work() && down(i) < down_left ? across_left - across(i) : 0);
+      }
+    });
     from += Source::kKMajor ? kTerms : kTerms * source.ld;
   }
 
@@ -35,7 +45,7 @@ struct Carrier {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       float x[4];
-      widen(held[i], x);
+      Source::Format::widen(held[i], x);
       if constexpr (Source::kKMajor) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) tile[across(i) + j][down(i)] = x[j];
@@ -46,9 +56,9 @@ struct Carrier {
   }
 };
 
-// A block sums kRows x kColumns outputs, each thread kThreadM x kThreadN of them in groups of 4 x 4. Every output
-// is one chain of fused multiply-adds in the order of k.
-template <int kRows, int kColumns, int kTerms, int kThreadM, int kThreadN, int kUnroll>
+// A block sums kRows x kColumns outputs, each thread kThreadM x kThreadN of them in groups of 4 x 4. Unless
+// kPromotes, every output is one chain of fused multiply-adds in the order of k.
+template <int kRows, int kColumns, int kTerms, int kThreadM, int kThreadN, int kUnroll, bool kPromotes = false>
 struct FfmaTile {
   static constexpr int kDown = kRows / kThreadM, kAcross = kColumns / kThreadN, kThreads = kDown * kAcross;
   static constexpr int kLanesAcross = kAcross < 8 ? kAcross : kDown < 4 ? 32 / kDown : 8;
@@ -73,8 +83,15 @@ struct FfmaTile {
     Carrier<A, kRows, kTerms, kThreads> a_carrier(a, top, first_k);
     Carrier<B, kColumns, kTerms, kThreads> b_carrier(b, left, first_k);
     a_carrier.fetch(terms), b_carrier.fetch(terms);
+    float total[kThreadM][kThreadN] = {};
+    const auto promote = [&] {
+#pragma unroll
+      for (int i = 0; i < kThreadM; ++i)
+#pragma unroll
+        for (int j = 0; j < kThreadN; ++j) total[i][j] += sums[i][j], sums[i][j] = terms > 0 ? 0.f : total[i][j];
+    };
 #pragma unroll 1
-    for (int side = 0; terms > 0; side ^= 1) {
+    for (int side = 0, run = 0; terms > 0; side ^= 1) {
       a_carrier.deposit(shared.a[side]), b_carrier.deposit(shared.b[side]);
       terms -= kTerms;
       a_carrier.fetch(terms), b_carrier.fetch(terms);
@@ -93,6 +110,7 @@ struct FfmaTile {
 #pragma unroll
           for (int j = 0; j < kThreadN; ++j) sums[i][j] = fmaf(x[i], y[j], sums[i][j]);
       }
+      if (kPromotes && ((run += kTerms) % kRunTerms == 0 || terms <= 0)) promote();
     }
   }
 
@@ -108,3 +126,5 @@ struct FfmaTile {
       }
   }
 };
+
+}  // namespace gemmsmith
