@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import FORMAT, MANIFEST, REPORT, read_manifest, read_source
+from gemmsmith.artifact.manifest import FORMAT, MANIFEST, REPORT, is_library, read_manifest, read_source
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
@@ -53,6 +53,11 @@ class Destination:
         self._lock = self.partial / "lock"
 
     def check_replaceable(self, problem: Problem, device: Device, measured: bool, force: bool) -> None:
+        if self.is_taken() and not force and (loss := self._what_would_be_lost(problem, device, measured)):
+            raise InputError(f"{loss}. Choose another --name, or replace it with --force")
+
+    def is_taken(self) -> bool:
+        """Whether a folder of gemmsmith's is there. Raises InputError if none can be written, or another is there."""
         folder, module = self.folder, self.folder / "__init__.py"
         if not (parent := next(path for path in folder.absolute().parents if os.path.lexists(path))).is_dir():
             raise InputError(f"cannot write to {folder.parent}: {parent} is not a folder")
@@ -67,11 +72,12 @@ class Destination:
         if folder.is_dir() and not os.access(folder, os.W_OK):
             raise InputError(f"{folder} is read-only: make it writable, or choose another --name")
         if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-            return
-        if not (module.is_file() and MARK in read_source(module) and (folder / MANIFEST).is_file()):
+            return False
+        if not (
+            is_library(folder) or (module.is_file() and MARK in read_source(module) and (folder / MANIFEST).is_file())
+        ):
             raise InputError(f"{folder} exists and gemmsmith did not make it: choose another --name or --out")
-        if not force and (loss := self._what_would_be_lost(problem, device, measured)):
-            raise InputError(f"{loss}. Choose another --name, or replace it with --force")
+        return True
 
     def _what_would_be_lost(self, problem: Problem, device: Device, measured: bool) -> str | None:
         try:

@@ -9,12 +9,24 @@ from gemmsmith.artifact.measurement import plausible
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.code import read_code
-from gemmsmith.runtime.selector import Entry, Region, Shape
+from gemmsmith.runtime.selector import ENDLESS, Entry, Region, Shape
+from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
 FORMAT = 2
 SHIPPED = Path(__file__).parents[1] / "shipped"
+
+
+def stored(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(int, shape))
+
+
+def shape_of(numbers: tuple[int, ...]) -> Shape:
+    if len(numbers) != len(Shape._fields) or not 1 <= min(numbers[:4]) <= max(numbers) <= MAX_SIZE:
+        raise ValueError(f"{list(numbers[:9])} is not a shape")
+    batch, m, n, k, *flags = numbers
+    return Shape(batch, m, n, k, *map(bool, flags))
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,14 @@ class Area:
     def region(self) -> Region:
         return Region(tuple((name, lo, hi) for name, (lo, hi) in self.bounds.items()), self.speedup)
 
+    def __str__(self) -> str:
+        def bound(name: str, lo: int, hi: int) -> str:
+            if isinstance(getattr(Shape(1, 1, 1, 1), name), bool):
+                return name if lo else f"not {name}"
+            return f"{lo:,} ≤ " * (lo > 0) + name + f" ≤ {hi:,}" * (hi < ENDLESS)
+
+        return "; ".join(bound(name, *ends) for name, ends in self.bounds.items()) or "every shape"
+
 
 @dataclass(frozen=True)
 class Member:
@@ -43,6 +63,12 @@ class Member:
     family: str
     knobs: dict[str, int]
     regions: list[Area]
+    checks: int = 0  # calls on which its builds were checked
+    judged_at: tuple[int, ...] = (1, 1, 1, 1, 0, 0, 0, 0)  # a shape at which it kept the whole accuracy contract
+    checksum: str = ""  # of its result there
+
+    def __post_init__(self) -> None:
+        shape_of(self.judged_at)
 
     @property
     def name(self) -> str:
@@ -57,11 +83,10 @@ class Outcome:
     """The kernel that the regions give a shape which had no part in fitting them, beside torch."""
 
     shape: tuple[int, ...]  # Shape's fields
-    times_us: tuple[float, ...]  # a call: the device's and the host's for that kernel, then the same for torch
+    times_us: tuple[float, ...]  # a call, by the device's clock and in a loop: that kernel's, and then torch's
 
     def __post_init__(self) -> None:
-        if len(self.shape) != len(Shape._fields) or min(self.shape[:4]) < 1:
-            raise ValueError(f"{list(self.shape[:9])} is not a shape")
+        shape_of(self.shape)
         if len(self.times_us) != 4 or not all(map(plausible, self.times_us)):
             raise ValueError("timings must be positive, and come in fours")
 
@@ -77,6 +102,7 @@ class Library:
     sources: dict[str, str]  # by file name: source_hash of its text
     held_out: tuple[Outcome, ...] = ()
     warnings: tuple[str, ...] = ()
+    measured = True  # as a Manifest would say
 
     def __post_init__(self) -> None:
         if not self.entries or not all(member.spec.any_shape for member in self.entries):

@@ -56,7 +56,7 @@ def kernel_names(configs: Sequence[Config]) -> dict[Config, str]:
 def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
     """The library's own regions. An epilogue may rule out one of its configs, and the most similar one stands in."""
     won: dict[Config, list[Region]] = {}
-    for member in library.entries:
+    for member in (member for member in library.entries if member.regions):
         family = FAMILIES[member.family]
         config = family(**member.knobs)
         if any(config.violations(spec, device)):

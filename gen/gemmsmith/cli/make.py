@@ -11,8 +11,11 @@ from typer import Argument, Option
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.cli import many
+from gemmsmith.cli.any_shape import tune_library
 from gemmsmith.cli.operands import Kind, files_among, problem_of
 from gemmsmith.errors import InputError
+from gemmsmith.library.request import DEFAULT_SECONDS
+from gemmsmith.library.request import Request as LibraryRequest
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
 from gemmsmith.spec.epilogue import ACTIVATIONS
@@ -26,7 +29,7 @@ OPERANDS_HELP = (
 )
 MANY_HELP = "Or many problems: .json files from `record`, .csv lists of shapes, or several problem files."
 Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py", help=OPERANDS_HELP)]
-TuneOperands = Annotated[list[str], Argument(metavar="A B | FILE...", help=f"{OPERANDS_HELP} {MANY_HELP}")]
+TuneOperands = Annotated[list[str] | None, Argument(metavar="A B | FILE...", help=f"{OPERANDS_HELP} {MANY_HELP}")]
 TransposeA = Annotated[bool, Option("--transpose-a", help="Multiply by A's transpose.")]
 TransposeB = Annotated[bool, Option("--transpose-b", help="Multiply by B's transpose, as nn.Linear does.")]
 Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")]
@@ -52,7 +55,10 @@ def print_result(folder: Path, as_json: bool) -> None:
 
 
 def tune(
-    operands: TuneOperands,
+    operands: TuneOperands = None,
+    any_shape: Annotated[
+        bool, Option("--any-shape", help="Make a library of kernels for every shape, in 8 minutes or --seconds.")
+    ] = False,
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     dtype: Dtype = None,
@@ -87,7 +93,17 @@ def tune(
 
     options = many.Options(request_for, scheduler, dry_run, as_json)
     try:
-        if len(paths := files_among(operands)) > 1 or any(path.suffix != ".py" for path in paths):
+        if any_shape:
+            others = {"--no-backward": not backward, "--trials": trials is not None, "--scheduler": scheduler}
+            others |= {"--family": family, "--dry-run": dry_run}
+            if given := [*(operands or ()), *kind._replace(dtype=None).given(), *filter(others.get, others)]:
+                raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes and layouts")
+            budget = DEFAULT_SECONDS if seconds is None else seconds
+            dtype = "float32" if dtype is None else dtype
+            tune_library(LibraryRequest(dtype, device, budget, out, name, seed, jobs, force), as_json)
+        elif not operands:
+            raise InputError("expected two shapes, such as 512x384 384x640, a file, or --any-shape")
+        elif len(paths := files_among(operands)) > 1 or any(path.suffix != ".py" for path in paths):
             if given := [*kind._replace(dtype=None, precision="full").given(), *["--name"] * (name is not None)]:
                 raise InputError(f"{given[0]} does not go with {paths[0]}, which describes each problem itself")
             many.tune_files(paths, dtype, precision, options)

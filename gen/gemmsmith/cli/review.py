@@ -9,10 +9,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from gemmsmith.artifact.manifest import is_library
 from gemmsmith.cli.make import Json
 from gemmsmith.errors import InputError
 from gemmsmith.reports import reproduce as reproducing
 from gemmsmith.reports.comparison import print_comparison, printable
+from gemmsmith.reports.library_reproduce import LibraryReproduction, print_library_reproduction, reproduce_library
 from gemmsmith.reports.page import holds_other_work, render_report, write_report
 from gemmsmith.targets.device import parse_device_name
 
@@ -56,9 +58,12 @@ def reproduce(
     """
     if device is not None:
         parse_device_name(device)  # a typo is 2, an absent GPU is 6
-    result = reproducing.reproduce(folder, tolerance, device, partial(print, file=sys.stderr))
+    check = reproduce_library if is_library(folder) else reproducing.reproduce
+    result = check(folder, tolerance, device, partial(print, file=sys.stderr))
     if as_json:
         print(json.dumps({"folder": str(folder), **result.as_json()}))
+    elif isinstance(result, LibraryReproduction):
+        print_library_reproduction(result)
     else:
         print_comparison(result)
     raise typer.Exit(int(result.outcome))

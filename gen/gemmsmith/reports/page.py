@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import REPORT, Manifest, Winner, read_manifest
+from gemmsmith.artifact.manifest import REPORT, Manifest, Winner, is_library, read_manifest
 from gemmsmith.artifact.measurement import RESAMPLES, TIE, Ceilings
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import render
@@ -13,6 +13,7 @@ from gemmsmith.families import TENSOR_FAMILIES
 from gemmsmith.interrupts import uninterrupted
 from gemmsmith.reports import figures
 from gemmsmith.reports.history import History, history
+from gemmsmith.reports.library import render_library_report
 from gemmsmith.reports.roofline import Roofline, roofline, tflops, torch_roofline
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.problem import ROLES
@@ -92,6 +93,8 @@ def count_lines(path: Path) -> int:
 
 
 def render_report(folder: Path) -> bytes:
+    if is_library(folder):
+        return render_library_report(folder)
     manifest, trials = read_manifest(folder), read_trials(folder / TRIALS)
     kernels = kernels_of(manifest, trials)
     families = sorted({family for kernel in kernels for family in kernel.history.families}, reverse=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, source_hash
 from gemmsmith.artifact.sources import folder_sources
 from gemmsmith.codegen.build import build_all, require_compiler
@@ -74,7 +75,7 @@ def template_changes(manifest: Manifest) -> list[str]:
     return [f"{name} would differ" for name, text in sources.items() if source_hash(text) != manifest.sources[name]]
 
 
-def differences(manifest: Manifest, device: Device, environment: Environment) -> list[Difference]:
+def differences(manifest: Manifest | Library, device: Device, environment: Environment) -> list[Difference]:
     def facts(device: Device, environment: Environment) -> dict[str, str]:
         return {
             "device": device.name,

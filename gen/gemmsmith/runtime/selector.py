@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 # What a kernel takes from one stored row or matrix to the next: no gaps, any multiple of 16 bytes, or any stride.
 Strides = Literal["dense", "aligned", "any"]
+ENDLESS = 1 << 62  # the upper bound of a region that has none
 
 
 def row_stride(shape: Sequence[int], strides: Sequence[int], transposed: bool) -> int | None:

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.runtime.selector import Shape
+from gemmsmith.runtime.selector import ENDLESS, Shape
 
 Table = NDArray[np.floating[Any]]
 Rows = NDArray[np.intp]
 Bounds = tuple[tuple[str, int, int], ...]
 
-ENDLESS = 1 << 62  # the upper end of a region that has none
 # Of two splits that gain as much, the one on the earlier measure is taken: those hold up best beyond the samples.
 MEASURES = (
     *("intensity", "work", "narrow_side", "elements", "outputs", "k", "wide_side", "m", "n", "batch"),

@@ -1,0 +1,70 @@
+"""Which configs are compiled and timed: the cost model's cover of the shapes, and variety, since the model is rough."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import fields
+
+import numpy as np
+
+from gemmsmith.artifact.other_sizes import estimates_us, regrets
+from gemmsmith.families import ranked_configs
+from gemmsmith.families.base import Config
+from gemmsmith.library.shapes import importance, rough_us
+from gemmsmith.runtime.selector import Shape
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.regions import cover
+from gemmsmith.targets.device import Device
+
+MOST_CANDIDATES = {"cuda": 48, "cpu": 8}
+COVER = 8
+MOST_VARIANTS = 4
+LEAST_SHAPES = 12
+DOUBT = 1.6  # the model may be this far off between one niche and another
+
+
+def niche(config: Config) -> tuple[str | int, ...]:
+    """The family, and those of its switches that change how the work is divided."""
+    switches = (one.name for one in fields(config) if one.metadata["coarse"] and one.metadata["choices"] == (0, 1))
+    return (config.family, *(getattr(config, name) for name in switches))
+
+
+def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape], most_estimates: int) -> list[Config]:
+    """The most needed first, so that any start of the list will do."""
+    every = sorted(ranked_configs(spec, device), key=lambda config: config.off_defaults)
+    largest = sorted(shapes, key=lambda shape: shape.work)[-LEAST_SHAPES // 2 :]
+    screen_us = estimates_us(spec, device, every, [*largest, *shapes[:LEAST_SHAPES]])
+    on_largest = np.log(screen_us[:, : len(largest)]).mean(1)
+    finest = {every[index].outline: every[index] for index in np.log(screen_us).sum(1).argsort(kind="stable")[::-1]}
+    configs = list(finest.values())[::-1]
+
+    shapes = shapes[: max(LEAST_SHAPES, most_estimates // len(configs))]
+    weights = 1 + importance(shapes, np.array([rough_us(shape, spec, device) for shape in shapes]))
+    times_us = estimates_us(spec, device, configs, shapes)
+    overall = [configs[index] for index in cover(regrets(times_us) * weights, COVER)]
+
+    queues = []
+    for kind in dict.fromkeys(map(niche, configs)):  # each niche covers the shapes that it may win
+        own = np.array([niche(config) == kind for config in configs])
+        rest_us = DOUBT * times_us[~own].min(0, initial=1e12)
+        costs = np.log(np.vstack([times_us[own], rest_us])) * weights
+        picks = cover(costs, MOST_CANDIDATES[device.kind] // 4 + 7, [int(own.sum())])
+        gains = -np.diff(np.minimum.accumulate(costs[picks]).sum(1))
+        queues += zip(gains, (configs[index] for index in np.flatnonzero(own)[picks[1:]]), itertools.count())
+    firsts = [config for _, config, turn in queues if turn == 0]
+    others = [config for _, config, _ in sorted(queues, key=lambda one: -one[0])]
+    defaults = [config for config in every if not config.off_defaults]
+
+    favourite = every[int(np.flatnonzero(on_largest < on_largest.min() + 0.04)[0])]
+    by_time = [every[index] for index in on_largest.argsort(kind="stable")]
+    chosen = [favourite, *overall, *firsts, *variants(favourite, by_time), *defaults, *others]
+    return list(dict.fromkeys(chosen))[: MOST_CANDIDATES[device.kind]]
+
+
+def variants(favourite: Config, ranked: Sequence[Config]) -> list[Config]:
+    """On large products a few percent count, and the model cannot tell a config from those that differ in one knob."""
+    found: dict[str, Config] = {}
+    for config in (config for config in ranked if niche(config) == niche(favourite)):
+        changed = [name for name in config.choices() if getattr(config, name) != getattr(favourite, name)]
+        if len(changed) == 1:
+            found.setdefault(changed[0], config)
+    return list(found.values())[:MOST_VARIANTS]

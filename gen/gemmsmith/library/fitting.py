@@ -1,0 +1,140 @@
+"""From timings to kernels and regions. Optuna chooses the kernels and the tree's settings, by cross-validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import optuna
+
+from gemmsmith.artifact.library import Area, Outcome, shape_of, stored
+from gemmsmith.library.log import Sample
+from gemmsmith.library.shapes import importance, loops_us
+from gemmsmith.spec import regions
+from gemmsmith.spec.regions import Bounds, Rows, Table
+
+KERNELS = {"cuda": (9, 12), "cpu": (1, 3)}  # the least and the most
+MOST_REGIONS = 140
+FOLDS = 3
+HELD_OUT = 8  # one shape in this many has no part in any choice
+LATENCY_US = 2.0  # of any call, as a module's user measures it
+FLOOR, FLOOR_COST = 0.88, 15.0  # a module's ratio to torch, and the cost of each e-fold below it
+DOUBT_COST = 30.0  # of serving a shape that only ties with torch
+LOSS_COST = 150.0  # in validation, of serving a shape that loses
+SURE = 1.04  # no shape in a region that is served was timed below this ratio
+KERNEL_COST = 0.001  # a shape: each kernel must be compiled by every user
+
+
+@dataclass(frozen=True)
+class Settings:
+    kernels: int = 11
+    ranks: tuple[int, ...] = ()  # which runner-up each step of the greedy choice of kernels takes
+    margin: float = 1.2  # the ratio to torch below which serving a shape starts to cost
+    least_shapes: int = 6  # in a region
+    least_gain: float = 0.5  # of a split
+
+
+class Leaf(NamedTuple):
+    bounds: Bounds
+    candidate: int
+    speedup: float | None
+
+    @property
+    def area(self) -> Area:
+        return Area({name: (lo, hi) for name, lo, hi in self.bounds}, self.speedup)
+
+
+class Timings:
+    """Samples as tables, by candidate and shape."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self.shapes = [shape_of(sample.shape) for sample in samples]
+        self.measures = regions.measure(self.shapes)
+        self.device_us, host_us = np.array([[(*one, 0.0)[:2] for one in sample.times_us] for sample in samples]).T
+        self.torch_device_us, torch_host_us = np.array([sample.torch_us for sample in samples]).T
+        self.wall_us, self.torch_wall_us = loops_us(self.device_us, host_us, self.torch_device_us, torch_host_us)
+        self.gain = np.log(self.torch_wall_us / self.wall_us)
+        self.weights = importance(self.shapes, self.torch_wall_us)
+
+        ours_us, torch_us = self.device_us + LATENCY_US, self.torch_device_us + LATENCY_US
+        shortfall = np.log(FLOOR * ours_us / torch_us).clip(0)
+        self.module_cost = (0.7 + self.weights) * np.log(ours_us / ours_us.min(0)) + FLOOR_COST * shortfall
+        every = np.arange(len(samples))
+        self.held_out, self.known = every[HELD_OUT - 1 :: HELD_OUT], every[every % HELD_OUT != HELD_OUT - 1]
+
+    def serving_cost(self, margin: float) -> Table:
+        """Of taking a shape from torch: below zero where that is a safe gain."""
+        cost: Table = DOUBT_COST * (1 - self.gain / np.log(margin)).clip(0, 3) - self.weights * self.gain
+        return cost
+
+    def choose(self, allowed: Sequence[int], settings: Settings, kept: Sequence[int] = ()) -> list[int]:
+        costs = (self.module_cost + self.serving_cost(settings.margin).clip(None, 0))[allowed][:, self.known]
+        picks = regions.cover(costs, settings.kernels, [allowed.index(one) for one in kept], settings.ranks)
+        return [allowed[pick] for pick in picks]
+
+    def fit(self, chosen: Sequence[int], settings: Settings, rows: Rows) -> list[Leaf]:
+        """The tree's choices are each kernel left to modules, and each kernel also served by `use`."""
+        left, served = self.module_cost[chosen][:, rows], self.serving_cost(settings.margin)[chosen][:, rows]
+        costs, leaves = np.concatenate([left, left + served]), []
+        grown = regions.grow(self.measures[:, rows], costs, MOST_REGIONS, settings.least_shapes, settings.least_gain)
+        for bounds, inner in grown:
+            gains, totals = self.gain[chosen][:, rows[inner]], costs[:, inner].sum(1)
+            totals[len(chosen) :][gains.min(1) < np.log(SURE)] = np.inf
+            serves, pick = divmod(int(totals.argmin()), len(chosen))
+            leaves.append(Leaf(bounds, chosen[pick], round(float(np.exp(gains[pick].mean())), 2) if serves else None))
+        return leaves
+
+    def apply(self, leaves: Sequence[Leaf], rows: Rows) -> tuple[Rows, np.typing.NDArray[np.bool_]]:
+        """Each shape's candidate, and whether `use` would serve it."""
+        which = np.array([regions.inside(leaf.bounds, self.measures[:, rows]) for leaf in leaves]).argmax(0)
+        candidates, served = zip(*((leaf.candidate, leaf.speedup is not None) for leaf in leaves), strict=True)
+        return np.array(candidates)[which], np.array(served)[which]
+
+    def validation_cost(self, chosen: Sequence[int], settings: Settings) -> float:
+        total = 0.0
+        for fold in range(FOLDS):
+            unseen = self.known[fold::FOLDS]
+            picks, served = self.apply(self.fit(chosen, settings, np.setdiff1d(self.known, unseen)), unseen)
+            gain = self.gain[picks, unseen]
+            serving = LOSS_COST * np.interp(gain, np.log([0.95, 1.05]), [1, 0]) - self.weights[unseen] * gain
+            total += float((self.module_cost[picks, unseen] + served * serving).sum())
+        return total / len(self.known) + KERNEL_COST * len(chosen)
+
+    def outcomes(self, leaves: Sequence[Leaf]) -> tuple[Outcome, ...]:
+        picks, _ = self.apply(leaves, self.held_out)
+        return tuple(
+            Outcome(stored(self.shapes[row]), tuple(round(float(time_us), 2) for time_us in times_us))
+            for row, pick in zip(self.held_out, picks, strict=True)
+            for ours_us in [(self.device_us[pick, row], self.wall_us[pick, row])]
+            for times_us in [(*ours_us, self.torch_device_us[row], self.torch_wall_us[row])]
+        )
+
+
+def search(
+    timings: Timings, allowed: Sequence[int], kernels: tuple[int, int], seed: int, trials: int, seconds: float | None
+) -> Settings:
+    """`kernels` is the least and the most that may be chosen. The first trial is the default settings."""
+
+    def settings_of(trial: optuna.trial.BaseTrial) -> Settings:
+        return Settings(
+            trial.suggest_int("kernels", *kernels),
+            tuple(trial.suggest_int(f"rank_{step}", 0, 1) for step in range(kernels[1])),
+            trial.suggest_float("margin", 1.1, 1.45),
+            trial.suggest_int("least_shapes", 4, 16, log=True),
+            trial.suggest_float("least_gain", 0.2, 3, log=True),
+        )
+
+    def objective(trial: optuna.Trial) -> float:
+        settings = settings_of(trial)
+        return timings.validation_cost(timings.choose(allowed, settings), settings)
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=6))
+    first = vars(replace(Settings(), kernels=kernels[1])).copy()
+    del first["ranks"]
+    greedy = {f"rank_{step}": 0 for step in range(kernels[1])}
+    for given in (first | greedy, greedy, greedy):
+        study.enqueue_trial(given)
+    study.optimize(objective, 1)
+    study.optimize(objective, trials - 1, seconds)
+    return settings_of(optuna.trial.FixedTrial(study.best_params))

@@ -1,0 +1,112 @@
+"""A library's trials.jsonl: all that was measured, a line at a time, so that a search resumes and can be refitted."""
+
+import contextlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from gemmsmith.artifact.records import decode
+from gemmsmith.families import FAMILIES
+from gemmsmith.families.base import Config
+
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Candidate:
+    family: str
+    knobs: dict[str, int]
+
+    @property
+    def config(self) -> Config:
+        return FAMILIES[self.family](**self.knobs)
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])
+
+
+@dataclass(frozen=True)
+class Start:
+    """The lines after it name a candidate by its place in this list."""
+
+    context: str  # stands for the dtype, device, compiler, templates and seed
+    candidates: list[Candidate]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One shape's timings: for a call, the device's microseconds and the host's."""
+
+    place: int  # in the seed's spread
+    shape: tuple[int, ...]
+    spent_s: float
+    torch_us: tuple[float, ...]
+    times_us: list[tuple[float, ...]]  # by candidate. A single number is a guess, for one that was not timed
+
+
+@dataclass(frozen=True)
+class Fault:
+    candidate: int
+    cause: str  # as for a Trial
+    detail: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """One that was passed."""
+
+    candidate: int
+    shape: tuple[int, ...]
+    checksum: str = ""  # of the result's bits, where the whole contract was judged
+
+
+Line = Start | Sample | Fault | Check
+KINDS: dict[str, type[Line]] = {kind.__name__.lower(): kind for kind in (Start, Sample, Fault, Check)}
+
+
+@dataclass
+class Log:
+    path: Path
+    context: str = ""
+    candidates: list[Candidate] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> "Log":
+        """Every whole line of a known format. A kill can tear the last one."""
+        log = cls(path)
+        for text in path.read_bytes().splitlines() if path.exists() else []:
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                content = json.loads(text)
+                if content["format"] == FORMAT:
+                    log._take(decode(KINDS[content["kind"]], content))
+        return log
+
+    def add(self, line: Line) -> None:
+        self._take(line)
+        content = {"format": FORMAT, "kind": type(line).__name__.lower(), **asdict(line)}
+        with self.path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * torn + json.dumps(content, separators=(",", ":")).encode() + b"\n")
+
+    def _take(self, line: Line) -> None:
+        if isinstance(line, Start):
+            self.context, self.candidates = line.context, line.candidates
+            self.samples, self.faults, self.checks = [], [], []
+        elif isinstance(line, Sample):
+            if len(line.times_us) == len(self.candidates):
+                self.samples.append(line)
+        elif not 0 <= line.candidate < len(self.candidates):
+            raise ValueError("there is no such candidate")
+        elif isinstance(line, Fault):
+            self.faults.append(line)
+        else:
+            self.checks.append(line)
+
+    @property
+    def sound(self) -> list[int]:
+        """The candidates that have never failed."""
+        return sorted(set(range(len(self.candidates))) - {fault.candidate for fault in self.faults})

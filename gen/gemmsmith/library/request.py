@@ -1,0 +1,71 @@
+"""What the user asked `tune --any-shape` for, checked as far as it can be without a device."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmsmith.artifact.destination import Destination, check_name
+from gemmsmith.artifact.library import read_library
+from gemmsmith.artifact.manifest import is_library
+from gemmsmith.errors import InputError
+from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec
+from gemmsmith.spec.problem import Problem, check_choice
+from gemmsmith.targets.device import Device
+
+DEFAULT_SECONDS = 480.0
+
+
+@dataclass(frozen=True)
+class Request:
+    dtype: str = "float32"
+    device: str | None = None
+    seconds: float = DEFAULT_SECONDS
+    out: Path = Path("tuned")
+    name: str | None = None
+    seed: int = 0
+    jobs: int | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, ELEMENT_BYTES)
+        if self.name is not None:
+            check_name(self.name)
+        for flag, value in (("seconds", self.seconds), ("jobs", self.jobs)):
+            if value is not None and not 0 < value < math.inf:
+                raise InputError(f"--{flag} must be a positive number, not {value}")
+        if not 0 <= self.seed < 1 << 32:
+            raise InputError(f"--seed must be from 0 to {(1 << 32) - 1}, not {self.seed}")
+
+    @property
+    def spec(self) -> KernelSpec:
+        return KernelSpec.for_any_shape(self.dtype, "full", Epilogue(bias=True))
+
+    def command(self, device: Device) -> str:
+        options = {"dtype": self.dtype, "name": self.name, "device": device.kind, "seconds": f"{self.seconds:g}"}
+        words = (word for flag, value in options.items() if value for word in (f"--{flag}", value))
+        return shlex.join(["gemmsmith", "tune", "--any-shape", *words, "--seed", str(self.seed)])
+
+    def destination(self, device: Device) -> Destination:
+        """Raises InputError if the device cannot serve, or if something would be lost."""
+        device.check_serves(Problem((1, 1), (1, 1), dtype=self.dtype))
+        destination = Destination(self.out, self.name or f"any_shape_{self.dtype}_{device.arch}")
+        if destination.is_taken() and not self.force and (loss := self.what_would_be_lost(destination.folder, device)):
+            raise InputError(f"{loss}. Choose another --name, or replace it with --force")
+        return destination
+
+    def what_would_be_lost(self, folder: Path, device: Device) -> str | None:
+        if not is_library(folder):
+            return f"{folder} holds no library for any shape"
+        try:
+            old = read_library(folder)
+        except InputError as error:
+            return str(error)
+        if old.spec.dtype != self.dtype:
+            return f"{folder} holds a library for {old.spec.dtype}"
+        if not old.fits(device):
+            return f"{folder} was made for another device ({old.device.name})"
+        if edited := [name for name in old.edited_sources(folder) if (folder / name).exists()]:
+            return f"{folder} holds edits to {', '.join(edited)}"
+        return None

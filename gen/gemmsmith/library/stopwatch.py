@@ -1,0 +1,144 @@
+"""In the worker: times torch and the candidates on shape after shape, with operands carved from one random buffer."""
+
+import ctypes
+import functools
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gemmsmith.library.log import Fault
+from gemmsmith.library.tasks import TORCH, Times
+from gemmsmith.runtime.convention import Call
+from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.runtime.selector import Shape
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.tuning.rejection import Rejection
+
+Rival = Callable[[], object]
+
+GAP = 512  # elements, so that B starts as well aligned as an allocation
+BURST_US, MOST_CALLS = 300, 5
+HEAD_START_CYCLES = 80_000  # a call: the device sleeps while the host queues a burst
+CLOSE = 1.4  # to the best, and so worth a second burst
+SURE_US = 3000  # a first call this slow stands, unless it is close or the host was loading its kernels
+PATIENCE_US = 1e6  # of the device's time, after which no further candidate starts on a shape
+PLAINLY_WRONG = {4: 0.01, 2: 0.5}  # by an element's bytes: the distance from torch's result, over a typical output
+
+
+class Stopwatch:
+    def __init__(self, spec: KernelSpec, where: torch.device, elements: int, seed: int, marker: Path) -> None:
+        self.spec, self.where, self.on_gpu = spec, where, where.type == "cuda"
+        self.marker = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o600)
+        self.launcher = functools.cache(Launcher)
+        generator = torch.Generator(where).manual_seed(seed)
+        self.buffer = torch.empty(elements + GAP, dtype=getattr(torch, spec.dtype), device=where)
+        for part in self.buffer.split(1 << 28):
+            part.normal_(generator=generator)
+        if self.on_gpu:
+            self.start, self.end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.mm(*self.operands(Shape(1, 16, 16, 16)))
+            # Freed at once, it is what torch carves all results and workspaces from, with no call to the driver.
+            torch.empty(torch.cuda.mem_get_info(where)[0] // 2, dtype=torch.uint8, device=where)
+
+    def operands(self, shape: Shape) -> tuple[Tensor, Tensor]:
+        def carve(start: int, count: int, rows: int, columns: int, transposed: bool) -> Tensor:
+            if transposed:
+                return carve(start, count, columns, rows, False).mT
+            stack = self.buffer[start : start + count * rows * columns].view(count, rows, columns)
+            return stack[0] if shape.batch == 1 else stack.expand(shape.batch, -1, -1)
+
+        a = carve(0, shape.a_count, shape.m, shape.k, shape.transpose_a)
+        return a, carve(math.ceil(shape.a_elements / GAP) * GAP, shape.b_count, shape.k, shape.n, shape.transpose_b)
+
+    def race(self, shape: Shape, libraries: dict[int, Path]) -> tuple[dict[int, Times], list[Fault]]:
+        """By candidate, and TORCH. Every result is also compared with torch's. The likely winners come first."""
+        self.mark(TORCH)
+        a, b = self.operands(shape)
+        torchs = functools.partial(torch.mm if shape.batch == 1 else torch.bmm, a, b)
+        rivals: dict[int, Rival] = {TORCH: torchs}
+        expected = torchs()
+        times, faults, c = {TORCH: self.burst(torchs, 1)}, [], a.new_empty(expected.shape)
+        kernel = self.spec.kernel("")._replace(transpose_a=shape.transpose_a, transpose_b=shape.transpose_b)
+        for candidate, library in libraries.items():
+            if len(times) > 1 and sum(device_us - host_us for device_us, host_us in times.values()) > PATIENCE_US:
+                break
+            self.mark(candidate)
+            try:
+                launcher = self.launcher(kernel, library)
+                first = self.burst(functools.partial(launcher, a, b, c.fill_(torch.nan)), 1)
+                low, high = c.sub_(expected).aminmax()
+                if not (miss := float(high.maximum(-low))) <= PLAINLY_WRONG[c.element_size()] * math.sqrt(shape.k):
+                    raise Rejection("wrong", f"an output is {miss:.3g} away from torch's")
+                times[candidate], rivals[candidate] = first, native_call(launcher, a, b, c.shape)
+            except torch.OutOfMemoryError:
+                continue
+            except Rejection as rejection:
+                faults.append(Fault(candidate, rejection.cause, rejection.detail))
+            except RuntimeError as error:
+                if "could not be launched" not in str(error):
+                    raise
+                self.wait()  # raises if the device is lost with it
+                faults.append(Fault(candidate, "launch", str(error)))
+        del c, expected
+
+        for turn in range(3):
+            best_us = min((times[candidate][0] for candidate in rivals if candidate != TORCH), default=0)
+            for candidate, rival in rivals.items():
+                device_us, host_us = times[candidate]
+                close = candidate == TORCH or device_us < CLOSE * best_us + 3
+                turns = (close + 1 + (candidate == TORCH)) if device_us - host_us < SURE_US else close
+                if turn < turns:
+                    self.mark(candidate)
+                    again = self.burst(rival, max(1, min(MOST_CALLS, int(BURST_US / device_us))))
+                    times[candidate] = (min(again[0], device_us), min(again[1], host_us))
+        self.mark(TORCH)
+        return times, faults
+
+    def burst(self, rival: Rival, calls: int) -> Times:
+        """A CPU is its own host, so all its time counts as the device's."""
+        if self.on_gpu:
+            torch.cuda._sleep(HEAD_START_CYCLES * (calls + 1))
+            self.start.record()
+        start = time.perf_counter()
+        for _ in range(calls):
+            rival()
+        host_us = (time.perf_counter() - start) * 1e6 / calls
+        if not self.on_gpu:
+            return host_us, 0.0
+        self.end.record()
+        self.end.synchronize()
+        return max(self.start.elapsed_time(self.end) * 1e3 / calls, 0.1), host_us
+
+    def wait(self) -> None:
+        getattr(torch, self.where.type).synchronize(self.where)
+
+    def mark(self, candidate: int) -> None:
+        """Says who is running, for whoever finds this process dead."""
+        os.pwrite(self.marker, f"{candidate:8}".encode(), 0)
+
+
+def native_call(launcher: Launcher, a: Tensor, b: Tensor, size: torch.Size) -> Rival:
+    """What a hit costs under `use`: the allocations and the launch. Operands that need a copy take Python's way."""
+    plan, empty = launcher.plan(a, b), a.new_empty
+    if not (plan.a.in_place and plan.b.in_place):
+        return lambda: launcher(a, b, empty(size))
+    call = Call.from_buffer_copy(plan.call)
+    call.a, call.b = a.data_ptr(), b.data_ptr()
+    call.stream = torch.cuda.current_stream().cuda_stream if a.is_cuda else None
+    pointer, workspace_elements = ctypes.byref(call), math.ceil(plan.workspace_bytes / a.element_size())
+
+    def run() -> None:
+        c, workspace = empty(size), empty(workspace_elements)
+        call.c, call.workspace = c.data_ptr(), workspace.data_ptr()
+        if failure := launcher.launch(pointer):
+            raise RuntimeError(f"a matmul kernel could not be launched: {failure.decode()}")
+
+    return run
+
+
+stopwatch = functools.lru_cache(maxsize=1)(Stopwatch)

@@ -1,0 +1,148 @@
+"""What a library gains on the shapes that were held out: for its report.html, the console and JSON."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rich import box
+from rich.table import Table
+
+from gemmsmith.artifact.library import Library, Outcome, read_library, shape_of
+from gemmsmith.artifact.measurement import TIE
+from gemmsmith.artifact.trials import TRIALS
+from gemmsmith.codegen.render import render
+from gemmsmith.library.log import Log
+from gemmsmith.library.tasks import spell
+from gemmsmith.reports import figures
+from gemmsmith.reports.console import plain_console
+from gemmsmith.runtime.selector import Shape, select
+
+BANDS_US = {
+    "under 20 µs": (0, 20),
+    "20 to 100 µs": (20, 100),
+    "100 µs to 1 ms": (100, 1000),
+    "1 ms or more": (1000, math.inf),
+    "100 µs or more": (100, math.inf),
+    "any time": (0, math.inf),
+}
+HEADINGS = ("torch takes", "shapes", "served", "under use", "lowest", "in a module", "lowest")
+LISTED = 10
+LINE_EVERY_S = 20.0
+
+
+class Point(NamedTuple):
+    shape: Shape
+    kernel: str
+    served: bool
+    torch_us: float
+    use: float  # the speed-up in a loop, which is 1 where torch keeps the product
+    module: float  # the kernel's, by the device's clock
+
+
+class Band(NamedTuple):
+    """Speed-ups are geometric means."""
+
+    shapes: int
+    served: int
+    use: float
+    use_lowest: float
+    module: float
+    module_lowest: float
+
+    @property
+    def cells(self) -> list[str]:
+        return [str(self.shapes), str(self.served), *(f"{ratio:.2f}x" for ratio in self[2:])]
+
+
+def points_of(library: Library, outcomes: Sequence[Outcome]) -> list[Point]:
+    entries, points = library.selector_entries(None), []
+    for outcome in outcomes:
+        shape, (device_us, loop_us, torch_device_us, torch_us) = shape_of(outcome.shape), outcome.times_us
+        if choice := select(entries, shape, library.spec.dtype, library.device.arch):
+            served = choice.region.speedup is not None
+            ratios = (torch_us / loop_us if served else 1.0, torch_device_us / device_us)
+            points.append(Point(shape, choice.entry.name, served, torch_us, *ratios))
+    return points
+
+
+def band_of(points: Sequence[Point]) -> Band:
+    use, module, mean = [one.use for one in points], [one.module for one in points], statistics.geometric_mean
+    return Band(len(points), sum(one.served for one in points), mean(use), min(use), mean(module), min(module))
+
+
+def bands_of(points: Sequence[Point]) -> dict[str, Band]:
+    groups = {name: [one for one in points if lo <= one.torch_us < hi] for name, (lo, hi) in BANDS_US.items()}
+    return {name: band_of(group) for name, group in groups.items() if group}
+
+
+def render_library_report(folder: Path) -> bytes:
+    from gemmsmith.reports import maps  # matplotlib is slow to import
+
+    library, log = read_library(folder), Log.read(folder / TRIALS)
+    points = points_of(library, library.held_out)
+    won = {member.name: [one for one in points if one.kernel == member.name] for member in library.entries}
+    page = render(
+        "report/library.html.j2",
+        library=library,
+        log=log,
+        edited=library.edited_sources(folder),
+        bands=bands_of(points),
+        headings=HEADINGS,
+        kernels={name: band_of(own) for name, own in won.items() if own},
+        losses=sorted((one for one in points if one.use < 1 - TIE), key=lambda one: one.use),
+        slowest=sorted(points, key=lambda one: one.module)[:LISTED],
+        maps=maps.speedup_maps([(one.shape, one.use, one.served, one.torch_us, one.module) for one in points]),
+        figures=figures,
+        spell=spell,
+    )
+    return page.encode(errors="replace")
+
+
+def bands_table(points: Sequence[Point]) -> Table:
+    table = Table(HEADINGS[0], box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in HEADINGS[1:]:
+        table.add_column(heading, justify="right")
+    for name, band in bands_of(points).items():
+        table.add_row(name, *band.cells)
+    return table
+
+
+def print_library(library: Library, folder: Path) -> None:
+    console, regions = plain_console(), sum(len(member.regions) for member in library.entries)
+    console.print(f"Any shape, {library.spec.dtype}, on {library.device.name}", style="bold")
+    console.print(f"Kernels: {len(library.entries)}. Regions: {regions}. Beside torch, on shapes that were held out:")
+    console.print(bands_table(points_of(library, library.held_out)))
+    for member in library.entries:
+        console.print(f"{member.name}: {member}", style="dim", soft_wrap=True)
+    for warning in library.warnings:
+        console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
+    console.print(f"Saved in {folder}", soft_wrap=True)
+
+
+def library_json(library: Library, folder: Path) -> dict[str, object]:
+    bands = bands_of(points_of(library, library.held_out))
+    results = {name: band._asdict() for name, band in bands.items()}
+    return {"folder": str(folder), "results": results, **library.as_json()}
+
+
+@contextlib.contextmanager
+def library_progress() -> Iterator[Callable[[str, str], None]]:
+    """On standard error: a line for each step and each rejection, and in between a spinner or a line now and then."""
+    console, start = plain_console(stderr=True), time.monotonic()
+    printed: dict[str, float] = {}
+
+    def watch(step: str, detail: str) -> None:
+        now = time.monotonic()
+        line, due = f"{now - start:3.0f} s  {step}: {detail}", now > printed.get(step, now) + LINE_EVERY_S
+        if step not in printed or step == "rejected" or (due and not console.is_terminal):
+            printed[step] = now
+            console.print(line, soft_wrap=True)
+        status.update(console.render_str(line))
+
+    status = console.status("")
+    with status if console.is_terminal else contextlib.nullcontext():
+        yield watch
