@@ -1,5 +1,6 @@
 """Kernels with a planted fault, for either target, and a tune whose first candidates are those."""
 
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -184,3 +185,8 @@ def tune_planted(device, names, out, problem=PROBLEM):
     trials = {name: [trial for trial in log if trial.knobs == config.knobs] for config, name in plants.items()}
     (winner,) = [name for config, name in plants.items() if config.knobs == manifest.kernels["forward"].knobs]
     return Outcome(folder, manifest, trials, running, winner)
+
+
+def environment(bench):
+    """A worker's task."""
+    return dict(os.environ)

@@ -17,7 +17,7 @@ from gemmsmith.runtime import cache, toolchain
 from support import emit, needs_nvcc
 
 SOURCE = 'extern "C" int answer() { return 42; }  // é'
-RUNTIME = "\n".join(paste("toolchain", "tether", "compiling", "cache"))
+RUNTIME = "\n".join(paste("toolchain", "tether", "compiling", "cache_location", "cache"))
 CHILD = f"{RUNTIME}\nimport ctypes\nprint(ctypes.CDLL(str(cached_library({SOURCE!r}, 'cpu'))).answer())"
 
 
@@ -136,12 +136,12 @@ def test_a_cache_emptied_after_the_first_call_is_filled_again(root):
 
 
 def test_the_key_covers_source_architecture_flags_and_instruction_set(monkeypatch):
-    entries = [cache.cache_entry(SOURCE, arch) for arch in ("cpu", "sm_80", "sm_90a")]
-    entries.append(cache.cache_entry("int other;" + SOURCE, "cpu"))
+    entries = [cache.entry_key(SOURCE, arch) for arch in ("cpu", "sm_80", "sm_90a")]
+    entries.append(cache.entry_key("int other;" + SOURCE, "cpu"))
     monkeypatch.setattr(cache, "instruction_set", lambda: "x86_64 sse2")
-    entries.append(cache.cache_entry(SOURCE, "cpu"))
+    entries.append(cache.entry_key(SOURCE, "cpu"))
     monkeypatch.setattr(cache, "compiler_flags", lambda arch: ["-O0"])
-    entries.append(cache.cache_entry(SOURCE, "cpu"))
+    entries.append(cache.entry_key(SOURCE, "cpu"))
     assert len(set(entries)) == 6
 
 
@@ -187,6 +187,21 @@ def test_a_stub_that_is_no_compiler_does_not_spoil_a_warm_cache(monkeypatch, tmp
     assert cache.cached_library(SOURCE, "cpu") == library
 
 
+def test_cxx_may_be_a_launcher_and_a_compiler_but_not_missing(monkeypatch, tmp_path):
+    launcher = tmp_path / "launcher"
+    launcher.write_text(f'#!/bin/sh\necho "$1" >> {tmp_path}/launched\nexec "$@"\n')
+    launcher.chmod(0o755)
+    for value in (1, 2):
+        monkeypatch.setenv("CXX", f"{launcher} g++ -DANSWER={value}")
+        assert answer(SOURCE.replace("42", "ANSWER")) == value
+    assert set((tmp_path / "launched").read_text().split()) == {"g++"}
+    if nvcc := toolchain.find_compiler("sm_80"):
+        assert nvcc.command[1:3] == ("-ccbin", shutil.which("g++"))
+    monkeypatch.setenv("CXX", "g++-99")
+    with pytest.raises(RuntimeError, match=r"CXX is 'g\+\+-99', which is not a C\+\+ compiler"):
+        answer()
+
+
 def test_a_cold_cache_with_no_compiler_says_what_to_install(monkeypatch):
     remove_compilers(monkeypatch)
     with pytest.raises(RuntimeError, match=r"install g\+\+"):
@@ -220,9 +235,10 @@ def test_a_folder_that_a_shared_group_can_write_is_refused(root):
         answer()
 
 
-def test_another_users_cache_is_refused(monkeypatch):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+def test_another_users_cache_is_refused(root):
     assert answer() == 42
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    os.chown(root, 12345, -1)
     with pytest.raises(PermissionError, match="set GEMMSMITH_CACHE"):
         answer()
 

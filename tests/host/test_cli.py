@@ -158,10 +158,13 @@ def test_the_table_sets_each_winner_beside_torch(tuned_folder, capsys):
     assert ("torch is faster" in output) == any(one.speed.label == "slower" for one in manifest.kernels.values())
 
 
-def test_doctor_runs_a_kernel_of_each_family(run, device):
+def test_doctor_runs_a_kernel_of_each_family(run, device, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     status, output, _ = run(f"doctor --device {device} --json")
     facts = json.loads(output)
     assert (status, facts["problems"]) == (0, [])
+    assert facts["notes"][0].startswith("NVIDIA_TF32_OVERRIDE=0 is set")
+    assert ("for CUDA 1" in facts["driver"]) == (device == "cuda")
     assert ("cpu" if device == "cpu" else "simt") in facts["families"].split(", ")
 
 

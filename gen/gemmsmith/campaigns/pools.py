@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 import queue
 import tempfile
 import threading
@@ -12,8 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gemmsmith.artifact.destination import OUR_FILES
-from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.artifact.manifest import MANIFEST, REPORT, read_manifest
+from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.reports.page import write_report
 from gemmsmith.targets.device import Device
@@ -76,26 +77,40 @@ def local_pool(device_names: str | None) -> Iterator[Pool]:
         yield Pool(device, len(workers), tune)
 
 
+def worker_here(device_name: str | None) -> Worker:
+    """Dask's nanny holds numerical libraries to one thread, which is not how a user's program will run the winner."""
+    import dask.config
+
+    imposed = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+    names = (name for name in imposed if name.endswith("_NUM_THREADS"))
+    return Worker(device_name, tuple(name for name in names if os.environ.get(name) == str(imposed[name]) == "1"))
+
+
 def describe_here(device_name: str | None) -> tuple[str, Device]:
     """Runs on a Dask worker."""
-    with Worker(device_name) as worker:
+    with worker_here(device_name) as worker:
         return VERSION, worker.require(tasks.describe)[0]
 
 
 def tune_here(request: Request) -> dict[str, bytes]:
     """Runs on a Dask worker. Returns the folder's files, since the client may share no disk with it."""
-    with tempfile.TemporaryDirectory() as out:
-        folder = tuner.tune(replace(request, out=Path(out)), lambda status: None, write_report)
-        return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    with tempfile.TemporaryDirectory() as out, worker_here(request.device) as worker:
+        folder = tuner.tune_on(worker, replace(request, out=Path(out)), lambda status: None, write_report)
+        return {
+            name: (folder / name).read_bytes() for name in (MANIFEST, TRIALS, REPORT, *read_manifest(folder).sources)
+        }
 
 
 def receive(request: Request, device: Device, files: dict[str, bytes]) -> None:
     destination = request.destination(device)
     with destination.claim():
         destination.stage({})
-        for name in files.keys() & OUR_FILES:
+        (destination.staged / MANIFEST).write_bytes(files[MANIFEST])
+        manifest = read_manifest(destination.staged)  # which lists no name outside the folder
+        one_model([device, manifest.device])  # a worker may have joined late
+        for name in (TRIALS, REPORT, *manifest.sources):
+            (destination.staged / name).parent.mkdir(exist_ok=True)
             (destination.staged / name).write_bytes(files[name])
-        one_model([device, read_manifest(destination.staged).device])  # a worker may have joined late
         destination.check_replaceable(request.problem, device, True, request.force)
         destination.publish()
 

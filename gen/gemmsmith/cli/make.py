@@ -20,6 +20,7 @@ from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
 from gemmsmith.spec.epilogue import ACTIVATIONS
 from gemmsmith.spec.problem import Problem
+from gemmsmith.targets.device import NOMINAL
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 
@@ -125,7 +126,7 @@ def tune(
 
 def emit(
     operands: Operands,
-    arch: Annotated[str, Option(help="cpu, sm_75, sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120.")] = "sm_90a",
+    arch: Annotated[str, Option(help=f"cpu, {', '.join(NOMINAL)}.")] = "sm_90a",
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     dtype: Dtype = None,

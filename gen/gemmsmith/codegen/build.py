@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.cache import LOG_MARK, build_into
+from gemmsmith.runtime.cache_location import is_noexec
 from gemmsmith.runtime.toolchain import Compiler, find_compiler, missing_compiler
 
 
@@ -27,6 +28,9 @@ def require_compiler(arch: str) -> Compiler:
 def build_all(sources: Sequence[str], arch: str, folder: Path, jobs: int) -> list[Build]:
     """Builds in `folder`, where a source that was built before costs nothing. One failure stops no other build."""
     require_compiler(arch)
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_noexec(folder):
+        raise InputError(f"no kernel can be loaded from {folder}, which is on a noexec mount: move --out or TMPDIR")
     return list(map(read_build, build_into(folder, sources, arch, (), jobs, None)))
 
 

@@ -26,7 +26,8 @@ from gemmsmith.library.request import Request
 from gemmsmith.library.session import Builds, Session
 from gemmsmith.library.shapes import LAYOUTS, most_elements, timed_shapes
 from gemmsmith.library.tasks import TORCH, Track
-from gemmsmith.runtime.cache import build_into, cache_root, private_folder, store_library
+from gemmsmith.runtime.cache import build_into, store_library
+from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.rejection import Rejection
@@ -80,7 +81,7 @@ class Search:
         return self.end - sum(shares) * self.request.seconds
 
     def run(self, finish: Callable[[Path], object]) -> None:
-        private_folder(cache_root())  # better to hear of a bad cache now than after the search
+        writable_cache()  # better to hear of a bad cache now than after the search
         load_percent = self.worker.require(tasks.foreign_load_percent)
         self.log = self.open_log()
         self.compile()

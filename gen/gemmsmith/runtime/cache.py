@@ -8,12 +8,13 @@ import contextlib
 import functools
 import hashlib
 import os
+import platform
 import re
-import stat
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gemmsmith.runtime.cache_location import cache_root, is_read_only, readable_cache, trusted, writable_cache
 from gemmsmith.runtime.compiling import compile_all, usable_cores
 from gemmsmith.runtime.toolchain import (
     Compiler,
@@ -22,27 +23,13 @@ from gemmsmith.runtime.toolchain import (
     instruction_set,
     is_cuda,
     missing_compiler,
+    stand_ins,
 )
 
 LOG_MARK = b"\n---- what the compiler said ----\n"  # it follows the library, where no loader looks
-COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?<!\w')(?:\\.|[^'\\\n])*')""", re.DOTALL)
+COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?<!\w')(?:\\.|[^'\\\n])*'""", re.DOTALL)
 
 Progress = Callable[[int, int], object]  # takes the builds that have ended, and their number in all
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("GEMMSMITH_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemmsmith"
-
-
-def private_folder(path: Path) -> Path:
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = path.stat()
-    strangers = stat.S_IWOTH | (0 if status.st_gid == status.st_uid else stat.S_IWGRP)  # a user's own group is none
-    if status.st_uid != os.geteuid() or status.st_mode & strangers:
-        raise PermissionError(f"other users could plant code in {path}: set GEMMSMITH_CACHE to a folder of your own")
-    return path
 
 
 def digest(content: bytes) -> str:
@@ -52,25 +39,34 @@ def digest(content: bytes) -> str:
 def without_comments(source: str) -> str:
     if 'R"' in source:  # a raw string may hold anything
         return source
-    lines = COMMENT_OR_LITERAL.sub(r" \1", source.replace("\\\n", "")).split("\n")
-    return "\n".join(filter(None, map(str.rstrip, lines)))
+    code = COMMENT_OR_LITERAL.sub(lambda found: " " if found[0][0] == "/" else found[0], source.replace("\\\n", ""))
+    return "\n".join(filter(None, map(str.rstrip, code.split("\n"))))
 
 
 def entry_key(source: str, arch: str, flags: Sequence[str] = ()) -> str:
     """Neither comments nor the places of headers and libraries make another build."""
     settings = [*compiler_flags(arch), *(flag for flag in flags if not flag.startswith(("-I", "-L")))]
-    return digest(f"{settings} {instruction_set() if arch == 'cpu' else arch}\n{without_comments(source)}".encode())
+    machine = instruction_set() if arch == "cpu" else platform.machine()
+    return digest(f"{settings} {machine}\n{without_comments(source)}".encode())
 
 
 def compiler_key(compiler: Compiler, arch: str) -> str:
-    """nvcc takes further flags from the environment. They belong to the installation, so they count as compiler."""
+    """Flags in CXX or in nvcc's variables belong to the installation, so they count as compiler."""
     names = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS") if is_cuda(arch) else ()
-    return digest(repr([compiler.version, *(os.environ.get(name, "") for name in names)]).encode())
+    return digest(
+        repr(
+            [compiler.version, *compiler.command[1:] * (not names), *(os.environ.get(name, "") for name in names)]
+        ).encode()
+    )
 
 
 def newest_intact(entry: Path, compiler: Compiler | None, arch: str) -> Path | None:
+    if not os.access(entry, os.R_OK | os.X_OK):
+        return None
     built = entry.glob(f"{compiler_key(compiler, arch) if compiler else '*'}/*.so")
-    newest_first = sorted(built, key=lambda path: path.stat().st_mtime, reverse=True)
+    newest_first = sorted(
+        (path for path in built if os.access(path, os.R_OK)), key=lambda path: path.stat().st_mtime, reverse=True
+    )
     return next((library for library in newest_first if digest(library.read_bytes()) == library.stem), None)
 
 
@@ -84,18 +80,24 @@ def store(entry: Path, compiler: Compiler, arch: str, binary: bytes) -> Path:
         return unfinished.replace(folder / f"{digest(binary)}.so")
 
 
-def cache_entry(source: str, arch: str, flags: Sequence[str] = ()) -> Path:
-    return private_folder(private_folder(cache_root()) / entry_key(source, arch, flags))
-
-
 def store_library(source: str, arch: str, compiler: Compiler, binary: bytes) -> Path:
-    return store(cache_entry(source, arch), compiler, arch, binary)
+    return store(writable_cache() / entry_key(source, arch), compiler, arch, binary)
 
 
 def find_library(source: str, arch: str, flags: Sequence[str] = ()) -> Path | None:
-    """The compiled `source`, if the cache has it. With no compiler, the newest intact build serves."""
-    entry = private_folder(cache_root()) / entry_key(source, arch, flags)
-    return newest_intact(private_folder(entry), find_compiler(arch), arch) if entry.exists() else None
+    """The compiled `source`, if the cache has it. Where nothing could be built, any compiler's build that runs here."""
+    if (root := readable_cache()) is None:
+        return None
+    compiler = find_compiler(arch)
+    choices: list[tuple[str, Compiler | None]] = [(arch, compiler)] if compiler else []
+    if compiler is None or is_read_only(root):
+        choices += [(other, None) for other in (arch, *stand_ins(arch))]
+    for target, builder in choices:
+        if library := newest_intact(root / entry_key(source, target, flags), builder, target):
+            for path in (library.parents[1], library.parent, library):
+                trusted(path)
+            return library
+    return None
 
 
 def build_into(
@@ -111,9 +113,10 @@ def build_into(
             wanted += [] if results[key] else [source]
     if wanted:
         if compiler is None:
-            raise RuntimeError(missing_compiler(arch))
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        builds = compile_all(wanted, arch, compiler, [*compiler_flags(arch), *flags], root, jobs or usable_cores())
+            raise RuntimeError(f"{missing_compiler(arch)}, or set GEMMSMITH_CACHE to what `gemmsmith build` filled")
+        writable_cache() if root == cache_root() else root.mkdir(parents=True, exist_ok=True)
+        all_flags = [*compiler_flags(compiler.ptx or arch), *flags]
+        builds = compile_all(wanted, arch, compiler, all_flags, root, jobs or usable_cores())
         with contextlib.closing(builds):
             for done, (source, (binary, log)) in enumerate(builds, 1):
                 tail = LOG_MARK + log.encode() if is_cuda(arch) else b""

@@ -20,6 +20,8 @@ MOST_ROUTES = 4096  # remembered at once; with dynamic rows there is no end to t
 def architecture(device_index: int) -> str:
     if device_index < 0:
         return "cpu"
+    if torch.version.hip:  # whose capabilities look like NVIDIA's
+        raise RuntimeError("this torch is built for ROCm, and the kernels need an NVIDIA GPU")
     major, minor = torch.cuda.get_device_capability(device_index)
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 

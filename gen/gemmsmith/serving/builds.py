@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmsmith.runtime.cache import cache_root, cached_libraries, find_library
+from gemmsmith.runtime.cache import cached_libraries, find_library
+from gemmsmith.runtime.cache_location import cache_root
 from gemmsmith.runtime.code import read_code
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook

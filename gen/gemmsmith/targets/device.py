@@ -9,6 +9,8 @@ from gemmsmith.spec.problem import Problem, arithmetic_name
 
 KIB, GIB = 1 << 10, 1 << 30
 USABLE_MEMORY = 0.9  # the share that operands and result may take
+HALF_RATE_CARDS = re.compile(r"GeForce|\b(A10G|L40)\b")  # but not the A10 or the L40S
+TF32_OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")  # they overrule torch's precision setting
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,36 @@ class Device:
 
     @property
     def ffma_flops_per_unit_us(self) -> float:
-        return 200e3 if self.capability <= 80 else 440e3
+        return 200e3 if self.capability <= 80 else {87: 330e3, 89: 640e3, 120: 640e3}.get(self.capability, 440e3)
 
     @property
     def tensor_flops_per_unit_us(self) -> float:
-        return {80: 2.6e6, 90: 6.2e6, 100: 6.2e6, 103: 6.2e6}.get(self.capability, 1.1e6)
+        """Of FP16 with float32 sums."""
+        data_centre = {75: 1.6e6, 80: 2.6e6, 87: 2.6e6, 90: 6.2e6, 100: 6.2e6, 103: 6.2e6}
+        return data_centre.get(self.capability, 4 * self.ffma_flops_per_unit_us) / (1 + self.has_halved_tensor_cores)
+
+    @property
+    def has_halved_tensor_cores(self) -> bool:
+        return bool(HALF_RATE_CARDS.search(self.name))
+
+    @property
+    def outlook(self) -> str:
+        """What float32 can gain here. A split product takes three FP16 passes where torch takes one of FFMA."""
+        if self.kind == "cpu":
+            return "torch's CPU library is hard to beat; the gains are on GPUs"
+        if self.capability < 80:
+            return "no tensor-core kernels run before sm_80, so expect float32 to tie with torch at best"
+        if self.has_halved_tensor_cores:
+            return (
+                "FP16 with float32 sums runs at only twice the FFMA rate on this card, so three passes cannot win:"
+                " expect float32 to tie with torch at best"
+            )
+        if self.capability == 90:
+            return "large float32 products were measured to beat torch on this architecture"
+        bound = self.tensor_flops_per_unit_us / self.ffma_flops_per_unit_us / 3
+        return (
+            f"by peak rates, large float32 products can gain at most about {bound:.1f}x. None was measured on its like"
+        )
 
     def check_serves(self, problem: Problem) -> None:
         if self.kind == "cpu" and (problem.dtype, problem.precision) != ("float32", "full"):
@@ -61,10 +88,14 @@ NOMINAL = {
         Device("sm_75", "sm_75", 40, 64 * KIB, 16 * GIB),
         Device("sm_80", "sm_80", 108, 163 * KIB, 80 * GIB),
         Device("sm_86", "sm_86", 82, 99 * KIB, 48 * GIB),
+        Device("sm_87", "sm_87", 16, 163 * KIB, 64 * GIB),
         Device("sm_89", "sm_89", 128, 99 * KIB, 48 * GIB),
         Device("sm_90a", "sm_90a", 132, 227 * KIB, 141 * GIB),
         Device("sm_100", "sm_100", 148, 227 * KIB, 192 * GIB),
+        Device("sm_103", "sm_103", 148, 227 * KIB, 288 * GIB),
+        Device("sm_110", "sm_110", 20, 227 * KIB, 128 * GIB),
         Device("sm_120", "sm_120", 170, 99 * KIB, 96 * GIB),
+        Device("sm_121", "sm_121", 48, 99 * KIB, 128 * GIB),
     )
 }
 
@@ -76,6 +107,14 @@ def parse_device_name(name: str) -> int | None:
     return None if name == "cpu" else int(match[1] or 0)
 
 
+def tf32_overrides() -> list[str]:
+    return [
+        f"{name}={os.environ[name]} is set. torch is timed without it, so it may be faster or slower in your program"
+        for name in TF32_OVERRIDES
+        if os.environ.get(name)
+    ]
+
+
 def host_memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -83,6 +122,7 @@ def host_memory_bytes() -> int:
 def nominal_device(arch: str) -> Device:
     if arch == "cpu":
         return Device("cpu", "cpu", 8, 0, host_memory_bytes())
-    if device := NOMINAL.get("sm_90a" if arch == "sm_90" else arch):
+    plain = arch.rstrip("af")  # only Hopper's kernels use what is specific to one architecture
+    if device := NOMINAL.get("sm_90a" if plain == "sm_90" else plain):
         return device
     raise InputError(f"unknown architecture {arch!r}: choose from cpu, {', '.join(NOMINAL)}")

@@ -1,5 +1,7 @@
 """Asks torch and the driver about the device that is really there."""
 
+import contextlib
+import ctypes
 import platform
 import re
 import shutil
@@ -21,6 +23,10 @@ def resolve(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if (index := parse_device_name(name)) is None:
         return torch.device("cpu")
+    if torch.version.hip:
+        raise InputError(
+            f"torch {torch.__version__} is built for ROCm, and the kernels need an NVIDIA GPU or --device cpu"
+        )
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
         raise InputError(f"there is no {name}: torch {torch.__version__} {cause}")
@@ -51,6 +57,14 @@ def ask_driver(where: torch.device, field: str) -> str:
     command = ["nvidia-smi", gpu, f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     result = subprocess.run(command, capture_output=True, text=True)
     return "" if result.returncode else result.stdout.strip()
+
+
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports. Unlike nvidia-smi's, this counts a forward compatibility package."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def foreign_load_percent(where: torch.device) -> int:

@@ -18,10 +18,11 @@ from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_sourc
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
 from gemmsmith.interrupts import uninterrupted
-from gemmsmith.runtime.cache import cache_root, private_folder, store_library
+from gemmsmith.runtime.cache import store_library
+from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import code_of
 from gemmsmith.runtime.selector import Kernel
-from gemmsmith.targets.device import Device, nominal_device
+from gemmsmith.targets.device import Device, nominal_device, tf32_overrides
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.kernel_tuner import KernelTuner, Status
 from gemmsmith.tuning.neighbours import hints, read_neighbours
@@ -117,7 +118,7 @@ class Tuner:
         self.destination.check_replaceable(self.request.problem, self.device, True, self.request.force)
 
     def run(self, deadline: float, finish: Finish | None = None) -> None:
-        private_folder(cache_root())  # better to hear of a bad cache now than after the search
+        writable_cache()  # better to hear of a bad cache now than after the search
         kernels = self.kernel_tuners()
         decisions = {}
         for done, kernel in enumerate(kernels):
@@ -206,6 +207,7 @@ class Tuner:
                 f"timings of {', '.join(unsteady)} were still unsteady when taken again, so they prove nothing:"
                 " tune again with --force when the device is idle"
             )
+        found += tf32_overrides() if self.device.kind == "cuda" else []
         for role, winner in winners.items():
             if self.request.family not in (None, winner.family):
                 found.append(f"the {self.request.family} family cannot run {role}, so all families competed for it")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple
 
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.runtime.tether import tethered
+from gemmsmith.targets.device import TF32_OVERRIDES
 from gemmsmith.tuning.rejection import Rejection
 
 if TYPE_CHECKING:
@@ -34,8 +35,9 @@ def essential(task: Callable[..., object]) -> Iterator[None]:
 
 
 class Worker:
-    def __init__(self, device: str | None) -> None:
-        self.device = device
+    def __init__(self, device: str | None, unset: tuple[str, ...] = ()) -> None:
+        """The process runs without the environment variables in `unset`."""
+        self.device, self.unset = device, (*unset, *TF32_OVERRIDES)
         self._process = contextlib.ExitStack()
         self._connection: Connection | None = None
         self._posted: deque[tuple[Callable[..., object], Callable[[Any], object] | None]] = deque()
@@ -100,7 +102,8 @@ class Worker:
         ours, theirs = socket.socketpair()
         self._output = self._process.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self.device or ""]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = {name: value for name, value in os.environ.items() if name not in self.unset}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         with theirs:
             options = {
                 "pass_fds": [theirs.fileno()],
