@@ -123,6 +123,8 @@ PLANTS = {
     "is slow where it is tuned": {"host": "if (call->m == 96 && call->k == 128) usleep(20000);"},
     "is wrong in one layout": {"after": "if (call.transpose_a && !call.transpose_b && i == last) c[i] += 1;"},
     "is wrong in a ragged tile": {"after": "if (call.n > 256 && i % call.n == call.n - 1) c[i] = 0;"},
+    "is lopsided": {"after": "if (call.symmetric && i == 1) c[i] *= 1.00000012f;"},
+    "ignores padding": {"host": "Call own = *call; own.lda = own.transpose_a ? own.m : own.k; call = &own;"},
     "drops the bias": {"host": "Call own = *call; own.bias = nullptr; call = &own;"},
     "drops the activation": {"host": "Call own = *call; own.activate = 0; call = &own;"},
     "skips empty sums": {"host": "if (call->k == 0) return nullptr;"},

@@ -18,6 +18,7 @@ from gemmsmith.reports import reproduce as reproducing
 from gemmsmith.reports.comparison import print_comparison
 from gemmsmith.reports.reproduce import Reproducer, reproduce, template_changes
 from gemmsmith.tuning.rejection import Rejection
+from planted import planted_source
 from support import arch_of, cli, emit
 
 EASY, UNREACHABLE = asdict(steady(1e-4)), asdict(steady(1e4))
@@ -100,6 +101,13 @@ def test_a_wrong_kernel_is_4_although_its_hash_matches(small):
     assert found["template_changes"] == ["forward.cpp would differ"]
 
 
+def test_a_wrong_general_kernel_is_4(small):
+    rewrite(small, "general.cpp", lambda text: planted_source("is wrong in one layout", text, small.parent))
+    amend(small, {"kernels.forward.speed": EASY})
+    (finding,) = run(small)["findings"]
+    assert finding["status"] == 4 and finding["text"].startswith("general: wrong: at m=1, n=1, k=1, A transposed:")
+
+
 def test_no_compiler_is_6_and_outranks_4_even_with_a_warm_cache(small):
     amend(small, OTHER_BITS)
     found = run(small, PATH="", CXX="")
@@ -180,7 +188,7 @@ def scripted(recorded_gpu, monkeypatch):
 
         monkeypatch.setattr(reproducing.Worker, "__enter__", lambda worker: worker)
         monkeypatch.setattr(reproducing.Worker, "call", call)
-        monkeypatch.setattr(Reproducer, "build", lambda self, folder: {role: role for role in manifest.kernels})
+        monkeypatch.setattr(Reproducer, "build", lambda self, folder: {role: {(): role} for role in manifest.kernels})
         return reproduce(recorded_gpu, tolerance)
 
     return play

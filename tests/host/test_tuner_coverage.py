@@ -5,15 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.codegen.build import build_all
-from gemmsmith.codegen.render import kernel_source
+from gemmsmith.codegen.render import general_source, general_spec, kernel_source
+from gemmsmith.errors import GemmsmithError
 from gemmsmith.families import ranked_configs
 from gemmsmith.runtime.compiling import usable_cores
-from gemmsmith.runtime.selector import Shape
+from gemmsmith.runtime.selector import Kernel, Shape
 from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec, Range
 from gemmsmith.targets import probe
-from gemmsmith.tuning import coverage, tasks
+from gemmsmith.tuning import coverage, tasks, tuner
 from gemmsmith.tuning.bench import Bench
 from gemmsmith.tuning.harness import stored_operands
 from gemmsmith.tuning.rejection import Rejection
@@ -27,10 +29,20 @@ REASONS = {
     "writes past the sums": (LAYER, "outside its sums"),
     "hides NaN in the sums": (LAYER, "misplaced on non-finite, sums"),
     "misses one activation": (replace(LAYER, a=(700, 8), b=(8, 900)), "not the activation of their sums"),
+    "is lopsided": (replace(PROBLEM, b=PROBLEM.a, transpose_b=True), "not exactly symmetric"),
     "is wrong at four times the size": (ROWS, "at m=384, n=160, k=128"),
     "is wrong at odd sizes": (ROWS, "at m=3, n=160, k=128"),
     "is wrong at the least size": (INNER, "at m=96, n=160, k=1:"),
     "drifts on long sums": (INNER, r"k=\d{4,}: on uniform inputs"),
+}
+
+
+GENERAL_REASONS = {
+    "is wrong in a ragged tile": "at m=197, n=263, k=531",
+    "ignores padding": "padded rows",
+    "drops the bias": "normal, whole layer",
+    "drops the activation": "normal, whole layer",
+    "skips empty sums": "at k=0",
 }
 
 
@@ -58,6 +70,30 @@ def test_the_judge_rejects_it(libraries, device, name):
         tasks.prepare(bench, problem.spec("forward"), 0)
         for verdict in tasks.judge(bench, libraries[name]).failures:
             raise Rejection("wrong", str(verdict))
+
+
+@pytest.fixture(scope="module")
+def general_libraries(device, tmp_path_factory):
+    out = tmp_path_factory.mktemp("general")
+    source = general_source(LAYER.spec("forward"), probe.describe(probe.resolve(device)), "")
+    source = Kernel(source).laid_out(False, False).source
+    return built({name: planted_source(name, source, out) for name in GENERAL_REASONS}, device, out)
+
+
+@pytest.mark.parametrize("name", GENERAL_REASONS)
+def test_a_wrong_general_kernel_is_rejected(general_libraries, device, name):
+    spec, builds = general_spec(LAYER.epilogue), {(False, False): general_libraries[name]}
+    with pytest.raises(Rejection, match=GENERAL_REASONS[name]):
+        coverage.check_general(spec, builds, 0, probe.resolve(device))
+
+
+def test_with_a_wrong_general_kernel_nothing_is_saved_and_no_trial_is_lost(device, tmp_path, monkeypatch):
+    name = "is wrong in one layout"
+    monkeypatch.setattr(tuner, "general_source", lambda *given: planted_source(name, general_source(*given), tmp_path))
+    with pytest.raises(GemmsmithError, match=r"general\.c.* failed its check .* A transposed:"):
+        tune_planted(device, ["honest"], tmp_path)
+    assert not (tmp_path / "planted").exists()
+    assert read_trials(tmp_path / ".planted.partial" / TRIALS)[0].time_us
 
 
 def test_the_fastest_loses_if_it_is_wrong_at_another_size(device, tmp_path):

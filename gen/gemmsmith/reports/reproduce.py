@@ -10,19 +10,16 @@ from pathlib import Path
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, source_hash
 from gemmsmith.artifact.sources import folder_sources
-from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.reports import figures
 from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun
-from gemmsmith.runtime.cache import store_library
-from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.compiling import usable_cores
-from gemmsmith.runtime.selector import Kernel
 from gemmsmith.targets.device import USABLE_MEMORY, Device
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.kernel_tuner import CONTRACT_PATIENCE, hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.saved import Libraries, build_saved, untuned_faults
 from gemmsmith.tuning.worker import Worker
 
 TOLERANCE = 0.10
@@ -122,15 +119,19 @@ class Reproducer:
         libraries = self.build(scratch / "build")
         for role in self.manifest.kernels:
             rerun = self.result.reruns[role] = Rerun()
+            (library,) = libraries[role].values()
             self.watch(f"{role}: checking accuracy")
             limit_s = CONTRACT_PATIENCE * hang_limit_s(self.prepare(role))
             try:
-                rerun.accuracy = self.worker.call(tasks.judge, libraries[role], limit_s=limit_s)
+                rerun.accuracy = self.worker.call(tasks.judge, library, limit_s=limit_s)
                 self.judge_results(role, rerun)
                 self.watch(f"{role}: timing")
                 self.judge_speed(role, rerun, limit_s)
             except Rejection as rejection:
-                self.find(Outcome.CANNOT_RUN if rejection.cause in MACHINES_FAULT else Outcome.WRONG, role, rejection)
+                self.reject(role, rejection)
+        self.watch("checking the kernels for other shapes")
+        for name, fault in untuned_faults(self.worker, self.manifest, libraries):
+            self.reject(name, fault)
 
     def inspect(self) -> None:
         manifest, recorded = self.manifest, self.manifest.device
@@ -146,23 +147,11 @@ class Reproducer:
             room = f"{USABLE_MEMORY:.0%} of {figures.size(device.memory_bytes)}"
             raise Unfit(f"the operands and result need {figures.size(need_bytes)}, and may use {room}")
 
-    def build(self, folder: Path) -> dict[str, Path]:
-        """By role. The module finds the same binaries in the cache, so those that are judged are those timed."""
-        device = self.manifest.device
-        sources = {
-            name: Kernel(read_code(self.folder / (name + device.suffix))).builds()[0].source
-            for name in (*self.manifest.kernels, "general")
-        }
+    def build(self, scratch: Path) -> Libraries:
         try:
-            compiler = require_compiler(device.arch)
-        except InputError as error:
+            return build_saved(self.folder, self.manifest, scratch, usable_cores())
+        except GemmsmithError as error:
             raise Unfit(str(error)) from None
-        builds, libraries = build_all(list(sources.values()), device.arch, folder, usable_cores()), {}
-        for (name, source), build in zip(sources.items(), builds, strict=True):
-            if build.library is None:
-                raise Unfit(f"{compiler.version} cannot build {name}{device.suffix}: {build.error}")
-            libraries[name] = store_library(source, device.arch, compiler, build.library.read_bytes())
-        return libraries
 
     def prepare(self, role: str) -> float:
         """Runs only torch, so a failure is the machine's."""
@@ -200,6 +189,9 @@ class Reproducer:
             fall = f"from {figures.ratio(recorded.ratio)} to {figures.ratio(rerun.speed.ratio)}"
             excess = f"by {1 - rerun.speed.ratio / recorded.ratio:.1%} where {self.result.tolerance:.1%} is tolerated"
             self.find(Outcome.SLOWER, role, f"the ratio to torch fell {fall}, {excess}")
+
+    def reject(self, name: str, rejection: Rejection) -> None:
+        self.find(Outcome.CANNOT_RUN if rejection.cause in MACHINES_FAULT else Outcome.WRONG, name, rejection)
 
     def find(self, outcome: Outcome, role: str, what: object) -> None:
         self.result.findings.append(Finding(outcome, f"{role}: {what}"))

@@ -79,14 +79,20 @@ def check_range(spec: KernelSpec, library: Path, seed: int, where: torch.device)
         check_at(spec, resized(spec, size).shape, library, seed, where, drift=not spec.k.fixed)
 
 
-def check_general(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], seed: int, where: torch.device) -> None:
-    """For the portable kernel. `builds` holds the library for each pair of transpose_a and transpose_b."""
+def check_any_shape(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], seed: int, where: torch.device) -> None:
+    """`builds` holds a library for each pair of transpose_a and transpose_b that is to be checked."""
     for (transpose_a, transpose_b), library in builds.items():
         takes_strides = Library(str(library)).version > 1
         for shape, padding in ANY_SHAPES:
             shape = shape._replace(transpose_a=transpose_a, transpose_b=transpose_b)
             check_at(spec, shape, library, seed, where, padding * takes_strides, drift=shape.k > 256)
-        check_empty_sum(spec.at(shape), library, where)
+
+
+def check_general(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], seed: int, where: torch.device) -> None:
+    """The portable kernel alone takes sums of no terms."""
+    check_any_shape(spec, builds, seed, where)
+    for layout, library in builds.items():
+        check_empty_sum(spec.at(Shape(1, 1, 1, 1, *layout)), library, where)
 
 
 def check_empty_sum(spec: KernelSpec, library: Path, where: torch.device) -> None:

@@ -141,6 +141,8 @@ class Harness:
             self._run_guarded(launcher, Output.LAYER if self.spec.epilogue else Output.PRODUCT, filler)
             if checksum(self.c) != bits:
                 raise Rejection("unstable", "the same inputs gave other bits")
+        if launcher.version > 1:  # the first calling convention knew no symmetry
+            self._check_symmetry(launcher)
         if families:
             self._require(launcher, families, Output.PRODUCT)
         return bits
@@ -155,6 +157,18 @@ class Harness:
         verdicts = [self._judge_family(launcher, *case) for case in cases]
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
+
+    def _check_symmetry(self, launcher: GuardedLauncher) -> None:
+        """Where B can be the transpose of A's own memory, such a call takes a path of its own."""
+        shape, b = self.spec.shape, self.b
+        if shape.m == shape.n and shape.transpose_a != shape.transpose_b and shape.shared_a == shape.shared_b:
+            self.b = self.a.mT
+            try:
+                self._require(launcher, [inputs.NORMAL], Output.PRODUCT)
+            finally:
+                self.b = b
+            if not torch.equal(self.c, self.c.mT):
+                raise Rejection("wrong", "A @ A.T is not exactly symmetric")
 
     def _require(self, launcher: GuardedLauncher, families: Sequence[inputs.Family], output: Output) -> None:
         verdicts = [self._judge_family(launcher, family, output) for family in families]

@@ -55,6 +55,12 @@ def judge(bench: "Bench", library: Path) -> Accuracy:
     return accuracy
 
 
+def check_any_shape(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
+    from gemmsmith.tuning import coverage
+
+    coverage.check_any_shape(spec, builds, seed, bench.cleared(spec.precision))
+
+
 def check_general(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
     from gemmsmith.tuning import coverage
 

@@ -18,7 +18,6 @@ from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_sourc
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.families.base import Config
 from gemmsmith.interrupts import uninterrupted
-from gemmsmith.runtime.cache import store_library
 from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import code_of
 from gemmsmith.runtime.selector import Kernel
@@ -27,6 +26,7 @@ from gemmsmith.tuning import tasks
 from gemmsmith.tuning.kernel_tuner import KernelTuner, Status
 from gemmsmith.tuning.neighbours import hints, read_neighbours
 from gemmsmith.tuning.request import Request, default_jobs
+from gemmsmith.tuning.saved import build_saved, untuned_faults
 from gemmsmith.tuning.worker import Worker
 from gemmsmith.version import VERSION
 
@@ -111,7 +111,6 @@ class Tuner:
         self.jobs = request.jobs or default_jobs()
         self.log = self.destination.partial / TRIALS
         self.general = general_source(request.problem.spec("forward"), self.device, self.command)
-        self.general_builds = [kernel.source for kernel in Kernel(self.general).builds()]
         self.source = functools.cache(self.render)  # once each: a template may be edited while this runs
 
     def check_destination(self) -> None:
@@ -133,7 +132,8 @@ class Tuner:
         checked = {name + self.device.suffix: source for name, source in sources.items()}
         manifest = stage(self.request, "tune", self.device, self.environment, configs, self.destination, checked)
         manifest.write(self.destination.staged)
-        self.warm_cache(configs)
+        kernels[-1].report("checking the kernels for other shapes")
+        self.check_untuned(manifest)
 
         winners = {}
         for kernel in kernels:
@@ -185,19 +185,19 @@ class Tuner:
 
     def build(self, sources: list[str]) -> list[Build]:
         """Builds `sources`, and last the general kernel: if that fails, the compiler is at fault and no candidate."""
-        builds = build_all(
-            [*sources, self.general_builds[0]], self.device.arch, self.destination.partial / "build", self.jobs
-        )
+        general = Kernel(self.general).laid_out(False, False).source
+        builds = build_all([*sources, general], self.device.arch, self.destination.partial / "build", self.jobs)
         if builds[-1].library is None:
             raise GemmsmithError(f"{self.compiler.version} cannot build for {self.device.arch}: {builds[-1].error}")
         return builds
 
-    def warm_cache(self, configs: dict[str, Config]) -> None:
-        """The module then runs the very binaries that were checked, and its first call compiles nothing."""
-        sources = [self.source(role, config) for role, config in configs.items()] + self.general_builds[1:]
-        for source, build in zip([*sources, self.general_builds[0]], self.build(sources), strict=True):
-            assert build.library
-            store_library(source, self.device.arch, self.compiler, build.library.read_bytes())
+    def check_untuned(self, manifest: Manifest) -> None:
+        libraries = build_saved(self.destination.staged, manifest, self.destination.partial / "build", self.jobs)
+        for name, rejection in untuned_faults(self.worker, manifest, libraries):
+            raise GemmsmithError(
+                f"{name}{self.device.suffix}, which serves other shapes, failed its check ({rejection}) when built by"
+                f" {self.compiler.version}, so nothing was saved. The trials are kept in {self.log}"
+            )
 
     def warnings(self, winners: dict[str, Winner]) -> tuple[str, ...]:
         load_percent = max(self.loads_percent)
