@@ -211,5 +211,5 @@ def test_a_log_cut_anywhere_gives_its_whole_lines_and_can_go_on(tmp_path, monkey
         log.write_bytes(line + tail)
         append_trials(log, [replace(trial, time_us=3.0)])
         assert [one.time_us for one in read_trials(log)] == [2.0, 3.0]
-    log.write_text(json.dumps(json.loads(line) | {"format": 2}))
+    log.write_text(json.dumps(json.loads(line) | {"format": 3}))
     assert read_trials(log) == []

@@ -44,8 +44,9 @@ def check_name(name: str) -> None:
 
 
 class Destination:
-    def __init__(self, out: Path, name: str) -> None:
-        check_name(name)
+    def __init__(self, out: Path, name: str, existing: bool = False) -> None:
+        if not existing:  # a folder may have been renamed to anything
+            check_name(name)
         self.folder = out / name
         self.partial = out / f".{name}.partial"
         self.staged = self.partial / "staged"
@@ -56,9 +57,8 @@ class Destination:
         if self.is_taken() and not force and (loss := self._what_would_be_lost(problem, device, measured)):
             raise InputError(f"{loss}. Choose another --name, or replace it with --force")
 
-    def is_taken(self) -> bool:
-        """Whether a folder of gemmsmith's is there. Raises InputError if none can be written, or another is there."""
-        folder, module = self.folder, self.folder / "__init__.py"
+    def check_writable(self) -> None:
+        folder = self.folder
         if not (parent := next(path for path in folder.absolute().parents if os.path.lexists(path))).is_dir():
             raise InputError(f"cannot write to {folder.parent}: {parent} is not a folder")
         if not os.access(parent, os.W_OK):
@@ -71,6 +71,11 @@ class Destination:
             raise InputError(f"{folder} holds the current folder, so it cannot be replaced: run from outside it")
         if folder.is_dir() and not os.access(folder, os.W_OK):
             raise InputError(f"{folder} is read-only: make it writable, or choose another --name")
+
+    def is_taken(self) -> bool:
+        """Whether a folder of gemmsmith's is there. Raises InputError if none can be written, or another is there."""
+        self.check_writable()
+        folder, module = self.folder, self.folder / "__init__.py"
         if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
             return False
         if not (

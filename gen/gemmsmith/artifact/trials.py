@@ -9,7 +9,7 @@ from pathlib import Path
 from gemmsmith.artifact.records import decode
 from gemmsmith.families import StoredConfig
 
-FORMAT = 1
+FORMAT = 2  # format 1 had other names for some knobs
 TRIALS = "trials.jsonl"
 
 
@@ -33,7 +33,7 @@ def read_trials(path: Path) -> list[Trial]:
         with contextlib.suppress(ValueError):
             content = json.loads(line)
             trial = decode(Trial, content)
-            if content.get("format") == FORMAT:
+            if content.get("format") in range(1, FORMAT + 1):
                 trials.append(trial)
     return trials
 

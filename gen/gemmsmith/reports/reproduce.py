@@ -9,9 +9,8 @@ from pathlib import Path
 
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, source_hash
-from gemmsmith.artifact.sources import folder_sources
+from gemmsmith.artifact.sources import folder_sources, recorded_configs
 from gemmsmith.errors import GemmsmithError, InputError
-from gemmsmith.families import FAMILIES
 from gemmsmith.reports import figures
 from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun
 from gemmsmith.runtime.compiling import usable_cores
@@ -54,22 +53,12 @@ def reproduce(
 
 def template_changes(manifest: Manifest) -> list[str]:
     """Why today's templates would not render the recorded sources; nothing if they would."""
-    configs, obstacles = {}, []
-    for role, winner in manifest.kernels.items():
-        if (family := FAMILIES.get(winner.family)) is None:
-            obstacles.append(f"there is no {winner.family} family any more")
-        elif gone := [
-            f"{name}={value}" for name, value in winner.knobs.items() if value not in family.choices().get(name, ())
-        ]:
-            obstacles.append(f"the {winner.family} family no longer offers {', '.join(gone)}")
-        elif not family.suits(manifest.problem.spec(role), manifest.device):
-            obstacles.append(f"the {winner.family} family no longer serves {role}")
-        else:
-            configs[role] = family(**winner.knobs)
+    configs, obstacles = recorded_configs(manifest)
     if obstacles:
-        return list(dict.fromkeys(obstacles))
+        return list(dict.fromkeys(obstacles.values()))
     sources = folder_sources(manifest.problem, manifest.device, configs, manifest.command, manifest.model)
-    return [f"{name} would differ" for name, text in sources.items() if source_hash(text) != manifest.sources[name]]
+    hashes = {name: source_hash(text) for name, text in sources.items()}
+    return [f"{name} would differ" for name, recorded in manifest.sources.items() if hashes.get(name) != recorded]
 
 
 def differences(manifest: Manifest | Library, device: Device, environment: Environment) -> list[Difference]:
@@ -170,6 +159,8 @@ class Reproducer:
             rerun.same_bits = rerun.accuracy.checksum == recorded.checksum
             if not rerun.same_bits and self.result.differs("torch"):
                 self.result.warnings.append(f"{role} gave other bits, but another torch may draw other inputs")
+            elif not rerun.same_bits and self.manifest.upgraded:
+                self.result.warnings.append(f"{role} gave other bits, but the recorded ones are from before an upgrade")
             elif not rerun.same_bits:
                 self.find(Outcome.WRONG, role, f"seed {self.manifest.seed} gave other bits than the recorded ones")
 

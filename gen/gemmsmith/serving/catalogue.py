@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.finding import tuned_folders
 from gemmsmith.artifact.library import Library, read_library, shipped_libraries
-from gemmsmith.artifact.manifest import is_library, read_manifest
+from gemmsmith.artifact.manifest import Manifest, is_library, read_manifest
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offers_of
 from gemmsmith.targets.device import Device
 
@@ -29,12 +29,14 @@ class Menu:
 class Catalogue:
     def __init__(self, roots: Iterable[Path], shipped: bool) -> None:
         self.winners: list[Offer] = []
+        self.manifests: dict[Path, Manifest] = {}
         self.libraries: dict[Path, Library] = {}
         for folder in tuned_folders(*roots):
             if is_library(folder):
                 self.libraries[folder] = read_library(folder)
             else:
-                self.winners += offers_of(folder, read_manifest(folder))
+                self.manifests[folder] = read_manifest(folder)
+                self.winners += offers_of(folder, self.manifests[folder])
         self.shipped = shipped_libraries() if shipped else {}
         self.libraries |= self.shipped
         self.library_offers = [library_offer(folder, library) for folder, library in self.libraries.items()]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from gemmsmith.artifact.loading import upgrade_advice
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue, Menu
@@ -70,6 +71,7 @@ class Service:
             yield self.failure or f"torch runs untouched{self.why_nothing_serves()}"
         own = [offer for offer in self.usable if offer.folder not in self.catalogue.shipped]
         yield another_torch(own, str(torch.__version__))
+        yield upgrade_advice(self.catalogue.manifests)
         if self.usable and isinstance(failure := native_hook(), str):
             yield SLOWER + failure
 

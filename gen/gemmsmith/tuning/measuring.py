@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gemmsmith.artifact.loading import load
+from gemmsmith.artifact.loading import import_folder
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Ceilings, Speed, verdict_of
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
@@ -45,7 +45,7 @@ def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | Non
 
 def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
     """Whole calls through the folder's module, beside torch's."""
-    module, spec, dtype = load(folder), problem.spec(role), getattr(torch, problem.dtype)
+    module, spec, dtype = import_folder(folder), problem.spec(role), getattr(torch, problem.dtype)
     torch.manual_seed(seed)
     ours: Callable[[], object]
     if role == "forward":
@@ -75,7 +75,7 @@ def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed
 def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
     """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
     tuned = problem.spec(role)
-    kernels = load(folder)._kernels
+    kernels = import_folder(folder)._kernels
 
     def is_faster(size: int) -> bool:
         spec = resized(tuned, size)

@@ -1,0 +1,92 @@
+"""Renders a folder's sources again from its winners' configs, so that it gains today's fixes without a new search."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gemmsmith.artifact.destination import Destination
+from gemmsmith.artifact.manifest import FORMAT, REPORT, Manifest, is_library, read_manifest, read_source, source_hash
+from gemmsmith.artifact.sources import folder_sources, module_sources, recorded_configs
+from gemmsmith.artifact.trials import TRIALS
+from gemmsmith.errors import InputError
+from gemmsmith.runtime.code import LOCAL_INCLUDE
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    changed: bool
+    kept: dict[str, str] = field(default_factory=dict)  # the files that stay as they were, and why
+
+
+def upgrade(folder: Path, force: bool = False, finish: Callable[[Path], object] = lambda _: None) -> Upgrade:
+    """Replaces `folder` whole or not at all. `finish` gets the new folder first, if the old one had a report."""
+    if is_library(folder):  # it holds no runtime
+        return Upgrade(False)
+    if not (outcome := planned(folder, force)[2]).changed:
+        return outcome
+    home = folder.resolve()
+    destination = Destination(home.parent, home.name, existing=True)
+    destination.check_writable()
+    with destination.claim():
+        manifest, sources, outcome = planned(folder, force)  # a tune may have replaced it meanwhile
+        destination.stage(sources)
+        for name in (*outcome.kept, TRIALS):
+            if (folder / name).is_file():
+                shutil.copy2(folder / name, destination.staged / name)
+        manifest.write(destination.staged)
+        if (folder / REPORT).exists():
+            finish(destination.staged)
+        destination.publish()
+    return outcome
+
+
+def planned(folder: Path, force: bool) -> tuple[Manifest, dict[str, str], Upgrade]:
+    """The new manifest and sources."""
+    old = read_manifest(folder)
+    if not old.command.isprintable():
+        raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
+    configs, obstacles = recorded_configs(old)
+    for role in list(configs):
+        if violation := next(configs[role].violations(old.problem.spec(role), old.device), None):
+            obstacles[role] = f"its config is no longer allowed ({violation})"
+            del configs[role]
+    sources = folder_sources(old.problem, old.device, configs, old.command, old.model)
+    sources |= module_sources(old.problem, old.device, list(old.kernels), old.command, old.model)
+
+    stranded = {role + old.device.suffix: f"{why}, so tune it again" for role, why in obstacles.items()}
+    differing = old.edited_sources(folder)
+    edited = {name: "it was edited, and --force replaces it" for name in differing if (folder / name).is_file()}
+    kept = ({} if force else edited) | stranded
+    if lost := [name for name in stranded if not (folder / name).is_file()]:
+        raise InputError(f"{folder} lacks {lost[0]}, and {stranded[lost[0]]}")
+    hashes = {name: source_hash(text) for name, text in sources.items()}
+    changing = [name for name in hashes if hashes[name] != old.sources.get(name)]
+
+    # A kernel of format 1 stands alone. Any other file works only with the neighbours that it was written with.
+    for name, why in kept.items():
+        alone = name.endswith(old.device.suffix) and not LOCAL_INCLUDE.search(read_source(folder / name))
+        if not alone and any(is_python(other) == is_python(name) for other in changing):
+            raise InputError(f"{folder} is left as it is, since the rest must match {name}: {why}")
+    hashes |= {name: old.sources[name] for name in kept}
+    if hashes == old.sources and set(differing) <= set(kept):
+        return old, sources, Upgrade(False, kept)
+    other_code = any(not is_python(name) for name in changing)
+    warnings = dict.fromkeys([*old.warnings, *(f"{name} was not upgraded: {why}" for name, why in stranded.items())])
+    upgraded = old.upgraded or (old.measured and other_code)
+    new = replace(old, format=FORMAT, sources=hashes, warnings=tuple(warnings), upgraded=upgraded)
+    return new, sources, Upgrade(True, kept)
+
+
+def is_python(name: str) -> bool:
+    return name.endswith(".py")
+
+
+def restore_interrupted(roots: Iterable[Path]) -> None:
+    """Puts back each folder at or under `roots` that a kill caught between the two renames of a swap."""
+    for root in map(Path.resolve, roots):
+        for previous in [root.parent / f".{root.name}.partial" / "previous", *root.glob("**/.*.partial/previous")]:
+            if previous.is_dir():
+                name = previous.parent.name.removeprefix(".").removesuffix(".partial")
+                with Destination(previous.parents[1], name, existing=True).claim():
+                    pass
