@@ -10,8 +10,8 @@ namespace gemmsmith {
 // Three passes: one lossy value moves a scaled sum by at most 12 * 2^-24, which is 2^-36 times a partner below 2^15,
 // and the dropped lo*lo. At worst, all together may move it by a quarter of what k roundings usually do,
 // max(16, sqrt(k)) * 2^-24.
-// One pass: it moves the sum by less than 2^-10, which is 2^-25 times a partner below 2^15. All together may move it
-// by an eighth of one TF32 rounding.
+// At TF32's precision: it moves the sum by less than 2^-10, which is 2^-25 times a partner below 2^15. All together
+// may move it by an eighth of one TF32 rounding.
 template <typename P>
 float doubt_each(const P& p) { return P::kPasses == 3 ? 48.f / fmaxf(16.f, sqrtf(float(p.k()))) : 16.f; }
 

@@ -45,7 +45,7 @@ def test_another_architecture_runs_the_general_kernel_with_one_warning(other_arc
 
 
 def test_a_refused_launch_is_raised_and_harms_no_later_one(module, other_arch):
-    (a, b), kernel = operands("cuda"), module._kernels.kernels["general"]
+    (a, b), kernel = operands("cuda"), module._kernels.kernels["general"].builds()[0]
     with pytest.raises(RuntimeError, match="could not be launched"):
         Launcher(kernel, cached_library(kernel.source, other_arch))(a, b, a.new_empty(M, N))
     assert_product(module.matmul(a, b), a, b)

@@ -17,6 +17,7 @@ from gemmsmith.codegen.paste import RUNTIME, paste
 from support import emit
 
 EXPORTED = ("inline", "code", "shapes", "selector", "convention", "kernel", "kernel_set", "product", "layer")
+EXPORTED += ("any_shape",)
 ALONE = """
 import sys
 sys.modules.update(dict.fromkeys(["gemmsmith", "optuna", "jinja2", "ninja"]))  # importing any of them fails

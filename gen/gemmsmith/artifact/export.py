@@ -10,6 +10,7 @@ from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.families import TENSOR_FAMILIES
+from gemmsmith.runtime.any_shape import REGIONS
 
 MARK = "# Exported by gemmsmith"
 
@@ -54,13 +55,15 @@ def exported_source(folder: Path, manifest: Manifest) -> str:
     if not manifest.command.isprintable():
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
     offered = [name for name in INTERFACE if problem.fused or name.lower() != "linear"]
-    tensor_cores = any(winner.family in TENSOR_FAMILIES for winner in manifest.kernels.values())
+    carried = (name.split("_")[-2] for name in manifest.sources if name.startswith("any_shape/any_"))
+    tensor_cores = not TENSOR_FAMILIES.isdisjoint([*carried, *(winner.family for winner in manifest.kernels.values())])
     return render(
         "module/export.py.j2",
         problem=problem,
         device=manifest.device,
         model=model,
         roles=roles,
+        any_shape=REGIONS in manifest.sources,
         command=manifest.command,
         literals={name: literal(read_source(folder / name)) for name in manifest.sources if not name.endswith(".py")},
         public=["ModelNew", *(name for name in offered if not (model and name in model.taken_names))],

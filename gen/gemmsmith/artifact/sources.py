@@ -1,34 +1,46 @@
 """The source files of a folder, from its winners."""
 
+import re
+from collections.abc import Mapping
+
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import Model
+from gemmsmith.artifact.other_sizes import other_sizes
 from gemmsmith.codegen.paste import copied
 from gemmsmith.codegen.render import general_spec, headers, readable_source, render
 from gemmsmith.families import FAMILIES, general_config
 from gemmsmith.families.base import Config
+from gemmsmith.runtime.any_shape import REGIONS
+from gemmsmith.runtime.code import LOCAL_INCLUDE
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
 
 
 def folder_sources(
-    problem: Problem, device: Device, configs: dict[str, Config], command: str, model: Model | None
+    problem: Problem, device: Device, configs: Mapping[str, Config | None], command: str, model: Model | None
 ) -> dict[str, str]:
-    """Text by path within the folder."""
+    """Text by path within the folder. The caller supplies the source of a role that has no config."""
     forward = problem.spec("forward")
-    chosen = {role: (problem.spec(role), config) for role, config in configs.items()}
+    carried = other_sizes(device, problem.dtype, problem.precision, forward.epilogue)
+    chosen = {role: (problem.spec(role), config) for role, config in configs.items() if config}
     chosen["general"] = (general_spec(forward.epilogue), general_config(device))
     kernels = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}
-    return module_sources(problem, device, list(configs), command, model) | kernels | headers(kernels.values())
+    others = {x.name + device.suffix: readable_source(x.spec, x.config, device, command) for x in carried}
+    included = headers([*kernels.values(), *others.values()])
+    kernels |= {f"any_shape/{file}": LOCAL_INCLUDE.sub(from_above, source) for file, source in others.items()}
+    if carried:
+        table = dict(zip(others, carried, strict=True))
+        kernels[REGIONS] = render("module/regions.json.j2", device=device, carried=table)
+
+    values = {"problem": problem, "device": device, "roles": list(configs), "command": command, "model": model}
+    interface, runtime = (render(f"module/{x}.py.j2", any_shape=bool(carried), **values) for x in ("init", "runtime"))
+    modules = {f"runtime/{file}": text for file, text in sorted(({"__init__.py": runtime} | copied(runtime)).items())}
+    return {"__init__.py": interface} | kernels | included | modules
 
 
-def module_sources(
-    problem: Problem, device: Device, roles: list[str], command: str, model: Model | None
-) -> dict[str, str]:
-    """The interface, and the runtime beside it."""
-    values = {"problem": problem, "device": device, "roles": roles, "command": command, "model": model}
-    runtime = render("module/runtime.py.j2", **values)
-    parts = {"__init__.py": runtime, **copied(runtime)}
-    return {"__init__.py": render("module/init.py.j2", **values)} | {f"runtime/{x}": parts[x] for x in sorted(parts)}
+def from_above(line: re.Match[str]) -> str:
+    """The same #include, for a source that lies one folder down."""
+    return line[0].replace('"', '"../', 1)
 
 
 def recorded_configs(manifest: Manifest) -> tuple[dict[str, Config], dict[str, str]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.destination import Destination
 from gemmsmith.artifact.manifest import FORMAT, REPORT, Manifest, is_library, read_manifest, read_source, source_hash
-from gemmsmith.artifact.sources import folder_sources, module_sources, recorded_configs
+from gemmsmith.artifact.sources import folder_sources, recorded_configs
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.code import LOCAL_INCLUDE
@@ -51,8 +51,8 @@ def planned(folder: Path, force: bool) -> tuple[Manifest, dict[str, str], Upgrad
         if violation := next(configs[role].violations(old.problem.spec(role), old.device), None):
             obstacles[role] = f"its config is no longer allowed ({violation})"
             del configs[role]
-    sources = folder_sources(old.problem, old.device, configs, old.command, old.model)
-    sources |= module_sources(old.problem, old.device, list(old.kernels), old.command, old.model)
+    by_role = {role: configs.get(role) for role in old.kernels}
+    sources = folder_sources(old.problem, old.device, by_role, old.command, old.model)
 
     stranded = {role + old.device.suffix: f"{why}, so tune it again" for role, why in obstacles.items()}
     differing = old.edited_sources(folder)

@@ -1,8 +1,8 @@
-"""Chooses between a module's tuned kernels and its general one, and runs the choice."""
+"""Chooses between a module's tuned kernels and its general ones, and runs the choice."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,7 +41,10 @@ class Route(NamedTuple):
 
 
 class KernelSet:
-    """`kernels` holds "general" and a kernel for each tuned role: "forward", "grad_a" and "grad_b"."""
+    """`kernels` holds "general" and a kernel for each tuned role: "forward", "grad_a" and "grad_b".
+
+    What no winner takes goes to `any_shape`, and only then to the portable kernel. Users see both as "general".
+    """
 
     def __init__(
         self,
@@ -53,28 +56,28 @@ class KernelSet:
         tune_flags: str,
         build: Callable[[str, tuple[str, ...], str], Path | str],
         warn: Callable[[str], None],
+        any_shape: Iterable[Entry] = (),
     ) -> None:
         self.arch, self.dtype, self.kernels, self.tune_flags, self.build = arch, dtype, kernels, tune_flags, build
         self.device_type = "cpu" if arch == "cpu" else "cuda"
         self.swapped = swapped  # gradients of transposed operands: computed as (b.T @ a.T).T, in the operand's layout
         self.launches: Counter[str] = Counter()
-        self.others = [Entry("general", kernels["general"], None)]
+        self.others = [*any_shape, Entry("general", kernels["general"], None)]
         self.launchers: dict[tuple[Kernel, str], Launcher] = {}
         self.routes: dict[tuple[object, ...], Route] = {}
         self.warned: set[str] = set()
         self.say = warn
 
-    def choose(self, a: Tensor, b: Tensor, role: str) -> Choice:
+    def choose(self, a: Tensor, b: Tensor, role: str, others: Iterable[Entry]) -> Choice | None:
+        """The role's winner, or else one of `others`."""
         if role in self.swapped:
             a, b = b.mT, a.mT
         winner = [Entry(role, self.kernels[role], self.arch)] if role in self.kernels else []
         shape, dtype = Shape.of(a.shape, a.stride(), b.shape, b.stride()), str(a.dtype).removeprefix("torch.")
-        choice = select(winner + self.others, shape, dtype, self.arch if a.is_meta else architecture(a.get_device()))
-        assert choice, "the general kernel takes every product"
-        return choice
+        return select([*winner, *others], shape, dtype, self.arch if a.is_meta else architecture(a.get_device()))
 
     def is_tuned(self, a: Tensor, b: Tensor, role: str) -> bool:
-        return self.choose(a, b, role).entry.name == role
+        return self.choose(a, b, role, ()) is not None
 
     def result_layout(self, a: Tensor, b: Tensor, role: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Shape and strides."""
@@ -116,7 +119,9 @@ class KernelSet:
     def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
         if max(*a.shape, *b.shape) > MAX_SIZE:
             raise ValueError(f"expected sizes of at most {MAX_SIZE}, got {spell(a.shape)} @ {spell(b.shape)}")
-        entry, _, kernel = self.choose(a, b, role)
+        choice = self.choose(a, b, role, self.others)
+        assert choice, "the general kernel takes every product"
+        entry, _, kernel = choice
         launcher = self.launcher(kernel, entry.name == role, architecture(a.get_device()))
         plan = launcher.plan(b.mT, a.mT) if role in self.swapped else launcher.plan(a, b)
         return Route(role if entry.name == role else "general", launcher, plan, *self.result_layout(a, b, role))

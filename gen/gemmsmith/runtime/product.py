@@ -205,7 +205,7 @@ class Product:
         b = b[None] if dims[1] is None else b.movedim(dims[1], 0)
         if info.batch_size and self.kernels.is_tuned(a[0], b[0], role):
             samples = zip(*(side.expand(info.batch_size, *side.shape[1:]) for side in (a, b)), strict=True)
-            return torch.stack([self.dispatch(*sample, role) for sample in samples]), 0
+            return torch.stack([self.dispatch(x, y, role) for x, y in samples]), 0
         a, b, shape = as_matrices(a, b)
         return self.dispatch(a, b, role).reshape(shape), 0
 
