@@ -13,7 +13,7 @@ def program() -> Callable[..., object]:
     """Imports the commands. That is most of the start-up, so it happens where `main` answers Ctrl-C."""
     import typer
 
-    from gemmsmith.cli import doctor, export, make, programs, review, upgrade
+    from gemmsmith.cli import build, doctor, export, make, programs, review, upgrade
     from gemmsmith.reports.encoding import any_encoding
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,7 +22,8 @@ def program() -> Callable[..., object]:
     app.command(context_settings={"ignore_unknown_options": True})(make.emit)
     app.command(context_settings=programs.SETTINGS)(programs.record)
     app.command(context_settings=programs.SETTINGS)(programs.run)
-    for command in (export.export, review.report, review.reproduce, upgrade.upgrade, doctor.doctor):
+    app.command("list")(review.list_folders)
+    for command in (build.build, export.export, review.report, review.reproduce, upgrade.upgrade, doctor.doctor):
         app.command()(command)
 
     def show_version(wanted: bool) -> None:

@@ -20,7 +20,7 @@ from gemmsmith.reports.comparison import HEADINGS, printable
 from gemmsmith.reports.console import plain_console
 from gemmsmith.reports.library import Point, bands_of, bands_table, points_of
 from gemmsmith.reports.reproduce import MACHINES_FAULT, TIMINGS, Unfit, differences, scratch_cache
-from gemmsmith.reports.reproduction import Difference, Finding, Outcome
+from gemmsmith.reports.reproduction import Difference, Finding, Outcome, check_tolerance
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tasks
@@ -62,8 +62,7 @@ def reproduce_library(
     folder: Path, tolerance: float, device: str | None, watch: Callable[[str], None]
 ) -> LibraryReproduction:
     """Reads `folder` and writes nothing there. None of it is built unless all hashes match."""
-    if not 0 <= tolerance < 1:
-        raise InputError(f"--tolerance must be a fraction from 0 to below 1, such as 0.1, not {tolerance:g}")
+    check_tolerance(tolerance)
     result = LibraryReproduction(read_library(folder), tolerance)
     for name in result.library.edited_sources(folder):
         fault = "does not match its hash" if (folder / name).exists() else "is missing"

@@ -10,9 +10,9 @@ from pathlib import Path
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, source_hash
 from gemmsmith.artifact.sources import folder_sources, recorded_configs
-from gemmsmith.errors import GemmsmithError, InputError
+from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports import figures
-from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun
+from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun, check_tolerance
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import USABLE_MEMORY, Device
 from gemmsmith.tuning import tasks
@@ -35,8 +35,7 @@ def reproduce(
     folder: Path, tolerance: float = TOLERANCE, device: str | None = None, watch: Callable[[str], None] = lambda _: None
 ) -> Reproduction:
     """Reads `folder` and writes nothing there. None of it is built or imported unless all hashes match."""
-    if not 0 <= tolerance < 1:
-        raise InputError(f"--tolerance must be a fraction from 0 to below 1, such as 0.1, not {tolerance:g}")
+    check_tolerance(tolerance)
     manifest = read_manifest(folder)
     result = Reproduction(manifest, tolerance, template_changes(manifest))
     for name in manifest.edited_sources(folder):

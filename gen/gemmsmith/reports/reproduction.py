@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.measurement import Accuracy, Speed
+from gemmsmith.errors import InputError
 from gemmsmith.targets.device import Device
 
 
@@ -94,6 +95,11 @@ class Reproduction:
             "template_changes": self.template_changes,
             "warnings": self.warnings,
         }
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not 0 <= tolerance < 1:
+        raise InputError(f"--tolerance must be a fraction from 0 to below 1, such as 0.1, not {tolerance:g}")
 
 
 def figures_json(speed: Speed | None, accuracy: Accuracy | None) -> dict[str, object]:

@@ -1,0 +1,133 @@
+"""Fills the cache with all that some folders, the shipped libraries and `use` can need. It asks for no device."""
+
+import platform
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from gemmsmith.artifact.library import read_library
+from gemmsmith.artifact.manifest import is_library, read_manifest
+from gemmsmith.codegen.build import read_build, require_compiler
+from gemmsmith.errors import InputError
+from gemmsmith.runtime import cache
+from gemmsmith.runtime.cache_location import writable_cache
+from gemmsmith.runtime.code import read_code
+from gemmsmith.runtime.selector import Kernel
+from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
+from gemmsmith.serving.builds import Build, all_builds
+
+
+class Need(NamedTuple):
+    build: Build
+    origin: str  # a file, or else what it is for
+    format_1: bool = False  # a module of that format will look for it
+
+
+@dataclass
+class Outcome:
+    cache: Path
+    architectures: list[str] = field(default_factory=list)
+    libraries: int = 0  # that the cache now holds for these needs
+    compiled: int = 0  # of those, in this run
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    status: int = 0
+
+    def fail(self, text: str, status: int) -> None:
+        self.failures.append(text)
+        self.status = max(self.status, status)
+
+
+def targets(arch: str, asked: Sequence[str], portable: bool) -> list[str]:
+    """What a source that was made for `arch` is compiled for. Every machine has a CPU, whichever GPUs are asked for."""
+    if arch == "cpu":
+        return ["cpu", *(level for level, needs in CPU_LEVELS.items() if platform.machine() == "x86_64" or not needs)]
+    gpus = [other for other in asked or [arch] if other != "cpu"]
+    return [*gpus, PORTABLE_PTX] if portable and gpus else [arch] * (arch in gpus)
+
+
+def folder_needs(folder: Path, asked: Sequence[str]) -> tuple[str, list[Need]]:
+    """Its architecture, and every build that its module or `use` may ask for."""
+    if is_library(folder):
+        library = read_library(folder)
+        device, names, winners, old = library.device, [member.source for member in library.entries], set(), False
+    else:
+        manifest = read_manifest(folder)
+        device, old = manifest.device, manifest.format == 1
+        names = [name for name in manifest.sources if name.endswith(device.suffix)]
+        winners = {role + device.suffix for role in manifest.kernels}
+    return device.arch, [
+        Need(Build(kernel.source, target), str(folder / name), old)
+        for name in names
+        for whole in [Kernel(read_code(folder / name))]
+        for kernel in ([whole] if name in winners else whole.builds())
+        for target in targets(device.arch, asked, name == f"general{device.suffix}")
+        if not (old and target in (*CPU_LEVELS, PORTABLE_PTX))  # format 1 knows of neither
+    ]
+
+
+def prebuild(
+    folders: Sequence[Path], asked: Sequence[str], jobs: int | None, progress: Callable[[str, int, int], None]
+) -> Outcome:
+    """`asked` holds the architectures that are wanted; if it is empty, those of the folders."""
+    outcome, needs, found = Outcome(writable_cache()), list[Need](), set[str]()
+    for folder in folders:
+        try:
+            arch, more = folder_needs(folder, asked)
+        except (InputError, OSError, UnicodeError) as error:
+            outcome.fail(str(error) if isinstance(error, InputError) else f"{folder} is damaged: {error}", 2)
+            continue
+        found.add(arch)
+        needs += more
+        if not targets(arch, asked, False):
+            outcome.warnings.append(f"{folder} is for {arch}, which --arch leaves out, so its winners are not built")
+        if any(need.format_1 for need in more):
+            outcome.warnings.append(f"{folder} needs `gemmsmith upgrade` to run from another user's or CPU's cache")
+
+    hook, *shipped = all_builds([])
+    wanted = asked or (found if folders else {build.arch for build in shipped})
+    needs.append(Need(hook, "the native part of `use`"))
+    needs += [Need(build, "the shipped library") for build in shipped if build.arch in wanted]
+    outcome.architectures = sorted(wanted)
+
+    groups: dict[tuple[str, tuple[str, ...]], list[Need]] = defaultdict(list)
+    for need in needs:
+        groups[need.build.arch, need.build.flags].append(need)
+    for (arch, flags), group in groups.items():
+        try:
+            fill(group, arch, flags, jobs, partial(progress, arch), outcome)
+        except InputError as error:
+            outcome.fail(str(error), 2)
+    outcome.warnings, outcome.failures = list(dict.fromkeys(outcome.warnings)), list(dict.fromkeys(outcome.failures))
+    return outcome
+
+
+def fill(
+    needs: list[Need], arch: str, flags: tuple[str, ...], jobs: int | None, progress: cache.Progress, outcome: Outcome
+) -> None:
+    compiler, before = require_compiler(arch), set(outcome.cache.glob("*/*/*.so"))
+    results = cache.build_into(outcome.cache, [need.build.code for need in needs], arch, flags, jobs, progress)
+    for need, result in zip(needs, results, strict=True):
+        remark = " ".join(read_build(result).error.split())
+        if isinstance(result, str):
+            outcome.fail(f"{need.origin} does not compile for {arch}: {remark}", 1)
+            continue
+        share(result)
+        if remark:
+            outcome.warnings.append(f"{need.origin} will run slowly, as {compiler.version} built it: {remark[:160]}")
+        if need.format_1:
+            key = repr([need.build.code, compiler_flags(arch), instruction_set() if arch == "cpu" else arch])
+            share(cache.store(outcome.cache / cache.digest(key.encode()), compiler, arch, result.read_bytes()))
+    libraries = {result for result in results if isinstance(result, Path)}
+    outcome.libraries += len(libraries)
+    outcome.compiled += len(libraries - before)
+
+
+def share(library: Path) -> None:
+    """An image is built by one user and run by another."""
+    for path in (library, *library.parents[:3]):
+        path.chmod(stat.S_IMODE(path.stat().st_mode) | (0o055 if path.is_dir() else 0o044))
