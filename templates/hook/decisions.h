@@ -1,5 +1,4 @@
 // What Python has decided about each kind of call, kept so that any thread finds it with no lock and no allocation.
-#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -50,7 +49,8 @@ class Decisions {
       const Slot& slot = set.slots[way];
       const uint32_t version = slot.version.load(std::memory_order_acquire);
       if (slot.length != key.length || std::memcmp(slot.words, key.words, key.length * sizeof(uint64_t))) continue;
-      found = slot.decision;
+      found.tally = slot.decision.tally;
+      if ((found.launch = slot.decision.launch)) found = slot.decision;
       std::atomic_thread_fence(std::memory_order_acquire);
       if (version % 2 == 0 && slot.version.load(std::memory_order_relaxed) == version) return true;
     }

@@ -1,7 +1,8 @@
 // Takes torch's matrix products just before they reach a device's kernel. Python decides once for each kind of call.
 // From then on a call is counted, and launched or handed on to torch, without entering Python.
 //
-// Nothing here names CUDA: it compiles against any build of torch, and the CPU runs the very code that a GPU does.
+// It needs no CUDA header: it compiles against any build of torch, and the CPU runs the very code that a GPU does.
+// A call that stays with torch may take only some tenths of a microsecond longer, so it reads a few private members.
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
@@ -47,7 +48,7 @@ Decisions& decisions = *static_cast<Decisions*>(std::calloc(1, sizeof(Decisions)
 torch::Library* registrations = nullptr;
 thread_local bool inside_product = false;  // torch's bmm may loop over addmm, which must not count again
 
-bool add_tensor(Key& key, const Tensor* tensor) {
+C10_ALWAYS_INLINE bool add_tensor(Key& key, const Tensor* tensor) {
   if (!tensor) return true;
   const c10::TensorImpl& x = *tensor->unsafeGetTensorImpl();
   const c10::IntArrayRef sizes = x.sizes(), strides = x.strides();
@@ -67,16 +68,30 @@ uint64_t kind_of(const Scalar* scale) {
 }
 
 uint64_t overlaps(const Operands& x) {
-  const bool mirrored = x.a.const_data_ptr() == x.b.const_data_ptr();
+  const bool mirrored = x.a.unsafeGetTensorImpl()->data() == x.b.unsafeGetTensorImpl()->data();
   if (!x.out) return mirrored;
   const auto shares = [&](const Tensor& other) { return other.storage().data() == x.out->storage().data(); };
   const bool in_place = x.addend && x.addend->const_data_ptr() == x.out->const_data_ptr();
   return mirrored | (shares(x.a) || shares(x.b)) << 1 | (x.addend && shares(*x.addend)) << 2 | in_place << 3;
 }
 
-// Tells when a library or the program registers a kernel of its own below. Private members are the only quick way.
-int64_t kernel_below(const Site& site, DispatchKeySet below) {
-  return reinterpret_cast<int64_t>(site.op.operatorDef_->op.lookup(below).boxed_kernel_func_.getFunctor());
+// Changes with what torch is set to do with float32. Asking torch takes up to three searches of this map.
+template <at::Float32Backend kLibrary>
+uint64_t precision_setting(const auto& context) {
+  using at::Float32Backend, at::Float32Op;
+  if constexpr (requires { context.fp32_precision.at({kLibrary, Float32Op::ALL}); }) {
+    static const auto& for_matmul = context.fp32_precision.at({kLibrary, Float32Op::MATMUL});
+    static const auto& for_library = context.fp32_precision.at({kLibrary, Float32Op::ALL});
+    static const auto& for_all = context.fp32_precision.at({Float32Backend::GENERIC, Float32Op::ALL});
+    return uint64_t(for_matmul) << 8 | uint64_t(for_library) << 4 | uint64_t(for_all);
+  } else {
+    return uint64_t(context.float32Precision(kLibrary, Float32Op::MATMUL));
+  }
+}
+
+// torch's own, unless a library or the program has registered another.
+const c10::KernelFunction& kernel_below(const Site& site, DispatchKeySet below) {
+  return site.op.operatorDef_->op.lookup(below);
 }
 
 C10_NOINLINE void ask_python(const Site& site, const Operands& x, int64_t below, bool no_tf32, Decision& decision) {
@@ -94,18 +109,19 @@ bool decide(const Site& site, DispatchKeySet below, const Operands& x, Decision&
   const DispatchKey backend = below.highestPriorityTypeId();  // or sparse, meta and so on
   const bool cuda = backend == DispatchKey::CUDA;
   if (!(cuda ? site.on_cuda : site.on_cpu && backend == DispatchKey::CPU)) return false;
-  const auto library = cuda ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN;
-  const uint64_t precision = uint64_t(at::globalContext().float32Precision(library, at::Float32Op::MATMUL));
+  static const at::Context& context = at::globalContext();
+  const uint64_t precision = cuda ? precision_setting<at::Float32Backend::CUDA>(context)
+                                  : precision_setting<at::Float32Backend::MKLDNN>(context);
   const uint64_t threads = cuda ? 0 : at::get_num_threads();
-  const bool no_tf32 = at::NoTF32Guard::should_disable_tf32();  // as inside torch.linalg
-  const int64_t kernel = kernel_below(site, below);
+  const bool no_tf32 = precision && at::NoTF32Guard::should_disable_tf32();  // as inside torch.linalg
+  const auto kernel = reinterpret_cast<int64_t>(kernel_below(site, below).boxed_kernel_func_.getFunctor());
 
   Key key;
   key.add(site.block << 8 | site.index);
   key.add(kernel);
   key.add(threads << 32 | precision << 16 | no_tf32 << 8 | overlaps(x) << 4 | kind_of(x.beta) << 2 | kind_of(x.alpha));
-  for (const Tensor* tensor : {&x.a, &x.b, x.addend, x.out})
-    if (!add_tensor(key, tensor)) return false;
+  if (!add_tensor(key, &x.a) || !add_tensor(key, &x.b) || !add_tensor(key, x.addend) || !add_tensor(key, x.out))
+    return false;
   if (!decisions.find(key, decision)) {
     ask_python(site, x, kernel, no_tf32, decision);
     decisions.keep(key, decision);
@@ -169,20 +185,21 @@ C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Opera
 // Lasts as long as the call.
 class Product {
  public:
-  ~Product() { inside_product = nested_; }
+  ~Product() { inside_ = nested_; }
 
   // The result, or an undefined tensor if it is for torch to compute.
   Tensor serve(const Site& site, DispatchKeySet below, const Operands& x) {
     Decision decision;
     if (nested_ || !decide(site, below, x, decision)) return {};
-    inside_product = true;
+    inside_ = true;
     if (decision.launch) return launch(decision, below, x);
     count(decision.tally->calls);
     return {};
   }
 
  private:
-  const bool nested_ = inside_product;
+  bool& inside_ = inside_product;
+  const bool nested_ = inside_;
 };
 
 using In = const Tensor&;
@@ -195,15 +212,14 @@ struct Hook;
 template <typename Result, typename... Arguments, auto kOperands>
 struct Hook<Result(Arguments...), kOperands> {
   const Site site_;
-  const c10::TypedOperatorHandle<Result(Arguments...)> typed_ = site_.op.typed<Result(Arguments...)>();
 
   Result operator()(DispatchKeySet keys, Arguments... arguments) const {
     const Site site = site_;
-    const auto typed = typed_;
     const Operands x = kOperands(arguments...);
     Product product;
-    Tensor result = product.serve(site, keys & kBelowHook, x);
-    if (!result.defined()) return typed.redispatch(keys & kBelowHook, arguments...);
+    const DispatchKeySet below = keys & kBelowHook;
+    Tensor result = product.serve(site, below, x);
+    if (!result.defined()) return kernel_below(site, below).call<Result, Arguments...>(site.op, below, arguments...);
     if constexpr (std::is_reference_v<Result>) return const_cast<Tensor&>(*x.out);
     else return result;
   }

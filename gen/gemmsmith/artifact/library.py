@@ -120,8 +120,9 @@ class Library:
 
     def fits(self, device: Device) -> bool:
         """GPUs of one architecture and size, such as an H100 and an H200, share their regions. CPUs do not."""
-        alike = (device.arch, device.units) == (self.device.arch, self.device.units)
-        return alike and (device.kind == "cuda" or device.name == self.device.name)
+        if device.kind == "cpu":  # as for a winner, with any number of threads: torchrun gives each rank one
+            return (device.arch, device.name) == (self.device.arch, self.device.name)
+        return (device.arch, device.units) == (self.device.arch, self.device.units)
 
     def selector_entries(self, folder: Path | None) -> list[Entry]:
         """For `select`. Without a folder they hold no code, and only say which kernel a shape gets."""

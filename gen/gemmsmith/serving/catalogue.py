@@ -18,7 +18,7 @@ class Menu:
     def __init__(self, device: Device, winners: list[Offer], libraries: list[Offer]) -> None:
         self.device, self.libraries, self.offers = device, libraries, [*winners, *libraries]
         self.by_width: dict[int | None, list[Offer]] = defaultdict(list)
-        for offer in sorted(winners, key=lambda offer: (offer.objection == ANOTHER_DEVICE, offer.rank)):
+        for offer in sorted(winners, key=lambda offer: offer.rank):
             self.by_width[offer.spec.n.lo if offer.spec.n.fixed else None].append(offer)
         self.any_width = [*self.by_width.pop(None, []), *libraries]
 
@@ -50,7 +50,6 @@ class Catalogue:
             offer if self.libraries[offer.folder].fits(device) else replace(offer, objection=ANOTHER_DEVICE)
             for offer in self.library_offers
         ]
-        libraries.sort(key=lambda offer: offer.objection is not None)
         return Menu(device, list(self.winners_on(device)), libraries)
 
     def winners_on(self, device: Device) -> Iterator[Offer]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from gemmsmith.codegen.render import TEMPLATES
+from gemmsmith.codegen.render import TEMPLATES, call_header
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.code import read_text
-from gemmsmith.runtime.convention import ALIGNMENT_BYTES, FIELDS, Call
+from gemmsmith.runtime.convention import ALIGNMENT_BYTES, Call
 from gemmsmith.serving.intercept import hidden_from_dynamo, new_library
 from gemmsmith.serving.server import Launch, Server
 from gemmsmith.serving.sites import SITES, Operands, describe
@@ -36,22 +36,19 @@ class Decision(ctypes.Structure):
     )
 
 
-def call_header() -> str:
-    return "struct Call {" + "".join(f"{kind} {name};" for kind, names, _ in FIELDS for name in names) + "};\n"
-
-
 def hook_recipe() -> tuple[str, str, tuple[str, ...]]:
     """For the build cache. Each build of torch has a hook of its own, and any CPU of this kind runs it."""
     header = read_text(SOURCES / "decisions.h").replace('#include "call.h"\n', call_header())
     code = read_text(SOURCES / "hook.cpp").replace('#include "decisions.h"\n', header)
     constants = (f"-DALIGNMENT_BYTES={ALIGNMENT_BYTES}", f"-DDECISION_BYTES={ctypes.sizeof(Decision)}")
     against = (f"-DTORCH_BUILD={torch.__version__}-{torch.version.git_version}", f"-I{TORCH / 'include'}")
-    flags = ("-O2", "-std=c++20", "-DNDEBUG", "-w", "-fno-access-control", *constants, *against)
+    quick = ("-O2", "-DNDEBUG", "-fno-plt", "-fno-semantic-interposition", "-fvisibility-inlines-hidden")
+    flags = ("-std=c++20", "-w", "-fno-access-control", *quick, *constants, *against)
     return code, "host", (*flags, f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu")
 
 
 def address(function: Any) -> int | None:
-    return ctypes.cast(function, ctypes.c_void_p).value
+    return ctypes.c_void_p.from_address(ctypes.addressof(function)).value  # ten times as quick as ctypes.cast
 
 
 @functools.cache
@@ -74,7 +71,7 @@ class NativeHook:
             cuda = ctypes.CDLL(str(TORCH / "lib" / "libtorch_cuda.so"))
             self.find_stream = address(cuda.aoti_torch_get_current_cuda_stream)
         self.library = new_library("FRAGMENT", "gemmsmith_hook")
-        self.library.define(DECIDE)
+        self.library.define(DECIDE, "", ())
         self.library.impl("decide", "CPU", self.decide, False)
 
     @hidden_from_dynamo

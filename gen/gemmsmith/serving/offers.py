@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Manifest
@@ -131,6 +131,16 @@ def another_torch(offers: Iterable[Offer], version: str) -> str | None:
     )
 
 
+class Measures:
+    """Stands for a Shape, and works out each measure once: a library's regions ask for them a hundred times."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.__dict__.update(shape._asdict(), shape=shape)
+
+    def __getattr__(self, name: str) -> int:
+        return self.__dict__.setdefault(name, getattr(self.shape, name))  # type: ignore[no-any-return]
+
+
 def picks(offers: Iterable[Offer], product: Signature, shape: Shape) -> Iterator[Pick | str]:
     """For each offer that computes the product, its kernel or why it declines."""
     for offer in offers:
@@ -140,10 +150,15 @@ def picks(offers: Iterable[Offer], product: Signature, shape: Shape) -> Iterator
             yield "tuned at another precision than torch is set to"
         elif offer.objection:
             yield offer.objection
-        elif choice := select(offer.entries, shape, product.dtype, offer.device.arch):
+        elif choice := select(offer.entries, cast(Shape, Measures(shape)), product.dtype, offer.device.arch):
             yield Pick(offer, choice.entry.name, choice.kernel, choice.region.speedup or 1.0)
         else:
             yield LIBRARY_LOSES if offer.spec.any_shape else "not measured to be faster at this size"
+
+
+def main_reason(reasons: list[str]) -> str:
+    """What was tuned here says more than what was tuned elsewhere."""
+    return min(reasons, key=lambda reason: reason == ANOTHER_DEVICE, default=NOT_TUNED)
 
 
 def choose(offers: Iterable[Offer], product: Signature, device: Device) -> Pick | str:
@@ -157,4 +172,4 @@ def choose(offers: Iterable[Offer], product: Signature, device: Device) -> Pick 
         if not reason:
             return pick
         reasons.append(reason)
-    return [*reasons, NOT_TUNED][0]
+    return main_reason(reasons)

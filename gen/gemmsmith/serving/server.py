@@ -13,7 +13,7 @@ from torch import Tensor
 from gemmsmith.runtime.kernel import Launcher, Plan, is_readable
 from gemmsmith.runtime.selector import Kernel, Shape, row_stride
 from gemmsmith.serving.catalogue import Menu
-from gemmsmith.serving.offers import ANOTHER_DEVICE, NOT_TUNED, Pick, picks
+from gemmsmith.serving.offers import ANOTHER_DEVICE, Pick, main_reason, picks
 from gemmsmith.serving.sites import Operands, Site
 from gemmsmith.serving.stats import Stats, Tally
 from gemmsmith.serving.workload import Signature
@@ -110,13 +110,13 @@ class Server:
         if not (menu := self.menu_for(x.a)):
             return ANOTHER_DEVICE
         a, b = matrices(x)
-        reason = None
+        reasons = []
         for pick in picks(menu.of_width(product.n), product, Shape.of(a.shape, a.stride(), b.shape, b.stride())):
             outcome = pick if isinstance(pick, str) else self.prepare(pick, product, x)
             if not isinstance(outcome, str):
                 return outcome
-            reason = outcome if reason in (None, ANOTHER_DEVICE) and outcome != ANOTHER_DEVICE else reason or outcome
-        return reason or NOT_TUNED
+            reasons.append(outcome)
+        return main_reason(reasons)
 
     def decide(self, site: Site, product: Signature, x: Operands, kernel_below: object) -> tuple[Tally, Launch | None]:
         """Where to count such calls, and how to launch them. It may depend only on what is in both hooks' keys."""

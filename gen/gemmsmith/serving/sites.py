@@ -5,6 +5,7 @@ mv arrives as addmv, and addbmm as one addmm_ a matrix.
 
 import enum
 import functools
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
 from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS
 
 LEAST_WORK_FOR_A_PASS = 1 << 22  # multiply-adds. On no device does a smaller product gain what a further pass costs
+HAS_NAMES = hasattr(Tensor, "names")  # until torch 2.13
 
 Sizes = tuple[int, ...]
 
@@ -90,8 +92,9 @@ class Operands(NamedTuple):
 
 def torch_precision(device_type: str) -> str:
     """What torch is set to do with float32 operands."""
-    backends: Any = torch.backends
-    setting = (backends.cuda if device_type == "cuda" else backends.mkldnn).matmul.fp32_precision
+    if device_type == "cuda" and (forced := os.environ.get("NVIDIA_TF32_OVERRIDE")) in ("0", "1"):  # cuBLAS reads it
+        return "tf32" if forced == "1" else "full"
+    setting = torch._C._get_fp32_precision_getter("cuda" if device_type == "cuda" else "mkldnn", "matmul")
     exact = ("ieee", "none") if device_type == "cuda" else ("ieee", "none", "tf32")  # "high" is set for the GPU's sake
     return "full" if setting in exact else str(setting)
 
@@ -163,7 +166,7 @@ def describe(site: Site, x: Operands, device: str, no_tf32: bool = False) -> Sig
     for other in (b, addend, out):
         if other is not None and not site.obstacle and (other.dtype is not dtype or other.device != where):
             return None
-    if any(any(getattr(other, "names", ())) for other in x[:4]):
+    if HAS_NAMES and any(any(getattr(other, "names", ())) for other in x[:4]):
         obstacle = "an operand has named dimensions"
     if out is not None and not can_receive(out, x, result):
         obstacle = "out= is strided, unaligned, of another size or an operand"

@@ -27,8 +27,8 @@ _open: list[contextlib.AbstractContextManager[Stats]] = []  # a block lasts unti
 
 
 def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
-    """One of each model. Asking about GPUs starts their driver, which is left alone if there is nothing for them."""
-    wanted = any_shape or any(offer.device.kind == "cuda" for offer in catalogue.offers)
+    """One of each model, and no ROCm GPU. Asking starts the driver, so it waits for a reason."""
+    wanted = torch.version.cuda and (any_shape or any(offer.device.kind == "cuda" for offer in catalogue.offers))
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if wanted else 0)]
     return list(dict.fromkeys(probe.describe(where) for where in (*gpus, torch.device("cpu"))))
 

@@ -1,0 +1,243 @@
+"""`use` and `record` on every operator that multiplies, against torch itself."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gemmsmith
+from gemmsmith.artifact import library as libraries
+from gemmsmith.serving import offers, server, sites, stats, using
+from gemmsmith.serving.workload import read_workload
+from serving_support import assert_close, either_hook, layer, plant, plant_library, step  # noqa: F401
+from support import arch_of, emit
+
+# ruff: noqa: F811
+
+
+@pytest.fixture(scope="module")
+def library(device, tmp_path_factory):
+    return plant_library(tmp_path_factory.mktemp("shipped") / "any", device)
+
+
+@pytest.fixture
+def free_passes(monkeypatch):
+    """Copies and scales then pay at the small sizes of a test."""
+    monkeypatch.setattr(offers, "SURE", 0)
+    monkeypatch.setattr(sites, "LEAST_WORK_FOR_A_PASS", 0)
+    sites.signature_of.cache_clear()
+    yield
+    sites.signature_of.cache_clear()
+
+
+def stored(shape, way, device):
+    """Small whole numbers, whose products are exact."""
+    if way == "broadcast":
+        return stored(shape[1:] or (1,), "dense", device).expand(shape)
+    if way == "transposed" and len(shape) > 1:
+        return stored((*shape[:-2], shape[-1], shape[-2]), "padded", device).mT
+    room = (*shape[:-1], shape[-1] * (1 + (way == "strided")) + 3 * (way in ("padded", "unaligned")))
+    x = torch.randint(-4, 5, room, device=device).float()
+    x = x[..., ::2] if way == "strided" else x[..., int(way == "unaligned") :][..., : shape[-1]]
+    return x._neg_view() if way == "negated" else x
+
+
+WAYS = st.sampled_from(["dense", "dense", "transposed", "padded", "unaligned", "strided", "broadcast", "negated"])
+SIZES, SCALES = st.sampled_from([1, 4, 5, 8]), st.sampled_from([1, 1, 0, -0.5])
+
+
+@st.composite
+def calls(draw):
+    name = draw(st.sampled_from(["mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv"]))
+    stack, m, k = (draw(st.integers(1, 3)),) * ("b" in name), draw(SIZES), draw(SIZES)
+    n = () if "v" in name else (draw(SIZES),)
+    result = (*stack[: name != "addbmm"], m, *n)
+    shapes, scales = [(*stack, m, k), (*stack, k, *n)], {}
+    ending = draw(st.sampled_from(["new", "out", *["in place", "out is the addend"] * ("add" in name)]))
+    if "add" in name:
+        broadcast = [result[-1:], (1,), (*result[:-1], 1)] * (ending in ("new", "out"))
+        shapes.insert(0, draw(st.sampled_from([result, *broadcast])))
+        scales = {"beta": draw(SCALES), "alpha": draw(SCALES)}
+    return name, [(shape, draw(WAYS)) for shape in shapes], scales, ending, result
+
+
+def perform(call, device):
+    name, layouts, scales, ending, result = call
+    torch.manual_seed(0)
+    if ending not in ("new", "out") and layouts[0][1] == "broadcast":
+        layouts = [(result, "dense"), *layouts[1:]]
+    operands = [stored(shape, way, device) for shape, way in layouts]
+    if scales.get("beta") == 0:
+        operands[0][(0,) * operands[0].ndim] = torch.nan
+    if ending == "in place":
+        return getattr(operands[0], f"{name}_")(*operands[1:], **scales), operands
+    out = {"new": None, "out": torch.full(result, torch.nan, device=device)}.get(ending, operands[0])
+    return getattr(torch, name)(*operands, **scales, out=out), [*operands, *[out] * (out is not None)]
+
+
+def test_every_call_gives_torchs_result_and_is_counted(library, device, either_hook, free_passes):
+    cases = []
+    settings(max_examples=400)(given(calls())(lambda call: cases.append((call, *perform(call, device)))))()
+    with gemmsmith.use(library) as counts:
+        for call, expected, untouched in cases * 2:  # decided, then remembered
+            result, operands = perform(call, device)
+            for got, want in zip([result, *operands], [expected, *untouched], strict=True):
+                assert torch.equal(got.nan_to_num(99), want.nan_to_num(99)) and got.stride() == want.stride(), call
+    products = sum(call[1][1][0][0] if call[0] == "addbmm" else 1 for call, *_ in cases)
+    assert counts.hits + counts.misses == 2 * products
+    assert {product.via for product in counts.served} == {"", "baddbmm", "addmv", "addmv_", "addmm_", "baddbmm_"}
+    assert all(any(getattr(product, extra) for product in counts.served) for extra in ("addend", "scaled", "padded"))
+    assert counts.hits > counts.misses
+
+
+def test_a_further_pass_is_made_only_where_it_pays(library, device, either_hook):
+    side = 2048 if device == "cuda" else 512
+    a, b = stored((side, side), "dense", device), stored((side, side), "dense", device)
+    thin = stored((side, 16), "dense", device)
+    expected = [torch.addmm(a, a, b, beta=2), torch.addmm(a, thin, thin.T, beta=2)]
+    with gemmsmith.use(library) as counts:
+        results = [torch.addmm(a, a, b, beta=2), torch.addmm(a, thin, thin.T, beta=2)]
+    assert all(map(torch.equal, results, expected))
+    assert (counts.hits, counts.reasons) == (1, {"addmm with a scale or a whole matrix to add": 1})
+
+
+def test_the_rarer_operators_are_seen_by_use_and_record_alike(library, device, either_hook, tmp_path):
+    x = stored((32, 32), "dense", device)
+
+    def program():
+        return [x[0] @ x[1], torch._addmm_activation(x[0], x, x), x @ x[0], x.to_sparse() @ x, x @ x[:, :8]]
+
+    with gemmsmith.use(library) as counts:
+        results = program()
+    with gemmsmith.record(tmp_path / "w.json"):
+        program()
+    assert all(map(torch.equal, results, program()))
+    assert counts.reasons == {"a dot product of two vectors": 1, "torch fuses it with an activation": 1}
+    recorded = {usage.product for usage in read_workload(tmp_path / "w.json").products}
+    assert len(recorded) == 4 and recorded == {*counts.served, *(product for product, _ in counts.left)}
+
+
+def test_the_shipped_library_serves_unless_only_a_folder_is_asked_for(library, device, layer, tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries, "SHIPPED", library.parent)
+    plant(emit(tmp_path / "team" / "model", "40x48", "48x56", arch_of(device), "exact", backward=False), device)
+    x, y = torch.randn(40, 48, device=device), torch.randn(48, 56, device=device)
+    for arguments, names in (
+        ((), ["any/only"] * 4),
+        ((tmp_path,), ["exact/forward"]),
+        ((tmp_path, True), ["exact/forward"] + ["any/only"] * 3),
+    ):
+        with gemmsmith.use(*arguments) as counts, torch.profiler.profile() as profile:
+            x @ y
+            assert_close(step(layer, x), layer, x)
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        ours = [
+            event.name for event in events if event.name.startswith("gemmsmith::") and event.device_type.name == "CPU"
+        ]
+        assert (ours, counts.hits) == ([f"gemmsmith::{name}" for name in names], len(names))
+
+
+def test_with_no_library_for_the_device_it_says_once_how_to_make_one(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries, "SHIPPED", tmp_path)
+    monkeypatch.setattr(using, "_said", set())
+    with pytest.warns(UserWarning, match="gemmsmith tune --any-shape") as warned:
+        for _ in range(2):
+            with gemmsmith.use() as counts:
+                torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)
+    assert (len(warned), warned[0].filename, counts.hooked) == (1, __file__, False)
+    with pytest.warns(UserWarning, match="does nothing until it is entered"):
+        gemmsmith.use()
+
+
+def test_only_a_true_transpose_is_mirrored(library, device, either_hook):
+    x, y = torch.randn(2, 160, 200, device=device)
+    with gemmsmith.use(library) as counts:
+        gram, other, again = x @ x.T, x @ y.T, x @ x.T
+    assert counts.hits == 3 and torch.equal(gram, gram.T) and torch.equal(again, gram)
+    torch.testing.assert_close([gram, other], [x @ x.T, x @ y.T], atol=1e-3, rtol=0)
+
+
+def test_a_kernel_that_knows_no_mirror_leaves_it_to_torch(library, device, either_hook, monkeypatch):
+    monkeypatch.setattr(server.CautiousLauncher, "version", property(lambda _: 1, lambda *_: None), raising=False)
+    x, y = torch.randn(2, 8, 8, device=device)
+    with gemmsmith.use(library) as counts:
+        x @ y.T, x @ x.T, x @ x
+    assert counts.hits == 2 and "upgrade" in next(iter(counts.reasons))
+
+
+def test_without_memory_for_the_workspace_torch_does_the_product(library, device, either_hook, monkeypatch):
+    plan = server.Launcher.plan
+    monkeypatch.setattr(server.Launcher, "plan", lambda *given: plan(*given)._replace(workspace_bytes=1 << 50))
+    x = torch.randn(8, 8, device=device)
+    with gemmsmith.use(library) as counts:
+        results = [x @ x, x @ x]
+    assert torch.equal(results[1], x @ x)
+    assert (counts.hits, counts.reasons, counts.workspace_bytes) == (0, {stats.SHORT_OF_MEMORY: 2}, 0)
+
+
+def test_a_change_of_precision_is_noticed_at_once(library, device, either_hook):
+    x = torch.randn(8, 8, device=device)
+    with gemmsmith.use(library) as counts:
+        for precision in ("highest", "high", "medium", "highest"):
+            torch.set_float32_matmul_precision(precision)
+            x @ x
+    assert (counts.hits, counts.misses) == ((2, 2) if device == "cuda" else (3, 1))
+
+
+def test_a_programs_own_mm_keeps_its_products(library, device, either_hook):
+    x, own = torch.ones(8, 8, device=device), torch.library.Library("aten", "IMPL")
+    with gemmsmith.use(library) as counts, warnings.catch_warnings(action="ignore"):
+        results = [x @ x]
+        own.impl("mm", lambda a, b: a + b, device.upper())
+        results.append(x @ x)
+        own._destroy()
+        results.append(x @ x)
+    assert [result[0, 0].item() for result in results] == [8, 2, 8]
+    assert (counts.hits, counts.reasons) == (2, {"another library or the program has replaced torch's kernel": 1})
+
+
+def test_dynamo_does_not_compile_the_hook_after_a_graph_break(library, device, either_hook):
+    x = torch.randn(8, 8, device=device)
+
+    def left_alone(x):
+        return x @ x
+
+    def model(x):
+        return left_alone(x) + 1
+
+    torch._dynamo.reset()
+    left_alone, frames = torch.compiler.disable(left_alone, recursive=False), torch._dynamo.utils.counters["frames"]
+    frames.clear()
+    torch.compile(model, backend="eager")(x)
+    plain = frames.pop("total")
+    torch._dynamo.reset()
+    with gemmsmith.use(library) as counts:
+        torch.compile(model, backend="eager")(x)
+    assert (counts.hits, frames["total"]) == (1, plain)
+
+
+def test_the_stats_give_the_share_and_a_command_that_tunes_the_costliest_miss(library, device):
+    x = torch.ones(40, 8, device=device)
+    with gemmsmith.use(library) as counts:
+        x[:10] @ x[:8]
+        for _ in range(3):
+            x[:2, :2] @ x[:2]
+        x[:, :3] @ x[:30, :3].T
+    served, costliest, other = 2 * 10 * 8 * 8, 2 * 40 * 30 * 3, 3 * 2 * 2 * 8 * 2
+    report = json.loads(json.dumps(counts.as_json()))
+    assert report["flops_share"] == served / (served + costliest + other)
+    assert [(miss["calls"], miss["flops"]) for miss in report["left"]] == [(1, costliest), (3, other)]
+    command = report["left"][0]["command"]
+    assert command.startswith("gemmsmith tune 40x3 30x3 --transpose-b") and command in str(counts)
+
+
+def test_the_stats_stop_growing_and_still_count_every_call(library, device, monkeypatch):
+    monkeypatch.setattr(stats, "MOST_PRODUCTS", 10)
+    x = torch.ones(1000, 8, device=device)
+    with gemmsmith.use(library) as counts:
+        for rows in range(1, 1001):
+            x[:rows] @ x[:8]
+    assert counts.hits == 1000 and len(counts.served) < 40
+    assert counts.flops == pytest.approx(128 * 1000 * 1001 / 2, rel=0.01)
