@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import gemmsmith
 from gemmsmith.campaigns.prebuilding import folder_needs
 from gemmsmith.runtime.cache import cached_library, find_library
 from gemmsmith.runtime.code import read_code
@@ -126,6 +127,15 @@ def test_build_goes_on_past_failures_and_serves_a_format_1_module(tmp_path, form
     assert subprocess.check_output([sys.executable, "-c", script], cwd=Path(old).parent, env=bare) == b"2\n"
 
 
+def test_build_covers_every_kernel_that_a_gpu_module_can_ask_for(tmp_path):
+    folder = emit(tmp_path, "64x64", "64x64", "sm_90a", bias=True)
+    kernels = gemmsmith.load(folder)._kernels
+    choices = [*kernels.kernels.values(), *(entry.kernel for entry in kernels.others)]
+    asked = {build.source for kernel in choices for build in kernel.builds()}
+    assert {need.build.code for need in folder_needs(folder, [])[1] if need.build.arch == "sm_90a"} == asked
+    assert len(asked) == 3 + 4 * len(kernels.others)
+
+
 @needs_nvcc
 def test_a_gpu_that_nothing_was_built_for_gets_the_general_kernel_as_ptx(tmp_path, monkeypatch):
 
@@ -133,7 +143,6 @@ def test_a_gpu_that_nothing_was_built_for_gets_the_general_kernel_as_ptx(tmp_pat
     layouts = [kernel.source for kernel in Kernel(read_code(folder / "general.cu")).builds()]
     builds = {need.build[:2] for need in folder_needs(folder, ["sm_80"])[1]}
     assert builds == {(code, arch) for code in layouts for arch in ("sm_80", "compute_75")} and len(builds) == 8
-    assert (read_code(folder / "forward.cu"), "sm_90a") in {need.build[:2] for need in folder_needs(folder, [])[1]}
     library = cached_library(layouts[0], "compute_75")
     assert find_library(layouts[0], "sm_121") is None
     monkeypatch.setenv("PATH", "")

@@ -1,20 +1,24 @@
-"""A wheel holds everything that `tune` needs."""
+"""An installation from a git URL, by way of a wheel, holds everything that `tune`, `build` and `run` need."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+from serving_support import plant
 from support import ROOT
 
+PROGRAM = "import gemmsmith, torch; torch.ones(48, 32) @ torch.ones(32, 40); print(gemmsmith.__file__)"
 
-def test_a_wheel_tunes_from_outside_the_checkout(tmp_path):
+
+def test_an_installation_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     litter = shutil.ignore_patterns("*.egg-info", "__pycache__")
     for name in ("gen", "templates"):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=litter)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
     environment = os.environ | {"PYTHONPATH": str(site)}
 
@@ -23,16 +27,24 @@ def test_a_wheel_tunes_from_outside_the_checkout(tmp_path):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
+    def files(root):
+        paths = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
+        return {path.relative_to(root) for path in paths if path.suffix != ".pyc" and path.name != "trials.jsonl"}
+
+    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
+    for words in (("init",), ("add", "."), ("commit", "--message=all")):
+        run(*git, *words)
     pip, offline = (sys.executable, "-m", "pip"), ("--no-index", "--no-deps", "--disable-pip-version-check")
-    run(*pip, "wheel", *offline, "--no-build-isolation", source)
+    run(*pip, "wheel", *offline, "--no-build-isolation", "--no-cache-dir", f"git+{source.as_uri()}")
     run(*pip, "install", *offline, "--target", site, *tmp_path.glob("*.whl"))
+    assert files(site / "gemmsmith") == files(source / "gen" / "gemmsmith")
     shutil.rmtree(source)
 
-    assert run(sys.executable, "-c", "import gemmsmith; print(gemmsmith.__file__)").startswith(str(site))
-    templates = [
-        {path.relative_to(root) for path in root.rglob("*.j2")}
-        for root in (ROOT / "templates", site / "gemmsmith" / "templates")
-    ]
-    assert templates[0] == templates[1]
-    options = ("--device", "cpu", "--trials", "1", "--no-backward", "--json")
-    assert json.loads(run(site / "bin" / "gemmsmith", "tune", "48x32", "32x40", *options))["measured"]
+    program, options = site / "bin" / "gemmsmith", ("--device", "cpu", "--trials", "1", "--no-backward", "--json")
+    assert json.loads(run(program, "tune", "48x32", "32x40", *options))["measured"]
+    plant(next((tmp_path / "tuned").iterdir()), "cpu")
+    assert json.loads(run(program, "build", "tuned", "--json"))["libraries"] > 2
+    (tmp_path / "job.py").write_text(PROGRAM)
+    environment["CXX"] = "no-compiler"
+    assert run(program, "run", "--tuned", "tuned", "--stats", "stats.json", "job.py").startswith(str(site))
+    assert json.loads((tmp_path / "stats.json").read_text())["hits"] == 1

@@ -75,7 +75,8 @@ def read_sizes(lines: Lines, dtype: str | None, precision: str) -> Table:
             row = columns.row(cells)
             kind = keywords(row, dtype, precision) | ({} if columns.has("transpose_b") else {"transpose_b": True})
             marks = [column for column in ("scaleAB", "bpreshuffle") if truth(column, row[column])]
-            if marks := marks + ["q_dtype_w"] * (row["q_dtype_w"].lower() not in ("", "none", "nan")):
+            marks += ["q_dtype_w"] * (row["q_dtype_w"].lower() not in ("", "none", "nan"))
+            if marks:
                 raise InputError(f"there are no kernels for quantised or shuffled operands ({marks[0]})")
             if dtype and kind["dtype"] != arithmetic(dtype)["dtype"]:
                 raise InputError(f"it is in {kind['dtype'][:40]}, and --dtype asks for {dtype}")

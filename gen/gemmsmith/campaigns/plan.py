@@ -64,5 +64,5 @@ class Plan:
         console, count = plain_console(), sum(bool(line.kernels) for line in self.lines)
         console.print(table)
         time = f"{self.seconds:.0f} s" if self.seconds < 180 else f"{self.seconds / 60:.0f} minutes"
-        work = f"{count} of {len(self.lines)} to tune on {self.workers} x {self.device}, in roughly {time}"
-        console.print(f"{work if count else 'Nothing is left to tune'}. Nothing was written.", soft_wrap=True)
+        total = f"{count} of {len(self.lines)} to tune on {self.workers} x {self.device}, in roughly {time}"
+        console.print(f"{total if count else 'Nothing is left to tune'}. Nothing was written.", soft_wrap=True)

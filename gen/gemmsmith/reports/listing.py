@@ -63,9 +63,9 @@ def module_line(folder: Path) -> Line:
     name = f"{problem} in {arithmetic}" + f", any {problem.dynamic}" * bool(problem.dynamic)
     speeds = {role: winner.speed for role, winner in manifest.kernels.items() if winner.speed}
     forward = speeds.pop("forward", None)
-    verdict = (forward.label, forward.sustained_ratio) if forward else ("never measured", None)
+    verdict, speedup = (forward.label, forward.sustained_ratio) if forward else ("never measured", None)
     gradients = {role: {"verdict": speed.label, "speedup": speed.sustained_ratio} for role, speed in speeds.items()}
-    return Line(str(folder), state, detail, name, device.name, device.arch, *verdict, gradients)
+    return Line(str(folder), state, detail, name, device.name, device.arch, verdict, speedup, gradients)
 
 
 def library_line(folder: Path) -> Line:

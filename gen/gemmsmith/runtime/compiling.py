@@ -50,7 +50,7 @@ def compile_all(
                     yield None
             yield outcome(folder, status)
 
-    waiting, running = deque(sources), {}
+    waiting, running = deque(sources), dict[Generator[Compiled | None, None, None], str]()
     with contextlib.ExitStack() as stack:
         while waiting or running:
             while waiting and len(running) < jobs:
