@@ -30,7 +30,9 @@ def test_starts_from_the_cost_models_best_and_tries_every_family(estimates):
     assert {config.family for config in tried} == {config.family for config in estimates}
 
 
-@pytest.mark.parametrize("time_us", [lambda config: 1.0 + config.oddness, lambda config: None], ids=["ok", "failing"])
+@pytest.mark.parametrize(
+    "time_us", [lambda config: 1.0 + config.off_defaults, lambda config: None], ids=["ok", "failing"]
+)
 def test_tries_only_legal_configs_and_none_twice_even_after_resuming(estimates, time_us):
     tried = explore(estimates, 24, time_us, known=explore(estimates, 14, time_us))
     assert len(set(tried) & set(estimates)) == 24

@@ -31,9 +31,8 @@ ANY_SHAPES = (
 
 
 def resized(spec: KernelSpec, size: int) -> KernelSpec:
-    """With its one run-time size at `size`."""
-    (axis,) = spec.ranges
-    return spec.at(spec.shape._replace(**{axis: size}))
+    """With its one run-time size, m or k, at `size`."""
+    return spec.at(spec.shape._replace(m=size) if spec.ranges == ("m",) else spec.shape._replace(k=size))
 
 
 def timed_sizes(spec: KernelSpec, where: torch.device) -> tuple[list[int], list[int]]:
