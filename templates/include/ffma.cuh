@@ -114,16 +114,18 @@ struct FfmaTile {
     }
   }
 
-  // Calls take(row, column, four sums) for all that this thread holds.
-  template <typename Take>
-  __device__ __forceinline__ static void each_four(const float (&sums)[kThreadM][kThreadN], Take take) {
+  // For each four columns that this thread holds, taker_for(column) gives what is called with each (row, four sums).
+  template <typename TakerFor>
+  __device__ __forceinline__ static void each_four(const float (&sums)[kThreadM][kThreadN], TakerFor taker_for) {
 #pragma unroll
-    for (int i = 0; i < kThreadM; ++i)
+    for (int j = 0; j < kThreadN; j += 4) {
+      const auto take = taker_for(column(j));
 #pragma unroll
-      for (int j = 0; j < kThreadN; j += 4) {
+      for (int i = 0; i < kThreadM; ++i) {
         float x[4] = {sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]};
-        take(row(i), column(j), x);
+        take(row(i), x);
       }
+    }
   }
 };
 

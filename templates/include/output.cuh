@@ -1,50 +1,11 @@
 // From sums to C: through the partial sums of split-K if there are any, then through the epilogue.
 // Outputs travel in fours: columns `column + i * kStep` of one row. Bit i of a mask says that number i is meant.
 #pragma once
+#include "float32.cuh"
 #include "queue.cuh"
 #include "tiles.cuh"
 
 namespace gemmsmith {
-
-template <int kStep, typename P>
-__device__ inline unsigned inside_mask(const P& p, int row, int column) {
-  if (row >= p.m()) return 0;
-  if (kStep == 1 && p.ldc() % 4 == 0) return column < p.n() ? 15 : 0;
-  unsigned mask = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) mask |= unsigned(column + i * kStep < p.n()) << i;
-  return mask;
-}
-
-template <int kStep, typename P>
-__device__ inline void write_four(const P& p, typename P::Element* to, const float (&x)[4], unsigned mask) {
-  if (kStep == 1 && p.ldc() % 4 == 0 && mask == 15) {
-    *reinterpret_cast<typename P::Format::Quad*>(to) = P::Format::narrow(x);
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (mask >> i & 1) to[i * kStep] = P::Format::narrow(x[i]);
-}
-
-// Every whole sum reaches C through here.
-template <int kStep, typename P>
-__device__ inline void finish(const P& p, int batch, int row, int column, float (&x)[4], unsigned mask) {
-  const int64_t at = batch * p.c_step() + row * p.ldc() + column;
-  if (P::kBias && p.bias) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if (mask >> i & 1) x[i] += P::Format::widen(P::Format::load(p.bias + column + i * kStep));
-  }
-  if constexpr (P::kActivation) {
-    if (p.sums) write_four<kStep>(p, p.sums + at, x, mask);
-    if (p.activate) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) x[i] = P::activation(x[i]);
-    }
-  }
-  write_four<kStep>(p, p.c + at, x, mask);
-}
 
 // The slices' sums are kept as [batch][slice][m][n rounded up to 4].
 template <typename P>
@@ -55,20 +16,71 @@ HOST_DEVICE inline int64_t partial_index(const P& p, int batch, int slice, int r
 template <typename P>
 int64_t partial_bytes(const P& p) { return p.slices() == 1 ? 0 : partial_index(p, p.batch(), 0, 0, 0) * 4; }
 
-// Takes one slice's sums.
-template <int kStep, typename P>
-__device__ inline void deliver(const P& p, float* partials, const Tile& tile, int row, int column, float (&x)[4],
-                               unsigned mask) {
-  if (p.slices() == 1) return finish<kStep>(p, tile.batch, row, column, x, mask);
-  float* to = partials + partial_index(p, tile.batch, tile.slice, row, column);
-  if (kStep == 1 && mask == 15) {
-    *reinterpret_cast<float4*>(to) = {x[0], x[1], x[2], x[3]};
-    return;
-  }
+// Where the sums of four columns go. All that does not depend on the row is decided once, so that the unrolled code
+// for a row stays short.
+template <typename P, int kStep = 1>
+struct Columns {
+  using Format = typename P::Format;
+  using Element = typename P::Element;
+  // Then whole sums and a slice's differ only in their address.
+  static constexpr bool kOneWay = sizeof(Element) == 4 && !P::kActivation;
+
+  const P& p;
+  unsigned mask = 0;
+  bool whole, in_quads;
+  void* to;       // in row 0
+  int64_t pitch;  // in values
+  float bias[4] = {-0.f, -0.f, -0.f, -0.f};  // adding -0 changes no bit
+
+  // For whole sums.
+  __device__ Columns(const P& p, int batch, int column, unsigned wanted = 15)
+      : Columns(p, true, nullptr, {batch, 0, 0, column}, wanted) {}
+  // For the sums of the tile's slice.
+  __device__ Columns(const P& p, float* partials, const Tile& tile, int column, unsigned wanted = 15)
+      : Columns(p, p.slices() == 1, partials, {tile.batch, tile.slice, 0, column}, wanted) {}
+
+  // Every whole sum reaches C through here.
+  __device__ __forceinline__ void put(int row, float (&x)[4]) const {
+    if (row >= p.m()) return;
+    if (!kOneWay && !whole) return write<Float32>(static_cast<float*>(to) + row * pitch, x);
+    Element* at = static_cast<Element*>(to) + row * pitch;
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (mask >> i & 1) to[i * kStep] = x[i];
-}
+    for (int i = 0; i < 4 * P::kBias; ++i) x[i] += bias[i];
+    if constexpr (P::kActivation) {
+      if (p.sums) write<Format>(p.sums + (at - p.c), x);
+      if (p.activate) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) x[i] = P::activation(x[i]);
+      }
+    }
+    write<Format>(at, x);
+  }
+
+ private:
+  __device__ Columns(const P& p, bool whole, float* partials, Tile at, unsigned wanted) : p(p), whole(whole) {
+    const bool aligned = kStep == 1 && p.ldc() % 4 == 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) mask |= unsigned(at.column + (aligned ? 0 : i * kStep) < p.n()) << i;
+    mask &= wanted;
+    in_quads = mask == 15 && (aligned || (kStep == 1 && !whole));
+    pitch = whole ? p.ldc() : ceil_div(p.n(), 4) * 4;
+    if (whole) to = p.c + at.batch * p.c_step() + at.column;
+    else to = partials + partial_index(p, at.batch, at.slice, 0, at.column);
+    if (P::kBias && whole && p.bias) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (mask >> i & 1) bias[i] = Format::widen(Format::load(p.bias + at.column + i * kStep));
+    }
+  }
+
+  template <typename As>
+  __device__ __forceinline__ void write(typename As::Element* at, const float (&x)[4]) const {
+    if (in_quads) *reinterpret_cast<typename As::Quad*>(at) = As::narrow(x);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (!in_quads && mask >> i & 1) at[i * kStep] = As::narrow(x[i]);
+  }
+};
 
 constexpr int kReduceThreads = 128;
 
@@ -94,7 +106,7 @@ __global__ void __launch_bounds__(kReduceThreads) add_slices(const P p, float* p
 #pragma unroll
     for (int i = 0; i < 4; ++i) x[i] += group[i];
   }
-  finish<1>(p, batch, row, column, x, inside_mask<1>(p, row, column));
+  Columns<P>(p, batch, column).put(row, x);
 }
 
 template <typename P>

@@ -80,15 +80,17 @@ __global__ void __launch_bounds__(kRepairThreads, kRepairBlocks<P>) repair(const
       for (int i = threadIdx.x / 32; i < found_count; i += kRepairThreads / 32) {
         const int row = top + found[i] / kPatch, column = left + found[i] % kPatch;
         float x[4] = {sum_one(p, batch, row, column, shared.chains[threadIdx.x / 32]) + 0.f};
-        if (threadIdx.x % 32 == 0) finish<1>(p, batch, row, column, x, 1);
+        if (threadIdx.x % 32 == 0) Columns<P>(p, batch, column, 1).put(row, x);
       }
     } else {
       float sums[8][8] = {};
       RepairTile::sum(shared.tile, p.operand_a(batch), p.operand_b(batch), top, left, 0, p.k(), sums);
-      RepairTile::each_four(sums, [&](int i, int j, float (&x)[4]) {
-        for (float& value : x) value += 0.f;
-        const unsigned mask = __ldcg(marks + (i * kPatch + j) / 32) >> j % 32 & 15;
-        if (mask) finish<1>(p, batch, top + i, left + j, x, mask);
+      RepairTile::each_four(sums, [&](int j) {
+        return [&, j](int i, float (&x)[4]) {
+          for (float& value : x) value += 0.f;
+          const unsigned mask = __ldcg(marks + (i * kPatch + j) / 32) >> j % 32 & 15;
+          if (mask) Columns<P>(p, batch, left + j, mask).put(top + i, x);
+        };
       });
     }
     __syncthreads();  // everyone is done with the list and the shared tile

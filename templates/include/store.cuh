@@ -84,6 +84,7 @@ struct StagedStore {
       if (panel < first || panel >= end) continue;
       const int top = kSwapped ? tile.row + 32 * panel : in_place(tile.row) + panel % 2 * (kSplitsA ? 1 : 8);
       const int column = offset + (kSwapped ? tile.column : in_place(tile.column) + panel / 2 * kColumns);
+      const Columns<P, kStep> out(p, w.partials, tile, column);
       stage(sums, panel, lane, staging);
       __syncwarp();  // the panel is staged
       [[maybe_unused]] Trust rows, columns[4];
@@ -103,8 +104,7 @@ struct StagedStore {
                                        : float4{from[0], from[kStep], from[2 * kStep], from[3 * kStep]};
         float x[4] = {four.x, four.y, four.z, four.w};
         if constexpr (P::kScaled) screen.unscale(x, __shfl_sync(~0u, rows.unscale, kLanesARow * i), columns);
-        if (const unsigned mask = inside_mask<kStep>(p, row, column))
-          deliver<kStep>(p, w.partials, tile, row, column, x, mask);
+        out.put(row, x);
       }
       if constexpr (P::kScaled) {
         if (!screen.passes(rows, columns)) {
@@ -116,7 +116,7 @@ struct StagedStore {
 #pragma unroll
             for (int j = 0; j < 4; ++j)
               doubted |= unsigned(!can_stand(staging.rows[i][offset + j * kStep], trust, columns[j])) << j;
-            mark<kStep>(p, w, tile.batch, row, column, doubted & inside_mask<kStep>(p, row, column));
+            if (row < p.m()) mark<kStep>(p, w, tile.batch, row, column, doubted & out.mask);
           }
         }
       }

@@ -158,7 +158,7 @@ def test_a_run_time_k_keeps_plain_chains_short_or_single(family, precision):
 def test_every_family_has_kernels_for_any_shape(dtype):
     ranked = ranked_configs(KernelSpec.for_any_shape(dtype, "full", Epilogue()), HOPPER)
     assert {config.family for config in ranked} == {"wgmma", "mma", "simt", "gemv"}
-    assert {config.split_k for config in ranked} == {AT_LAUNCH}
+    assert {config.split_k for config in ranked if config.family != "simt"} == {AT_LAUNCH}
 
 
 @pytest.mark.parametrize(("direct", "unpacked"), [(0, None), (1, "a"), (2, "b")])

@@ -14,6 +14,7 @@ class Simt(tiling.Tiled):
     family = "simt"
     template = "cuda/simt.cu.j2"
     fullest = (32, 64 * 128)
+    any_shape_splits = (tiling.AT_LAUNCH, 1)  # a single chain needs half the registers
 
     block_m: int = knob(16, 32, 64, 128, 256, default=64, coarse=True)
     block_n: int = knob(16, 32, 64, 128, 256, default=128, coarse=True)

@@ -27,6 +27,7 @@ class Tiled(Config):
     split_k: int
     # No kernel of the family needs more than so many tiles a multiprocessor, of so many outputs, to keep it busy.
     fullest: ClassVar[tuple[int, int]]
+    any_shape_splits: ClassVar[tuple[int, ...]] = (AT_LAUNCH,)
 
     @abstractmethod
     def tile(self, spec: KernelSpec) -> Tile: ...
@@ -44,7 +45,7 @@ class Tiled(Config):
         """Why this does not suit the typical shape."""
 
     def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
-        if (self.split_k == AT_LAUNCH) != spec.any_shape:
+        if (self.split_k not in self.any_shape_splits) if spec.any_shape else self.split_k == AT_LAUNCH:
             yield "k is split at launch for any shape, and beforehand for one"
             return
         if (need := self.smem_bytes(spec)) > device.smem_bytes:
@@ -58,7 +59,7 @@ class Tiled(Config):
     @classmethod
     def narrowed(cls, spec: KernelSpec, device: Device) -> dict[str, tuple[int, ...]]:
         if spec.any_shape:
-            return {"split_k": (AT_LAUNCH,)}
+            return {"split_k": cls.any_shape_splits}
         tiles, outputs = cls.fullest
         most = min(tiles * device.units // ceil_div(spec.shape.outputs, outputs), ceil_div(spec.shape.k, 32))
         return {"split_k": tuple(split_k for split_k in cls.choices()["split_k"] if 0 < split_k <= max(1, most))}
