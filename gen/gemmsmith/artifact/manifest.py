@@ -127,5 +127,5 @@ def is_library(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> Manifest:
     if is_library(folder):
-        raise InputError(f"{folder} is a library for any shape, and this needs a folder that was tuned for one problem")
+        raise InputError(f"{folder} is a library for any shape, not a module: serve it with gemmsmith.use or `run`")
     return read_versioned(manifest_path(folder), Manifest, FORMAT, "damaged")

@@ -17,9 +17,8 @@ from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.spread import spread
 from gemmsmith.targets.device import Device
 
-MOST_KERNELS, MOST_REGIONS = 6, 24
-CHOOSING_ESTIMATES, FITTING_SHAPES = 10_000, 500
-SHORTLIST = 14
+ROUNDS = ((32, 14), (120, 7))  # the cost model is slow: ever more shapes choose ever fewer configs
+FITTING_SHAPES, MOST_REGIONS = 700, 40
 NOTICED_US = 10  # a call takes the host about this long, so differences below it matter little
 
 
@@ -83,14 +82,14 @@ def regrets(times_us: regions.Table) -> regions.Table:
 
 def estimated(spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
     fit = (shape for shape in spread(0) if shape.elements * spec.element_bytes < device.memory_bytes)
-    shapes = list(itertools.islice((shape for shape in fit if shape.elements > 1 << 14), FITTING_SHAPES))
+    shapes = list(itertools.islice((shape for shape in fit if shape.elements > 1 << 17), FITTING_SHAPES))
     outlines = {config.outline: config for config in reversed(ranked_configs(spec, device))}  # the best of each
     configs = list(outlines.values())
-    few = shapes[: max(32, CHOOSING_ESTIMATES // len(configs))]
-    configs = [configs[index] for index in regions.cover(regrets(estimates_us(spec, device, configs, few)), SHORTLIST)]
+    for count, kept in ROUNDS:
+        costs = regrets(estimates_us(spec, device, configs, shapes[:count]))
+        configs = [configs[index] for index in regions.cover(costs, kept)]
     costs = regrets(estimates_us(spec, device, configs, shapes))
-    chosen = regions.cover(costs, MOST_KERNELS)
     won: dict[Config, list[Region]] = {}
-    for bounds, rows in regions.grow(regions.measure(shapes), costs[chosen], MOST_REGIONS, 3, 0.2):
-        won.setdefault(configs[chosen[costs[chosen][:, rows].sum(1).argmin()]], []).append(Region(bounds))
+    for bounds, rows in regions.grow(regions.measure(shapes), costs, MOST_REGIONS, 4, 0.2):
+        won.setdefault(configs[costs[:, rows].sum(1).argmin()], []).append(Region(bounds))
     return won

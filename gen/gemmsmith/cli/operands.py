@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemmsmith.artifact.finding import tuned_folders
-from gemmsmith.artifact.manifest import MANIFEST, read_manifest
+from gemmsmith.artifact.library import read_library
+from gemmsmith.artifact.manifest import MANIFEST, is_library, read_manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.campaigns.jobs import problem_file
 from gemmsmith.errors import InputError
@@ -61,7 +62,8 @@ def files_among(operands: list[str]) -> list[Path]:
 
 
 def tuning_again(folder: Path) -> str:
-    return f"`gemmsmith reproduce` checks it, and it was made by: {read_manifest(folder).command}"
+    record = read_library(folder) if is_library(folder) else read_manifest(folder)
+    return f"`gemmsmith reproduce` checks it, and it was made by: {record.command}"
 
 
 def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Model | None]:

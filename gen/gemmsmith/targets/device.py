@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import Problem, arithmetic_name
@@ -25,7 +26,7 @@ class Device:
     def kind(self) -> str:
         return "cpu" if self.arch == "cpu" else "cuda"
 
-    @property
+    @cached_property
     def capability(self) -> int:
         """90 for sm_90a, and 0 for a CPU."""
         return int(re.sub(r"\D", "", self.arch) or 0)

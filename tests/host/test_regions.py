@@ -1,0 +1,141 @@
+"""The spread of shapes, and the regions that are fitted to made-up timings or to the cost model."""
+
+import itertools
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from gemmsmith.artifact import library as libraries
+from gemmsmith.artifact.library import Area, Library, Member, read_library, stored
+from gemmsmith.artifact.manifest import MANIFEST, Environment
+from gemmsmith.artifact.other_sizes import other_sizes
+from gemmsmith.errors import InputError
+from gemmsmith.families import FAMILIES
+from gemmsmith.library import fitting
+from gemmsmith.library.candidates import choose_candidates, niche
+from gemmsmith.library.log import Sample
+from gemmsmith.library.request import Request
+from gemmsmith.library.shapes import timed_shapes
+from gemmsmith.runtime.selector import ENDLESS, Shape
+from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.spread import spread
+from gemmsmith.targets.device import Device, nominal_device
+from gemmsmith.tuning.neighbours import read_neighbours
+
+HOPPER, ANY = nominal_device("sm_90a"), Request().spec
+
+
+def shapes(seed, count):
+    return list(itertools.islice(spread(seed), count))
+
+
+def test_the_spread_is_seeded_and_names_shapes_as_the_selector_does():
+    assert shapes(1, 50) == shapes(1, 50) != shapes(2, 50)
+    for shape in shapes(0, 300):
+        a, b = (
+            (
+                torch.empty(count, *sizes[::-1], device="meta").mT
+                if turned
+                else torch.empty(count, *sizes, device="meta")
+            )
+            for count, sizes, turned in (
+                (shape.a_count, (shape.m, shape.k), shape.transpose_a),
+                (shape.b_count, (shape.k, shape.n), shape.transpose_b),
+            )
+        )
+        a, b = (x.expand(shape.batch, -1, -1) for x in (a, b))
+        assert Shape.of(a.shape, a.stride(), b.shape, b.stride()) == shape
+
+
+def made_up(shape, draw):
+    """Kernel 0 is for large products, 1 for narrow ones, and 2 for none. Torch wins the rest, and all short sums."""
+    torch_us = 4 + shape.work / 25e6 + shape.elements / 6e5
+    large = 8 + shape.work / 1e8 + shape.elements / 3e5 * (1 + 2 * (shape.k <= 64))
+    narrow = 4 + shape.work / 8e6 + shape.elements / 6e5
+    noisy = [(time_us * math.exp(draw.gauss(0, 0.02)), 10.0) for time_us in (torch_us, large, narrow, 3 * large)]
+    return Sample(0, stored(shape), 0.0, noisy[0], noisy[1:])
+
+
+def test_regions_keep_the_gains_and_leave_the_losses_to_torch_on_unseen_shapes():
+    draw = random.Random(0)
+    seen, unseen = (fitting.Timings([made_up(shape, draw) for shape in shapes(seed, 3000)]) for seed in (0, 1))
+    settings = fitting.search(seen, [0, 1, 2], (2, 2), seed=0, trials=4, seconds=None)
+    chosen = seen.choose([0, 1, 2], settings)
+    leaves, rows = seen.fit(chosen, settings, seen.known), np.arange(3000)
+    picks, served = unseen.apply(leaves, rows)
+    gains, slow = unseen.gain[picks, rows] * served, unseen.torch_wall_us > 100
+
+    assert sorted(chosen) == [0, 1]
+    assert math.exp(gains.min()) > 0.95
+    assert gains[slow].mean() > 0.9 * unseen.gain.max(0).clip(0)[slow].mean() > 0.3
+    for shape in [*shapes(2, 200), Shape(1, 1, 1, 1), Shape(9, *[2**19] * 3), Shape(1, 1, 1, 2_000_000_000)]:
+        assert sum(leaf.area.region.holds(shape) for leaf in leaves) == 1
+
+
+def test_every_niche_has_a_candidate_among_the_first():
+    timed = [shape for _, shape in itertools.islice(timed_shapes(ANY, HOPPER, 0, 1e5), 200)]
+    configs = choose_candidates(ANY, HOPPER, timed, 0)
+    legal = {niche(config) for family in FAMILIES.values() for config in family.legal(ANY, HOPPER)}
+    assert {niche(config) for config in configs[:16]} == legal
+    assert len(set(configs)) == len(configs) > 30
+
+
+def test_without_a_library_the_cost_model_divides_a_modules_other_sizes():
+    carried = other_sizes(HOPPER, "bfloat16", "full", Epilogue())
+
+    def config_for(shape):
+        return next(one.config for one in carried if any(region.holds(shape) for region in one.regions))
+
+    large, narrow = config_for(Shape(1, 8192, 8192, 8192)), config_for(Shape(1, 4, 4, 65536))
+    assert large.family == "wgmma"
+    assert narrow != large
+    assert other_sizes(nominal_device("cpu"), "float32", "full", Epilogue()) == ()
+
+
+@pytest.fixture
+def shipped(tmp_path, monkeypatch):
+    overlapping, simt = FAMILIES["wgmma"](split_k=0, overlap=1), FAMILIES["simt"](split_k=0)
+    entries = [
+        Member("a.cu", ANY, "wgmma", overlapping.knobs, [Area({"k": (65, ENDLESS)}, 3.0)]),
+        Member("b.cu", ANY, "simt", simt.knobs, [Area({"k": (0, 8)}), Area({"k": (9, 64)})]),
+    ]
+    h100 = Device("NVIDIA H100", "sm_90a", 132, HOPPER.smem_bytes, 80 << 30)
+    (folder := tmp_path / "hopper").mkdir()
+    Library("hopper", "", h100, Environment("0", "3"), 0, entries, {"a.cu": "", "b.cu": ""}).write(folder)
+    monkeypatch.setattr(libraries, "SHIPPED", tmp_path)
+    return folder
+
+
+def test_a_module_takes_the_shipped_regions_and_the_nearest_config_that_its_epilogue_allows(shipped):
+    for activation, overlap in ((None, 1), ("gelu", 0)):
+        wgmma, simt = other_sizes.__wrapped__(HOPPER, "float32", "full", Epilogue(True, activation))
+        assert wgmma.config == FAMILIES["wgmma"](split_k=0, overlap=overlap)
+        assert [region.bounds for region in wgmma.regions + simt.regions] == [(("k", 65, ENDLESS),), ()]
+
+
+def test_gpus_of_one_architecture_and_size_share_a_library_and_it_is_no_neighbour(shipped):
+    library = read_library(shipped)
+    assert library.fits(Device("NVIDIA H200", "sm_90a", 132, HOPPER.smem_bytes, 141 << 30))
+    assert not library.fits(Device("NVIDIA H100 PCIe", "sm_90a", 114, HOPPER.smem_bytes, 80 << 30))
+    assert read_neighbours(shipped.with_name("other"), library.device) == []
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda content: content["entries"][0]["regions"][0]["bounds"].update(count=[0, 1]), "bounded by 'count'"),
+        (lambda content: content["sources"].update({"../a.cu": ""}), "cannot list '../a.cu'"),
+        (lambda content: content["sources"].pop("b.cu"), "must list 'b.cu'"),
+        (lambda content: content.update(format=3), "has format 3"),
+    ],
+)
+def test_a_damaged_manifest_names_its_fault(shipped, damage, cause):
+    content = json.loads((shipped / MANIFEST).read_text())
+    damage(content)
+    (shipped / MANIFEST).write_text(json.dumps(content))
+    with pytest.raises(InputError, match=cause):
+        read_library(shipped)
