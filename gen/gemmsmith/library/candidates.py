@@ -42,7 +42,7 @@ def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape],
     times_us = estimates_us(spec, device, configs, shapes)
     overall = [configs[index] for index in cover(regrets(times_us) * weights, COVER)]
 
-    queues = []
+    queues: list[tuple[float, Config, int]] = []  # what a config gains, and its turn in its niche
     for kind in dict.fromkeys(map(niche, configs)):  # each niche covers the shapes that it may win
         own = np.array([niche(config) == kind for config in configs])
         rest_us = DOUBT * times_us[~own].min(0, initial=1e12)

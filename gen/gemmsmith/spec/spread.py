@@ -1,8 +1,7 @@
 """A seeded spread of shapes, on which kernels for any shape are compared."""
 
-import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gemmsmith.runtime.selector import Shape
 
@@ -14,9 +13,9 @@ UNITS = (4, 8, 64, 128)  # models round their sizes, and alignment changes every
 def spread(seed: int) -> Iterator[Shape]:
     """Never ends, and heeds no limit of time or memory."""
     draw = random.Random(seed)
-    kinds, shares = zip((plain, 76), (stacked, 12), (far, 5), (layer, 5), (attention, 2), strict=True)
-    for _ in itertools.count():
-        yield as_selected(draw.choices(kinds, shares)[0](draw))
+    shares: dict[Callable[[random.Random], Shape], int] = {plain: 76, stacked: 12, far: 5, layer: 5, attention: 2}
+    while True:
+        yield as_selected(draw.choices(list(shares), list(shares.values()))[0](draw))
 
 
 def as_selected(shape: Shape) -> Shape:
@@ -59,7 +58,8 @@ def layer(draw: random.Random) -> Shape:
         inputs, outputs = outputs, inputs
     turned = draw.random() < 0.5
     forward, backward = Shape(1, rows, outputs, inputs, False, turned), Shape(1, rows, inputs, outputs, False, turned)
-    return draw.choice((forward, backward, Shape(1, *draw.sample((inputs, outputs), 2), rows, True, False)))
+    m, n = draw.sample((inputs, outputs), 2)
+    return draw.choice((forward, backward, Shape(1, m, n, rows, True, False)))
 
 
 def attention(draw: random.Random) -> Shape:
