@@ -8,10 +8,13 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from report_support import accuracy, amend, steady
 
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.artifact.measurement import Speed
 from gemmsmith.reports.console import print_summary, summary_json
 from gemmsmith.reports.page import render_report
 from gemmsmith.targets import probe
@@ -88,3 +91,9 @@ def test_an_ascii_console_gets_everything_in_ascii(tmp_path):
     assert r"gr\xf6\xdfe" in shown and "125.0 us" in shown
     result = cli("emit", "8x16", "16x24", "--arch", "cpu", "--out", tmp_path / "é", **options)
     assert result.returncode == 0 and r"\xe9" in result.stdout
+
+
+@given(st.lists(st.tuples(*[st.lists(st.floats(1, 4), min_size=1, max_size=3)] * 2), min_size=1, max_size=4))
+def test_the_bootstrap_is_spared_only_where_its_answer_is_certain(rounds):
+    speed = Speed([ours for ours, _ in rounds], [[time + 1 for time in torchs] for _, torchs in rounds], 1, 2)
+    assert not speed.always_ahead or speed.interval[0] > 1

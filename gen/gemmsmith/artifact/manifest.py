@@ -120,7 +120,8 @@ def manifest_path(folder: Path) -> Path:
 def is_library(folder: Path) -> bool:
     """Whether `tune --any-shape` made it. For a manifest that cannot be read, read_manifest says why."""
     try:
-        return bool(json.loads(manifest_path(folder).read_bytes())["kind"] == "library")
+        content = manifest_path(folder).read_bytes()
+        return b"library" in content and json.loads(content)["kind"] == "library"
     except (InputError, OSError, ValueError, RecursionError, LookupError, TypeError):
         return False
 

@@ -1,5 +1,6 @@
 """What is measured of a winner, and what the figures amount to."""
 
+import operator
 import random
 import statistics
 from collections.abc import Sequence
@@ -114,8 +115,17 @@ class Speed:
     def verdict(self) -> str:
         """The loop's: "faster", "slower" or "tie". A lead counts only if the bursts clearly show one too."""
         looped = verdict_of(self.sustained_ratio, self.sustained_spread)
-        confirmed = verdict_of(self.ratio) == "faster" and self.interval[0] > 1
-        return "tie" if looped == "faster" and not confirmed else looped
+        if looped != "faster":
+            return looped
+        return looped if verdict_of(self.ratio) == "faster" and (self.always_ahead or self.interval[0] > 1) else "tie"
+
+    @property
+    def always_ahead(self) -> bool:
+        """Whether every draw of rounds must show a lead, which spares the bootstrap."""
+        ours, torchs = ([sorted(burst) for burst in side] for side in (self.bursts_us, self.torch_bursts_us))
+        if max(map(statistics.median_high, ours)) < min(map(statistics.median_low, torchs)):
+            return True
+        return all(len(a) == len(b) and all(map(operator.lt, a, b)) for a, b in zip(ours, torchs, strict=True))
 
     @property
     def unsteady(self) -> bool:

@@ -1,6 +1,7 @@
 """Reads dataclasses back from JSON, and names the field that is wrong."""
 
 import dataclasses
+import functools
 import json
 import math
 import types
@@ -30,22 +31,35 @@ def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str) 
     raise InputError(f"{path} has format {version}, and this gemmsmith reads up to {newest}: upgrade gemmsmith")
 
 
+@functools.cache
+def _anatomy(kind: Any) -> tuple[Any, tuple[Any, ...], list[tuple[str, Any, bool]] | None]:
+    """A type's origin and arguments. For a dataclass also each field's name, its type, and whether it is required."""
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return typing.get_origin(kind), typing.get_args(kind), None
+    hints = typing.get_type_hints(kind)
+    fields = dataclasses.fields(kind)  # a required one has MISSING for both defaults
+    return None, (), [(one.name, hints[one.name], one.default is one.default_factory) for one in fields]
+
+
 def _decode(kind: Any, value: Any, path: str) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if type(value) is kind and (math.isfinite(value) if kind is float else kind in (str, bool)):  # as most are
+        return value
+    origin, parts, fields = _anatomy(kind)
     if origin is types.UnionType:  # always "something or None"
         return None if value is None else _decode(parts[0], value, path)
     if origin in (list, tuple) and isinstance(value, list):
+        if parts[0] is float and set(map(type, value)) == {float} and all(map(math.isfinite, value)):
+            return origin(value)
         return origin(_decode(parts[0], item, f"{path}[{index}]") for index, item in enumerate(value))
     if origin is dict and isinstance(value, dict):
         return {key: _decode(parts[1], item, f"{path}.{key}") for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints, given = typing.get_type_hints(kind), {}
-        for field in dataclasses.fields(kind):
-            inner = f"{path}.{field.name}".lstrip(".")
-            if field.name in value:
-                given[field.name] = _decode(hints[field.name], value[field.name], inner)
-            elif field.default is field.default_factory:  # both are MISSING
-                raise ValueError(f"{inner} is missing")
+    if fields is not None and isinstance(value, dict):
+        given, prefix = {}, f"{path}." if path else ""
+        for name, hint, required in fields:
+            if name in value:
+                given[name] = _decode(hint, value[name], prefix + name)
+            elif required:
+                raise ValueError(f"{prefix}{name} is missing")
         return kind(**given)
     if type(value) is int and abs(value) >= 1 << 63:
         raise ValueError(f"{path or 'the top level'} is too large")
@@ -53,6 +67,6 @@ def _decode(kind: Any, value: Any, path: str) -> Any:
         return float(value)
     if origin is typing.Literal and value in parts:
         return value
-    if kind in (int, str, bool) and type(value) is kind:
+    if kind is int and type(value) is int:
         return value
     raise ValueError(f"{path or 'the top level'} cannot be {repr(value)[:40]}")

@@ -88,7 +88,7 @@ def rerun(
     if device.arch != library.device.arch:
         raise Unfit(f"the kernels are for {library.device.arch}, and {device.name} is {device.arch}")
     result.differences = differences(library, device, environment)
-    result.judges_speed = library.fits(device) and device.name == library.device.name
+    result.judges_speed = (device.name, device.units) == (library.device.name, library.device.units)
     changed = {difference.name for difference in result.differences}
     result.compares_bits = result.judges_speed and not changed & {"compiler", "flags", "torch"}
 

@@ -5,25 +5,17 @@ import fcntl
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from gemmsmith.runtime.cache import cached_libraries, find_library
-from gemmsmith.runtime.cache_location import cache_root
+from gemmsmith.runtime.cache import cached_libraries, compiler_key, entry_key, find_library
+from gemmsmith.runtime.cache_location import readable_cache, writable_cache
 from gemmsmith.runtime.code import read_code
+from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
 from gemmsmith.serving.offers import Offer
-from gemmsmith.serving.server import BuildName, build_name
-
-
-class Build(NamedTuple):
-    """The arguments of cache.cached_library."""
-
-    code: str
-    arch: str
-    flags: tuple[str, ...] = ()
+from gemmsmith.serving.server import Build, BuildName, build_name
 
 
 def kernel_builds(offers: Iterable[Offer]) -> dict[BuildName, Build]:
@@ -45,8 +37,8 @@ def all_builds(folders: Iterable[Path]) -> list[Build]:
 def one_process_at_a_time() -> Iterator[None]:
     """The ranks of a job start together, and all but the first find the work done. The lock dies with its process."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a file system with no locks
-            stack.callback(os.close, folder := os.open(cache_root(), os.O_RDONLY))
+        with contextlib.suppress(OSError):  # the builds say what is wrong with a cache, and some have no locks
+            stack.callback(os.close, folder := os.open(writable_cache(), os.O_RDONLY))
             fcntl.flock(folder, fcntl.LOCK_EX)
         yield
 
@@ -65,17 +57,24 @@ def shown(total: int) -> Iterator[Callable[..., None]]:
     yield lambda *_: (done.append(True), show())[1]
 
 
-def build(kernels: dict[BuildName, Build]) -> dict[BuildName, Path]:
+def unbuilt(codes: list[str], arch: str) -> list[str]:
+    """A glance does for most: whether a build is intact is checked when it is loaded."""
+    root, compiler = readable_cache(), find_compiler(arch)
+    if root and compiler:
+        inner = compiler_key(compiler, arch)
+        codes = [code for code in codes if not any(root.joinpath(entry_key(code, arch), inner).glob("*.so"))]
+    return [code for code in codes if not find_library(code, arch)]
+
+
+def build(kernels: Collection[Build]) -> None:
     """These kernels and the hook. It raises RuntimeError or OSError for a kernel, and `native_hook` tells of itself."""
-    found = {one: find_library(*one) for one in dict.fromkeys(kernels.values())}
-    missing = [one for one, library in found.items() if library is None]
+    archs = {one.arch for one in kernels}
+    missing = {arch: unbuilt([one.code for one in dict.fromkeys(kernels) if one.arch == arch], arch) for arch in archs}
     hook_missing = bool(kernels) and not native_hook.cache_info().currsize and not find_library(*hook_recipe())
-    if missing or hook_missing:
-        with shown(len(missing) + hook_missing) as advance, one_process_at_a_time():
+    if total := sum(map(len, missing.values())) + hook_missing:
+        with shown(total) as advance, one_process_at_a_time():
             aside = threading.Thread(target=lambda: hook_missing and advance(native_hook()), daemon=True)
             aside.start()
-            for arch in {one.arch for one in missing}:
-                group = [one for one in missing if one.arch == arch]
-                found |= zip(group, cached_libraries([one.code for one in group], arch, progress=advance), strict=True)
+            for arch, codes in missing.items():
+                cached_libraries(codes, arch, progress=advance)
             aside.join()
-    return {name: library for name, one in kernels.items() if (library := found[one])}

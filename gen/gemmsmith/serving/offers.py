@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from gemmsmith.artifact.library import Library
-from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.artifact.manifest import Manifest, edited_sources
 from gemmsmith.runtime.selector import Entry, Kernel, Region, Shape, select
 from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
 from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec
@@ -96,10 +96,12 @@ class Pick(NamedTuple):
 
 
 def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
-    edited = manifest.edited_sources(folder)
+    headers = [name for name in manifest.sources if name.startswith("include/")]
+    needed = [*headers, *(role + manifest.device.suffix for role in manifest.kernels)]
+    edited = edited_sources(folder, {name: manifest.sources[name] for name in needed})
     for role, winner in manifest.kernels.items():
         source, speed, spec = folder / (role + manifest.device.suffix), winner.speed, manifest.problem.spec(role)
-        changed = any(name == source.name or name.startswith("include/") for name in edited)
+        changed = any(name == source.name or name in headers for name in edited)
         objection = "never measured" if speed is None else EDITED if changed else speed.objection
         sizes = winner.faster_sizes
         bounds = tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis in spec.ranges)

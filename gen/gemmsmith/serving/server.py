@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.kernel import Launcher, Plan, is_readable
 from gemmsmith.runtime.selector import Kernel, Shape, row_stride
 from gemmsmith.serving.catalogue import Menu
@@ -22,6 +23,14 @@ from gemmsmith.targets import probe
 MOST_DECISIONS = 4096  # that Python remembers
 
 BuildName = tuple[str, bool | None, bool | None]  # a source's path, and the layouts that it is built for
+
+
+class Build(NamedTuple):
+    """The arguments of cache.cached_library."""
+
+    code: str
+    arch: str
+    flags: tuple[str, ...] = ()
 
 
 def build_name(source: str, kernel: Kernel) -> BuildName:
@@ -60,8 +69,8 @@ def lies_in_rows(x: Tensor) -> bool:
 
 
 class Server:
-    def __init__(self, menus: list[Menu], libraries: dict[BuildName, Path], stats: Stats) -> None:
-        self.menus, self.libraries, self.stats = menus, libraries, stats
+    def __init__(self, menus: list[Menu], builds: dict[BuildName, Build], stats: Stats) -> None:
+        self.menus, self.builds, self.stats = menus, builds, stats
         self.by_index: dict[int, Menu | None] = {}
         self.launchers: dict[BuildName, tuple[str, Launcher]] = {}
         self.decisions: dict[Hashable, tuple[Tally, Launch | None]] = {}
@@ -78,7 +87,7 @@ class Server:
         if (name := build_name(pick.source, pick.kernel)) not in self.launchers:
             source = Path(pick.source).absolute()
             label = f"gemmsmith::{source.parent.name}/{source.stem}"
-            self.launchers[name] = label, CautiousLauncher(pick.kernel, self.libraries[name])
+            self.launchers[name] = label, CautiousLauncher(pick.kernel, cached_library(*self.builds[name]))
         return self.launchers[name]
 
     def prepare(self, pick: Pick, product: Signature, x: Operands) -> Launch | str:

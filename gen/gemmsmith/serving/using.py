@@ -44,15 +44,16 @@ class Service:
         self.usable = [offer for menu in self.menus for offer in menu.offers if not offer.objection]
         self.stats, self.failure = Stats(passed_over=self.passed_over()), None
         try:
-            libraries = builds.build(builds.kernel_builds(self.usable))
+            kernels = builds.kernel_builds(self.usable)
+            builds.build(kernels.values())
         except (RuntimeError, OSError) as error:
             if folder:
                 raise GemmsmithError(f"cannot build the winners in {folder}: {error}") from None
             self.failure = f"the shipped library cannot be built, so products stay with torch: {error}"
             self.stats.passed_over |= {offer.source: "it cannot be built" for offer in self.usable}
-            self.usable, libraries = [], {}
+            self.usable, kernels = [], {}
         self.stats.hooked = bool(self.usable)
-        self.server = Server(self.menus, libraries, self.stats)
+        self.server = Server(self.menus, kernels, self.stats)
 
     def passed_over(self) -> dict[Path, str]:
         reasons = {offer.source: offer.objection or ANOTHER_DEVICE for offer in self.catalogue.offers}
