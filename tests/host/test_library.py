@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.artifact.library import Outcome, read_library, shape_of
+from gemmsmith.artifact.library import Area, Outcome, read_library, shape_of
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.library import fitting, search
 from gemmsmith.library.folder import refit
@@ -124,7 +124,7 @@ def test_the_figures_are_of_shapes_that_were_held_out(folder):
 def test_the_report_is_made_from_the_folder_alone_and_shows_losses(folder):
     assert render_report(folder) == (folder / "report.html").read_bytes()
     library = read_library(folder)
-    everywhere = replace(library.entries[0], regions=[replace(library.entries[0].regions[0], bounds={}, speedup=2.0)])
+    everywhere = replace(library.entries[0], regions=[Area({}, speedup=2.0)])
     loss = Outcome((1, 123, 456, 789, 0, 1, 0, 0), (20.0, 20.0, 10.0, 10.0))
     replace(library, name="<b>", entries=[everywhere], held_out=(loss,)).write(folder)
     (folder / TRIALS).unlink()

@@ -73,7 +73,20 @@ def test_regions_keep_the_gains_and_leave_the_losses_to_torch_on_unseen_shapes()
     assert math.exp(gains.min()) > 0.95
     assert gains[slow].mean() > 0.9 * unseen.gain.max(0).clip(0)[slow].mean() > 0.3
     for shape in [*shapes(2, 200), Shape(1, 1, 1, 1), Shape(9, *[2**19] * 3), Shape(1, 1, 1, 2_000_000_000)]:
-        assert sum(leaf.area.region.holds(shape) for leaf in leaves) == 1
+        assert sum(leaf.area.whole.holds(shape) for leaf in leaves) == 1
+
+
+def test_a_gain_holds_near_the_timed_shapes_and_grows_only_with_arithmetic():
+    def served(timed, shape):
+        samples = [Sample(0, stored(one), 0.0, (400.0, 10.0), [(100.0, 10.0)]) for one in timed]
+        (leaf,) = fitting.Timings(samples).fit([0], fitting.Settings(), np.arange(len(samples)))
+        return next(region.speedup for region in leaf.area.regions if region.holds(shape))
+
+    narrow, large = ([Shape(1, m, 1000 * step, 2000) for step in range(1, 9)] for m in (4, 4000))
+    assert served(narrow, Shape(1, 5, 9000, 2500)) == served(large, Shape(4, 70_000, 250_000, 9000)) == 4
+    for far in (Shape(1, 4, 4000, 9_000_000), Shape(5000, 4, 4000, 2000), Shape(1, 4, 4000, 8)):
+        assert served(narrow, far) is None
+    assert served(large, Shape(1, 4000, 4000, 8)) is None
 
 
 def test_every_niche_has_a_candidate_among_the_first():

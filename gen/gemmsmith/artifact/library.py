@@ -1,7 +1,7 @@
 """The manifest of a library: a few kernels for any shape, and the regions in which each is the best."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import Environment, edited_sources, is_library, manifest_path, write_manifest
@@ -31,27 +31,44 @@ def shape_of(numbers: tuple[int, ...]) -> Shape:
 
 @dataclass(frozen=True)
 class Area:
-    """A Region, as it is stored."""
+    """Shapes for which one kernel is the best."""
 
     bounds: dict[str, tuple[int, ...]]  # by measure, its least and greatest value
     speedup: float | None = None
+    timed: dict[str, tuple[int, ...]] = field(default_factory=dict)  # narrower bounds, to which the speed-up is held
 
     def __post_init__(self) -> None:
-        for name, ends in self.bounds.items():
+        for name, ends in [*self.bounds.items(), *self.timed.items()]:
             if len(ends) != 2 or not isinstance(getattr(Shape(1, 1, 1, 1), name, None), int):
                 raise ValueError(f"a region cannot be bounded by {name[:40]!r} = {list(ends[:3])}")
 
     @property
-    def region(self) -> Region:
-        return Region(tuple((name, lo, hi) for name, (lo, hi) in self.bounds.items()), self.speedup)
+    def whole(self) -> Region:
+        return region_of(self.bounds, None)
+
+    @property
+    def regions(self) -> list[Region]:
+        """In the order for `select`."""
+        return [region_of(self.bounds | self.timed, self.speedup), *[self.whole] * bool(self.timed)]
 
     def __str__(self) -> str:
-        def bound(name: str, lo: int, hi: int) -> str:
-            if isinstance(getattr(Shape(1, 1, 1, 1), name), bool):
-                return name if lo else f"not {name}"
-            return f"{lo:,} ≤ " * (lo > 0) + name + f" ≤ {hi:,}" * (hi < ENDLESS)
+        served = f" (served where {spell_bounds(self.timed)})" if self.timed else ""
+        return (spell_bounds(self.bounds) or "every shape") + served
 
-        return "; ".join(bound(name, *ends) for name, ends in self.bounds.items()) or "every shape"
+
+def region_of(bounds: dict[str, tuple[int, ...]], speedup: float | None) -> Region:
+    """Fields come first: they are read several times as fast as the measures that are worked out from them."""
+    names = sorted(bounds, key=lambda name: (name not in Shape._fields, name in ("elements", "intensity")))
+    return Region(tuple((name, bounds[name][0], bounds[name][1]) for name in names), speedup)
+
+
+def spell_bounds(bounds: dict[str, tuple[int, ...]]) -> str:
+    def bound(name: str, lo: int, hi: int) -> str:
+        if isinstance(getattr(Shape(1, 1, 1, 1), name), bool):
+            return name if lo else f"not {name}"
+        return f"{lo:,} ≤ " * (lo > 0) + name + f" ≤ {hi:,}" * (hi < ENDLESS)
+
+    return "; ".join(bound(name, *ends) for name, ends in bounds.items())
 
 
 @dataclass(frozen=True)
@@ -127,8 +144,9 @@ class Library:
     def selector_entries(self, folder: Path | None) -> list[Entry]:
         """For `select`. Without a folder they hold no code, and only say which kernel a shape gets."""
         return [
-            Entry(member.name, member.spec.kernel(code), self.device.arch, tuple(one.region for one in member.regions))
+            Entry(member.name, member.spec.kernel(code), self.device.arch, regions)
             for member in self.entries
+            for regions in [tuple(region for area in member.regions for region in area.regions)]
             for code in [read_code(folder / member.source) if folder else ""]
         ]
 

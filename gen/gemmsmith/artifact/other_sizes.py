@@ -60,7 +60,7 @@ def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config,
         config = family(**member.knobs)
         if any(config.violations(spec, device)):
             config = min(family.legal(spec, device), key=functools.partial(unlikeness, config))
-        won.setdefault(config, []).extend(Region(area.region.bounds) for area in member.regions)
+        won.setdefault(config, []).extend(area.whole for area in member.regions)
     return won
 
 

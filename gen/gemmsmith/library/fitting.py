@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import optuna
+from numpy.typing import NDArray
 
 from gemmsmith.artifact.library import Area, Outcome, shape_of, stored
 from gemmsmith.library.log import Sample
 from gemmsmith.library.shapes import importance, loops_us
+from gemmsmith.runtime.selector import ENDLESS
 from gemmsmith.spec import regions
 from gemmsmith.spec.regions import Bounds, Rows, Table
 
@@ -22,6 +24,7 @@ FLOOR, FLOOR_COST = 0.88, 15.0  # a module's ratio to torch, and the cost of eac
 DOUBT_COST = 30.0  # of serving a shape that only ties with torch
 LOSS_COST = 150.0  # in validation, of serving a shape that loses
 SURE = 1.04  # no shape in a region that is served was timed below this ratio
+ARITHMETIC_INTENSITY = 1024  # from which on a product is limited by arithmetic
 KERNEL_COST = 0.001  # a shape: each kernel must be compiled by every user
 
 
@@ -32,16 +35,35 @@ class Settings:
     margin: float = 1.2  # the ratio to torch below which serving a shape starts to cost
     least_shapes: int = 6  # in a region
     least_gain: float = 0.5  # of a split
+    reach: float = 2.0  # the factor by which a shape that is served may lie beyond those that were timed
 
 
 class Leaf(NamedTuple):
     bounds: Bounds
     candidate: int
-    speedup: float | None
+    speedup: float | None = None
+    timed: Bounds = ()
 
     @property
     def area(self) -> Area:
-        return Area({name: (lo, hi) for name, lo, hi in self.bounds}, self.speedup)
+        whole, timed = ({name: (lo, hi) for name, lo, hi in bounds} for bounds in (self.bounds, self.timed))
+        return Area(dict(whole), self.speedup, dict(timed))
+
+
+def near_samples(bounds: Bounds, measures: NDArray[np.int64], reach: float) -> Bounds:
+    """Those of a region's bounds that must be narrowed to keep to its samples, as narrowed.
+
+    A region may reach without end. Growing is safe for a product that is limited by arithmetic, and for no other.
+    """
+    least, most = (
+        dict(zip(regions.MEASURES, ends.tolist(), strict=True)) for ends in (measures.min(1), measures.max(1))
+    )
+    near = bounds
+    for name in ("intensity", "work", "narrow_side", "outputs", "k"):
+        near = regions.narrowed(near, name, int(least[name] / reach), ENDLESS)
+    for name in ("batch", "m", "n", "k") * (least["intensity"] < ARITHMETIC_INTENSITY):
+        near = regions.narrowed(near, name, 0, int(most[name] * reach))
+    return tuple(bound for bound in near if bound not in bounds and bound[1:] != (0, ENDLESS))
 
 
 class Timings:
@@ -81,14 +103,19 @@ class Timings:
             gains, totals = self.gain[chosen][:, rows[inner]], costs[:, inner].sum(1)
             totals[len(chosen) :][gains.min(1) < np.log(SURE)] = np.inf
             serves, pick = divmod(int(totals.argmin()), len(chosen))
-            leaves.append(Leaf(bounds, chosen[pick], round(float(np.exp(gains[pick].mean())), 2) if serves else None))
+            leaf = Leaf(bounds, chosen[pick])
+            if serves:
+                timed = near_samples(bounds, self.measures[:, rows[inner]], settings.reach)
+                leaf = leaf._replace(speedup=round(float(np.exp(gains[pick].mean())), 2), timed=timed)
+            leaves.append(leaf)
         return leaves
 
-    def apply(self, leaves: Sequence[Leaf], rows: Rows) -> tuple[Rows, np.typing.NDArray[np.bool_]]:
+    def apply(self, leaves: Sequence[Leaf], rows: Rows) -> tuple[Rows, NDArray[np.bool_]]:
         """Each shape's candidate, and whether `use` would serve it."""
-        which = np.array([regions.inside(leaf.bounds, self.measures[:, rows]) for leaf in leaves]).argmax(0)
-        candidates, served = zip(*((leaf.candidate, leaf.speedup is not None) for leaf in leaves), strict=True)
-        return np.array(candidates)[which], np.array(served)[which]
+        measures = self.measures[:, rows]
+        which = np.array([regions.inside(leaf.bounds, measures) for leaf in leaves]).argmax(0)
+        served = np.array([regions.inside(leaf.timed, measures) & (leaf.speedup is not None) for leaf in leaves])
+        return np.array([leaf.candidate for leaf in leaves])[which], served[which, np.arange(len(rows))]
 
     def validation_cost(self, chosen: Sequence[int], settings: Settings) -> float:
         total = 0.0
@@ -122,6 +149,7 @@ def search(
             trial.suggest_float("margin", 1.1, 1.45),
             trial.suggest_int("least_shapes", 4, 16, log=True),
             trial.suggest_float("least_gain", 0.2, 3, log=True),
+            trial.suggest_float("reach", 1.5, 3, log=True),
         )
 
     def objective(trial: optuna.Trial) -> float:

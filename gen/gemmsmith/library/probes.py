@@ -45,7 +45,7 @@ def plan(
 
     small = min(cheap, key=lambda shape: abs(np.log(shape.outputs / 50_000)))
     ladder = [small._replace(k=k) for k in K_LADDER]
-    regions = [leaf.area.region for leaf in leaves if leaf.candidate == candidate]
+    regions = [leaf.area.whole for leaf in leaves if leaf.candidate == candidate]
     edges = [shape for region in regions for shape in ends_of_k(region, cheap)]
     rungs = [Probe(candidate, shape) for shape in [*ladder, *edges] if is_cheap(shape, device_kind)]
     return [*needed, wholes[0]], list(dict.fromkeys([*ends, *rungs, *wholes[1:], *spare]))

@@ -30,7 +30,7 @@ def speedup_maps(points: Sequence[tuple[Shape, float, bool, float, float]]) -> d
 
 def scatter(x: np.ndarray, y: np.ndarray, x_name: str, y_name: str, ratios: np.ndarray, filled: np.ndarray) -> str:
     with canvas() as axes:
-        axes.set_position((0.14, 0.16, 0.84, 0.81))
+        axes.set_position((0.17, 0.16, 0.77, 0.81))
         axes.set(xscale="log", yscale="log", xlabel=x_name, ylabel=y_name)
         for axis, values, limit in ((axes.xaxis, x, axes.set_xlim), (axes.yaxis, y, axes.set_ylim)):
             margin = max(math.pow(values.max() / values.min(), 0.04), 1.1)
