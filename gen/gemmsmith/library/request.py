@@ -64,7 +64,7 @@ class Request:
             return str(error)
         if old.spec.dtype != self.dtype:
             return f"{folder} holds a library for {old.spec.dtype}"
-        if not old.fits(device):
+        if (old.device.arch, old.device.name) != (device.arch, device.name):
             return f"{folder} was made for another device ({old.device.name})"
         if edited := [name for name in old.edited_sources(folder) if (folder / name).exists()]:
             return f"{folder} holds edits to {', '.join(edited)}"
