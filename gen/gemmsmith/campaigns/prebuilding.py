@@ -18,7 +18,8 @@ from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.selector import Kernel
 from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
-from gemmsmith.serving.builds import Build, all_builds
+from gemmsmith.serving.builds import all_builds
+from gemmsmith.serving.server import Build
 
 
 class Need(NamedTuple):

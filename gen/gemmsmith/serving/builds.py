@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import sys
 import threading
@@ -43,18 +44,18 @@ def one_process_at_a_time() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def shown(total: int) -> Iterator[Callable[..., None]]:
-    """Yields what to call after each build. A terminal gets a count, and a log a few lines."""
-    terminal, done = bool(sys.stderr and sys.stderr.isatty()), []
+def progress(total: int) -> Callable[..., None]:
+    """What to call after each build. A terminal gets a running count, and a log a few lines."""
+    terminal, counter = bool(sys.stderr and sys.stderr.isatty()), itertools.count()
 
-    def show() -> None:
-        if terminal or len(done) * 4 // total > (len(done) - 1) * 4 // total:
-            text = f"gemmsmith: compiling, once for this machine: {len(done)} of {total} done"
-            print(text, end="\r" if terminal and len(done) < total else "\n", file=sys.stderr, flush=True)
+    def advance(*_: object) -> None:
+        done = next(counter)
+        if terminal or done * 4 // total > (done - 1) * 4 // total:
+            text = f"gemmsmith: compiling, once for this machine: {done} of {total} done"
+            print(text, end="\r" if terminal and done < total else "\n", file=sys.stderr, flush=True)
 
-    show()
-    yield lambda *_: (done.append(True), show())[1]
+    advance()
+    return advance
 
 
 def unbuilt(codes: list[str], arch: str) -> list[str]:
@@ -72,7 +73,8 @@ def build(kernels: Collection[Build]) -> None:
     missing = {arch: unbuilt([one.code for one in dict.fromkeys(kernels) if one.arch == arch], arch) for arch in archs}
     hook_missing = bool(kernels) and not native_hook.cache_info().currsize and not find_library(*hook_recipe())
     if total := sum(map(len, missing.values())) + hook_missing:
-        with shown(total) as advance, one_process_at_a_time():
+        advance = progress(total)
+        with one_process_at_a_time():
             aside = threading.Thread(target=lambda: hook_missing and advance(native_hook()), daemon=True)
             aside.start()
             for arch, codes in missing.items():

@@ -67,7 +67,7 @@ class NativeHook:
         )  # keeps the GIL, as torch's registration does
         self.functions.hook_install.restype = ctypes.c_char_p
         self.find_stream, self.blocks = None, 0
-        if torch.backends.cuda.is_built():
+        if torch.version.cuda:
             cuda = ctypes.CDLL(str(TORCH / "lib" / "libtorch_cuda.so"))
             self.find_stream = address(cuda.aoti_torch_get_current_cuda_stream)
         self.library = new_library("FRAGMENT", "gemmsmith_hook")

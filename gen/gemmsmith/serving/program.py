@@ -21,12 +21,13 @@ from gemmsmith.targets.device import Device
 
 STARTUP = Path(__file__).with_name("startup")
 PACKAGE_ROOT = Path(__file__).parents[2]
+ENVIRONMENT = dict(os.environ)  # as it was before torch could add to it
 
 
 def become(arguments: list[str], order: dict[str, Any]) -> NoReturn:
     """`arguments` are python's. `order` reaches `attached` in each process of the program."""
     order = order | {"pid": os.getpid(), "prefix": sys.prefix, "root": str(PACKAGE_ROOT)}
-    path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(STARTUP), ENVIRONMENT.get("PYTHONPATH")]))
     given = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     flags = [flag for flag in given if flag not in ("-E", "-I", "-S")]  # which would keep STARTUP from being read
     flags += ["-u"] * getattr(sys.stdout, "write_through", False)
@@ -34,7 +35,7 @@ def become(arguments: list[str], order: dict[str, Any]) -> NoReturn:
         stream.flush()
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    environment = os.environ | {"PYTHONPATH": path, "GEMMSMITH_PROGRAM": json.dumps(order)}
+    environment = ENVIRONMENT | {"PYTHONPATH": path, "GEMMSMITH_PROGRAM": json.dumps(order)}
     os.execve(sys.executable, [sys.executable, *flags, *arguments], environment)
 
 

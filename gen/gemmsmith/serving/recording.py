@@ -93,7 +93,14 @@ def timed_on_gpu(call: Callable[[], Tensor], device: torch.device) -> tuple[Tens
 
 
 _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [recorder.forget_parent() for recorder in _recorders])
+
+
+def after_fork() -> None:
+    for recorder in _recorders:
+        recorder.forget_parent()
+
+
+os.register_at_fork(after_in_child=after_fork)
 
 
 @contextlib.contextmanager

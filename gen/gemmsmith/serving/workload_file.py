@@ -36,7 +36,7 @@ def replacement(path: Path) -> Iterator[TextIO]:
         with unfinished.open("a", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                if unfinished_is(file, unfinished):
+                if is_still_at(file, unfinished):
                     file.truncate(0)
                     yield file
                     file.flush()
@@ -46,7 +46,7 @@ def replacement(path: Path) -> Iterator[TextIO]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it to a child that was forked meanwhile
 
 
-def unfinished_is(file: TextIO, path: Path) -> bool:
+def is_still_at(file: TextIO, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:  # the lock's last holder has moved it into place
