@@ -169,7 +169,7 @@ def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):
     library = read_library(folder)
     request = Request(out=folder.parent, name=folder.name)
     with pytest.raises(gemmsmith.InputError, match="made for another device"):
-        request.destination(replace(library.device, units=library.device.units + 1))
+        request.destination(replace(library.device, name="another"))
     with (folder / library.entries[0].source).open("a") as file:
         file.write("// edited\n")
     with pytest.raises(gemmsmith.InputError, match="holds edits"):
