@@ -130,3 +130,12 @@ def read_manifest(folder: Path) -> Manifest:
     if is_library(folder):
         raise InputError(f"{folder} is a library for any shape, not a module: serve it with gemmsmith.use or `run`")
     return read_versioned(manifest_path(folder), Manifest, FORMAT, "damaged")
+
+
+def skim_manifest(folder: Path) -> Manifest:
+    """With one accuracy verdict a kernel. The others are most of the file, and choosing a kernel needs none."""
+
+    def abridged(record: dict[str, object]) -> dict[str, object]:
+        return record | {"verdicts": verdicts[:1]} if isinstance(verdicts := record.get("verdicts"), list) else record
+
+    return read_versioned(manifest_path(folder), Manifest, FORMAT, "damaged", abridged)

@@ -19,10 +19,10 @@ def decode(kind: type[Record], value: Any, path: str = "") -> Record:
     return typing.cast(Record, _decode(kind, value, path))
 
 
-def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str) -> Record:
+def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str, object_hook: Any = None) -> Record:
     """A JSON file with a `format` of at most `newest`. `complaint` says what the file is if it cannot be read."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=object_hook)
         version = decode(int, content.get("format") if isinstance(content, dict) else None, "format")
         if version <= newest:
             return decode(kind, content)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.finding import tuned_folders
 from gemmsmith.artifact.library import Library, read_library, shipped_libraries
-from gemmsmith.artifact.manifest import Manifest, is_library, read_manifest
+from gemmsmith.artifact.manifest import Manifest, is_library, skim_manifest
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offers_of
 from gemmsmith.targets.device import Device
 
@@ -35,7 +35,7 @@ class Catalogue:
             if is_library(folder):
                 self.libraries[folder] = read_library(folder)
             else:
-                self.manifests[folder] = read_manifest(folder)
+                self.manifests[folder] = skim_manifest(folder)
                 self.winners += offers_of(folder, self.manifests[folder])
         self.shipped = shipped_libraries() if shipped else {}
         self.libraries |= self.shipped
