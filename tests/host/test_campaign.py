@@ -1,6 +1,7 @@
 """Workloads and tables, really tuned on the CPU."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -69,6 +70,11 @@ def test_a_long_summary_is_cut_on_the_console_but_shows_every_failure(tmp_path, 
     shown = capsys.readouterr().out
     assert "product 900." in shown and "and 959 more" in shown and "all stay with torch" in shown
     assert "product 999." in (tmp_path / "w.html").read_text()
+
+
+def test_a_row_beside_a_workload_adds_nothing_to_the_recorded_time():
+    line = Line("product", None, 1, 6.0, 2.0, "", "", False)
+    assert Summary("w.json, t.csv", "a card", True, [line, replace(line, recorded=False)]).totals_us == (6, 2)
 
 
 def test_models_of_gpu_are_not_mixed():

@@ -29,6 +29,7 @@ class Line:
     with_torch: str  # why some or all of it stays with torch
     failed: bool
     warnings: tuple[str, ...] = ()  # its folder's
+    recorded: bool = True  # and not a row or a problem file
 
 
 def allot(weights: list[float], seconds: float, workers: int, least_s: float) -> list[float]:
@@ -73,7 +74,7 @@ def line_for(job: Job, device: Device, out: Path) -> Line:
     name = job.folder.relative_to(out).as_posix() if job.folder else None
     warnings = manifest.warnings if manifest else ()
     if not job.usages:
-        return Line(job.label, name, 1, *row_figures(job.folder, manifest, job), job.failed, warnings)
+        return Line(job.label, name, 1, *row_figures(job.folder, manifest, job), job.failed, warnings, recorded=False)
 
     offers = list(offers_of(job.folder, manifest)) if job.folder and manifest else []
     after_us, reasons = 0.0, []

@@ -51,7 +51,8 @@ def distance(manifest: Manifest, wanted: KernelSpec) -> float:
 def earlier_folder(job: Job, request: Request, device: Device, folders: dict[Path, Manifest]) -> Path | None:
     """The job's own folder, or for a recorded product whichever serves it best, under any name."""
     whole = {folder: manifest for folder, manifest in folders.items() if set(request.roles) <= set(manifest.kernels)}
-    if (own := request.destination(device).folder) in whole and whole[own].problem == request.problem:
+    own = request.destination(device).folder
+    if own in whole and whole[own].problem == request.problem and request.model in (None, whole[own].model):
         return own
     wanted = request.problem.spec("forward")
     distances = {folder: distance(manifest, wanted) for folder, manifest in whole.items() if job.usages}

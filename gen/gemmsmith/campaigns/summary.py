@@ -40,7 +40,8 @@ class Summary:
 
     @property
     def totals_us(self) -> tuple[float, float]:
-        return sum(line.before_us or 0 for line in self.lines), sum(line.after_us or 0 for line in self.lines)
+        lines = [line for line in self.lines if line.recorded or not self.recorded]  # a row is no part of a recording
+        return sum(line.before_us or 0 for line in lines), sum(line.after_us or 0 for line in lines)
 
     @property
     def rows(self) -> list[tuple[str, ...]]:

@@ -20,7 +20,7 @@ ARCH_HELP = "The GPUs that will run them, such as sm_90a or sm_80,sm_90a. By def
 
 def show_progress(arch: str, done: int, total: int) -> None:
     """A terminal gets a count, and a log a few lines."""
-    if (terminal := sys.stderr.isatty()) or done * 4 // total > (done - 1) * 4 // total:
+    if (terminal := sys.stderr.isatty()) or done == total or done % 10 == 0:
         end = "\r" if terminal and done < total else "\n"
         print(f"{arch}: {done} of {total} compiled", end=end, file=sys.stderr, flush=True)
 
@@ -50,7 +50,7 @@ def build(
     if as_json:
         print(json.dumps({**asdict(outcome), "folders": found}, default=str))
     else:
-        count = f"{outcome.libraries} libraries for {', '.join([*outcome.architectures, '`use`'])}"
+        count = f"{outcome.libraries} libraries for {' and '.join([*outcome.architectures, '`use`'])}"
         rest = ", but not all that is needed" * bool(outcome.status)
         print(printable(f"{outcome.cache} holds {count}{rest}. Compiled now: {outcome.compiled}."))
     raise typer.Exit(outcome.status)

@@ -87,7 +87,7 @@ def doctor(
         "torch": environment.torch,
         "device": f"{device.name} ({device.arch}, {device.units} {units}, {device.memory_bytes / GIB:.0f} GiB)",
         "driver": f"{environment.driver}, for CUDA {driver[0]}.{driver[1]}" if driver else environment.driver or "none",
-        "c++": f"{host.version} at {host.command[0]}" if host else missing_compiler("cpu"),
+        "c++": f"{host.version} at {' '.join(host.command)}" if host else missing_compiler("cpu"),
         "nvcc": f"{nvcc.version.split(',')[0]} at {nvcc.command[0]}" if nvcc else missing_compiler("a GPU"),
         "cache": cache,
         "families": ", ".join(name for name, outcome in families.items() if outcome == "ok") or "none",
