@@ -156,11 +156,11 @@ def test_output_replaces_nothing_but_a_report(tmp_path):
     before = snapshot(tmp_path)
     for precious in (folder / "manifest.json", tmp_path / "link.html", tmp_path / "index.html"):
         with pytest.raises(InputError, match="is not a gemmsmith report"):
-            report(folder, precious)
+            report([folder], precious)
     assert snapshot(tmp_path) == before
     for earlier in (b"", (ROOT / "tuned" / "square" / "report.html").read_bytes()):
         page.write_bytes(earlier)
-        report(folder, page)
+        report([folder], page)
         assert page.read_bytes() == (folder / "report.html").read_bytes()
 
 
