@@ -73,7 +73,8 @@ def read_sizes(lines: Lines, dtype: str | None, precision: str) -> Table:
     for number, cells in columns.body:
         with table.tolerating(number, sizes_label(columns, cells)):
             row = columns.row(cells)
-            kind = keywords(row, dtype, precision) | ({} if columns.has("transpose_b") else {"transpose_b": True})
+            kind = keywords(row, dtype, precision)
+            kind["transpose_b"] |= not columns.has("transpose_b")
             marks = [column for column in ("scaleAB", "bpreshuffle") if truth(column, row[column])]
             marks += ["q_dtype_w"] * (row["q_dtype_w"].lower() not in ("", "none", "nan"))
             if marks:
