@@ -5,8 +5,8 @@
 namespace gemmsmith {
 
 // Equal terms make a long float32 chain drift one way. Where k is not known beforehand, a run of this many terms is
-// summed by itself and then promoted into the total.
-constexpr int kRunTerms = 128;
+// summed by itself and then promoted into the total. A long k is allowed more error, and needs fewer runs.
+__device__ inline int run_terms(int k) { return k < 4096 ? 64 : 128; }
 
 // Carries kLines x kTerms of an operand from global memory, through registers, into shared memory as [term][line].
 template <typename Source, int kLines, int kTerms, int kThreads>
@@ -79,7 +79,7 @@ struct FfmaTile {
 
   template <typename A, typename B>
   __device__ __forceinline__ static void sum(Shared& shared, A a, B b, int top, int left, int first_k, int terms,
-                                             float (&sums)[kThreadM][kThreadN]) {
+                                             float (&sums)[kThreadM][kThreadN], int run_length = 0) {
     Carrier<A, kRows, kTerms, kThreads> a_carrier(a, top, first_k);
     Carrier<B, kColumns, kTerms, kThreads> b_carrier(b, left, first_k);
     a_carrier.fetch(terms), b_carrier.fetch(terms);
@@ -110,7 +110,7 @@ struct FfmaTile {
 #pragma unroll
           for (int j = 0; j < kThreadN; ++j) sums[i][j] = fmaf(x[i], y[j], sums[i][j]);
       }
-      if (kPromotes && ((run += kTerms) % kRunTerms == 0 || terms <= 0)) promote();
+      if (kPromotes && (((run += kTerms) & (run_length - 1)) == 0 || terms <= 0)) promote();
     }
   }
 

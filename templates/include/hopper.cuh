@@ -91,6 +91,11 @@ __device__ __forceinline__ void clear(float (&sums)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sums[i] = 0.f;
 }
+// For sums that their first wgmma overwrites. CUDA 12 serialises a loop of wgmma whose sums begin unset.
+template <int kCount>
+__device__ __forceinline__ void begin_unset(float (&sums)[kCount]) {
+  if (__CUDACC_VER_MAJOR__ < 13) clear(sums);
+}
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending>

@@ -17,8 +17,8 @@ template <typename P>
 int64_t partial_bytes(const P& p) { return p.slices() == 1 ? 0 : partial_index(p, p.batch(), 0, 0, 0) * 4; }
 
 // Where the sums of four columns go. All that does not depend on the row is decided once, so that the unrolled code
-// for a row stays short.
-template <typename P, int kStep = 1>
+// for a row stays short. With kAligned, rows are whole quads and all four columns are wanted.
+template <typename P, int kStep = 1, bool kAligned = false>
 struct Columns {
   using Format = typename P::Format;
   using Element = typename P::Element;
@@ -58,7 +58,7 @@ struct Columns {
 
  private:
   __device__ Columns(const P& p, bool whole, float* partials, Tile at, unsigned wanted) : p(p), whole(whole) {
-    const bool aligned = kStep == 1 && p.ldc() % 4 == 0;
+    const bool aligned = kAligned || (kStep == 1 && p.ldc() % 4 == 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) mask |= unsigned(at.column + (aligned ? 0 : i * kStep) < p.n()) << i;
     mask &= wanted;
@@ -77,7 +77,7 @@ struct Columns {
   __device__ __forceinline__ void write(typename As::Element* at, const float (&x)[4]) const {
     if (in_quads) *reinterpret_cast<typename As::Quad*>(at) = As::narrow(x);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4 * !kAligned; ++i)
       if (!in_quads && mask >> i & 1) at[i * kStep] = As::narrow(x[i]);
   }
 };

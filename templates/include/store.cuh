@@ -78,13 +78,14 @@ struct StagedStore {
     // A splitter's lanes hold neighbouring rows, so its two panels are the even rows and the odd ones.
     constexpr int kRowStep = kSplitsA ? 2 : 1, kLanesARow = kSwapped ? 1 : 4;
     constexpr int kUnroll = P::kActivation ? 2 : kRows * kRowLanes / 32;
+    constexpr bool kAligned = kStep == 1 && (!kSwapped || P::kLdc % 4 == 0);
     const int lane = lane_here(), offset = first_column(lane, kStep);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (panel < first || panel >= end) continue;
       const int top = kSwapped ? tile.row + 32 * panel : in_place(tile.row) + panel % 2 * (kSplitsA ? 1 : 8);
       const int column = offset + (kSwapped ? tile.column : in_place(tile.column) + panel / 2 * kColumns);
-      const Columns<P, kStep> out(p, w.partials, tile, column);
+      const Columns<P, kStep, kAligned> out(p, w.partials, tile, column);
       stage(sums, panel, lane, staging);
       __syncwarp();  // the panel is staged
       [[maybe_unused]] Trust rows, columns[4];

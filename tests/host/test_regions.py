@@ -92,8 +92,8 @@ def test_a_gain_holds_near_the_timed_shapes_and_grows_only_with_arithmetic():
 def test_every_niche_has_a_candidate_among_the_first():
     timed = [shape for _, shape in itertools.islice(timed_shapes(ANY, HOPPER, 0, 1e5), 200)]
     configs = choose_candidates(ANY, HOPPER, timed, 0)
-    legal = {niche(config) for family in FAMILIES.values() for config in family.legal(ANY, HOPPER)}
-    assert {niche(config) for config in configs[:16]} == legal
+    legal = {niche(config, ANY) for family in FAMILIES.values() for config in family.legal(ANY, HOPPER)}
+    assert {niche(config, ANY) for config in configs[:40]} == legal
     assert len(set(configs)) == len(configs) > 30
 
 

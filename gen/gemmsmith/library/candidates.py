@@ -9,23 +9,25 @@ import numpy as np
 from gemmsmith.artifact.other_sizes import estimates_us, regrets
 from gemmsmith.families import ranked_configs
 from gemmsmith.families.base import Config
+from gemmsmith.families.tiling import Tiled
 from gemmsmith.library.shapes import importance, rough_us
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.regions import cover
 from gemmsmith.targets.device import Device
 
-MOST_CANDIDATES = {"cuda": 48, "cpu": 8}
+MOST_CANDIDATES = {"cuda": 56, "cpu": 8}
 COVER = 8
 MOST_VARIANTS = 4
 LEAST_SHAPES = 12
 DOUBT = 1.6  # the model may be this far off between one niche and another
 
 
-def niche(config: Config) -> tuple[str | int, ...]:
-    """The family, and those of its switches that change how the work is divided."""
+def niche(config: Config, spec: KernelSpec) -> tuple[str | int, ...]:
+    """The family, those of its switches that change how the work is divided, and how thin a product its tile suits."""
     switches = (one.name for one in fields(config) if one.metadata["coarse"] and one.metadata["choices"] == (0, 1))
-    return (config.family, *(getattr(config, name) for name in switches))
+    thin_side = min(config.tile(spec)[:2]) if isinstance(config, Tiled) else 0
+    return (config.family, *(getattr(config, name) for name in switches), thin_side)
 
 
 def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape], most_estimates: int) -> list[Config]:
@@ -43,8 +45,9 @@ def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape],
     overall = [configs[index] for index in cover(regrets(times_us) * weights, COVER)]
 
     queues: list[tuple[float, Config, int]] = []  # what a config gains, and its turn in its niche
-    for kind in dict.fromkeys(map(niche, configs)):  # each niche covers the shapes that it may win
-        own = np.array([niche(config) == kind for config in configs])
+    niches = [niche(config, spec) for config in configs]
+    for kind in dict.fromkeys(niches):  # each niche covers the shapes that it may win
+        own = np.array([one == kind for one in niches])
         rest_us = DOUBT * times_us[~own].min(0, initial=1e12)
         costs = np.log(np.vstack([times_us[own], rest_us])) * weights
         picks = cover(costs, MOST_CANDIDATES[device.kind] // 4 + 7, [int(own.sum())])
@@ -56,14 +59,14 @@ def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape],
 
     favourite = every[int(np.flatnonzero(on_largest < on_largest.min() + 0.04)[0])]
     by_time = [every[index] for index in on_largest.argsort(kind="stable")]
-    chosen = [favourite, *overall, *firsts, *variants(favourite, by_time), *defaults, *others]
+    chosen = [favourite, *overall, *firsts, *variants(favourite, by_time, spec), *defaults, *others]
     return list(dict.fromkeys(chosen))[: MOST_CANDIDATES[device.kind]]
 
 
-def variants(favourite: Config, ranked: Sequence[Config]) -> list[Config]:
+def variants(favourite: Config, ranked: Sequence[Config], spec: KernelSpec) -> list[Config]:
     """On large products a few percent count, and the model cannot tell a config from those that differ in one knob."""
     found: dict[str, Config] = {}
-    for config in (config for config in ranked if niche(config) == niche(favourite)):
+    for config in (config for config in ranked if niche(config, spec) == niche(favourite, spec)):
         changed = [name for name in config.choices() if getattr(config, name) != getattr(favourite, name)]
         if len(changed) == 1:
             found.setdefault(changed[0], config)

@@ -15,7 +15,7 @@ from gemmsmith.runtime.selector import ENDLESS
 from gemmsmith.spec import regions
 from gemmsmith.spec.regions import Bounds, Rows, Table
 
-KERNELS = {"cuda": (9, 12), "cpu": (1, 3)}  # the least and the most
+KERNELS = {"cuda": (10, 14), "cpu": (1, 3)}  # the least and the most
 MOST_REGIONS = 140
 FOLDS = 3
 HELD_OUT = 8  # one shape in this many has no part in any choice

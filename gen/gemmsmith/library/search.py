@@ -37,7 +37,7 @@ from gemmsmith.tuning.worker import Worker
 Watch = Callable[[str, str], None]  # the step, and how far it has come
 
 # Shares of the time. Timing gets what compiling leaves.
-COMPILING, FITTING, CHECKING, CLOSING = 0.27, 0.05, 0.13, 0.025
+COMPILING, FITTING, CHECKING, CLOSING = 0.33, 0.05, 0.13, 0.025
 TIMING = 1 - COMPILING - FITTING - CHECKING - CLOSING
 START_AND_END_S = 4.0
 LONGEST_US_PER_S = {"cuda": 200, "cpu": 100}  # torch's time on the slowest shape, for each second of the budget
