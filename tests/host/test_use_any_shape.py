@@ -12,7 +12,7 @@ import gemmsmith
 from gemmsmith.artifact import library as libraries
 from gemmsmith.serving import offers, server, sites, stats, using
 from gemmsmith.serving.workload import read_workload
-from serving_support import assert_close, either_hook, layer, plant, plant_library, step  # noqa: F401
+from serving_support import LEAST_K, assert_close, either_hook, layer, plant, plant_library, step  # noqa: F401
 from support import arch_of, emit
 
 # ruff: noqa: F811
@@ -78,19 +78,28 @@ def perform(call, device):
     return getattr(torch, name)(*operands, **scales, out=out), [*operands, *[out] * (out is not None)]
 
 
+def due(call, operands):
+    """The hits and misses that a call adds. addbmm is one addmm_ a matrix."""
+    name, layouts, scales, ending, _ = call
+    a, written = operands[len(layouts) - 2], operands[0] if ending in ("in place", "out is the addend") else None
+    receives = written is None or (written.is_contiguous() and written.data_ptr() % 16 == 0)
+    products = len(a) if name == "addbmm" else 1
+    return (products, 0) if a.shape[-1] >= LEAST_K and scales.get("alpha") != 0 and receives else (0, products)
+
+
 def test_every_call_gives_torchs_result_and_is_counted(library, device, either_hook, free_passes):
     cases = []
     settings(max_examples=400)(given(calls())(lambda call: cases.append((call, *perform(call, device)))))()
     with gemmsmith.use(library) as counts:
         for call, expected, untouched in cases * 2:  # decided, then remembered
+            hits, misses = counts.hits, counts.misses
             result, operands = perform(call, device)
+            assert (counts.hits - hits, counts.misses - misses) == due(call, operands), (call, counts.reasons)
             for got, want in zip([result, *operands], [expected, *untouched], strict=True):
                 assert torch.equal(got.nan_to_num(99), want.nan_to_num(99)) and got.stride() == want.stride(), call
-    products = sum(call[1][1][0][0] if call[0] == "addbmm" else 1 for call, *_ in cases)
-    assert counts.hits + counts.misses == 2 * products
     assert {product.via for product in counts.served} == {"", "baddbmm", "addmv", "addmv_", "addmm_", "baddbmm_"}
     assert all(any(getattr(product, extra) for product in counts.served) for extra in ("addend", "scaled", "padded"))
-    assert counts.hits > counts.misses
+    assert len(counts.reasons) == 3  # each cause of a miss in `due` was met
 
 
 def test_a_further_pass_is_made_only_where_it_pays(library, device, either_hook):
