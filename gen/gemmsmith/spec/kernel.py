@@ -144,10 +144,9 @@ class KernelSpec:
     def kernel(self, code: str) -> Kernel:
         """What the runtime needs to know of `code`, which computes this."""
         batch, m, n, k = (size.lo if size.fixed else None for size in (self.batch, self.m, self.n, self.k))
-        shared = (x.shared if self.batch.fixed else None for x in (self.a, self.b))
-        return Kernel(code, self.dtype, batch, m, n, k, self.a.transposed, self.b.transposed, *shared)._replace(
-            strides=self.a.strides
-        )
+        a, b = self.a, self.b
+        shared = (a.shared, b.shared) if self.batch.fixed else (None, None)
+        return Kernel(code, self.dtype, batch, m, n, k, a.transposed, b.transposed, *shared, a.strides)
 
     def swapped(self) -> "KernelSpec":
         """B.T @ A.T, from the same memory."""
