@@ -39,10 +39,10 @@ def test_the_spread_is_seeded_and_names_shapes_as_the_selector_does():
         a, b = (
             (
                 torch.empty(count, *sizes[::-1], device="meta").mT
-                if turned
+                if transposed
                 else torch.empty(count, *sizes, device="meta")
             )
-            for count, sizes, turned in (
+            for count, sizes, transposed in (
                 (shape.a_count, (shape.m, shape.k), shape.transpose_a),
                 (shape.b_count, (shape.k, shape.n), shape.transpose_b),
             )

@@ -38,9 +38,9 @@ def test_the_split_wgmma_loop_is_not_serialised(toolkit, tmp_path):
     """`build_all` takes ptxas's C7515 for a failure."""
     spec, device = KernelSpec.of(4096, 4096, 4096, transpose_b=True), NOMINAL["sm_90a"]
     configs = list(ranked_configs(spec, device, "wgmma"))
-    packed, direct = (next(config for config in configs if config.register_split == way) for way in (0, 1))
+    packed, unpacked = (next(config for config in configs if config.register_split == way) for way in (0, 1))
     builds = build_all(
-        [kernel_source(spec, config, device, "test") for config in (packed, direct)], "sm_90a", tmp_path, 2
+        [kernel_source(spec, config, device, "test") for config in (packed, unpacked)], "sm_90a", tmp_path, 2
     )
     assert [(build.error, build.spill_bytes) for build in builds] == [("", 0)] * 2
 

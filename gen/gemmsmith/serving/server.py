@@ -139,9 +139,9 @@ class Server:
     def serve(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
         """What templates/hook/hook.cpp does, some tens of microseconds slower."""
         below = f"aten/{site.overload}/{product.device.upper()}" in torch.library._impls
-        looks = [(y.stride(), is_readable(y)) for y in x[:3] if y is not None]
+        layouts = [(y.stride(), is_readable(y)) for y in x[:3] if y is not None]
         mirrored = x.a.data_ptr() == x.b.data_ptr()
-        key = (site, product, *looks, mirrored, x.a.get_device(), torch.get_num_threads(), below)
+        key = (site, product, *layouts, mirrored, x.a.get_device(), torch.get_num_threads(), below)
         if (decision := self.decisions.get(key)) is None:
             decision = self.decide(site, product, x, below)
             with self.lock:

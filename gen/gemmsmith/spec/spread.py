@@ -56,8 +56,8 @@ def layer(draw: random.Random) -> Shape:
     outputs = size(draw, 14.5, 16) if draw.random() < 0.2 else size(draw, 8.5, 14, 128)
     if outputs < 1 << 14 and draw.random() < 0.5:
         inputs, outputs = outputs, inputs
-    turned = draw.random() < 0.5
-    forward, backward = Shape(1, rows, outputs, inputs, False, turned), Shape(1, rows, inputs, outputs, False, turned)
+    forward = Shape(1, rows, outputs, inputs, transpose_b=draw.random() < 0.5)
+    backward = forward._replace(n=inputs, k=outputs)
     m, n = draw.sample((inputs, outputs), 2)
     return draw.choice((forward, backward, Shape(1, m, n, rows, True, False)))
 
