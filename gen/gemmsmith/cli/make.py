@@ -14,6 +14,7 @@ from gemmsmith.cli import many
 from gemmsmith.cli.any_shape import tune_library
 from gemmsmith.cli.operands import Kind, files_among, problem_of
 from gemmsmith.errors import InputError
+from gemmsmith.families import FAMILIES
 from gemmsmith.library.request import DEFAULT_SECONDS
 from gemmsmith.library.request import Request as LibraryRequest
 from gemmsmith.reports import console
@@ -29,6 +30,7 @@ OPERANDS_HELP = (
     "get_inputs and get_init_inputs. The file is executed, so give only one that you trust."
 )
 MANY_HELP = "Or many problems: .json files from `record`, .csv lists of shapes, or several problem files."
+ANY_SHAPE_HELP = f"Make a library of kernels for every shape, in {DEFAULT_SECONDS / 60:g} minutes or --seconds."
 Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py", help=OPERANDS_HELP)]
 TuneOperands = Annotated[list[str] | None, Argument(metavar="A B | FILE...", help=f"{OPERANDS_HELP} {MANY_HELP}")]
 TransposeA = Annotated[bool, Option("--transpose-a", help="Multiply by A's transpose.")]
@@ -40,7 +42,7 @@ DynamicRows = Annotated[bool, Option("--dynamic-rows", help="Take A's leading si
 DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner size at run time. Forward only.")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias in the kernel.")]
 Activation = Annotated[str | None, Option(help=f"Apply one of these in the kernel: {', '.join(ACTIVATIONS)}.")]
-Family = Annotated[str | None, Option(help="Use only this kernel family: wgmma, mma, simt, gemv or cpu.")]
+Family = Annotated[str | None, Option(help=f"Use only this kernel family: {', '.join(FAMILIES)}.")]
 Out = Annotated[Path, Option(help="Where the folder goes.")]
 Name = Annotated[str | None, Option(help="The folder's name. By default it spells out the problem and the target.")]
 Force = Annotated[bool, Option("--force", help="Replace a folder for another problem or device, or an edited one.")]
@@ -57,9 +59,7 @@ def print_result(folder: Path, as_json: bool) -> None:
 
 def tune(
     operands: TuneOperands = None,
-    any_shape: Annotated[
-        bool, Option("--any-shape", help="Make a library of kernels for every shape, in 8 minutes or --seconds.")
-    ] = False,
+    any_shape: Annotated[bool, Option("--any-shape", help=ANY_SHAPE_HELP)] = False,
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     dtype: Dtype = None,
