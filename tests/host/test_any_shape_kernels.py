@@ -30,8 +30,8 @@ KERNELS = {
     "few_columns": ("float32", "gemv", {"few": 2, "thread_lines": 2, "swap_ab": 1}, False, True),
 }
 TARGETS = [("cpu" if name == "cpu" else "cuda", name) for name in KERNELS]
-# Promotion changes at 256 and 1024. Near 1900 and 16384 a single chain's drift on constant inputs cancels by chance.
-INNER_SIZES = (255, 256, 1023, 1024, 1900, 16384)
+# Promotion changes at 384 and 1536. Near 1900 and 16384 a single chain's drift on constant inputs cancels by chance.
+INNER_SIZES = (136, 383, 384, 1535, 1536, 1900, 16384)
 # A slice of each length for which packing has another kernel, with so many tiles that k is not split.
 LONG_SLICES = (4100, 8200, 32800)
 

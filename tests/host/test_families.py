@@ -143,7 +143,7 @@ def test_a_source_names_its_template_config_and_command():
 
 def test_a_run_time_k_promotes_as_often_as_its_value_needs():
     config = FAMILIES["wgmma"](promote_every=4)
-    assert config.promotions(KernelSpec.of(512, 512, 8192, dynamic="k")) == [(4, 1024), (2, 256), (1, 0)]
+    assert config.promotions(KernelSpec.of(512, 512, 8192, dynamic="k")) == [(4, 1536), (2, 384), (1, 0)]
     assert config.promotions(KernelSpec.of(512, 512, 8192)) == [(4, 0)]
 
 

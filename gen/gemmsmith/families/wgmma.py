@@ -12,6 +12,7 @@ from gemmsmith.targets.device import Device
 
 # From which k on a promotion interval keeps the accuracy contract.
 LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
+RANGE_MARGIN = 1.5  # at that very k some shapes fail it, and only a fixed k is checked by itself
 PROMOTION_STALLS = {1: 0.08, 2: 0.015, 4: 0.02}  # as a share of the time, with both operands packed
 TMA_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the store, with 16-bit outputs
 SWAPPED_STAGING_BYTES = 32 * 20 * 4  # and with A and B swapped
@@ -61,7 +62,8 @@ class Wgmma(OnTensorCores):
         """The intervals that the kernel chooses between by k, the longest first, each with its least k."""
         if spec.k.fixed or spec.passes == 1:
             return [(self.promote_every, 0)]
-        return [pair for pair in reversed(LEAST_K_FOR_PROMOTION.items()) if pair[0] <= self.promote_every]
+        allowed = [every for every in reversed(LEAST_K_FOR_PROMOTION) if every <= self.promote_every]
+        return [(every, int(LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN)) for every in allowed]
 
     def oriented(self, spec: KernelSpec) -> Shape:
         """The sizes as the tensor cores see them."""

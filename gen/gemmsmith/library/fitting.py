@@ -9,32 +9,34 @@ import optuna
 from numpy.typing import NDArray
 
 from gemmsmith.artifact.library import Area, Outcome, shape_of, stored
+from gemmsmith.library import surrogate
 from gemmsmith.library.log import Sample
 from gemmsmith.library.shapes import importance, loops_us
-from gemmsmith.runtime.selector import ENDLESS
+from gemmsmith.runtime.selector import ENDLESS, Shape
 from gemmsmith.spec import regions
 from gemmsmith.spec.regions import Bounds, Rows, Table
 
-KERNELS = {"cuda": (10, 14), "cpu": (1, 3)}  # the least and the most
-MOST_REGIONS = 140
+KERNELS = {"cuda": (12, 14), "cpu": (1, 3)}  # the least and the most
+MOST_REGIONS = 300
+DENSITY, TRIAL_DENSITY = 9, 1  # predicted shapes for each timed one: in the last fit, and while Optuna searches
 FOLDS = 3
 HELD_OUT = 8  # one shape in this many has no part in any choice
 LATENCY_US = 2.0  # of any call, as a module's user measures it
 FLOOR, FLOOR_COST = 0.88, 15.0  # a module's ratio to torch, and the cost of each e-fold below it
-DOUBT_COST = 30.0  # of serving a shape that only ties with torch
+DOUBT_COST = 8.0  # of serving a shape that only ties with torch
 LOSS_COST = 150.0  # in validation, of serving a shape that loses
-SURE = 1.04  # no shape in a region that is served was timed below this ratio
+SURE = 1.04  # no shape in a region that is served was timed or predicted below this ratio
 ARITHMETIC_INTENSITY = 1024  # from which on a product is limited by arithmetic
-KERNEL_COST = 0.001  # a shape: each kernel must be compiled by every user
+KERNEL_COST = 0.0005  # a shape: each kernel must be compiled by every user
 
 
 @dataclass(frozen=True)
 class Settings:
     kernels: int = 11
     ranks: tuple[int, ...] = ()  # which runner-up each step of the greedy choice of kernels takes
-    margin: float = 1.2  # the ratio to torch below which serving a shape starts to cost
-    least_shapes: int = 6  # in a region
-    least_gain: float = 0.5  # of a split
+    margin: float = 1.25  # the ratio to torch below which serving a shape starts to cost
+    least_shapes: int = 8  # in a region
+    least_gain: float = 0.3  # of a split
     reach: float = 2.0  # the factor by which a shape that is served may lie beyond those that were timed
 
 
@@ -66,47 +68,68 @@ def near_samples(bounds: Bounds, measures: NDArray[np.int64], reach: float) -> B
     return tuple(bound for bound in near if bound not in bounds and bound[1:] != (0, ENDLESS))
 
 
-class Timings:
-    """Samples as tables, by candidate and shape."""
+class Costs:
+    """What each candidate would cost on each shape, from tables of times by candidate and shape."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        self.shapes = [shape_of(sample.shape) for sample in samples]
-        self.measures = regions.measure(self.shapes)
-        self.device_us, host_us = np.array([[(*one, 0.0)[:2] for one in sample.times_us] for sample in samples]).T
-        self.torch_device_us, torch_host_us = np.array([sample.torch_us for sample in samples]).T
-        self.wall_us, self.torch_wall_us = loops_us(self.device_us, host_us, self.torch_device_us, torch_host_us)
+    def __init__(self, shapes: list[Shape], device_us: Table, wall_us: Table, torch_us: Table) -> None:
+        """`torch_us` has two rows: by the device's clock, and by the wall's."""
+        self.shapes, self.measures = shapes, regions.measure(shapes)
+        self.device_us, self.wall_us, (self.torch_device_us, self.torch_wall_us) = device_us, wall_us, torch_us
         self.gain = np.log(self.torch_wall_us / self.wall_us)
         self.weights = importance(self.shapes, self.torch_wall_us)
 
-        ours_us, torch_us = self.device_us + LATENCY_US, self.torch_device_us + LATENCY_US
-        shortfall = np.log(FLOOR * ours_us / torch_us).clip(0)
+        ours_us = self.device_us + LATENCY_US
+        shortfall = np.log(FLOOR * ours_us / (self.torch_device_us + LATENCY_US)).clip(0)
         self.module_cost = (0.7 + self.weights) * np.log(ours_us / ours_us.min(0)) + FLOOR_COST * shortfall
-        every = np.arange(len(samples))
-        self.held_out, self.known = every[HELD_OUT - 1 :: HELD_OUT], every[every % HELD_OUT != HELD_OUT - 1]
 
-    def serving_cost(self, margin: float) -> Table:
+    def serving_cost(self, margin: float, chosen: Sequence[int]) -> Table:
         """Of taking a shape from torch: below zero where that is a safe gain."""
-        cost: Table = DOUBT_COST * (1 - self.gain / np.log(margin)).clip(0, 3) - self.weights * self.gain
+        gain = self.gain[chosen]
+        cost: Table = DOUBT_COST * (1 - gain / np.log(margin)).clip(0, 6) - self.weights * gain
         return cost
 
+
+class Timings(Costs):
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        device_us, host_us = np.array([[(*one, 0.0)[:2] for one in sample.times_us] for sample in samples]).T
+        torch_device_us, torch_host_us = np.array([sample.torch_us for sample in samples]).T
+        wall_us, torch_wall_us = loops_us(device_us, host_us, torch_device_us, torch_host_us)
+        shapes = [shape_of(sample.shape) for sample in samples]
+        super().__init__(shapes, device_us, wall_us, np.stack([torch_device_us, torch_wall_us]))
+        every = np.arange(len(samples))
+        self.held_out, self.known = every[HELD_OUT - 1 :: HELD_OUT], every[every % HELD_OUT != HELD_OUT - 1]
+        self.filled: dict[tuple[bytes, int], Costs] = {}
+
+    def filled_in(self, rows: Rows, density: int) -> Costs:
+        """The shapes in `rows`, and after them `density` times as many with predicted times."""
+        if (key := (rows.tobytes(), density)) not in self.filled:
+            timed = [self.shapes[row] for row in rows]
+            others = surrogate.shapes_among(timed, density * len(rows))
+            known_us = np.vstack([self.device_us, self.wall_us, self.torch_device_us, self.torch_wall_us])[:, rows]
+            predicted_us = surrogate.predict(self.measures[:, rows], known_us, regions.measure(others))
+            times_us, count = np.hstack([known_us, predicted_us]), len(self.device_us)
+            self.filled[key] = Costs(timed + others, times_us[:count], times_us[count:-2], times_us[-2:])
+        return self.filled[key]
+
     def choose(self, allowed: Sequence[int], settings: Settings, kept: Sequence[int] = ()) -> list[int]:
-        costs = (self.module_cost + self.serving_cost(settings.margin).clip(None, 0))[allowed][:, self.known]
+        costs = (self.module_cost[allowed] + self.serving_cost(settings.margin, allowed).clip(None, 0))[:, self.known]
         picks = regions.cover(costs, settings.kernels, [allowed.index(one) for one in kept], settings.ranks)
         return [allowed[pick] for pick in picks]
 
-    def fit(self, chosen: Sequence[int], settings: Settings, rows: Rows) -> list[Leaf]:
+    def fit(self, chosen: Sequence[int], settings: Settings, rows: Rows, density: int = DENSITY) -> list[Leaf]:
         """The tree's choices are each kernel left to modules, and each kernel also served by `use`."""
-        left, served = self.module_cost[chosen][:, rows], self.serving_cost(settings.margin)[chosen][:, rows]
-        costs, leaves = np.concatenate([left, left + served]), []
-        grown = regions.grow(self.measures[:, rows], costs, MOST_REGIONS, settings.least_shapes, settings.least_gain)
+        table, leaves = self.filled_in(rows, density), []
+        left, gains = table.module_cost[chosen], table.gain[chosen]
+        costs = np.concatenate([left, left + table.serving_cost(settings.margin, chosen)]).astype(np.float32)
+        grown = regions.grow(table.measures, costs, MOST_REGIONS, settings.least_shapes, settings.least_gain)
         for bounds, inner in grown:
-            gains, totals = self.gain[chosen][:, rows[inner]], costs[:, inner].sum(1)
-            totals[len(chosen) :][gains.min(1) < np.log(SURE)] = np.inf
+            totals, timed = costs[:, inner].sum(1), inner[inner < len(rows)]
+            totals[len(chosen) :][(gains[:, inner].min(1) < np.log(SURE)) | (len(timed) == 0)] = np.inf
             serves, pick = divmod(int(totals.argmin()), len(chosen))
             leaf = Leaf(bounds, chosen[pick])
             if serves:
-                timed = near_samples(bounds, self.measures[:, rows[inner]], settings.reach)
-                leaf = leaf._replace(speedup=round(float(np.exp(gains[pick].mean())), 2), timed=timed)
+                near = near_samples(bounds, table.measures[:, inner], settings.reach)
+                leaf = leaf._replace(speedup=round(float(np.exp(gains[pick, timed].mean())), 2), timed=near)
             leaves.append(leaf)
         return leaves
 
@@ -121,7 +144,9 @@ class Timings:
         total = 0.0
         for fold in range(FOLDS):
             unseen = self.known[fold::FOLDS]
-            picks, served = self.apply(self.fit(chosen, settings, np.setdiff1d(self.known, unseen)), unseen)
+            picks, served = self.apply(
+                self.fit(chosen, settings, np.setdiff1d(self.known, unseen), TRIAL_DENSITY), unseen
+            )
             gain = self.gain[picks, unseen]
             serving = LOSS_COST * np.interp(gain, np.log([0.95, 1.05]), [1, 0]) - self.weights[unseen] * gain
             total += float((self.module_cost[picks, unseen] + served * serving).sum())
@@ -146,9 +171,9 @@ def search(
         return Settings(
             trial.suggest_int("kernels", *kernels),
             tuple(trial.suggest_int(f"rank_{step}", 0, 1) for step in range(kernels[1])),
-            trial.suggest_float("margin", 1.1, 1.45),
-            trial.suggest_int("least_shapes", 4, 16, log=True),
-            trial.suggest_float("least_gain", 0.2, 3, log=True),
+            trial.suggest_float("margin", 1.15, 1.35),
+            trial.suggest_int("least_shapes", 6, 16, log=True),
+            trial.suggest_float("least_gain", 0.2, 1, log=True),
             trial.suggest_float("reach", 1.5, 3, log=True),
         )
 

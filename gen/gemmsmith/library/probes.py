@@ -11,9 +11,9 @@ from gemmsmith.library.shapes import LAYOUTS, is_cheap
 from gemmsmith.library.tasks import Probe
 from gemmsmith.runtime.selector import ENDLESS, Region, Shape
 
-TELLING_K = 1024  # the whole contract is judged near this k, which has room for every family of inputs
+TELLING_K = 1536  # the whole contract is judged near this k, which has room for every family of inputs
 # Kernels promote their sums more often as k shrinks, and split it as it grows.
-K_LADDER = (1, 256, 1024, 65_537, 255, 1023, 31, 4099)
+K_LADDER = (1, 384, 1536, 65_537, 383, 1535, 136, 4099)
 SPARE_ROUNDS = 2
 
 

@@ -14,7 +14,7 @@ from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec
 from gemmsmith.spec.problem import Problem, check_choice
 from gemmsmith.targets.device import Device
 
-DEFAULT_SECONDS = 360.0
+DEFAULT_SECONDS = 330.0
 
 
 @dataclass(frozen=True)

@@ -37,14 +37,14 @@ from gemmsmith.tuning.worker import Worker
 Watch = Callable[[str, str], None]  # the step, and how far it has come
 
 # Shares of the time. Timing gets what compiling leaves.
-COMPILING, FITTING, CHECKING, CLOSING = 0.33, 0.05, 0.13, 0.025
+COMPILING, FITTING, CHECKING, CLOSING = 0.34, 0.06, 0.12, 0.025
 TIMING = 1 - COMPILING - FITTING - CHECKING - CLOSING
 START_AND_END_S = 4.0
 LONGEST_US_PER_S = {"cuda": 200, "cpu": 100}  # torch's time on the slowest shape, for each second of the budget
 ESTIMATES_PER_S = 300
 LEAST_SAMPLES, LEAST_CANDIDATES = 48, 2
 MOST_TRIALS = 60
-HOPELESS, CHEAP_US = 3.0, 200  # a candidate is timed unless its estimate exceeds the best by this factor and this much
+HOPELESS, CHEAP_US = 3.0, 40  # a candidate is timed unless its estimate exceeds the best by this factor and this much
 MOST_FAULTS = 5  # after which a candidate that gives wrong results is not even timed
 
 

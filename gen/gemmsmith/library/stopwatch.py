@@ -22,8 +22,8 @@ from gemmsmith.tuning.rejection import Rejection
 Rival = Callable[[], object]
 
 GAP = 512  # elements, so that B starts as well aligned as an allocation
-BURST_US, MOST_CALLS = 300, 5
-HEAD_START_CYCLES = 80_000  # a call: the device sleeps while the host queues a burst
+BURST_US, MOST_CALLS = 500, 6
+HEAD_START_CYCLES = 120_000  # a call: the device sleeps while the host queues a burst
 CLOSE = 1.4  # to the best, and so worth a second burst
 SURE_US = 3000  # a first call this slow stands, unless it is close or the host was loading its kernels
 PATIENCE_US = 1e6  # of the device's time, after which no further candidate starts on a shape
@@ -63,6 +63,8 @@ class Stopwatch:
         rivals: dict[int, Rival] = {TORCH: torchs}
         expected = torchs()
         times, faults, c = {TORCH: self.burst(torchs, 1)}, [], a.new_empty(expected.shape)
+        if times[TORCH][0] < SURE_US:  # now, while the host's caches still hold torch's code
+            times[TORCH] = self.again(torchs, self.again(torchs, times[TORCH]))
         kernel = self.spec.kernel("")._replace(transpose_a=shape.transpose_a, transpose_b=shape.transpose_b)
         for candidate, library in libraries.items():
             if len(times) > 1 and sum(device_us - host_us for device_us, host_us in times.values()) > PATIENCE_US:
@@ -86,18 +88,24 @@ class Stopwatch:
                 faults.append(Fault(candidate, "launch", str(error)))
         del c, expected
 
-        for turn in range(3):
+        for turn in range(2):
             best_us = min((times[candidate][0] for candidate in rivals if candidate != TORCH), default=0)
             for candidate, rival in rivals.items():
                 device_us, host_us = times[candidate]
                 close = candidate == TORCH or device_us < CLOSE * best_us + 3
-                turns = (close + 1 + (candidate == TORCH)) if device_us - host_us < SURE_US else close
+                turns = close + 1 if device_us - host_us < SURE_US else close
                 if turn < turns:
                     self.mark(candidate)
-                    again = self.burst(rival, max(1, min(MOST_CALLS, int(BURST_US / device_us))))
-                    times[candidate] = (min(again[0], device_us), min(again[1], host_us))
+                    times[candidate] = self.again(rival, times[candidate])
         self.mark(TORCH)
         return times, faults
+
+    def again(self, rival: Rival, before: Times) -> Times:
+        """The better of two timings. After dozens of other libraries, a first call is slow on the host."""
+        if before[0] < BURST_US:
+            rival()
+        device_us, host_us = self.burst(rival, max(1, min(MOST_CALLS, int(BURST_US / before[0]))))
+        return min(device_us, before[0]), min(host_us, before[1])
 
     def burst(self, rival: Rival, calls: int) -> Times:
         """A CPU is its own host, so all its time counts as the device's."""

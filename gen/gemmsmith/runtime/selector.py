@@ -103,9 +103,13 @@ class Region(NamedTuple):
     bounds: tuple[tuple[str, int, int], ...] = ()  # a measure of Shape, and its least and greatest value
     speedup: float | None = None  # over torch, back to back. None where it is not sure to be faster
 
-    def holds(self, shape: Shape) -> bool:
-        for measure, lo, hi in self.bounds:  # noqa: SIM110 (three times as quick as all())
-            if not lo <= getattr(shape, measure) <= hi:
+    def holds(self, shape: Shape, known: dict[str, int] | None = None) -> bool:
+        """`known` keeps the shape's measures from one region to the next."""
+        known = {} if known is None else known
+        for measure, lo, hi in self.bounds:
+            if measure not in known:
+                known[measure] = getattr(shape, measure)
+            if not lo <= known[measure] <= hi:
                 return False
         return True
 
@@ -164,9 +168,10 @@ class Choice(NamedTuple):
 
 def select(entries: Iterable[Entry], shape: Shape, dtype: str, arch: str) -> Choice | None:
     """The first entry that can compute the product, and has it in one of its regions."""
+    known: dict[str, int] = {}
     for entry in entries:
         if (entry.arch is None or (entry.arch == arch and shape.k)) and entry.kernel.computes(shape, dtype):
             for region in entry.regions:
-                if region.holds(shape):
+                if region.holds(shape, known):
                     return Choice(entry, region, entry.kernel.laid_out(shape.transpose_a, shape.transpose_b))
     return None
