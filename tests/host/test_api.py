@@ -19,14 +19,14 @@ def test_tunes_from_example_tensors_and_returns_the_module(tmp_path, capsys):
     assert torch.equal(module.matmul(x, w.T), x @ w.T)
     assert (module.which(x, w.T), dict(module.launches)) == ("tuned", {"forward": 1})
     assert read_manifest(tmp_path / "layer").problem == Problem((3, 20, 48), (40, 48), transpose_b=True)
-    assert "vs torch" in capsys.readouterr().out
+    assert "back to back" in capsys.readouterr().out
 
 
 @pytest.fixture
 def request_of(monkeypatch):
     """The request that a call makes. The tune is interrupted as it starts."""
 
-    def interrupted(request, watch):
+    def interrupted(request, watch, finish):
         raise KeyboardInterrupt(request)
 
     def request_of(*arguments, **options):
@@ -55,7 +55,8 @@ def test_operands_give_the_problem(request_of, a, b, options, problem):
 
 
 def test_every_flag_is_a_keyword(request_of, tmp_path):
-    flags = set(inspect.signature(make.tune).parameters) - {"operands", "as_json", "scheduler"}
+    only_the_commands = {"any_shape", "as_json", "dry_run", "scheduler"}
+    flags = set(inspect.signature(make.tune).parameters) - {"operands", *only_the_commands}
     assert flags <= set(inspect.signature(gemmsmith.tune).parameters)
     kind = {"precision": "tf32", "dynamic_rows": True, "bias": True, "activation": "relu"}
     search = {"name": "n", "family": "simt", "force": True, "trials": 3, "seconds": 9.0, "seed": 4, "jobs": 2}

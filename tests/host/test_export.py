@@ -21,6 +21,7 @@ from gemmsmith.artifact.export import export, literal
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.errors import InputError
 from gemmsmith.runtime import inline
+from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.tracing.problem_file import read_problem_file
 from gemmsmith.tuning import tuner
@@ -186,7 +187,7 @@ def test_a_cuda_source_builds_through_load_inline(tmp_path, monkeypatch):
     monkeypatch.setenv("LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(Path(find_compiler("sm_90a").command[0]).parents[1]))
-    source = (emit(tmp_path, "512x512", "512x512", "sm_90a", family="wgmma") / "forward.cu").read_text()
+    source = read_code(emit(tmp_path, "512x512", "512x512", "sm_90a", family="wgmma") / "forward.cu")
     library = inline.build_inline(source, (), "sm_90a")
     assert ctypes.CDLL(str(library)).gemmsmith_launch
     assert b"libcudart.so" not in library.read_bytes()
