@@ -53,6 +53,7 @@ def late():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     multiply(1, times=3)
     if not os.fork():
         multiply(2, times=2)
@@ -78,6 +79,7 @@ def test_children_late_threads_and_exit_handlers_each_count_once(tmp_path):
 ENDINGS = """
 import gemmsmith, os, signal, sys
 torch.set_num_threads(1)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 
 def graceful(number, frame):
     before(number, frame)

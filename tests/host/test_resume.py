@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import uuid
@@ -157,14 +158,13 @@ def test_a_new_shape_starts_from_a_neighbours_winner_and_still_resumes(start, tm
     assert (forward.times_us, forward.hints) == ({config: 5.0}, [promising])
 
 
-def test_trials_of_an_edited_template_are_not_mixed_in(start, tmp_path, monkeypatch):
-    template = tmp_path / "templates" / "cpu" / "gemm.cpp.j2"
-    template.parent.mkdir(parents=True)
-    template.write_text("before")
-    monkeypatch.setattr(render, "TEMPLATES", template.parents[1])
+@pytest.mark.parametrize("name", ["cpu/gemm.cpp.j2", "include/product.h"])
+def test_trials_of_an_edited_template_are_not_mixed_in(start, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(render, "TEMPLATES", shutil.copytree(render.TEMPLATES, tmp_path / "templates"))
     config = log_one(start())
     assert start().kernel_tuners()[0].times_us == {config: 5.0}
-    template.write_text("after")
+    with (render.TEMPLATES / name).open("a") as template:
+        template.write("// edited\n")
     assert start().kernel_tuners()[0].trials == []
 
 

@@ -29,6 +29,7 @@ SPECS = [
     of(100, 60, 70_000, dynamic="k", bias=True, activation="silu"),
     of(1000, 900, 4000, precision="tf32"),
     of(64, 32, 70_000, precision="tf32"),
+    of(40, 24, 200_000),
     of(2, 72, 1 << 20, transpose_b=True),
     of(16, 4099, 4097, transpose_b=True, dtype="bfloat16"),
     ANY_SHAPE.at(Shape(1, 40, 50, 9000, transpose_b=True)),
@@ -50,14 +51,14 @@ def covering_sample(family):
     draw, cases = random.Random(family.family), []
     wanted = {(name, value) for name, values in family.choices().items() for value in values}
     devices = itertools.cycle(device for device in NOMINAL.values() if family.suits(ANY_SHAPE, device))
-    pool = [(spec, config) for spec in SPECS for config in family.legal(spec, HOPPER)]
+    pool = [(spec, config, set(config.knobs.items())) for spec in SPECS for config in family.legal(spec, HOPPER)]
     draw.shuffle(pool)
     while wanted:
-        pool.sort(key=lambda pair: -len(wanted & pair[1].knobs.items()))
-        (spec, config), device = pool[0], next(devices)
-        assert wanted & config.knobs.items(), f"no spec makes these legal: {wanted}"
+        pool.sort(key=lambda choice: -len(wanted & choice[2]))
+        (spec, config, values), device = pool[0], next(devices)
+        assert wanted & values, f"no spec makes these legal: {wanted}"
         cases.append(Case(spec, config, HOPPER if any(config.violations(spec, device)) else device))
-        wanted -= config.knobs.items()
+        wanted -= values
     return cases
 
 
