@@ -1,17 +1,19 @@
-"""Records, tunes and speeds up a training step of transformers' GPT-2 small, without changing the model.
+"""Speeds up a training step of transformers' GPT-2 small, without changing the model: untuned, and then tuned.
 
-    python docs/examples/gpt2.py [--out FOLDER] [--float32 SECONDS] [--bfloat16 SECONDS]
+    python docs/examples/gpt2.py [--no-tuning] [--out FOLDER] [--float32 SECONDS] [--bfloat16 SECONDS]
 
 Needs a GPU with 40 GB, gemmsmith and transformers. The weights are random, so nothing is downloaded.
 """
 
 import argparse
 import contextlib
+import itertools
+import random
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -23,7 +25,8 @@ BATCH, LENGTH = 8, 1024
 Step = Callable[[], torch.Tensor]
 
 
-def training(kind: str, length: int = LENGTH, **changes: float) -> Step:
+def training(kind: str, lengths: Iterator[int] | None = None, **changes: float) -> Step:
+    lengths = lengths or itertools.repeat(LENGTH)
     torch.manual_seed(0)
     config = GPT2Config(use_cache=False, **changes)
     with torch.device("cuda"):
@@ -33,7 +36,8 @@ def training(kind: str, length: int = LENGTH, **changes: float) -> Step:
 
     def step() -> torch.Tensor:
         # Low token numbers are the common ones, which gives the model something to learn.
-        tokens = (torch.rand(BATCH, length + 1, device="cuda", generator=draw) ** 4 * (config.vocab_size - 1)).long()
+        uniform = torch.rand(BATCH, next(lengths) + 1, device="cuda", generator=draw)
+        tokens = (uniform**4 * (config.vocab_size - 1)).long()
         with torch.autocast("cuda", torch.bfloat16, enabled=kind == "bfloat16"):
             logits = model(tokens[:, :-1]).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
@@ -73,11 +77,35 @@ def compare(label: str, step: Step, folder: Path, rounds: int = 3) -> None:
     )
 
 
-def compare_losses(folder: Path) -> None:
+def new_lengths() -> Iterator[int]:
+    return iter(random.Random(0).sample(range(LENGTH // 2, LENGTH), LENGTH // 2))
+
+
+def compare_untuned(steps: int = 24) -> None:
+    """Every step has a length that has not been seen. Both sides train the same model on the same batches."""
+    times_ms = []
+    for context in (contextlib.nullcontext(), gemmsmith.use()):
+        step = training("float32", itertools.chain([LENGTH] * 2, new_lengths()))
+        with context as stats:
+            step(), step()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(steps):
+                step()
+            torch.cuda.synchronize()
+        times_ms.append((time.perf_counter() - start) * 1e3 / steps)
+    print(
+        f"float32 with a new length on every step and no tuning: {times_ms[0]:.1f} ms a step,"
+        f" {times_ms[1]:.1f} ms under use: {times_ms[0] / times_ms[1]:.2f}x.\n{stats}",
+        flush=True,
+    )
+
+
+def compare_losses(folder: Path | None) -> None:
     """Two layers have the same products as twelve."""
 
     def losses(kind: str, context: contextlib.AbstractContextManager[object]) -> torch.Tensor:
-        step = training(kind, n_layer=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+        step = training(kind, None if folder else new_lengths(), n_layer=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
         with context:
             return torch.stack([step() for _ in range(50)]).double()
 
@@ -90,7 +118,6 @@ def compare_losses(folder: Path) -> None:
 
 def main(folder: Path, tuning_s: dict[str, float]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    print(torch.cuda.get_device_name())
     for kind, seconds in tuning_s.items():
         step, workload = training(kind), folder / f"{kind}.json"
         with gemmsmith.record(workload):
@@ -103,8 +130,8 @@ def main(folder: Path, tuning_s: dict[str, float]) -> None:
         print(f"Tuning took {time.perf_counter() - start:.0f} s.")
         compare(kind, step, folder)
     # Nothing is won here. The differences are small, and the host's pace varies, so it takes more rounds.
-    compare("float32 at a length that was not tuned", training("float32", 1000), folder)
-    compare("bfloat16 at a length that was not tuned", training("bfloat16", 1000), folder, 15)
+    compare("float32 at a length that was not tuned", training("float32", itertools.repeat(1000)), folder)
+    compare("bfloat16 at a length that was not tuned", training("bfloat16", itertools.repeat(1000)), folder, 15)
     compare_losses(folder)
 
 
@@ -113,5 +140,10 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("tuned_gpt2"))
     parser.add_argument("--float32", type=float, default=240, help="seconds for tuning")
     parser.add_argument("--bfloat16", type=float, default=60, help="likewise; only the output layer gains much")
+    parser.add_argument("--no-tuning", action="store_true", help="stop after the shipped library's figures")
     options = parser.parse_args()
-    main(options.out, {"float32": options.float32, "bfloat16": options.bfloat16})
+    print(torch.cuda.get_device_name())
+    compare_untuned()
+    compare_losses(None)
+    if not options.no_tuning:
+        main(options.out, {"float32": options.float32, "bfloat16": options.bfloat16})

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import exports, replay, rivals, shapes, studies, survey
+from benchmarks import any_shape, exports, replay, rivals, shapes, studies, survey
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.spec.problem import check_choice
@@ -14,7 +14,13 @@ from gemmsmith.targets import probe
 STUDIES = {
     study.__name__: study
     for study in (studies.training, studies.hard_inputs, studies.host_time, exports.exported, rivals.rivals)
-} | {"landscapes": survey.landscapes, "search": replay.search}
+} | {
+    "untuned": any_shape.untuned,
+    "unseen": any_shape.unseen,
+    "off_shape": any_shape.off_shape,
+    "landscapes": survey.landscapes,
+    "search": replay.search,
+}
 NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
 
 

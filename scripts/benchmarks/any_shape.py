@@ -1,0 +1,180 @@
+"""What the shipped library gains with no tuning: under `gemmsmith.use()`, and in a module off its shape."""
+
+import math
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+import gemmsmith
+from benchmarks.problems import HEADLINE, SHAPES
+from benchmarks.studies import GPU, operands, times_us
+from benchmarks.table import print_head, print_row
+from gemmsmith.runtime.selector import Shape
+from gemmsmith.serving.using import Service
+from gemmsmith.spec.problem import Problem
+from gemmsmith.targets import timing
+from gemmsmith.tuning import tuner
+from gemmsmith.tuning.request import Request
+
+SEED, COUNT = 2027, 200  # the search draws its shapes in another way
+MOST_ELEMENTS = 1 << 32
+SLOW_US = 100
+OFF_SHAPE = [
+    (4093, 4096, 4096),
+    (7001, 3072, 1536),
+    (1024, 1024, 1024),
+    (24, 4096, 4096),
+    (1, 4096, 4096),
+    (192, 320, 70000),
+]
+
+
+Figure = TypeVar("Figure")
+
+
+@cache
+def service() -> Service:
+    """What `gemmsmith.use()` enters. It is kept, since the two sides take thousands of turns."""
+    return Service(None, True)
+
+
+def unseen_shapes() -> Iterator[Shape]:
+    """Each size is log-uniform from 1 to 65,536."""
+    draw, count = random.Random(SEED), 0
+    while count < COUNT:
+        m, n, k = (round(2 ** draw.uniform(0, 16)) for _ in range(3))
+        if (shape := Shape(1, m, n, k, draw.random() < 0.5, draw.random() < 0.5)).elements <= MOST_ELEMENTS:
+            count += 1
+            yield shape
+
+
+def drawn(shape: Shape, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    def operand(rows: int, columns: int, transposed: bool) -> Tensor:
+        x = torch.randn((columns, rows) if transposed else (rows, columns), dtype=dtype, device=GPU)
+        return x.T if transposed else x
+
+    return operand(shape.m, shape.k, shape.transpose_a), operand(shape.k, shape.n, shape.transpose_b)
+
+
+def spelled(shape: Shape) -> str:
+    return f"m={shape.m} n={shape.n} k={shape.k} {'NT'[shape.transpose_a]}{'NT'[shape.transpose_b]}"
+
+
+def loop_us(call: timing.Rival, calls: int) -> float:
+    call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6 / calls
+
+
+def loops_us(call: timing.Rival, rounds: int, loop_s: float) -> tuple[float, float, bool]:
+    """Each side's best loop by the wall clock, torch's first, and whether the call was served. Sides take turns."""
+    calls = max(1, int(loop_s * 1e6 / loop_us(call, 1)))
+    torch_us = own_us = math.inf
+    for _ in range(rounds if calls > 1 else 1):
+        torch_us = min(torch_us, loop_us(call, calls))
+        with service().running() as stats:
+            hits = stats.hits
+            own_us = min(own_us, loop_us(call, calls))
+            served = stats.hits > hits
+    return torch_us, own_us, served
+
+
+def untuned(tuned: Path) -> None:
+    """The headline shapes and the host's time, under `use()`."""
+    print_head(torch.cuda.get_device_name(), ("name", "torch", "under use", "speed-up", "back to back"))
+    ratios = []
+    for name in HEADLINE:
+        call = partial(torch.matmul, *(x.detach() for x in operands(SHAPES[name].problem)))
+        bursts = [(*times_us(call, rounds=1), *under_use(partial(times_us, call, rounds=1))) for _ in range(6)]
+        torch_us, own_us = (statistics.median(side) for side in zip(*bursts, strict=True))
+        alone = partial(timing.back_to_back_us, call, GPU, 0.5)
+        ratios.append((torch_us / own_us, alone() / under_use(alone)))
+        print_row(name, f"{torch_us:.0f} µs", f"{own_us:.0f} µs", *(f"{ratio:.2f}x" for ratio in ratios[-1]))
+    print_row(
+        "geometric mean", "", "", *(f"{statistics.geometric_mean(side):.2f}x" for side in zip(*ratios, strict=True))
+    )
+
+    print_head("The host's time to issue a call", ("product", "served", "torch", "under use"))
+    for size in (64, 1024, 2048, 4096):
+        call = partial(torch.mm, *drawn(Shape(1, size, size, size)))
+        hits = service().stats.hits
+        issues = [(issue_us(call), under_use(partial(issue_us, call))) for _ in range(9)]
+        medians = (f"{statistics.median(side):.1f} µs" for side in zip(*issues, strict=True))
+        print_row(f"{size}^3", "yes" if service().stats.hits > hits else "no", *medians)
+
+
+def issue_us(call: timing.Rival, calls: int = 40) -> float:
+    """Too few calls to fill the device's queue, so the host never waits."""
+    torch.cuda.synchronize()
+    call()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) * 1e6 / calls
+
+
+def under_use(measure: Callable[[], Figure]) -> Figure:
+    with service().running():
+        return measure()
+
+
+def unseen(tuned: Path) -> None:
+    """200 shapes under `use()`, back to back by the wall clock. A served result is compared with float64."""
+    rows = []
+    for shape in unseen_shapes():
+        a, b = drawn(shape)
+        call = partial(torch.mm, a, b)
+        torch_us, own_us, served = loops_us(call, 9, 0.004)
+        if served:
+            exact = a[:16].double() @ b[:, :64].double()
+            errors = [(c[:16, :64] - exact).norm() / exact.norm() for c in (call(), under_use(call))]
+            assert errors[1] <= max(2 * errors[0], max(16, shape.k**0.5) * 2**-25), (shape, errors)
+        rows.append((torch_us / own_us, torch_us, served, shape))
+        del a, b, call
+    print_head(
+        torch.cuda.get_device_name(), ("torch takes", "shapes", "served", "geometric mean", "lowest", "below 0.95x")
+    )
+    for label, is_slow in ((f"under {SLOW_US} µs", False), (f"{SLOW_US} µs or more", True)):
+        ratios = [row[0] for row in rows if (row[1] >= SLOW_US) == is_slow]
+        served_count = sum(row[2] for row in rows if (row[1] >= SLOW_US) == is_slow)
+        figures = (f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x", sum(x < 0.95 for x in ratios))
+        print_row(label, len(ratios), served_count, *figures)
+    print_head("The lowest", ("shape", "served", "torch", "speed-up"))
+    for ratio, torch_us, served, shape in sorted(rows)[:6]:
+        print_row(spelled(shape), "yes" if served else "no", f"{torch_us:.1f} µs", f"{ratio:.2f}x")
+
+
+def off_shape(tuned: Path) -> None:
+    """tuned/square and a bfloat16 module at other sizes than their own, by the GPU's clock."""
+    with tempfile.TemporaryDirectory() as out:
+        problem = Problem((4096, 4096), (4096, 4096), dtype="bfloat16")
+        narrow = gemmsmith.load(tuner.emit(Request(problem, "narrow", Path(out), False), "sm_90a"))
+        modules = {torch.float32: gemmsmith.load(tuned / "square"), torch.bfloat16: narrow}
+
+        def speedup(shape: Shape, dtype: torch.dtype, rounds: int) -> float:
+            a, b = drawn(shape, dtype)
+            rivals = (partial(torch.matmul, a, b), partial(modules[dtype].matmul, a, b))
+            rivals[1]()
+            torch_us, own_us = times_us(*rivals, rounds=rounds)
+            return torch_us / own_us
+
+        print_head(torch.cuda.get_device_name(), ("m x n x k", "float32", "bfloat16"))
+        for sizes in OFF_SHAPE:
+            print_row("x".join(map(str, sizes)), *(f"{speedup(Shape(1, *sizes), dtype, 6):.2f}x" for dtype in modules))
+        rows = sorted((speedup(shape, torch.float32, 2), shape) for shape in unseen_shapes() if shape.work < 1 << 39)
+    ratios = [ratio for ratio, _ in rows]
+    print_head("float32 on the unseen shapes", ("shapes", "geometric mean", "below 0.8x", "lowest"))
+    lowest = ", ".join(f"{ratio:.2f}x ({spelled(shape)})" for ratio, shape in rows[:5])
+    print_row(len(rows), f"{statistics.geometric_mean(ratios):.2f}x", sum(ratio < 0.8 for ratio in ratios), lowest)
