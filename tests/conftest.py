@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import tarfile
@@ -19,11 +20,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(needs_gpu)
 
 
+@pytest.fixture(scope="session")
+def whole_run(tmp_path_factory):
+    """A folder that all of xdist's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def environment(tmp_path_factory):
+def environment(whole_run):
     """A cache of the tests' own, and child processes that import this checkout."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GEMMSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GEMMSMITH_CACHE", str(whole_run / "cache"))
         patch.setenv("PYTHONPATH", str(ROOT / "gen"), prepend=os.pathsep)
         patch.setenv("OMP_WAIT_POLICY", "passive")  # tests run side by side, and spinning threads starve each other
         yield
@@ -41,11 +49,14 @@ def make_module(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _tuned_once(tmp_path_factory, environment):
-    out = tmp_path_factory.mktemp("tuned")
-    result = cli("tune", "192x160", "160x224", "--device", "cpu", "--trials", 3, "--out", out, "--name", "demo")
-    assert result.returncode == 0, result.stderr
-    return out / "demo"
+def _tuned_once(whole_run, environment):
+    folder, options = whole_run / "demo", ("--device", "cpu", "--trials", 3, "--out", whole_run, "--name", "demo")
+    with (whole_run / "demo.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            result = cli("tune", "192x160", "160x224", *options)
+            assert result.returncode == 0, result.stderr
+    return folder
 
 
 @pytest.fixture

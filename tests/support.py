@@ -1,6 +1,8 @@
 """What tests of every kind share."""
 
+import contextlib
 import functools
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import gemmsmith
+from gemmsmith.cli import main
 from gemmsmith.reports.page import write_report
 from gemmsmith.runtime.kernel_set import architecture
 from gemmsmith.runtime.toolchain import find_compiler
@@ -50,3 +53,18 @@ def module_maker(tmp_path_factory):
 
 def cli(*arguments, **options):
     return subprocess.run([*PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+
+
+def in_process(*arguments, cwd="."):
+    """As `cli`, without the seconds that a new process takes for its imports."""
+    words, output, errors = ["gemmsmith", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(errors),
+        pytest.raises(SystemExit) as ending,
+    ):
+        patch.chdir(cwd)
+        patch.setattr(sys, "argv", words)
+        main()
+    return subprocess.CompletedProcess(words, ending.value.code, output.getvalue(), errors.getvalue())

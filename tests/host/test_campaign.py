@@ -17,7 +17,7 @@ from gemmsmith.campaigns.summary import Summary
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import NOMINAL
 from gemmsmith.tuning.request import Request
-from support import cli
+from support import in_process
 
 
 def test_the_budget_follows_each_products_share():
@@ -91,7 +91,7 @@ def test_a_workload_is_tuned_in_order_of_cost_and_resumed(tmp_path):
         torch.ones(2, 2).double() @ torch.ones(2, 2).double()
 
     def outcomes():
-        result = cli("tune", tmp_path / "<w>.json", "--out", tmp_path, "--trials", 1, "--seconds", 12, "--json")
+        result = in_process("tune", tmp_path / "<w>.json", "--out", tmp_path, "--trials", 1, "--seconds", 12, "--json")
         assert result.returncode == 0, result.stderr
         return {line["product"]: line for line in json.loads(result.stdout)["lines"]}
 
@@ -113,7 +113,7 @@ def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):
     (tmp_path / "mine" / "notes.txt").write_text("keep")
     rows = ["name;a;b;dtype", "halves;8x8;8x8;float16", "mine;8x8;8x8;", "one;8x8;8x9;", "two;8x7;7x9;"]
     (tmp_path / "shapes.csv").write_text("\n".join(rows))
-    result = cli(
+    result = in_process(
         "tune", tmp_path / "shapes.csv", "--out", tmp_path, "--trials", 1, "--no-backward", "--device", "cpu,cpu"
     )
     assert result.returncode == 1, result.stderr
@@ -141,7 +141,7 @@ def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):
 )
 def test_bad_input(tmp_path, arguments, message):
     (tmp_path / "shapes.csv").write_text("a,b\n4x4,4x4")
-    result = cli("tune", *arguments, cwd=tmp_path)
+    result = in_process("tune", *arguments, cwd=tmp_path)
     assert result.returncode == 2
     assert message in result.stderr and len(result.stderr.splitlines()) == 1
     assert not (tmp_path / "tuned").exists()

@@ -17,6 +17,7 @@ from gemmsmith.campaigns.prebuilding import folder_needs
 from gemmsmith.runtime.cache import cached_library, find_library
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.selector import Kernel
+from gemmsmith.serving.native import hook_recipe
 from serving_support import plant
 from support import PROGRAM, ROOT, cli, emit, needs_nvcc
 
@@ -64,7 +65,9 @@ def image(environment):
     with tempfile.TemporaryDirectory() as scratch:  # pytest's own folders are closed to other users
         (root := Path(scratch)).chmod(0o755)
         plant(emit(root / "tuned", "40x24", "24x56", backward=False), "cpu")
-        result = cli("build", root / "tuned", "--json")
+        hook = cached_library(*hook_recipe()).parents[1]  # it is slow to compile, and other tests need it too
+        shutil.copytree(hook, root / "built" / hook.name)
+        result = cli("build", root / "tuned", "--json", env=os.environ | {"GEMMSMITH_CACHE": str(root / "built")})
         assert result.returncode == 0, result.stderr
         shutil.copytree(json.loads(result.stdout)["cache"], root / "kernels")
         yield root
@@ -138,7 +141,6 @@ def test_build_covers_every_kernel_that_a_gpu_module_can_ask_for(tmp_path):
 
 @needs_nvcc
 def test_a_gpu_that_nothing_was_built_for_gets_the_general_kernel_as_ptx(tmp_path, monkeypatch):
-
     folder = emit(tmp_path, "64x64", "64x64", "sm_90a", backward=False)
     layouts = [kernel.source for kernel in Kernel(read_code(folder / "general.cu")).builds()]
     builds = {need.build[:2] for need in folder_needs(folder, ["sm_80"])[1]}

@@ -18,7 +18,7 @@ from gemmsmith.reports.page import write_report
 from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
-from support import cli
+from support import cli, in_process
 
 
 def emit(out, a=(8, 16), b=(16, 24), arch="cpu", force=False):
@@ -47,7 +47,7 @@ def test_a_foreign_folder_is_never_overwritten(tmp_path, files):
 def test_tune_refuses_a_foreign_folder_before_it_writes(tmp_path):
     (tmp_path / "demo").mkdir()
     (tmp_path / "demo" / "notes").write_text("mine")
-    result = cli("tune", "8x8", "8x8", "--device", "cpu", "--out", tmp_path, "--name", "demo", "--force")
+    result = in_process("tune", "8x8", "8x8", "--device", "cpu", "--out", tmp_path, "--name", "demo", "--force")
     assert (result.returncode, "did not make it" in result.stderr) == (2, True)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["demo", "notes"]
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import pytest
 
 from serving_support import plant, plant_library
-from support import cli, emit
+from support import emit, in_process
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def tree(tmp_path):
 
 def test_list_shows_each_folders_problem_device_verdict_and_state(tree, format1):
     shutil.move(format1 / "tuned" / "hopper", tree)
-    result = cli("list", ".", "--json", cwd=tree)
+    result = in_process("list", ".", "--json", cwd=tree)
     lines = {line["folder"]: line for line in json.loads(result.stdout)}
     assert {folder: line["state"] for folder, line in lines.items()} == {
         "<b> #1/won": "measured",
@@ -43,7 +43,7 @@ def test_list_shows_each_folders_problem_device_verdict_and_state(tree, format1)
         "faster",
         2.5,
     )
-    shown = cli("list", tree)
+    shown = in_process("list", tree)
     assert (shown.returncode, "2.50x faster" in shown.stdout, "edited: forward.cpp" in shown.stdout) == (0, True, True)
 
 
@@ -52,10 +52,10 @@ def test_report_goes_on_past_a_damaged_folder_and_links_the_others(tree):
     for page in tree.rglob("report.html"):
         page.unlink()
     (tree / "index.html").write_text("mine")
-    assert (cli("report", tree).returncode, (tree / "index.html").read_text()) == (2, "mine")
+    assert (in_process("report", tree).returncode, (tree / "index.html").read_text()) == (2, "mine")
     (tree / "index.html").unlink()
 
-    result = cli("report", tree)
+    result = in_process("report", tree)
     assert result.returncode == 2 and "damaged/manifest.json is damaged" in result.stderr
     index = (tree / "index.html").read_text()
     links = [tree / unquote(link) for link in re.findall('href="([^"#]*)"', index)]
@@ -64,10 +64,10 @@ def test_report_goes_on_past_a_damaged_folder_and_links_the_others(tree):
 
 
 def test_reproduce_takes_all_and_ends_with_one_status(tree):
-    result = cli("reproduce", tree / "cpu", tree / "edited", "--json")
+    result = in_process("reproduce", tree / "cpu", tree / "edited", "--json")
     whole = json.loads(result.stdout)
     assert (result.returncode, whole["status"]) == (3, 3)
     assert [one["outcome"] for one in whole["folders"]] == ["reproduced", "edited"]
-    result = cli("reproduce", tree / "a", tree / "edited")
+    result = in_process("reproduce", tree / "a", tree / "edited")
     assert result.returncode == 2
     assert [line.split()[0] for line in result.stdout.splitlines()[-2:]] == ["damaged", "edited"]

@@ -26,7 +26,7 @@ from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.tracing.problem_file import read_problem_file
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
-from support import ROOT, cli, emit, needs_nvcc
+from support import ROOT, emit, in_process, needs_nvcc
 
 REFERENCE = """\
 import torch
@@ -202,9 +202,9 @@ def test_any_source_stays_text(source):
 def test_only_an_earlier_export_is_replaced(plain, tmp_path):
     mine = tmp_path / "mine.py"
     mine.write_text("x = 1\n")
-    refused = cli("export", plain, "-o", mine)
+    refused = in_process("export", plain, "-o", mine)
     assert (refused.returncode, len(refused.stderr.splitlines()), mine.read_text()) == (2, 1, "x = 1\n")
-    assert cli("export", plain, "-o", mine, "--force").returncode == 0
+    assert in_process("export", plain, "-o", mine, "--force").returncode == 0
     export(plain, mine)
     assert mine.read_text() == exported(plain) and list(tmp_path.iterdir()) == [mine]
 

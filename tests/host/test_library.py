@@ -19,7 +19,7 @@ from gemmsmith.reports.page import render_report, write_report
 from gemmsmith.runtime.cache import find_library
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.selector import Shape, select
-from support import cli
+from support import in_process
 
 WRAPPER = """#define gemmsmith_launch honest_launch
 {source}
@@ -144,14 +144,14 @@ def test_reproduce_finds_other_bits_and_edits(folder):
     library = read_library(folder)
     first = replace(library.entries[0], checksum="0" * 16)
     replace(library, entries=[first, *library.entries[1:]]).write(folder)
-    result = cli("reproduce", folder, "--json")
+    result = in_process("reproduce", folder, "--json")
     (finding,) = json.loads(result.stdout)["findings"]
     assert (result.returncode, finding["text"].startswith(first.name)) == (4, True)
     assert "other bits" in finding["text"]
 
     with (folder / "include" / "call.h").open("a") as file:
         file.write("// edited\n")
-    result = cli("reproduce", folder)
+    result = in_process("reproduce", folder)
     assert result.returncode == 3
     assert "include/call.h does not match its hash" in result.stdout
 
@@ -160,7 +160,7 @@ def test_reproduce_times_again_and_finds_a_fall(folder):
     library = read_library(folder)
     boasts = tuple(Outcome(one.shape, (0.001, 0.001, *one.times_us[2:])) for one in library.held_out)
     replace(library, held_out=boasts).write(folder)
-    result = cli("reproduce", folder, "--json")
+    result = in_process("reproduce", folder, "--json")
     answer = json.loads(result.stdout)
     assert (result.returncode, answer["measured"]["any time"]["shapes"]) == (5, len(boasts))
 
@@ -176,7 +176,7 @@ def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):
         request.destination(library.device)
     assert replace(request, force=True).destination(library.device).folder == folder
     for arguments in (["export", folder], ["emit", "8x8", "8x8", "--out", folder.parent, "--name", folder.name]):
-        result = cli(*arguments, cwd=folder.parent)
+        result = in_process(*arguments, cwd=folder.parent)
         assert (result.returncode, "is a library for any shape" in result.stderr) == (2, True)
 
 
@@ -190,5 +190,5 @@ def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):
     ],
 )
 def test_bad_requests_name_their_cause(arguments, cause, tmp_path):
-    result = cli("tune", "--any-shape", *arguments, cwd=tmp_path)
+    result = in_process("tune", "--any-shape", *arguments, cwd=tmp_path)
     assert (result.returncode, cause in result.stderr, list(tmp_path.iterdir())) == (2, True, [])

@@ -7,7 +7,7 @@ from report_support import amend, gpu_folder
 from gemmsmith.artifact.manifest import FORMAT, MOST_BYTES, read_manifest
 from gemmsmith.artifact.trials import read_trials
 from gemmsmith.errors import InputError
-from support import cli
+from support import in_process
 
 RESAVED = {
     "crlf": lambda content: content.replace(b"\n", b"\r\n"),
@@ -97,7 +97,7 @@ def test_a_wrong_field_is_named(folder, field, value, words):
 def test_commands_refuse_a_bad_manifest_in_one_line(tmp_path, command, content, words):
     if content:
         (tmp_path / "manifest.json").write_text(content)
-    result = cli(command, tmp_path)
+    result = in_process(command, tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert words in result.stderr and result.stderr.count("\n") == 1
     assert not (tmp_path / "report.html").exists()

@@ -13,7 +13,7 @@ from gemmsmith.campaigns.jobs import read_jobs
 from gemmsmith.campaigns.planning import distance
 from gemmsmith.spec.problem import Problem
 from problem_files import write
-from support import cli
+from support import in_process
 
 
 def record(path, *batches):
@@ -28,7 +28,7 @@ def test_other_batch_sizes_reuse_the_folder_and_more_trials_carry_its_search_on(
     out = tmp_path / "tuned"
 
     def tune(*words):
-        result = cli("tune", *words, "--out", out, "--json")
+        result = in_process("tune", *words, "--out", out, "--json")
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 

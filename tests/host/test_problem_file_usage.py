@@ -21,7 +21,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import Problem
 from gemmsmith.tracing.problem_file import read_problem_file
 from problem_files import assert_alike, write
-from support import cli
+from support import cli, in_process
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_flags_may_repeat_the_file_but_not_contradict_it(tmp_path):
 
 
 def test_a_file_in_float32_takes_a_narrower_dtype_and_no_other_does(tmp_path):
-    result = cli("emit", write(tmp_path, "A @ B"), "--dtype", "bfloat16", "--out", tmp_path, "--name", "cast")
+    result = in_process("emit", write(tmp_path, "A @ B"), "--dtype", "bfloat16", "--out", tmp_path, "--name", "cast")
     manifest = read_manifest(tmp_path / "cast")
     assert (result.returncode, manifest.problem.dtype) == (0, "bfloat16")
     assert ".py --dtype bfloat16 " in manifest.command
@@ -162,7 +162,7 @@ def test_tune_gives_a_model_new_that_runs_the_winner(tmp_path):
 
 
 def test_help_says_that_the_file_is_executed():
-    assert "file is executed" in " ".join(cli("tune", "--help").stdout.split())
+    assert "file is executed" in " ".join(in_process("tune", "--help").stdout.split())
 
 
 def test_two_shapes_do_not_import_torch(tmp_path):

@@ -19,7 +19,7 @@ from gemmsmith.artifact.trials import Trial, append_trials, read_trials
 from gemmsmith.cli.review import report
 from gemmsmith.errors import InputError
 from gemmsmith.reports.page import render_report, write_report
-from support import ROOT, cli, emit
+from support import ROOT, cli, emit, in_process
 
 HOSTILE = "<script>alert(1)</script>\"'><img src=x> {{ 7*7 }} $\\frac$ &amp;"
 
@@ -142,9 +142,9 @@ def test_an_emitted_folder_claims_nothing_and_loads_no_plotting(tmp_path):
 def test_output_leaves_the_folder_alone(tmp_path):
     folder = emit(tmp_path, "64x32", "32x48")
     before = snapshot(folder)
-    assert cli("report", folder, "-o", tmp_path / "page.html").returncode == 0
+    assert in_process("report", folder, "-o", tmp_path / "page.html").returncode == 0
     assert (tmp_path / "page.html").read_bytes() == (folder / "report.html").read_bytes()
-    result = cli("report", folder, "-o", tmp_path / "absent" / "page.html")
+    result = in_process("report", folder, "-o", tmp_path / "absent" / "page.html")
     assert result.returncode == 2 and "cannot write" in result.stderr
     assert snapshot(folder) == before
 

@@ -19,7 +19,7 @@ from gemmsmith.reports.comparison import print_comparison
 from gemmsmith.reports.reproduce import Reproducer, reproduce, template_changes
 from gemmsmith.tuning.rejection import Rejection
 from planted import planted_source
-from support import arch_of, cli, emit
+from support import arch_of, cli, emit, in_process
 
 EASY, UNREACHABLE = asdict(steady(1e-4)), asdict(steady(1e4))
 OTHER_BITS = {"kernels.forward.accuracy.checksum": "0" * 16}
@@ -35,7 +35,7 @@ def folder(tuned_folder):
 def tuned_forward(tmp_path_factory):
     out = tmp_path_factory.mktemp("forward")
     options = ("--device", "cpu", "--no-backward", "--bias", "--activation", "relu", "--trials", 1, "--seed", 7)
-    result = cli("tune", "48x40", "56x40", "--transpose-b", *options, "--out", out, "--name", "small")
+    result = in_process("tune", "48x40", "56x40", "--transpose-b", *options, "--out", out, "--name", "small")
     assert result.returncode == 0, result.stderr
     return out / "small"
 
@@ -45,8 +45,9 @@ def small(tuned_forward, tmp_path):
     return shutil.copytree(tuned_forward, tmp_path / "a copy")
 
 
-def run(folder, *flags, **variables):
-    result = cli("reproduce", folder, "--json", *flags, env=os.environ | variables)
+def run(folder, **variables):
+    words = ("reproduce", folder, "--json")
+    result = cli(*words, env=os.environ | variables) if variables else in_process(*words)
     assert result.stdout, result.stderr
     found = json.loads(result.stdout)
     assert found["status"] == result.returncode
@@ -80,7 +81,7 @@ def test_a_tuned_folder_reproduces_and_nothing_is_left_behind(folder, tmp_path):
 
 def test_a_ratio_that_fell_is_5(small):
     amend(small, {"kernels.forward.speed": UNREACHABLE, "environment.python": "3.0.0"})
-    result = cli("reproduce", ".", cwd=small)
+    result = in_process("reproduce", ".", cwd=small)
     assert result.returncode == 5, result.stdout + result.stderr
     assert result.stdout.splitlines()[-1].startswith("Slower: forward: the ratio to torch fell from 10000.00× to")
     assert result.stdout.count(read_manifest(small).kernels["forward"].accuracy.checksum) == 2
@@ -143,14 +144,14 @@ def test_edited_sources_are_3_outrank_6_and_are_never_run(small, tmp_path):
 
 
 def test_an_emitted_folder_is_checked_and_timed(tmp_path, device):
-    result = cli("reproduce", emit(tmp_path, "64x32", "32x48", arch_of(device), backward=False))
+    result = in_process("reproduce", emit(tmp_path, "64x32", "32x48", arch_of(device), backward=False))
     assert result.returncode == 0, result.stdout + result.stderr
     assert "unmeasured" in result.stdout and "vs torch" in result.stdout
     assert result.stdout.endswith("Checked: the accuracy contract holds.\n")
 
 
 def test_an_unknown_device_is_2(tmp_path):
-    result = cli("reproduce", tmp_path, "--json", "--device", "gpu")
+    result = in_process("reproduce", tmp_path, "--json", "--device", "gpu")
     assert (result.returncode, result.stdout) == (2, "") and "unknown device" in result.stderr
 
 

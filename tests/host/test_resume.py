@@ -22,7 +22,7 @@ from gemmsmith.tuning import kernel_tuner, tuner
 from gemmsmith.tuning.request import Request
 from gemmsmith.tuning.worker import Worker
 from planted import wait_until
-from support import PROGRAM, cli, emit
+from support import PROGRAM, emit, in_process
 
 PROBLEM = Problem((96, 128), (128, 160))
 
@@ -82,7 +82,7 @@ def test_the_same_command_resumes_after_kill_9_and_a_torn_line(tmp_path, winner)
     finished = read_trials(log)
     log.write_bytes(log.read_bytes() + log.read_bytes()[:70])
 
-    result = cli(*arguments(tmp_path))
+    result = in_process(*arguments(tmp_path))
     assert result.returncode == 0, result.stderr
     trials = read_trials(winner / TRIALS)
     assert trials[: len(finished)] == finished
