@@ -110,7 +110,8 @@ def prebuild(
 def fill(
     needs: list[Need], arch: str, flags: tuple[str, ...], jobs: int | None, progress: cache.Progress, outcome: Outcome
 ) -> None:
-    compiler, before = require_compiler(arch), set(outcome.cache.glob("*/*/*.so"))
+    compiler = require_compiler(arch)
+    before = set(outcome.cache.glob("[0-9a-f]*/*/*.so"))  # the folders of running builds may vanish meanwhile
     results = cache.build_into(outcome.cache, [need.build.code for need in needs], arch, flags, jobs, progress)
     for need, result in zip(needs, results, strict=True):
         remark = " ".join(read_build(result).error.split())
