@@ -1,0 +1,132 @@
+// A tile of C in plain float32.
+#pragma once
+#include "tiles.cuh"
+
+namespace gemmsmith {
+
+// Equal terms make a long float32 chain drift one way. Where k is not known beforehand, a run of this many terms is
+// summed by itself and then promoted into the total. A long k is allowed more error, and needs fewer runs.
+__device__ inline int run_terms(int k) { return k < 4096 ? 64 : 128; }
+
+// Carries kLines x kTerms of an operand from global memory, through registers, into shared memory as [term][line].
+template <typename Source, int kLines, int kTerms, int kThreads>
+struct Carrier {
+  static constexpr int kAcross = (Source::kKMajor ? kTerms : kLines) / 4;  // quads in one stored row of the tile
+  static constexpr int kDown = Source::kKMajor ? kLines : kTerms;
+  static constexpr int kQuads = ceil_div(kAcross * kDown, kThreads);
+
+  const Source source;
+  const typename Source::Element* from;
+  const int lines_left;
+  typename Source::Quad held[kQuads];
+
+  __device__ static int across(int i) { return (threadIdx.x % kAcross + i * kThreads % kAcross) * 4; }
+  __device__ static int down(int i) { return threadIdx.x / kAcross + i * kThreads / kAcross; }
+  __device__ static bool has_work() { return kAcross * kDown >= kThreads || threadIdx.x < kAcross * kDown; }
+
+  __device__ Carrier(Source source, int line, int k)
+      : source(source), from(source.at(line, k) + down(0) * source.ld + across(0)), lines_left(source.lines - line) {}
+
+  __device__ void fetch(int terms_left) {
+    const int across_left = Source::kKMajor ? terms_left : lines_left;
+    const int down_left = Source::kKMajor ? lines_left : terms_left;
+    source.with_loader([&](auto load) {
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        const auto* at = from + (i * kThreads / kAcross) * source.ld + i * kThreads % kAcross * 4;
+        held[i] = load(at, has_work() && down(i) < down_left ? across_left - across(i) : 0);
+      }
+    });
+    from += Source::kKMajor ? kTerms : kTerms * source.ld;
+  }
+
+  __device__ void deposit(float (&tile)[kTerms][kLines + 4]) const {
+    if (!has_work()) return;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      float x[4];
+      Source::Format::widen(held[i], x);
+      if constexpr (Source::kKMajor) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) tile[across(i) + j][down(i)] = x[j];
+      } else {
+        reinterpret_cast<float4&>(tile[down(i)][across(i)]) = {x[0], x[1], x[2], x[3]};
+      }
+    }
+  }
+};
+
+// A block sums kRows x kColumns outputs, each thread kThreadM x kThreadN of them in groups of 4 x 4. Unless
+// kPromotes, every output is one chain of fused multiply-adds in the order of k.
+template <int kRows, int kColumns, int kTerms, int kThreadM, int kThreadN, int kUnroll, bool kPromotes = false>
+struct FfmaTile {
+  static constexpr int kDown = kRows / kThreadM, kAcross = kColumns / kThreadN, kThreads = kDown * kAcross;
+  static constexpr int kLanesAcross = kAcross < 8 ? kAcross : kDown < 4 ? 32 / kDown : 8;
+
+  struct alignas(16) Shared {
+    float a[2][kTerms][kRows + 4], b[2][kTerms][kColumns + 4];  // padded against bank conflicts in deposit()
+  };
+
+  // Where in the tile this thread's sums[i][j] lies.
+  __device__ static int row(int i) {
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    return (i / 4 * kDown + warp / (kAcross / kLanesAcross) * (32 / kLanesAcross) + lane / kLanesAcross) * 4 + i % 4;
+  }
+  __device__ static int column(int j) {
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    return (j / 4 * kAcross + warp % (kAcross / kLanesAcross) * kLanesAcross + lane % kLanesAcross) * 4 + j % 4;
+  }
+
+  template <typename A, typename B>
+  __device__ __forceinline__ static void sum(Shared& shared, A a, B b, int top, int left, int first_k, int terms,
+                                             float (&sums)[kThreadM][kThreadN], int run_length = 0) {
+    Carrier<A, kRows, kTerms, kThreads> a_carrier(a, top, first_k);
+    Carrier<B, kColumns, kTerms, kThreads> b_carrier(b, left, first_k);
+    a_carrier.fetch(terms), b_carrier.fetch(terms);
+    float total[kThreadM][kThreadN] = {};
+    const auto promote = [&] {
+#pragma unroll
+      for (int i = 0; i < kThreadM; ++i)
+#pragma unroll
+        for (int j = 0; j < kThreadN; ++j) total[i][j] += sums[i][j], sums[i][j] = terms > 0 ? 0.f : total[i][j];
+    };
+#pragma unroll 1
+    for (int side = 0, run = 0; terms > 0; side ^= 1) {
+      a_carrier.deposit(shared.a[side]), b_carrier.deposit(shared.b[side]);
+      terms -= kTerms;
+      a_carrier.fetch(terms), b_carrier.fetch(terms);
+      __syncthreads();  // this side is full; and everyone has left the other, which is filled next
+#pragma unroll kUnroll
+      for (int k = 0; k < kTerms; ++k) {
+        alignas(16) float x[kThreadM], y[kThreadN];
+#pragma unroll
+        for (int i = 0; i < kThreadM; i += 4)
+          reinterpret_cast<float4&>(x[i]) = reinterpret_cast<float4&>(shared.a[side][k][row(i)]);
+#pragma unroll
+        for (int j = 0; j < kThreadN; j += 4)
+          reinterpret_cast<float4&>(y[j]) = reinterpret_cast<float4&>(shared.b[side][k][column(j)]);
+#pragma unroll
+        for (int i = 0; i < kThreadM; ++i)
+#pragma unroll
+          for (int j = 0; j < kThreadN; ++j) sums[i][j] = fmaf(x[i], y[j], sums[i][j]);
+      }
+      if (kPromotes && (((run += kTerms) & (run_length - 1)) == 0 || terms <= 0)) promote();
+    }
+  }
+
+  // For each four columns that this thread holds, taker_for(column) gives what is called with each (row, four sums).
+  template <typename TakerFor>
+  __device__ __forceinline__ static void each_four(const float (&sums)[kThreadM][kThreadN], TakerFor taker_for) {
+#pragma unroll
+    for (int j = 0; j < kThreadN; j += 4) {
+      const auto take = taker_for(column(j));
+#pragma unroll
+      for (int i = 0; i < kThreadM; ++i) {
+        float x[4] = {sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]};
+        take(row(i), x);
+      }
+    }
+  }
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,121 @@
+// From sums to C: through the partial sums of split-K if there are any, then through the epilogue.
+// Outputs travel in fours: columns `column + i * kStep` of one row. Bit i of a mask says that number i is meant.
+#pragma once
+#include "float32.cuh"
+#include "queue.cuh"
+#include "tiles.cuh"
+
+namespace gemmsmith {
+
+// The slices' sums are kept as [batch][slice][m][n rounded up to 4].
+template <typename P>
+HOST_DEVICE inline int64_t partial_index(const P& p, int batch, int slice, int row, int column) {
+  return ((int64_t(batch) * p.slices() + slice) * p.m() + row) * (ceil_div(p.n(), 4) * 4) + column;
+}
+
+template <typename P>
+int64_t partial_bytes(const P& p) { return p.slices() == 1 ? 0 : partial_index(p, p.batch(), 0, 0, 0) * 4; }
+
+// Where the sums of four columns go. All that does not depend on the row is decided once, so that the unrolled code
+// for a row stays short. With kAligned, rows are whole quads and all four columns are wanted.
+template <typename P, int kStep = 1, bool kAligned = false>
+struct Columns {
+  using Format = typename P::Format;
+  using Element = typename P::Element;
+  // Then whole sums and a slice's differ only in their address.
+  static constexpr bool kOneWay = sizeof(Element) == 4 && !P::kActivation;
+
+  const P& p;
+  unsigned mask = 0;
+  bool whole, in_quads;
+  void* to;       // in row 0
+  int64_t pitch;  // in values
+  float bias[4] = {-0.f, -0.f, -0.f, -0.f};  // adding -0 changes no bit
+
+  // For whole sums.
+  __device__ Columns(const P& p, int batch, int column, unsigned wanted = 15)
+      : Columns(p, true, nullptr, {batch, 0, 0, column}, wanted) {}
+  // For the sums of the tile's slice.
+  __device__ Columns(const P& p, float* partials, const Tile& tile, int column, unsigned wanted = 15)
+      : Columns(p, p.slices() == 1, partials, {tile.batch, tile.slice, 0, column}, wanted) {}
+
+  // Every whole sum reaches C through here.
+  __device__ __forceinline__ void put(int row, float (&x)[4]) const {
+    if (row >= p.m()) return;
+    if (!kOneWay && !whole) return write<Float32>(static_cast<float*>(to) + row * pitch, x);
+    Element* at = static_cast<Element*>(to) + row * pitch;
+#pragma unroll
+    for (int i = 0; i < 4 * P::kBias; ++i) x[i] += bias[i];
+    if constexpr (P::kActivation) {
+      if (p.sums) write<Format>(p.sums + (at - p.c), x);
+      if (p.activate) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) x[i] = P::activation(x[i]);
+      }
+    }
+    write<Format>(at, x);
+  }
+
+ private:
+  __device__ Columns(const P& p, bool whole, float* partials, Tile at, unsigned wanted) : p(p), whole(whole) {
+    const bool aligned = kAligned || (kStep == 1 && p.ldc() % 4 == 0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) mask |= unsigned(at.column + (aligned ? 0 : i * kStep) < p.n()) << i;
+    mask &= wanted;
+    in_quads = mask == 15 && (aligned || (kStep == 1 && !whole));
+    pitch = whole ? p.ldc() : ceil_div(p.n(), 4) * 4;
+    if (whole) to = p.c + at.batch * p.c_step() + at.column;
+    else to = partials + partial_index(p, at.batch, at.slice, 0, at.column);
+    if (P::kBias && whole && p.bias) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (mask >> i & 1) bias[i] = Format::widen(Format::load(p.bias + at.column + i * kStep));
+    }
+  }
+
+  template <typename As>
+  __device__ __forceinline__ void write(typename As::Element* at, const float (&x)[4]) const {
+    if (in_quads) *reinterpret_cast<typename As::Quad*>(at) = As::narrow(x);
+#pragma unroll
+    for (int i = 0; i < 4 * !kAligned; ++i)
+      if (!in_quads && mask >> i & 1) at[i * kStep] = As::narrow(x[i]);
+  }
+};
+
+constexpr int kReduceThreads = 128;
+
+template <typename P>
+__global__ void __launch_bounds__(kReduceThreads) add_slices(const P p, float* partials) {
+  let_next_start();
+  await_previous();
+  const int64_t index = int64_t(blockIdx.x) * kReduceThreads + threadIdx.x, line = index / ceil_div(p.n(), 4);
+  const int batch = int(line / p.m()), row = int(line % p.m()), column = int(index % ceil_div(p.n(), 4)) * 4;
+  if (batch >= p.batch()) return;
+  constexpr int kAtOnce = P::kSplitK == kAny || P::kSplitK > 16 ? 16 : P::kSplitK;
+  float x[4] = {};
+#pragma unroll 1
+  for (int first = 0; first < p.slices(); first += kAtOnce) {
+    float4 parts[kAtOnce] = {};  // all asked for before the first is added
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (first + i < p.slices())
+        parts[i] = __ldcg(reinterpret_cast<float4*>(partials + partial_index(p, batch, first + i, row, column)));
+    float group[4] = {};  // two short chains drift less than one long one
+#pragma unroll
+    for (const float4& part : parts) group[0] += part.x, group[1] += part.y, group[2] += part.z, group[3] += part.w;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] += group[i];
+  }
+  Columns<P>(p, batch, column).put(row, x);
+}
+
+template <typename P>
+void queue_reduction(Queue& queue, const P& p, float* partials) {
+  if constexpr (P::kSplitK != 1) {
+    const int64_t fours = int64_t(p.batch()) * p.m() * ceil_div(p.n(), 4);
+    const int blocks = int((fours + kReduceThreads - 1) / kReduceThreads);
+    if (p.slices() > 1) queue.launch<add_slices<P>>({blocks, kReduceThreads}, p, partials);
+  }
+}
+
+}  // namespace gemmsmith

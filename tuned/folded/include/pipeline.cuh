@@ -1,0 +1,83 @@
+// The whole call of a tensor-core kernel: pack, multiply, add the slices, repair.
+#pragma once
+#include "doubt.cuh"
+#include "pack.cuh"
+#include "repair.cuh"
+
+namespace gemmsmith {
+
+template <typename P>
+int64_t workspace_bytes(const P& p) {
+  Workspace w;
+  return lay_out(p, nullptr, w);
+}
+
+// The largest part of a product whose workspace is within the limit, or else the smallest there is. Only the sizes that
+// the kernel takes at run time can be cut.
+template <typename P>
+P largest_slab(P p) {
+  const auto halved = [](int size) { return least(size, ceil_div(size, 512) * 256); };
+  while (workspace_bytes(p) > P::kWorkspaceLimitBytes) {
+    if (P::kBatch == kAny && p.batch() > 1) {
+      p.given.batch = ceil_div(p.batch(), 2);
+      continue;
+    }
+    P shorter = p, narrower = p;
+    shorter.given.m = halved(p.m()), narrower.given.n = halved(p.n());
+    const bool cuts_m = shorter.m() < p.m(), cuts_n = narrower.n() < p.n();
+    if (!cuts_m && !cuts_n) break;
+    p = cuts_m && (!cuts_n || workspace_bytes(shorter) <= workspace_bytes(narrower)) ? shorter : narrower;
+  }
+  return p;
+}
+
+// The three passes add hi*lo and lo*hi in one order on both sides of the diagonal, so x @ x.T would differ from its
+// transpose in the last bit. This copies the lower triangle over the upper one, 32 x 32 outputs a block.
+template <typename P>
+__global__ void __launch_bounds__(256) mirror(const P p, float* c) {
+  __shared__ float square[32][33];
+  const unsigned side = ceil_div(p.n(), 32), lane = threadIdx.x % 32;
+  const int top = blockIdx.x / side % side * 32, left = blockIdx.x % side * 32;
+  c += blockIdx.x / side / side * p.c_step();
+  await_previous();
+  if (left > top) return;
+  for (int i = threadIdx.x / 32; i < 32; i += 8)
+    if (top + i < p.n() && left + lane < top + i) square[i][lane] = __ldcg(c + (top + i) * p.ldc() + left + lane);
+  __syncthreads();  // the square is loaded
+  for (int i = threadIdx.x / 32; i < 32; i += 8)
+    if (top + lane < p.n() && left + i < top + lane) c[(left + i) * p.ldc() + top + lane] = square[lane][i];
+}
+
+template <typename P, typename Multiply>
+const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
+  const P whole(call), slab = largest_slab(whole);
+  Workspace w = {};
+  lay_out(slab, call.workspace, w);
+  w.doubt_each = doubt_each(whole);
+  Queue queue(call);
+  for (int64_t batch = 0; batch < whole.batch(); batch += slab.batch())
+    for (int64_t row = 0; row < whole.m(); row += slab.m())
+      for (int64_t column = 0; column < whole.n(); column += slab.n()) {
+        const int64_t origin = batch * whole.c_step() + row * whole.ldc() + column;
+        P p = whole;
+        p.a = whole.operand_a(batch).at(row, 0), p.b = whole.operand_b(batch).at(column, 0), p.c += origin;
+        if (p.bias) p.bias += column;
+        if (p.sums) p.sums += origin;
+        p.given.batch = least(slab.batch(), whole.batch() - batch);
+        p.given.m = least(slab.m(), whole.m() - row), p.given.n = least(slab.n(), whole.n() - column);
+        queue.follows_kernel = false;  // the slab before must be done with the workspace
+        queue_packing(queue, p, w);
+        queue_multiply(queue, p, w);
+        queue_reduction(queue, p, w.partials);
+        if constexpr (P::kScaled) queue_repair(queue, p, w);
+      }
+  if constexpr (P::kPasses == 3 && (P::kM == P::kN || P::kM == kAny || P::kN == kAny)) {
+    const int side = ceil_div(whole.n(), 32);
+    const Grid grid = {whole.batch() * side * side, 256};
+    if (call.symmetric) queue.launch<mirror<P>>(grid, whole, whole.c);
+    if (call.symmetric && P::kActivation && whole.sums) queue.launch<mirror<P>>(grid, whole, whole.sums);
+  }
+  return queue.failure;
+}
+
+}  // namespace gemmsmith

@@ -1,0 +1,57 @@
+// A call, seen through what its kernel knows at compile time.
+#pragma once
+#include <stdint.h>
+
+#include "call.h"
+
+#ifdef __CUDACC__
+#define HOST_DEVICE __host__ __device__
+#pragma nv_diag_suppress 177  // the headers hold constants that one kernel or another does not use
+#else
+#define HOST_DEVICE
+#endif
+
+namespace gemmsmith {
+
+constexpr int kAny = -1;  // in place of a size or stride that the call gives
+
+HOST_DEVICE constexpr int ceil_div(int size, int step) { return int((unsigned(size) + step - 1) / step); }
+
+template <typename Number>
+HOST_DEVICE constexpr Number known_or(Number known, Number given) { return known == kAny ? given : known; }
+
+template <typename Spec>
+struct Product : Spec {
+  using Element = typename Spec::Element;
+  const Element *a, *b, *bias;
+  Element *c, *sums;
+  bool activate;
+  struct {
+    int batch, m, n, k;
+    int64_t lda, ldb, ldc, a_step, b_step, c_step;
+  } given;
+
+  explicit Product(const Call& call)
+      : a(static_cast<const Element*>(call.a)),
+        b(static_cast<const Element*>(call.b)),
+        bias(static_cast<const Element*>(call.bias)),
+        c(static_cast<Element*>(call.c)),
+        sums(static_cast<Element*>(call.sums)),
+        activate(call.activate),
+        given{int(call.batch), int(call.m), int(call.n), int(call.k), call.lda,
+              call.ldb,        call.n,      call.a_step, call.b_step, call.m * call.n} {}
+
+  HOST_DEVICE int batch() const { return known_or(Spec::kBatch, given.batch); }
+  HOST_DEVICE int m() const { return known_or(Spec::kM, given.m); }
+  HOST_DEVICE int n() const { return known_or(Spec::kN, given.n); }
+  HOST_DEVICE int k() const { return known_or(Spec::kK, given.k); }
+  // Elements from one stored row to the next (ld), and from one matrix of the batch to the next (step).
+  HOST_DEVICE int64_t lda() const { return known_or(Spec::kLda, given.lda); }
+  HOST_DEVICE int64_t ldb() const { return known_or(Spec::kLdb, given.ldb); }
+  HOST_DEVICE int64_t ldc() const { return known_or(Spec::kLdc, given.ldc); }
+  HOST_DEVICE int64_t a_step() const { return known_or(Spec::kAStep, given.a_step); }
+  HOST_DEVICE int64_t b_step() const { return known_or(Spec::kBStep, given.b_step); }
+  HOST_DEVICE int64_t c_step() const { return known_or(Spec::kCStep, given.c_step); }
+};
+
+}  // namespace gemmsmith

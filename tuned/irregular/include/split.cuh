@@ -1,0 +1,35 @@
+// Scales float32 values into FP16's range, and splits them: hi = half(x), lo = half((x - hi) * 2^11).
+#pragma once
+#include <cuda_fp16.h>
+#include <stdint.h>
+
+namespace gemmsmith {
+
+constexpr uint32_t kInfinityBits = 0x7f800000;
+constexpr float kSmallestNormalHalf = 0x1p-14f;
+
+__device__ inline uint32_t magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }
+__device__ inline float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
+
+// A line is multiplied twice by 2^half_shift, which brings its peak into [2^13, 2^15). Two equal steps reach every
+// float32 exponent, and neither can overflow or underflow before the result does.
+__device__ inline int half_shift(uint32_t peak) {
+  const int exponent = peak >> 23 ? int(peak >> 23) - 127 : -118 - __clz(peak);
+  return peak == 0 || peak >= kInfinityBits ? 0 : (14 - exponent) >> 1;
+}
+
+__device__ inline void to_halves(float2 scaled, uint32_t& hi, uint32_t& lo) {
+  const __half2 rounded = __float22half2_rn(scaled);
+  const float2 back = __half22float2(rounded);
+  const __half2 rest = __floats2half2_rn((scaled.x - back.x) * 2048.f, (scaled.y - back.y) * 2048.f);
+  hi = reinterpret_cast<const uint32_t&>(rounded), lo = reinterpret_cast<const uint32_t&>(rest);
+}
+
+// Turns two values into halves, and returns how many of them lost bits to underflow.
+__device__ inline int convert(float x, float y, float scale, uint32_t& hi, uint32_t& lo) {
+  const float2 scaled = {x * scale * scale, y * scale * scale};
+  to_halves(scaled, hi, lo);
+  return (x != 0.f && fabsf(scaled.x) < kSmallestNormalHalf) + (y != 0.f && fabsf(scaled.y) < kSmallestNormalHalf);
+}
+
+}  // namespace gemmsmith

@@ -1,0 +1,107 @@
+// Fills a ring of stages in shared memory, and describes them to wgmma. A stage holds 128-byte rows under the 128-byte
+// swizzle: one a line if the operand is k-major, else one a term, in square panels.
+#pragma once
+#include "hopper.cuh"
+#include "workspace.cuh"
+
+namespace gemmsmith {
+
+constexpr int kPanelBytes = 64 * 128;
+
+template <int kStages>
+struct RingPlace {
+  int stage = 0, parity = 0;
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};
+
+// A summing warp tells every block of the cluster that it has read a stage.
+template <int kCluster>
+__device__ inline void release(Barrier& empty) {
+  const int lane = threadIdx.x % 32;
+  if (lane < kCluster) kCluster == 1 ? empty.arrive() : empty.arrive_in_block(lane);
+}
+
+// Describes to wgmma the 16 halves along k that are number `step` of a stage's four.
+template <typename Side>
+__device__ inline uint64_t descriptor(const uint8_t* stage, int step) {
+  constexpr uint64_t kSwizzle128 = 1ull << 62, kNextEightRows = uint64_t(1024 / 16) << 32;
+  constexpr uint64_t kNextPanel = uint64_t(Feed<Side>::kKMajor ? 1 : kPanelBytes / 16) << 16;
+  constexpr int kStepBytes = Feed<Side>::kKMajor ? 32 : 16 * 128;
+  return ((shared_address(stage) & 0x3ffff) / 16 | kNextPanel | kNextEightRows | kSwizzle128) +
+         step * (kStepBytes / 16);
+}
+
+// Loads this block's share of k-block `block` of kLines lines, for all kSharers blocks that need them.
+template <typename Side, int kLines, int kSharers>
+__device__ inline void load_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
+                                  int block, uint8_t* to, Barrier& full) {
+  constexpr int kSide = Feed<Side>::kBlockValues;
+  const int rank = blockIdx.x % kSharers, matrix = Side::matrix(p, tile);
+  const int value = Feed<Side>::first_value(p, tile) + block * kSide;
+  if constexpr (Feed<Side>::kKMajor) {
+    const int first = rank * (kLines / kSharers);
+    tma_load<kSharers>(to + first * 128, map, full, value, line + first, matrix);
+  } else {
+    const int first = rank * (kSide / kSharers);
+#pragma unroll
+    for (int panel = 0; panel < kLines; panel += kSide)
+      tma_load<kSharers>(to + (panel + first) * 128, map, full, line + panel, value + first, matrix);
+  }
+}
+
+// The same for float32 rows that TMA cannot take, since they do not start on 16-byte boundaries. A whole warpgroup
+// copies them a value at a time, and each of its threads arrives.
+template <typename Side, int kLines>
+__device__ inline void copy_unaligned(const typename Side::P& p, const Tile& tile, int line, int block, uint8_t* to,
+                                      Barrier& full) {
+  constexpr bool kKMajor = Side::Source::kKMajor;
+  constexpr int kWarpRows = kLines / 4;
+  const auto source = Side::source(p, tile.batch);
+  const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * kWarpRows;
+  const int k = Feed<Side>::first_value(p, tile) + block * 32 + (kKMajor ? lane : first_row % 32);
+  line += kKMajor ? first_row : first_row / 32 * 32 + lane;
+  const int rows = line >= source.lines || k >= p.k() ? 0 : kKMajor ? source.lines - line : p.k() - k;
+  const float* from = source.at(line, k);
+  uint32_t address = shared_address(to) + first_row * 128 + lane * 4;
+#pragma unroll 1
+  for (int first = 0; first < kWarpRows; first += 8, address += 1024) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i, from += source.ld)
+      copy_word_async((address ^ i * 16) + i * 128, from, first + i < rows ? 4 : 0);
+  }
+  full.arrive_after_copies();
+}
+
+struct Extent {
+  int64_t columns, rows, matrices, pitch, step;
+};
+
+// Describes matrices to TMA, which moves them in boxes of `box_rows` rows of 128 bytes.
+template <typename Value>
+static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, int box_rows) {
+  static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const int64_t step = extent.matrices > 1 ? extent.step : extent.rows * extent.pitch;
+  const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows), cuuint64_t(extent.matrices)};
+  const cuuint64_t strides[] = {extent.pitch * sizeof(Value), step * sizeof(Value)};
+  const cuuint32_t box[] = {128 / sizeof(Value), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const auto type = sizeof(Value) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  CUtensorMap map = {};
+  if (queue.failure) return map;
+  if (!encode || encode(&map, type, 3, const_cast<Value*>(data), sizes, strides, box, steps,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
+    queue.failure = "the driver could not encode a tensor map";
+  return map;
+}
+
+template <typename Side>
+CUtensorMap operand_map(Queue& queue, const Feed<Side>& feed, int lines, int sharers) {
+  if (feed.kKMajor)
+    return tensor_map(queue, feed.data, {feed.length, feed.lines, feed.matrices, feed.pitch, feed.step}, lines / sharers);
+  return tensor_map(queue, feed.data, {feed.lines, feed.length, feed.matrices, feed.pitch, feed.step},
+                    feed.kBlockValues / sharers);
+}
+
+}  // namespace gemmsmith

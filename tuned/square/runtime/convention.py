@@ -1,0 +1,43 @@
+"""How a kernel is called. The C struct in include/call.h is rendered from this file.
+
+A version only appends fields, so a kernel of an earlier one can still be called, within what it knew.
+"""
+
+import ctypes
+
+CONVENTION = 2
+ALIGNMENT_BYTES = 16  # of every address in a call
+
+# C type, names, and what they mean.
+FIELDS = (
+    ("void*", ("workspace",), "as many bytes as gemmsmith_workspace_bytes asks for"),
+    ("const void*", ("a", "b", "bias"), "bias may be null"),
+    ("void*", ("c", "sums"), "dense; sums may be null, and receives C before the activation"),
+    ("void*", ("stream",), "a cudaStream_t"),
+    ("int64_t", ("device", "threads"), "the GPU's index, or how many of the CPU's threads to use"),
+    ("int64_t", ("batch", "m", "n", "k"), "batch products of (m, k) @ (k, n)"),
+    ("int64_t", ("transpose_a", "transpose_b"), "A is stored (k, m); B is stored (n, k)"),
+    ("int64_t", ("shared_a", "shared_b"), "one matrix serves the whole batch"),
+    ("int64_t", ("activate",), "whether to apply the activation"),
+    ("int64_t", ("lda", "ldb"), "elements from one stored row to the next (since version 2, like all below)"),
+    ("int64_t", ("a_step", "b_step"), "and from one matrix to the next: 0 where there is only one"),
+    ("int64_t", ("symmetric",), "B is A's transpose and there is no bias, so C must equal its own transpose"),
+)
+
+
+class Call(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_void_p if "*" in kind else ctypes.c_int64) for kind, names, _ in FIELDS for name in names
+    )
+
+
+class Library:
+    """The entry points of a compiled source. Both take a pointer to a Call."""
+
+    def __init__(self, path: str) -> None:
+        functions = ctypes.CDLL(path)
+        self.launch, self.workspace_bytes = functions.gemmsmith_launch, functions.gemmsmith_workspace_bytes
+        self.launch.restype, self.workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64  # null, or why it failed
+        self.version: int = functions.gemmsmith_convention() if hasattr(functions, "gemmsmith_convention") else 1
+        if self.version > CONVENTION:
+            raise RuntimeError(f"{path} has calling convention {self.version}, and this caller knows {CONVENTION}")

@@ -1,0 +1,151 @@
+"""Chooses between a module's tuned kernels and its general ones, and runs the choice."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .kernel import Launcher, Plan
+from .selector import Choice, Entry, Kernel, Shape, select
+from .shapes import MAX_SIZE, spell
+
+MOST_ROUTES = 4096  # remembered at once; with dynamic rows there is no end to them
+
+
+@functools.cache
+def architecture(device_index: int) -> str:
+    if device_index < 0:
+        return "cpu"
+    if torch.version.hip:  # whose capabilities look like NVIDIA's
+        raise RuntimeError("this torch is built for ROCm, and the kernels need an NVIDIA GPU")
+    major, minor = torch.cuda.get_device_capability(device_index)
+    return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+
+
+def is_transposed(x: Tensor) -> bool:
+    return not x.is_contiguous() and x.mT.is_contiguous()
+
+
+class Route(NamedTuple):
+    """What is decided once for all operands of the same shapes, strides, dtype and device."""
+
+    name: str
+    launcher: Launcher
+    plan: Plan
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class KernelSet:
+    """`kernels` holds "general" and a kernel for each tuned role: "forward", "grad_a" and "grad_b".
+
+    What no winner takes goes to `any_shape`, and only then to the portable kernel. Users see both as "general".
+    """
+
+    def __init__(
+        self,
+        *,
+        arch: str,
+        dtype: torch.dtype,
+        kernels: dict[str, Kernel],
+        swapped: tuple[str, ...],
+        tune_flags: str,
+        build: Callable[[str, tuple[str, ...], str], Path | str],
+        warn: Callable[[str], None],
+        any_shape: Iterable[Entry] = (),
+    ) -> None:
+        self.arch, self.dtype, self.kernels, self.tune_flags, self.build = arch, dtype, kernels, tune_flags, build
+        self.device_type = "cpu" if arch == "cpu" else "cuda"
+        self.swapped = swapped  # gradients of transposed operands: computed as (b.T @ a.T).T, in the operand's layout
+        self.launches: Counter[str] = Counter()
+        self.others = [*any_shape, Entry("general", kernels["general"], None)]
+        self.launchers: dict[tuple[Kernel, str], Launcher] = {}
+        self.routes: dict[tuple[object, ...], Route] = {}
+        self.warned: set[str] = set()
+        self.say = warn
+
+    def choose(self, a: Tensor, b: Tensor, role: str, others: Iterable[Entry]) -> Choice | None:
+        """The role's winner, or else one of `others`."""
+        if role in self.swapped:
+            a, b = b.mT, a.mT
+        winner = [Entry(role, self.kernels[role], self.arch)] if role in self.kernels else []
+        shape, dtype = Shape.of(a.shape, a.stride(), b.shape, b.stride()), str(a.dtype).removeprefix("torch.")
+        return select([*winner, *others], shape, dtype, self.arch if a.is_meta else architecture(a.get_device()))
+
+    def is_tuned(self, a: Tensor, b: Tensor, role: str) -> bool:
+        return self.choose(a, b, role, ()) is not None
+
+    def result_layout(self, a: Tensor, b: Tensor, role: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Shape and strides."""
+        m, n = a.shape[-2], b.shape[-1]
+        strides = (m * n, 1, m) if role in self.swapped else (m * n, n, 1)
+        return (*a.shape[:-2], m, n), strides[-a.ndim :]
+
+    def empty_result(self, a: Tensor, b: Tensor, role: str) -> Tensor:
+        return a.new_empty_strided(*self.result_layout(a, b, role))
+
+    def run(
+        self, a: Tensor, b: Tensor, role: str, bias: Tensor | None = None, activate: bool = False, keep: bool = False
+    ) -> list[Tensor]:
+        """a @ b for two matrices or two equal stacks, then with `keep` the same before the activation."""
+        dtype = a.dtype
+        key = (role, a.shape, b.shape, a.stride(), b.stride(), dtype, b.dtype, a.get_device(), torch.get_num_threads())
+        route = self.routes.get(key)
+        if route is None:
+            if 0 in (*a.shape[:-1], b.shape[-1]):
+                return [self.empty_result(a, b, role) for _ in range(1 + keep)]
+            if len(self.routes) >= MOST_ROUTES:
+                self.routes.clear()
+            route = self.routes[key] = self.find_route(a, b, role)
+
+        name, launcher, plan, shape, strides = route
+        if dtype is not self.dtype:
+            self.warn("dtype", f"autocast asks for {dtype}, but these kernels were tuned for {self.dtype}")
+        elif name == "general" and name not in self.warned and a.numel():
+            self.warn(name, self.explain_general(a, b, role))
+        if role in self.swapped:
+            a, b = b.mT, a.mT
+        c = a.new_empty_strided(shape, strides, dtype=plan.a.dtype)
+        sums = torch.empty_like(c) if keep else None
+        launcher.queue(plan, a, b, c, bias, activate, sums)
+        self.launches[name] += 1
+        results = [c] if sums is None else [c, sums]
+        return results if dtype is plan.a.dtype else [result.to(dtype) for result in results]
+
+    def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
+        if max(*a.shape, *b.shape) > MAX_SIZE:
+            raise ValueError(f"expected sizes of at most {MAX_SIZE}, got {spell(a.shape)} @ {spell(b.shape)}")
+        choice = self.choose(a, b, role, self.others)
+        assert choice, "the general kernel takes every product"
+        entry, _, kernel = choice
+        launcher = self.launcher(kernel, entry.name == role, architecture(a.get_device()))
+        plan = launcher.plan(b.mT, a.mT) if role in self.swapped else launcher.plan(a, b)
+        return Route(role if entry.name == role else "general", launcher, plan, *self.result_layout(a, b, role))
+
+    def launcher(self, kernel: Kernel, tuned: bool, arch: str) -> Launcher:
+        """The winners are built together, since a training step needs them all. Any other is built for its call."""
+        if (kernel, arch) not in self.launchers:
+            winners = tuple(winner.source for name, winner in self.kernels.items() if tuned and name != "general")
+            self.launchers[kernel, arch] = Launcher(kernel, self.build(kernel.source, winners, arch))
+        return self.launchers[kernel, arch]
+
+    def explain_general(self, a: Tensor, b: Tensor, role: str) -> str:
+        if role not in self.kernels:
+            return "gradients run the slower general kernel. To tune them, run gemmsmith tune without --no-backward"
+        shapes = [spell(x.mT.shape if is_transposed(x) else x.shape) for x in (a, b)]
+        layouts = [f"--transpose-{side}" for side, x in (("a", a), ("b", b)) if is_transposed(x)]
+        has_rows = a.ndim == 2 and not is_transposed(a)
+        flags = [flag for flag in self.tune_flags.split() if has_rows or flag != "--dynamic-rows"]
+        command = " ".join(["gemmsmith tune", *shapes, *layouts, *flags])
+        arch = architecture(a.get_device())
+        cause = "was not tuned" if arch == self.arch else f"is on {arch}, but the winners are for {self.arch}"
+        return f"{spell(a.shape)} @ {spell(b.shape)} {cause}, so the slower general kernel runs. To tune it: {command}"
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            self.say(message)

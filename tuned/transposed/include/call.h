@@ -1,0 +1,20 @@
+// What the caller hands over. Every address is a multiple of 16 bytes.
+#pragma once
+#include <stdint.h>
+
+constexpr int kConvention = 2;
+
+struct Call {
+  void *workspace;  // as many bytes as gemmsmith_workspace_bytes asks for
+  const void *a, *b, *bias;  // bias may be null
+  void *c, *sums;  // dense; sums may be null, and receives C before the activation
+  void *stream;  // a cudaStream_t
+  int64_t device, threads;  // the GPU's index, or how many of the CPU's threads to use
+  int64_t batch, m, n, k;  // batch products of (m, k) @ (k, n)
+  int64_t transpose_a, transpose_b;  // A is stored (k, m); B is stored (n, k)
+  int64_t shared_a, shared_b;  // one matrix serves the whole batch
+  int64_t activate;  // whether to apply the activation
+  int64_t lda, ldb;  // elements from one stored row to the next (since version 2, like all below)
+  int64_t a_step, b_step;  // and from one matrix to the next: 0 where there is only one
+  int64_t symmetric;  // B is A's transpose and there is no bias, so C must equal its own transpose
+};

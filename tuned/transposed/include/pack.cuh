@@ -1,0 +1,308 @@
+// Packs an operand into k-blocks. A float32 line is held in registers until its peak is known, so that it is read
+// once. Where a line is too long for that, a survey finds the peaks beforehand.
+#pragma once
+#include "ptx.cuh"
+#include "split.cuh"
+#include "workspace.cuh"
+
+namespace gemmsmith {
+
+enum class Job { kSurvey, kPack };
+
+// Lines that are contiguous are rows: a team of threads holds a piece of one, `hold` quads each.
+// Lines that lie side by side make strips of 32: a warp holds `hold` k-blocks of a strip, one line a lane. A piece of
+// the strip is a team of warps, and a cluster of pieces agrees on the peaks.
+struct Packing {
+  int threads, team, hold, cluster;
+  bool surveyed;
+};
+
+HOST_DEVICE constexpr int least(int x, int y) { return x < y ? x : y; }
+HOST_DEVICE constexpr int greatest(int x, int y) { return x < y ? y : x; }
+HOST_DEVICE constexpr int power_of_two_above(int size) {
+  int power = 1;
+  while (power < size) power *= 2;
+  return power;
+}
+
+template <typename Side>
+HOST_DEVICE constexpr Packing packing_for(int blocks) {
+  using P = typename Side::P;
+  if (Side::Source::kKMajor) {
+    const int quads = blocks * (P::kStepK / 4);
+    if (quads > (P::kScaled ? 512 * 16 : 256 * 8)) return {256, 256, 8, 1, P::kScaled};
+    const int wanted = power_of_two_above(ceil_div(quads, P::kScaled ? 4 : 8));
+    const int team = least(quads > 256 * 16 ? 512 : 256, greatest(4, wanted));
+    return {greatest(team, 256), team, ceil_div(quads, team), 1, false};
+  }
+  const int hold = P::kPasses == 3 && blocks > 8 ? 2 : 1, warps = power_of_two_above(ceil_div(blocks, hold));
+  const int most_blocks = kArch == 900 ? 8 : 1;
+  if (!P::kScaled || warps > 16 * most_blocks) return {256, least(warps, 2), hold, 1, P::kScaled};
+  const int team = least(warps, warps <= 8 * most_blocks ? 8 : 16);
+  return {32 * greatest(team, 8), team, hold, ceil_div(blocks, team * hold), false};
+}
+
+// Constant wherever a slice's length is. Otherwise the launch gives it.
+template <typename Side>
+HOST_DEVICE constexpr Packing known_or(Packing given) {
+  using P = typename Side::P;
+  if constexpr (P::kFixedSlices) {
+    constexpr Packing kKnown = packing_for<Side>(ceil_div(ceil_div(P::kK, P::kStepK), P::kSplitK));
+    return kKnown;
+  } else {
+    return given;
+  }
+}
+
+template <typename Side, int kHold>
+constexpr int kMostThreads = known_or<Side>({Side::Source::kKMajor && kHold < 16 ? 256 : 512}).threads;
+
+// A packing kernel clears the marks on its way, unless it has too few blocks to do that quickly.
+template <typename P>
+HOST_DEVICE inline bool clears_marks(const P& p, int blocks) { return blocks >= 128 || patch_count(p) <= 32 * blocks; }
+
+// Only packing after a survey needs the kernel before it; other packing runs beside that one. One thread waits all
+// the same, so that whoever awaits this kernel has awaited every earlier one. Returns the block's place in the work:
+// packing walks backwards after a survey, whose last reads are still in L2.
+template <typename Side, Job kJob>
+__device__ inline unsigned begin_packing(const typename Side::P& p, const Workspace& w, const Packing& plan) {
+  const bool after_survey = plan.surveyed && kJob == Job::kPack;
+  let_next_start();
+  if (after_survey || (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)) await_previous();
+  __syncwarp();
+  if (Side::kClearsMarks && kJob == Job::kPack && clears_marks(p, gridDim.x)) {
+    const int64_t first = int64_t(blockIdx.x) * plan.threads + threadIdx.x, stride = int64_t(gridDim.x) * plan.threads;
+    const int64_t patches = patch_count(p);
+    for (int64_t i = first; i < patches * kPatchWords / 4; i += stride) reinterpret_cast<uint4*>(w.marks)[i] = {};
+    for (int64_t i = first; i < patches; i += stride) w.flags[i] = 0;
+  }
+  return after_survey ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
+template <typename Side, Job kJob, int kHold>
+__global__ void __launch_bounds__(kMostThreads<Side, kHold>)
+pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
+  using P = typename Side::P;
+  const Packing plan = known_or<Side>(given);
+  const unsigned block = begin_packing<Side, kJob>(p, w, plan), quads = p.steps() * (P::kStepK / 4);
+  const unsigned pieces = ceil_div(quads, plan.team * kHold), lines = Side::source(p, 0).lines;
+  const int team_bits = __popc(plan.team - 1);
+  const unsigned team = block * (plan.threads >> team_bits) + (threadIdx.x >> team_bits);
+  const unsigned member = threadIdx.x & (plan.team - 1), index = team / pieces, matrix = index / lines;
+  const bool active = matrix < Side::matrices(p) * p.slices();
+  const auto source = Side::source(p, matrix / p.slices());
+  const int first_quad = team % pieces * plan.team * kHold + member, first_k = matrix % p.slices() * quads * 4;
+  const int terms = active ? min(int(quads * 4), p.k() - first_k) : 0;
+
+  typename P::Format::Quad held[kHold];
+  source.template with_loader<kJob == Job::kPack>([&](auto load) {
+#pragma unroll
+    for (int i = 0; i < kHold; ++i) {
+      const int k = (first_quad + i * plan.team) * 4;
+      held[i] = load(source.at(index % lines, first_k + k), terms - k);
+    }
+  });
+
+  Line& line = Side::packed(w).lines[index];
+  uint32_t peak = 0;
+  if (plan.surveyed && kJob == Job::kPack) {
+    if (active) peak = __ldcg(&line.peak);
+  } else if constexpr (P::kScaled) {
+    __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32];
+#pragma unroll
+    for (const float4& x : held)
+      peak = max(peak, max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w))));
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2)
+      if (distance < plan.team) peak = max(peak, __shfl_xor_sync(~0u, peak, distance));
+    if (kJob == Job::kSurvey) {
+      if (active && member % 32 == 0) atomicMax(&line.peak, peak);
+      return;
+    }
+    if (threadIdx.x % 32 == 0) warp_peaks[threadIdx.x / 32] = peak;
+    if (active && member == 0) line.lossy = 0;
+    __syncthreads();  // the warps' peaks are in, and the count is zero before anyone adds to it
+    for (int i = 0; i < plan.team / 32; ++i) peak = max(peak, warp_peaks[(threadIdx.x - member) / 32 + i]);
+    if (active && member == 0) line.peak = peak;
+  }
+
+  const float scale = power_of_two(half_shift(peak));
+  int lossy = 0;
+  uint2* to = reinterpret_cast<uint2*>(Side::packed(w).blocks) + int64_t(index) * p.steps() * 16;
+#pragma unroll
+  for (int i = 0; i < kHold; ++i) {
+    const unsigned quad = first_quad + i * plan.team;
+    if (!active || quad >= quads) break;
+    if constexpr (P::kScaled) {
+      uint2 hi, lo;
+      lossy += convert(held[i].x, held[i].y, scale, hi.x, lo.x) + convert(held[i].z, held[i].w, scale, hi.y, lo.y);
+      if (P::kPasses == 3) to[quad / 8 * 16 + quad % 8] = hi, to[quad / 8 * 16 + quad % 8 + 8] = lo;
+      else to[quad] = hi;
+    } else {
+      to[quad] = held[i];
+    }
+  }
+  if (lossy) atomicAdd(&line.lossy, lossy);
+}
+
+template <typename Side, Job kJob, int kHold>
+__global__ void __launch_bounds__(kMostThreads<Side, kHold>, 512 / kMostThreads<Side, kHold>)
+pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
+  using P = typename Side::P;
+  using Format = typename P::Format;
+  using Element = typename P::Element;
+  constexpr int kBlockK = P::kStepK;
+  extern __shared__ uint4 transposers[][32][8];  // one a warp: turns a k-block a lane into 128-byte stores
+  const Packing plan = known_or<Side>(given);
+  const bool clustered = kArch == 900 && plan.cluster > 1;
+  const unsigned block = begin_packing<Side, kJob>(p, w, plan);
+  const int team_bits = __popc(plan.team - 1);
+  const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, member = warp & (plan.team - 1);
+  const unsigned block_lines = plan.threads >> team_bits, cluster_blocks = plan.cluster * plan.team * kHold;
+  const unsigned across = ceil_div(Side::source(p, 0).lines, block_lines), down = ceil_div(p.steps(), cluster_blocks);
+  const unsigned rank = block % plan.cluster, cluster = block / plan.cluster;
+  const unsigned matrix = cluster / across / down, piece = cluster / across % down;
+  const auto source = Side::source(p, matrix / p.slices());
+  const int strip = cluster % across * block_lines + (warp >> team_bits) * 32;
+  const int first_block = piece * cluster_blocks + (rank * plan.team + member) * kHold;
+  const int blocks_left = p.steps() - first_block;
+  const int first_k = (matrix % p.slices() * p.steps() + first_block) * kBlockK;
+  const bool active = strip + lane < source.lines;
+  const int terms = active ? min(blocks_left * kBlockK, p.k() - first_k) : 0;
+  const int64_t first_index = int64_t(matrix) * source.lines + strip;
+
+  Element held[kHold * kBlockK];
+  const auto fetch = [&](auto load) {
+    const Element* from = source.at(strip + lane, first_k);
+#pragma unroll
+    for (int i = 0; i < kHold * kBlockK; ++i, from += source.ld) held[i] = i < terms ? load(from) : Element{};
+  };
+  if (kJob == Job::kPack && source.ld % 32 == 0) fetch([](const Element* from) { return __ldcs(from); });
+  else fetch([](const Element* from) { return __ldg(from); });  // a neighbour needs the rest of the cache line
+
+  Line& line = Side::packed(w).lines[first_index + lane];
+  uint32_t peak = 0;
+  if (plan.surveyed && kJob == Job::kPack) {
+    if (active) peak = __ldcg(&line.peak);
+  } else if constexpr (P::kScaled) {
+    __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32][32], block_peaks[32];
+    const bool leads = active && member == 0 && rank == 0;
+#pragma unroll
+    for (const float x : held) peak = max(peak, magnitude(x));
+    warp_peaks[warp][lane] = peak;
+    if (leads && kJob == Job::kPack) line.lossy = 0;
+    __syncthreads();  // the warps' peaks are in, and the count is zero before anyone adds to it
+    for (int i = 0; i < plan.team; ++i) peak = max(peak, warp_peaks[warp - member + i][lane]);
+    if (kJob == Job::kSurvey) {
+      if (leads) atomicMax(&line.peak, peak);
+      return;
+    }
+    if (clustered) {  // then a block is one team
+      if (warp == 0) block_peaks[lane] = peak;
+      cluster_arrive(), cluster_wait();  // the same two facts, for the whole cluster
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        if (i < plan.cluster) peak = max(peak, load_from_block(&block_peaks[lane], i));
+      cluster_arrive();  // awaited at the end: a block must outlive the reads of its peaks
+    }
+    if (leads) line.peak = peak;
+  }
+
+  const float scale = power_of_two(half_shift(peak));
+  int lossy = 0;
+  uint4(&table)[32][8] = transposers[warp];
+#pragma unroll
+  for (int h = 0; h < kHold; ++h) {
+    if (h >= blocks_left) break;
+#pragma unroll
+    for (int chunk = 0; chunk < kBlockK / 8; ++chunk) {
+      const Element* x = held + h * kBlockK + chunk * 8;
+      if constexpr (P::kScaled) {
+        uint4 hi, lo;
+        lossy += convert(x[0], x[1], scale, hi.x, lo.x) + convert(x[2], x[3], scale, hi.y, lo.y) +
+                 convert(x[4], x[5], scale, hi.z, lo.z) + convert(x[6], x[7], scale, hi.w, lo.w);
+        table[lane][chunk ^ lane % 8] = hi;
+        if (P::kPasses == 3) table[lane][(chunk + 4) ^ lane % 8] = lo;
+      } else {
+        const uint2 low = Format::quad_of(x[0], x[1], x[2], x[3]), high = Format::quad_of(x[4], x[5], x[6], x[7]);
+        table[lane][chunk ^ lane % 8] = {low.x, low.y, high.x, high.y};
+      }
+    }
+    __syncwarp();  // the table is full
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+      const int row = i + lane / 8;
+      uint4* to = Side::packed(w).blocks + ((first_index + row) * p.steps() + first_block + h) * 8;
+      if (strip + row < source.lines) to[lane % 8] = table[row][lane % 8 ^ row % 8];
+    }
+    __syncwarp();  // and empty again
+  }
+  if (lossy) atomicAdd(&line.lossy, lossy);
+  if (clustered) cluster_wait();
+}
+
+template <typename Side>
+struct Packer {
+  using P = typename Side::P;
+  static constexpr bool kRows = Side::Source::kKMajor;
+  static constexpr Packing kLongest = known_or<Side>(packing_for<Side>(1 << 20));
+  Queue& queue;
+  const P& p;
+  const Workspace& w;
+  const Packing plan = known_or<Side>(packing_for<Side>(p.steps()));
+
+  int blocks() const {
+    const int matrices = Side::matrices(p) * p.slices(), lines = Side::source(p, 0).lines;
+    const int pieces = ceil_div(p.steps() * (kRows ? P::kStepK / 4 : 1), plan.cluster * plan.team * plan.hold);
+    if (kRows) return ceil_div(matrices * lines * pieces, plan.threads / plan.team);
+    return matrices * pieces * ceil_div(lines, plan.threads / plan.team) * plan.cluster;
+  }
+
+  // Before any of the call's kernels, which then follow each other without a gap.
+  void clear() const {
+    if (Side::kClearsMarks && !clears_marks(p, blocks())) {
+      queue.check(cudaMemsetAsync(w.marks, 0, patch_count(p) * kPatchWords * 4, queue.stream));
+      queue.check(cudaMemsetAsync(w.flags, 0, patch_count(p) * 4, queue.stream));
+    }
+    if (Side::kPacked && plan.surveyed)
+      queue.check(cudaMemsetAsync(Side::packed(w).lines, 0, Side::packed_lines(p) * sizeof(Line), queue.stream));
+  }
+
+  template <Job kJob, int kHold>
+  void launch() const {
+    if constexpr (kRows) {
+      queue.launch<pack_rows<Side, kJob, kHold>>({blocks(), plan.threads}, p, w, plan);
+    } else {
+      constexpr int kBytesAThread = kJob == Job::kPack ? 128 : 0, kMost = kMostThreads<Side, kHold>;
+      queue.prepare<pack_strips<Side, kJob, kHold>>(kMost, kMost * kBytesAThread);
+      const Grid grid = {blocks(), plan.threads, plan.threads * kBytesAThread, plan.cluster};
+      queue.launch<pack_strips<Side, kJob, kHold>>(grid, p, w, plan);
+    }
+  }
+
+  // What a thread holds is a compile-time number. Where k is not, the least of a few kernels that holds enough runs.
+  void pack() const {
+    if constexpr (Side::kPacked) {
+      if constexpr (kLongest.surveyed) {
+        if (plan.surveyed) launch<Job::kSurvey, kLongest.hold>();
+      }
+      if (P::kFixedSlices) return launch<Job::kPack, kLongest.hold>();
+      if constexpr (!P::kFixedSlices) {
+        constexpr int kLeast = kRows ? 4 : 1, kMost = kRows && P::kScaled ? 16 : kLongest.hold;
+        if (plan.hold <= kLeast) launch<Job::kPack, kLeast>();
+        else if (plan.hold <= kLongest.hold) launch<Job::kPack, kLongest.hold>();
+        else launch<Job::kPack, kMost>();
+      }
+    }
+  }
+};
+
+template <typename P>
+void queue_packing(Queue& queue, const P& p, const Workspace& w) {
+  const Packer<SideA<P>> a{queue, p, w};
+  const Packer<SideB<P>> b{queue, p, w};
+  a.clear(), b.clear();
+  b.pack(), a.pack();
+}
+
+}  // namespace gemmsmith
