@@ -7,6 +7,7 @@ import ctypes
 
 CONVENTION = 2
 ALIGNMENT_BYTES = 16  # of every address in a call
+MOST_OPERANDS = 8  # of an epilogue, beside the bias
 
 # C type, names, and what they mean.
 FIELDS = (
