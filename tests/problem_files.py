@@ -5,7 +5,7 @@ import textwrap
 import torch
 
 from gemmsmith.codegen.render import render
-from gemmsmith.spec.epilogue import activated
+from gemmsmith.spec.evaluation import activated
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tracing.problem_file import read_problem_file
 
@@ -52,7 +52,7 @@ def both(path):
     class Layer:
         def apply(a, b, bias):
             assert bias is None or bias.shape == b.shape[-1:]
-            return activated(problem.activation, a @ b if bias is None else a @ b + bias)
+            return activated(problem.epilogue, a @ b if bias is None else a @ b + bias)
 
     reference, ours = {}, {"torch": torch, "_product": torch, "_layer": Layer}
     exec(path.read_text(), reference)

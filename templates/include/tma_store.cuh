@@ -1,6 +1,7 @@
 // Stores a warp's 16 x kWidth outputs of a 16-bit format. They wait in registers, already narrowed, so that the tensor
 // cores can start on the next tile, and leave by TMA in panels of 64 columns.
 #pragma once
+#include "elementwise.h"
 #include "hopper.cuh"
 #include "tiles.cuh"
 
@@ -16,16 +17,17 @@ struct TmaStore {
 
   Tile tile;  // with the warp's own first row
   uint32_t pairs[kPanels][16];
+  bool halved;  // the epilogue made one output of two sums, which leaves half of the panels
 
   __device__ __forceinline__ void begin(const P& p, const Tile& part, const float (&sums)[kWidth / 2]) {
-    tile = part;
+    tile = part, halved = p.halves();
+    if constexpr (P::kActivation) {
+      if (p.activate) return activate(p, sums);
+    }
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
-      float x = sums[2 * i], y = sums[2 * i + 1];
-      const int column = tile.column + i / 2 * 8 + threadIdx.x % 4 * 2;
-      if (P::kBias && p.bias && column < p.n())
-        x += Format::widen(Format::load(p.bias + column)), y += Format::widen(Format::load(p.bias + column + 1));
-      pairs[i / 16][i % 16] = Format::narrow_pair(x, y);
+      const float2 x = biased(p, sums, i);
+      pairs[i / 16][i % 16] = Format::narrow_pair(x.x, x.y);
     }
   }
 
@@ -34,7 +36,7 @@ struct TmaStore {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      if (panel < first || panel >= end) continue;
+      if (panel < first || panel >= end || (P::kPaired && halved && panel >= kPanels / 2)) continue;
       if (lane == 0) tma_store_wait();
       __syncwarp();  // the panel before has left
 #pragma unroll
@@ -42,7 +44,52 @@ struct TmaStore {
         store_matrices(&staging.rows[lane % 16][(2 * i + lane / 16) ^ lane % 8], pairs[panel] + 4 * i);
       show_to_tma();
       __syncwarp();  // this one is staged
-      if (lane == 0) tma_store(map, staging.rows, tile.column + 64 * panel, tile.row, tile.batch);
+      if (lane == 0) tma_store(map, staging.rows, (tile.column >> (P::kPaired && halved)) + 64 * panel, tile.row, tile.batch);
+    }
+  }
+
+ private:
+  // The lane's two sums number i: in row lane / 4 or the one 8 below, and side by side in the columns' eight i / 2.
+  __device__ int row_of(int i) const { return tile.row + i % 2 * 8 + threadIdx.x % 32 / 4; }
+  __device__ int column_of(int i) const { return tile.column + i / 2 * 8 + threadIdx.x % 4 * 2; }
+
+  __device__ __forceinline__ float2 biased(const P& p, const float (&sums)[kWidth / 2], int i) const {
+    float x = sums[2 * i], y = sums[2 * i + 1];
+    if (const int column = column_of(i); P::kBias && p.bias && column < p.n())
+      x += Format::widen(Format::load(p.bias + column)), y += Format::widen(Format::load(p.bias + column + 1));
+    return {x, y};
+  }
+
+  // Past the edge of C it reads the operands at the edge, and TMA drops the outputs.
+  __device__ __forceinline__ float2 activated(const P& p, const float (&sums)[kWidth / 2], int i) const {
+    const float2 two = biased(p, sums, i);
+    const float x[] = {two.x, two.y};
+    InputValues<P, 2 - P::kPaired> operands;
+    operands.load_all(p, tile.batch, min(row_of(i), p.m() - 1), min(column_of(i), p.n() - 2) >> P::kPaired);
+    return {P::activation(x, operands.values[0]), P::kPaired ? 0.f : P::activation(x + 1, operands.values[!P::kPaired])};
+  }
+
+  __device__ __forceinline__ void activate(const P& p, const float (&sums)[kWidth / 2]) {
+    if (p.sums) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) {
+        const float2 x = biased(p, sums, i);
+        auto* to = reinterpret_cast<uint32_t*>(p.sums + tile.batch * p.c_step() + row_of(i) * p.ldc() + column_of(i));
+        if (row_of(i) < p.m() && column_of(i) < p.n()) *to = Format::narrow_pair(x.x, x.y);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth / 4 >> P::kPaired; ++i) {
+      if constexpr (P::kPaired) {
+        // A row's four lanes hold outputs l and 4 + l of an eight, and must end up with 2l and 2l + 1.
+        const int from = i / 2 * 4 + i % 2, lane = threadIdx.x % 4;
+        const uint32_t mine = Format::narrow_pair(activated(p, sums, from).x, activated(p, sums, from + 2).x);
+        const uint32_t even = __shfl_sync(~0u, mine, lane % 2 * 2, 4), odd = __shfl_sync(~0u, mine, lane % 2 * 2 + 1, 4);
+        pairs[i / 16][i % 16] = __byte_perm(even, odd, lane < 2 ? 0x5410 : 0x7632);
+      } else {
+        const float2 y = activated(p, sums, i);
+        pairs[i / 16][i % 16] = Format::narrow_pair(y.x, y.y);
+      }
     }
   }
 };

@@ -228,7 +228,7 @@ def test_compile(module, device, count):
 @pytest.mark.parametrize("keep", [True, False])
 def test_opcheck(module, device, keep):
     x, weight, bias = inputs(device)
-    results = torch.library.opcheck(module._layer.operator, (x, weight.T.detach().requires_grad_(), bias, keep))
+    results = torch.library.opcheck(module._layer.operator, (x, weight.T.detach().requires_grad_(), bias, keep, None))
     assert set(results.values()) == {"SUCCESS"}
     assert set(module.launches) == set(EACH_ONCE)
 

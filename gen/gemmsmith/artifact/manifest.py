@@ -70,7 +70,8 @@ class Manifest:
             raise ValueError("a measured kernel lacks its measurements")
         if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
             raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
-        expected = {"__init__.py", *(name + self.device.suffix for name in (*self.kernels, "general"))}
+        kernels = [*self.kernels, "general", *["backward"] * bool(self.problem.chain)]
+        expected = {"__init__.py", *(name + self.device.suffix for name in kernels)}
         if {name for name in self.sources if not SHARED_SOURCE.fullmatch(name)} != expected:
             raise ValueError(f"sources must list {', '.join(sorted(expected))}, and else only what those need")
 

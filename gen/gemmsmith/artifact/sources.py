@@ -7,7 +7,7 @@ from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.other_sizes import other_sizes
 from gemmsmith.codegen.paste import copied
-from gemmsmith.codegen.render import general_spec, headers, readable_source, render
+from gemmsmith.codegen.render import backward_source, general_spec, headers, readable_source, render
 from gemmsmith.families import FAMILIES, general_config
 from gemmsmith.families.base import Config
 from gemmsmith.runtime.any_shape import REGIONS
@@ -25,6 +25,8 @@ def folder_sources(
     chosen = {role: (problem.spec(role), config) for role, config in configs.items() if config}
     chosen["general"] = (general_spec(forward.epilogue), general_config(device))
     kernels = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}
+    if problem.chain:
+        kernels[f"backward{device.suffix}"] = backward_source(forward, device, command)
     others = {x.name + device.suffix: readable_source(x.spec, x.config, device, command) for x in carried}
     included = headers([*kernels.values(), *others.values()])
     kernels |= {f"any_shape/{file}": LOCAL_INCLUDE.sub(from_above, source) for file, source in others.items()}

@@ -66,7 +66,7 @@ def folder_needs(folder: Path, asked: Sequence[str]) -> tuple[str, list[Need]]:
         for name in names
         for whole in [Kernel(read_code(folder / name))]
         for kernel in ([whole] if name in winners else whole.builds())
-        for target in targets(device.arch, asked, name == f"general{device.suffix}")
+        for target in targets(device.arch, asked, Path(name).stem in ("general", "backward"))
         if not (old and target in (*CPU_LEVELS, PORTABLE_PTX))  # format 1 knows of neither
     ]
 

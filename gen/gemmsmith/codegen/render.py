@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from gemmsmith.codegen import expressions
 from gemmsmith.codegen.paste import paste
 from gemmsmith.families import general_config
 from gemmsmith.families.base import Config
@@ -30,7 +31,9 @@ ENVIRONMENT = jinja2.Environment(
 )
 ENVIRONMENT.filters["cpp"] = lambda value: str(value).lower() if isinstance(value, bool) else value
 ENVIRONMENT.filters["python"] = repr
-ENVIRONMENT.globals.update(paste=paste, ACTIVATIONS=ACTIVATIONS)
+for spelling in ("cpp_value", "cpp_step", "python_value", "python_step", "python_primitive"):
+    ENVIRONMENT.filters[spelling] = getattr(expressions, spelling)
+ENVIRONMENT.globals.update(paste=paste, ACTIVATIONS=ACTIVATIONS, CPP_TYPES=expressions.CPP_TYPES)
 
 
 def render(template: str, /, **values: Any) -> str:
@@ -54,7 +57,6 @@ def readable_source(spec: KernelSpec, config: Config, device: Device, command: s
         config=config,
         device=device,
         command=command,
-        activation=ACTIVATIONS[spec.epilogue.activation] if spec.epilogue.activation else None,
         sizes={f"k{axis.capitalize()}": "kAny" if axis in at_run_time else getattr(shape, axis) for axis in AXES},
         row_strides={
             "kLda": stride("m" if shape.transpose_a else "k", strides=spec.a.strides),
@@ -67,6 +69,11 @@ def readable_source(spec: KernelSpec, config: Config, device: Device, command: s
             "kCStep": step(shape.batch > 1, "m", "n"),
         },
     )
+
+
+def backward_source(spec: KernelSpec, device: Device, command: str) -> str:
+    """The derivative of the spec's chain, as it is saved."""
+    return render("common/backward.j2", epilogue=spec.epilogue, dtype=spec.dtype, device=device, command=command)
 
 
 def call_header() -> str:

@@ -56,6 +56,9 @@ class Gemv(tiling.Tiled):
             yield "the registers would spill"
         if self.smem_bytes(spec) > 48 << 10:
             yield "static shared memory ends at 48 KiB"
+        columns = self.threads // 32 // self.warps_k * self.thread_lines if self.has_few_rows(spec) else self.few
+        if spec.epilogue.paired and columns % 2:
+            yield "a tile must hold whole pairs of columns"
         if spec.k.fixed:
             step = self.tile(spec).step
             yield from tiling.chain_faults(spec, tiling.slice_terms(spec.shape, self.split_k, step) // step * 4)

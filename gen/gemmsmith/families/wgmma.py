@@ -78,7 +78,7 @@ class Wgmma(OnTensorCores):
         return device.units // self.cluster
 
     def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
-        if self.overlap and (self.register_split or spec.precision == "tf32" or spec.epilogue.activation):
+        if self.overlap and (self.register_split or spec.precision == "tf32" or (spec.scaled and spec.epilogue.graph)):
             yield "no registers are free to hold a finished tile"
         if self.swap_ab > self.register_split:
             yield "swapping A and B only serves to split B in registers"
@@ -111,7 +111,8 @@ class Wgmma(OnTensorCores):
                 yield "16-bit types are not promoted"
             if self.overlap and self.split_k != 1:
                 yield "a finished tile waits as 16-bit values, so its sums must be final"
-            if self.overlap and (spec.shape.n % 8 or self.block_n % 64):
+            sums = 1 + spec.epilogue.paired
+            if self.overlap and (spec.shape.n % (8 * sums) or self.block_n % (64 * sums)):
                 yield "TMA stores panels of 64 columns, to rows that start on 16-byte boundaries"
         plan = self.packing(spec, device)
         if not self.register_split and plan.b.in_panels and self.block_n % 64:

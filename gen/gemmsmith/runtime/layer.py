@@ -1,12 +1,13 @@
-"""A linear layer whose bias and activation are applied by the forward kernel."""
+"""A product whose bias and activation are applied by the forward kernel."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from gemmsmith.runtime.activation import Activation
 from gemmsmith.runtime.product import (
     Product,
     as_matrices,
@@ -26,25 +27,27 @@ from gemmsmith.runtime.product import (
 from gemmsmith.runtime.shapes import spell
 
 Sizes = Sequence[int] | None
+NO_ACTIVATION = Activation(lambda x: x, lambda grad, *others: [grad], ((),))
 
 
-class Activation(NamedTuple):
-    forward: Callable[[Tensor], Tensor]
-    backward: Callable[[Tensor, Tensor], Tensor] | None = None  # of the gradient and the sums. Autograd can do without
-    from_result: bool = False  # its slope is the same at its result as at the sums, which then need not be kept
+def is_trained(x: Tensor | None) -> bool:
+    return x is not None and x.requires_grad
 
 
 class Layer:
-    """activation(a @ b + bias). Where backward needs the sums before the activation, the kernel writes them too.
+    """activation(a @ b + bias, *operands). Where backward needs the sums, the kernel writes them too.
 
     Results get their final `shape` before autograd sees them, so that it notices a change to one that it saved.
     """
 
-    def __init__(self, product: Product, activation: Activation | None) -> None:
+    def __init__(self, product: Product, activation: Activation = NO_ACTIVATION) -> None:
         self.product, self.activation = product, activation
-        self.needs_sums = activation is not None and not activation.from_result
-        self.operator, self.eager = self.define_operator(), self.define_function()
-        schema = "(Tensor a, Tensor b, Tensor? bias, SymInt[]? shape=None) -> Tensor"
+        operands = "".join(f", Tensor p{index}" for index in range(len(activation.operands)))
+        self.operator = self.define_operator(
+            f"(Tensor a, Tensor b, Tensor? bias, bool keep, SymInt[]? shape{operands})"
+        )
+        self.eager = self.define_function()
+        schema = f"(Tensor a, Tensor b, Tensor? bias, SymInt[]? shape{operands}) -> Tensor"
         self.entry = define_entry(product.namespace, "linear", schema, self.entered)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -52,108 +55,142 @@ class Layer:
             raise ValueError(f"expected a weight of out_features x in_features, got {spell(weight.shape)}")
         return self.apply(x, weight.mT if isinstance(weight, Tensor) else weight, bias)
 
-    def apply(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        operands = self.product.admit(a, b) if bias is None else self.product.admit(a, b, bias)
-        a, b, bias = operands[0], operands[1], None if bias is None else operands[2]
-        shape = None
+    def apply(self, a: Tensor, b: Tensor, bias: Tensor | None, *operands: Tensor) -> Tensor:
+        admitted = self.product.admit(a, b) if bias is None else self.product.admit(a, b, bias)
+        a, b, bias = admitted[0], admitted[1], None if bias is None else admitted[2]
+        shape, rows, columns = None, a.ndim > 1, b.ndim > 1
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
             a, b, shape = as_matrices(a, b)
-        self.check_bias(b, bias)
-        c: Tensor = (self.entry if torch.compiler.is_compiling() else self.dispatch)(a, b, bias, shape or None)
+        self.check_columns(b, bias)
+        if operands or self.activation.operands or self.activation.paired:
+            if len(operands) != len(self.activation.operands) or not all(isinstance(x, Tensor) for x in operands):
+                raise TypeError(f"expected {len(self.activation.operands)} tensors after the bias")
+            whole = (a.shape[0], b.shape[1]) if shape is None else shape
+            result = (*whole[:-1], whole[-1] // 2) if self.activation.paired else whole
+            axes = "mb"[a.ndim - 2] * (len(whole) - rows - columns) + "m" * rows + "n" * columns
+            lined = (
+                self.activation.lined_up(operands, axes, result, a) if a.dtype is self.product.kernels.dtype else None
+            )
+            if lined is None:
+                sums = self.product.multiply(a, b, "forward")
+                return self.activation.forward(reshaped(sums if bias is None else sums + bias, shape), *operands)
+            operands, shape = tuple(lined), None if shape is None else result
+        c: Tensor = (self.entry if torch.compiler.is_compiling() else self.dispatch)(
+            a, b, bias, shape or None, *operands
+        )
         return c.view(()) if shape == () else c  # an operator would take an empty list for one of tensors
 
-    def entered(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes = None) -> Tensor:
-        self.product.check_matrices(a, b)
-        self.check_bias(b, bias)
-        return (self.unfused if has_tangent(a, b, bias) else self.dispatch)(a, b, bias, shape)
+    def entered(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor) -> Tensor:
+        self.check(a, b, bias, operands)
+        return (self.unfused if has_tangent(a, b, bias, *operands) else self.dispatch)(a, b, bias, shape, *operands)
 
-    def dispatch(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes) -> Tensor:
+    def dispatch(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor) -> Tensor:
         if is_transformed():
-            return self.unfused(a, b, bias, shape)
-        training = torch.is_grad_enabled() and (
-            a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-        )
-        keep = training and self.needs_sums
+            return self.unfused(a, b, bias, shape, *operands)
+        wanted = self.wanted(a, b, bias, operands) if torch.is_grad_enabled() else ()
+        keep = any(wanted) and "sums" in self.activation.needed(wanted)
+        if keep and self.activation.paired and not wanted[0]:  # autograd then saves less than both sums
+            return self.unfused(a, b, bias, shape, *operands)
         results: list[Tensor]
-        if is_traced() or not (is_plain(a) and is_plain(b) and (bias is None or is_plain(bias))):
-            results = self.operator(a, b, bias, keep, shape)
-        elif training:
-            results = self.eager(*behind_nodes(a, b), bias, keep, shape)
+        if is_traced() or not all(x is None or is_plain(x) for x in (a, b, bias, *operands)):
+            results = self.operator(a, b, bias, keep, shape, *operands)
+        elif any(wanted):
+            results = self.eager(*behind_nodes(a, b), bias, keep, shape, *operands)
         else:
-            results = self.run(a, b, bias, keep, shape)
+            results = self.run(a, b, bias, keep, shape, *operands)
         return results[0]
 
-    def unfused(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes) -> Tensor:
-        sums = reshaped(self.unfused_sums(a, b, bias), shape)
-        return self.activation.forward(sums) if self.activation else sums
+    def wanted(self, a: Tensor, b: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[bool]:
+        return [a.requires_grad or b.requires_grad or is_trained(bias), *map(is_trained, operands)]
+
+    def unfused(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor) -> Tensor:
+        return reshaped(self.activation.forward(self.unfused_sums(a, b, bias), *operands), shape)
 
     def unfused_sums(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         sums = self.product.entered(a, b, "forward")
         return sums if bias is None else sums + bias
 
-    def check_bias(self, b: Tensor, bias: Tensor | None) -> None:
+    def check_columns(self, b: Tensor, bias: Tensor | None) -> None:
         if bias is not None and (bias.shape != b.shape[-1:] or bias.device != b.device):
             raise ValueError(
                 f"expected a bias of {b.shape[-1]} on {b.device}, got {spell(bias.shape)} on {bias.device}"
             )
+        if self.activation.paired and b.shape[-1] % 2:
+            raise ValueError(f"expected pairs of columns, got {b.shape[-1]} columns")
 
-    def run(self, a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes) -> list[Tensor]:
-        results = self.product.kernels.run(a, b, "forward", bias, True, keep)
-        return results if shape is None else [reshaped(result, shape) for result in results]
+    def check(self, a: Tensor, b: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> None:
+        """The operators can be called directly, so they trust nothing."""
+        self.product.check_matrices(a, b)
+        self.check_columns(b, bias)
+        for x, (varying, dtype) in zip(operands, self.activation.operands, strict=True):
+            sizes = zip(self.result_shape(a, b), "bmn"[-a.ndim :], strict=True)
+            shape = tuple(size if axis in varying else 1 for size, axis in sizes)
+            if x.shape != shape or x.dtype is not getattr(torch, dtype) or x.device != a.device:
+                raise ValueError(f"expected an operand of {spell(shape)} in {dtype} on {a.device}")
+
+    def result_shape(self, a: Tensor, b: Tensor) -> tuple[int, ...]:
+        return *a.shape[:-1], b.shape[-1] // 2 if self.activation.paired else b.shape[-1]
+
+    def run(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes, *operands: Tensor
+    ) -> list[Tensor]:
+        c, *sums = self.product.kernels.run(a, b, "forward", bias, True, keep, operands, self.activation.paired)
+        return [reshaped(c, shape), *sums]
 
     def remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        a, b, bias, keep, shape = inputs
-        ctx.role, ctx.matrices = "forward", None if shape is None else (*a.shape[:-1], b.shape[-1])
+        a, b, bias, keep, _, *operands = inputs
+        ctx.role, ctx.matrices = "forward", self.result_shape(a, b)
+        ctx.shapes = [(*a.shape[:-1], b.shape[-1]), *(x.shape for x in operands)]
         ctx.set_materialize_grads(False)
-        ctx.lacks_sums = self.needs_sums and not keep  # a graph that was traced for inference, and is now trained
+        ctx.wanted = self.wanted(a, b, bias, operands)
+        needed = self.activation.needed(ctx.wanted)
+        operands = [x if index in needed else None for index, x in enumerate(operands)]
+        ctx.lacks_sums = "sums" in needed and not keep  # a graph that was traced for inference, and is now trained
         if ctx.lacks_sums:
             ctx.strides = a.stride(), b.stride()
-            ctx.save_for_backward(a, b, bias)
+            ctx.save_for_backward(a, b, bias, *operands)
         else:
-            save_operands(ctx, a, b, output[-1] if self.activation else None)
+            save_operands(ctx, a, b, output[-1] if keep or "result" in needed else None, *operands)
 
     def backward(self, ctx: Any, grads: Any) -> tuple[Tensor | None, ...]:
         if not ctx.lacks_sums:
             return self.gradients(ctx, grads, *ctx.saved_tensors)
-        (a, b, bias), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        return self.gradients(ctx, grads, a if for_b else None, b if for_a else None, self.unfused_sums(a, b, bias))
+        (a, b, bias, *operands), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        sums = self.unfused_sums(a, b, bias)
+        return self.gradients(ctx, grads, a if for_b else None, b if for_a else None, sums, *operands)
 
-    def gradients(self, ctx: Any, grads: Any, a: Any, b: Any, sums: Any) -> tuple[Tensor | None, ...]:
-        if ctx.matrices:
-            *grads, sums = [x if x is None else x.reshape(ctx.matrices) for x in (*grads, sums)]
-        terms = [] if grads[0] is None else [self.through_activation(grads[0], sums)]
-        terms += [grad for grad in grads[1:] if grad is not None]  # double backward reaches the kept sums
-        unused = [None] * (1 + (len(ctx.needs_input_grad) > 4))  # torch drops a `shape` of None from the inputs
-        if not terms:
-            return None, None, None, *unused
-        grad = sum(terms[1:], terms[0])
-        for_bias = len(ctx.needs_input_grad) > 2 and ctx.needs_input_grad[2]
-        grad_bias = grad.sum(tuple(range(grad.ndim - 1))) if for_bias else None
-        return *self.product.gradients(ctx, a, b, grad), grad_bias, *unused
+    def gradients(self, ctx: Any, grads: Any, a: Any, b: Any, kept: Any, *operands: Any) -> tuple[Tensor | None, ...]:
+        grad, others = None, [None] * len(operands)
+        if grads[0] is not None:
+            kept = kept if kept is None or kept.shape == ctx.shapes[0] else kept.reshape(ctx.matrices)
+            given = grads[0] if grads[0].shape == ctx.matrices else grads[0].reshape(ctx.matrices)
+            grad, *others = self.activation.gradients(given, kept, operands, ctx.shapes, ctx.wanted)  # type: ignore[assignment]
+        if len(grads) > 1 and grads[1] is not None:  # double backward reaches the kept sums
+            grad = grads[1] if grad is None else grad + grads[1]
+        if grad is None:
+            return None, None, None, None, None, *others
+        grad_bias = grad.sum(tuple(range(grad.ndim - 1))) if ctx.needs_input_grad[2] else None
+        return *self.product.gradients(ctx, a, b, grad), grad_bias, None, None, *others
 
-    def through_activation(self, grad: Tensor, sums: Tensor) -> Any:
-        if self.activation is None:
-            return grad
-        differentiable = torch.is_grad_enabled()
-        if self.activation.backward and not differentiable:
-            return self.activation.backward(grad, sums)
-        with torch.enable_grad():
-            x = sums if differentiable and sums.requires_grad else sums.detach().requires_grad_()
-            return torch.autograd.grad(self.activation.forward(x), x, grad, create_graph=differentiable)[0]
-
-    def define_operator(self) -> Any:
+    def define_operator(self, arguments: str) -> Any:
         kernels, namespace = self.product.kernels, self.product.namespace
 
-        @torch.library.custom_op(f"{namespace}::layer", mutates_args=(), device_types=kernels.device_type)
-        def operator(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes = None) -> list[Tensor]:
-            self.product.check_matrices(a, b)
-            self.check_bias(b, bias)
+        def run(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes, *operands: Tensor) -> list[Tensor]:
+            self.check(a, b, bias, operands)
             refuse_tangents()
-            return self.run(a, b, bias, keep, shape)
+            return self.run(a, b, bias, keep, shape, *operands)
 
-        def fake(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes = None) -> list[Tensor]:
-            return [reshaped(kernels.empty_result(a, b, "forward"), shape) for _ in range(1 + keep)]
+        def fake(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes, *others: Tensor) -> list[Tensor]:
+            c = a.new_empty(self.result_shape(a, b))
+            return [reshaped(c, shape), *[kernels.empty_result(a, b, "forward")] * keep]
 
+        operator = torch.library.custom_op(
+            f"{namespace}::layer",
+            run,
+            mutates_args=(),
+            device_types=kernels.device_type,
+            schema=f"{arguments} -> Tensor[]",
+        )
         operator.register_fake(fake)
         operator.register_autograd(self.backward, setup_context=self.remember)
         packet = getattr(torch.ops, namespace).layer
@@ -172,7 +209,7 @@ class Layer:
 
             @staticmethod
             def backward(ctx: Any, *grads: Any) -> Any:
-                a, b, sums = ctx.saved_tensors
-                return layer.gradients(ctx, grads, *wanted_operands(ctx, a, b), sums)
+                a, b, *others = ctx.saved_tensors
+                return layer.gradients(ctx, grads, *wanted_operands(ctx, a, b), *others)
 
         return bare_apply(TunedLayer)

@@ -46,7 +46,7 @@ class Offer:
 
     def computes(self, product: Signature, shape: Shape) -> bool:
         spec = self.spec
-        if (spec.dtype, self.device.kind) != (product.dtype, product.device) or spec.epilogue.activation:
+        if (spec.dtype, self.device.kind) != (product.dtype, product.device) or spec.epilogue.graph:
             return False
         if spec.any_shape:
             return spec.epilogue.bias or not product.bias

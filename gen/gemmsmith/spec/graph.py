@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from gemmsmith.runtime.convention import MOST_OPERANDS
+from gemmsmith.spec.operators import OPERATORS, arity
 
 DTYPES = ("float32", "float16", "bfloat16", "bool")
 MOST_STEPS = 2000
@@ -52,8 +53,15 @@ class Graph:
         if len(self.steps) > MOST_STEPS or not all(re.fullmatch(f"{NAME}|{NUMBER}", name) for name in self.outputs):
             raise ValueError(f"a graph has at most {MOST_STEPS} steps, and its outputs are names")
 
+    def needs(self, *outputs: str) -> set[str]:
+        """The names and numbers that these are worked out from, themselves included."""
+        needed = set(outputs)
+        for step in reversed(self.steps):
+            needed.update(step.arguments if step.name in needed else ())
+        return needed
+
     def reads(self, name: str) -> bool:
-        return name in self.outputs or any(name in step.arguments for step in self.steps)
+        return name in self.needs(*self.outputs)
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,20 @@ class Chain:
     def __post_init__(self) -> None:
         if len(self.operands) > MOST_OPERANDS:
             raise ValueError(f"a chain takes at most {MOST_OPERANDS} operands")
+        for step in (*self.forward.steps, *self.backward.steps):
+            if step.operator not in OPERATORS or arity(step.operator) != len(step.arguments):
+                raise ValueError(f"a kernel cannot do {str(step)[:80]}")
+        if (len(self.written.outputs), len(self.forward.outputs), len(self.backward.outputs)) != (
+            1,
+            1,
+            len(self.inputs),
+        ):
+            raise ValueError("a chain has one result, and a gradient for each input")
+
+    @property
+    def kept(self) -> str | None:
+        """What the derivative needs of the forward pass."""
+        return "sums" if any(map(self.backward.reads, self.sums)) else "result" if self.backward.reads("y") else None
 
     @property
     def sums(self) -> tuple[str, ...]:
@@ -77,6 +99,27 @@ class Chain:
     @property
     def inputs(self) -> tuple[str, ...]:
         return (*self.sums, *(f"p{index}" for index in range(len(self.operands))))
+
+    @property
+    def needs(self) -> tuple[tuple[str | int, ...] | None, ...]:
+        """As runtime.Activation's."""
+        words: dict[str, str | int] = dict.fromkeys(self.sums, "sums") | {"y": "result"}
+        words |= {f"p{index}": index for index in range(len(self.operands))}
+        return tuple(
+            None if set(names) == {"0"} else tuple({words[x]: 0 for x in words if x in self.backward.needs(*names)})
+            for names in self.gradients
+        )
+
+    @property
+    def gradients(self) -> list[tuple[str, ...]]:
+        """Their names: those for the sums together, and then each operand's."""
+        outputs, count = self.backward.outputs, len(self.sums)
+        return [outputs[:count], *((name,) for name in outputs[count:])]
+
+    def repeats(self, dtype: str) -> tuple[int, ...]:
+        """As runtime.Derivative's `same_as`, for a product in `dtype`."""
+        keys = list(zip(self.gradients, (dtype, *(operand.dtype for operand in self.operands)), strict=True))
+        return tuple(-1 if key == (("grad",), dtype) else keys.index(key) for key in keys)
 
     def __str__(self) -> str:
         return ", ".join(step.operator.partition(".")[0] for step in self.written.steps)

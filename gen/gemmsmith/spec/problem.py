@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.shapes import MAX_SIZE, Lowered, lower, spell
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
+from gemmsmith.spec.graph import Chain
 from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS, KernelSpec
 
 ROLES = ("forward", "grad_a", "grad_b")
@@ -28,6 +29,7 @@ class Problem:
     bias: bool = False
     activation: str | None = None
     dynamic_inner: bool = False  # k is given at run time, as in a weight's gradient
+    chain: Chain | None = None  # in place of an activation
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ELEMENT_BYTES)
@@ -49,6 +51,8 @@ class Problem:
             raise InputError(str(error)) from None
         if (size := max(math.prod(stack), m, n, k)) > MAX_SIZE:
             raise InputError(f"{self} is too large: a size of {size} is past the limit of {MAX_SIZE}")
+        if self.chain and (self.activation or (self.chain.paired and n % 2)):
+            raise InputError("a chain takes the place of an activation, and one of pairs needs an even n")
         if self.dynamic_rows and (stack or self.transpose_a):
             raise InputError("dynamic rows need an A that is not transposed, and a B that is one matrix")
         if self.dynamic_inner and (stack or self.dynamic_rows):
@@ -64,7 +68,7 @@ class Problem:
 
     @property
     def epilogue(self) -> Epilogue:
-        return Epilogue(self.bias, self.activation)
+        return Epilogue(self.bias, self.activation, self.chain)
 
     @property
     def fused(self) -> bool:
@@ -120,14 +124,14 @@ class Problem:
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
         kind = arithmetic_name(self.dtype, self.precision)
-        extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation]
+        extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation, self.chain and "chain"]
         return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
 
     def __str__(self) -> str:
         sides = ((self.a, self.transpose_a), (self.b, self.transpose_b))
         text = " @ ".join(f"({spell(shape)}).T" if transposed else spell(shape) for shape, transposed in sides)
         text += " + bias" * self.bias
-        return f"{self.activation}({text})" if self.activation else text
+        return f"{self.activation}({text})" if self.activation else f"{text}, then {self.chain}" if self.chain else text
 
 
 def arithmetic_name(dtype: str, precision: str) -> str:

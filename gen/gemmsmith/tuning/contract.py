@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.artifact.measurement import Errors, Verdict
-from gemmsmith.spec.epilogue import activated
+from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.evaluation import activated
 from gemmsmith.spec.kernel import KernelSpec
 
 UNIT = 2.0**-24
@@ -98,7 +99,7 @@ def reference(
     torchs: Tensor,
 ) -> Reference:
     offset = torch.zeros((), device=a.device) if bias is None else bias[sample.columns].float()
-    activation = functools.partial(activated, activation_name)
+    activation = functools.partial(activated, Epilogue(activation=activation_name))
 
     def product(convert: Callable[[Tensor], Tensor]) -> Tensor:
         parts = (convert(rows).double() @ convert(columns).double() for rows, columns in sample.slabs(a, b))

@@ -8,10 +8,9 @@ import torch
 from gemmsmith.runtime.convention import Library
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.epilogue import activated
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
-from gemmsmith.tuning import inputs
+from gemmsmith.tuning import elementwise, inputs
 from gemmsmith.tuning.harness import Harness
 from gemmsmith.tuning.rejection import Rejection
 
@@ -62,6 +61,7 @@ def check_at(
     spec: KernelSpec, shape: Shape, library: Path, seed: int, where: torch.device, padding: int = 0, drift: bool = True
 ) -> None:
     """Raises Rejection unless the kernel is right on this call: with `drift`, on inputs that punish long sums too."""
+    shape = shape._replace(n=shape.n + shape.n % 2 * spec.epilogue.paired)
     call, families = spec.at(shape), inputs.DRIFTING if drift else ()
     try:
         Harness(call, seed, where, padding, SAMPLED).check(library, families)
@@ -95,8 +95,12 @@ def check_general(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], se
 
 
 def check_empty_sum(spec: KernelSpec, library: Path, where: torch.device) -> None:
-    a, b, c = (torch.full(shape, torch.nan, device=where) for shape in ((5, 0), (0, 7), (5, 7)))
-    bias = torch.linspace(-1, 1, 7, device=where) * spec.epilogue.bias
-    Launcher(spec.kernel(""), library)(a, b, c, bias if spec.epilogue.bias else None, True)
-    if not torch.allclose(c, activated(spec.epilogue.activation, bias), atol=1e-6):
-        raise Rejection("wrong", "at k=0: a sum of no terms is not zero")
+    shapes = ((5, 0), (0, 6), (1, 5, 6), (1, 5, 6 >> spec.epilogue.paired))
+    a, b, sums, c = (torch.full(shape, torch.nan, device=where) for shape in shapes)
+    bias = torch.linspace(-1, 1, 6, device=where) * spec.epilogue.bias
+    operands = elementwise.draw_operands(spec, c.shape, torch.Generator(where).manual_seed(0))
+    Launcher(spec.kernel(""), library)(a, b, c, bias if spec.epilogue.bias else None, True, None, operands)
+    try:
+        elementwise.check_results(spec, c, sums.copy_(bias), operands)
+    except Rejection:
+        raise Rejection("wrong", "at k=0: a sum of no terms is not zero") from None

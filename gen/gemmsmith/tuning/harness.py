@@ -11,9 +11,10 @@ from torch import Tensor
 from gemmsmith.artifact.measurement import Accuracy, Verdict
 from gemmsmith.runtime.convention import ALIGNMENT_BYTES
 from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.spec.epilogue import Epilogue, activated
+from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.evaluation import activated
 from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.tuning import contract, inputs
+from gemmsmith.tuning import contract, elementwise, inputs
 from gemmsmith.tuning.rejection import Rejection
 
 GUARD_BYTES = 1 << 20
@@ -96,16 +97,18 @@ class Harness:
         self.a, self.b = (x.expand(shape.batch, -1, -1) for x in self.stored)
         self.guarded: dict[str, Guarded] = {}
         self.c = self._result("output")
-        self.sums = self._result("sums") if spec.epilogue.activation else None
+        self.activated = self.c.view(-1)[: shape.outputs >> spec.epilogue.paired].view(elementwise.result_shape(spec))
+        self.sums = self._result("sums") if spec.epilogue.graph else None
         generator = torch.Generator(device).manual_seed(seed)
         self.bias = torch.randn(shape.n, generator=generator, device=device).to(dtype) if spec.epilogue.bias else None
         self.signs = torch.randint(2, (shape.n,), generator=generator, device=device, dtype=torch.int8) * 2 - 1
+        self.operands = elementwise.draw_operands(spec, elementwise.result_shape(spec), generator)
         self.sample = contract.Sample(spec, seed, device, sampled)
 
         self.epilogues = {Output.PRODUCT: Epilogue()}  # what each output has been through
-        if spec.epilogue:
+        if spec.epilogue and not spec.epilogue.chain:  # a chain may magnify errors at will: its sums are judged
             self.epilogues[Output.LAYER] = spec.epilogue
-        if spec.epilogue.activation:
+        if spec.epilogue.graph:
             self.epilogues[Output.SUMS] = Epilogue(spec.epilogue.bias)
         self._draw(inputs.NORMAL, 0)
         self.normal = {output: self._reference(output) for output in self.epilogues}
@@ -115,7 +118,7 @@ class Harness:
         torch.matmul(self.a, self.b, out=self.c)
 
     def run(self, launcher: Launcher, layer: bool, sums: Tensor | None = None) -> None:
-        launcher(self.a, self.b, self.c, self.bias if layer else None, layer, sums)
+        launcher(self.a, self.b, self.c, self.bias if layer else None, layer, sums, self.operands)
 
     def screen(self, launcher: GuardedLauncher) -> None:
         """Raises Rejection if the kernel is plainly wrong. It takes one run."""
@@ -131,16 +134,16 @@ class Harness:
             result = self._run_guarded(launcher, output, POISON)
             if self.epilogues[output].activation is None:
                 self._check_every_row(result, output)
-            if output is Output.SUMS:
-                self._check_every_activation(result)
             if not contract.judge("normal", self.spec, [self.sample.of_output(result)], [expected]).passed:
                 self._require(launcher, [inputs.NORMAL], output)
                 self._run_guarded(launcher, output, POISON)
-        bits = checksum(self.c)
+        bits = checksum(self.activated)
         for filler in (0x00, 0x3C):
             self._run_guarded(launcher, Output.LAYER if self.spec.epilogue else Output.PRODUCT, filler)
-            if checksum(self.c) != bits:
+            if checksum(self.activated) != bits:
                 raise Rejection("unstable", "the same inputs gave other bits")
+        if self.sums is not None:
+            self._check_activation(launcher)
         if launcher.version > 1:  # the first calling convention knew no symmetry
             self._check_symmetry(launcher)
         if families:
@@ -183,7 +186,9 @@ class Harness:
         for draw in range(draws):
             self._draw(family, draw)
             references.append(self._reference(output))
-            results.append(self.sample.of_output(self._run_guarded(launcher, output, POISON)))
+            results.append(self.sample.of_output(result := self._run_guarded(launcher, output, POISON)))
+            if output is Output.SUMS and self.spec.scaled:
+                elementwise.check_results(self.spec, self.activated, result, self.operands)
             # The slow baseline reads the operands, so it is formed before they are drawn again.
             if draw == 0 and (verdict := contract.judge(name, self.spec, results, references)).passed:
                 return verdict
@@ -204,7 +209,7 @@ class Harness:
         self.run_torch()
         epilogue, torchs = self.epilogues[output], self.sample.of_output(self.c)
         bias = self.bias if epilogue.bias else None
-        torchs = activated(epilogue.activation, torchs if bias is None else torchs + bias[self.sample.columns])
+        torchs = activated(epilogue, torchs if bias is None else torchs + bias[self.sample.columns])
         return contract.reference(self.spec, self.sample, self.a, self.b, bias, epilogue.activation, torchs)
 
     def _run_guarded(self, launcher: GuardedLauncher, output: Output, filler: int) -> Tensor:
@@ -215,6 +220,9 @@ class Harness:
         for name, guarded in (*self.guarded.items(), ("workspace", launcher.workspace)):
             if guarded and not guarded.intact():
                 raise Rejection("overrun", f"it wrote outside its {name}")
+        spare = self.guarded["output"].inside[self.activated.nbytes :]
+        if output is not Output.PRODUCT and bool((spare != filler).any()):
+            raise Rejection("overrun", "it wrote outside its output")
         return self.c if sums is None else sums
 
     def _expected_row_sums(self) -> tuple[Tensor, Tensor]:
@@ -245,11 +253,14 @@ class Harness:
         if wrong := int((miss.abs_() > allowed * (norms + underflow)).sum()):
             raise Rejection("wrong", f"{wrong} of {miss.numel()} rows of {what} disagree with float64")
 
-    def _check_every_activation(self, sums: Tensor) -> None:
-        """The same for an activation, through which Freivalds' test cannot see."""
-        rounding = max(2.0**-16, 4 * contract.result_rounding(self.spec))
-        for index in inputs.pieces(sums):
-            piece = sums[index].float()
-            miss = activated(self.spec.epilogue.activation, piece) - self.c[index]
-            if not bool((miss.abs_() <= rounding * (piece.abs() + 1)).all()):
-                raise Rejection("wrong", "some outputs are not the activation of their sums")
+    def _check_activation(self, launcher: GuardedLauncher) -> None:
+        """Freivalds' test cannot see through it. These sums lie where activations bend, and are exact in any dtype."""
+        bias = self.bias
+        self.bias = None if bias is None else (16 * bias).round() / 16
+        self._draw(inputs.SIXTEENTHS, 0)
+        try:
+            sums = self._run_guarded(launcher, Output.SUMS, POISON)
+            elementwise.check_results(self.spec, self.activated, sums, self.operands)
+        finally:
+            self.bias = bias
+            self._draw(inputs.NORMAL, 0)

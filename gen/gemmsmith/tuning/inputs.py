@@ -130,6 +130,8 @@ FAMILIES = (
 )
 # Those whose error depends most on how long a sum is, and on how it is cut up.
 DRIFTING = tuple(one for one in FAMILIES if one.name in ("uniform", "constant", "peaked positive", "dominant column"))
+# Sums of about 1.5 in size, in whole sixteenths.
+SIXTEENTHS = both("sixteenths", lambda d: d.normal().sign() * (d.uniform() < 24 / d.k**0.5) / 4)
 
 
 def fill(lines: Tensor, recipe: Recipe, generator: torch.Generator) -> None:

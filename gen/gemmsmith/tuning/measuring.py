@@ -13,12 +13,15 @@ from torch import Tensor
 from gemmsmith.artifact.loading import import_folder
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Ceilings, Speed, verdict_of
+from gemmsmith.runtime.product import as_matrices
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
-from gemmsmith.spec.epilogue import activated
+from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.evaluation import activated
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.coverage import resized, timed_sizes
+from gemmsmith.tuning.elementwise import draw_operands, result_shape
 from gemmsmith.tuning.harness import stored_operands
 from gemmsmith.tuning.speed import speed_of
 from gemmsmith.version import VERSION
@@ -37,10 +40,10 @@ def describe(where: torch.device) -> tuple[Device, Environment]:
     )
 
 
-def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, epilogue: Epilogue, operands: list[Tensor]) -> Tensor:
     if b.ndim == 2:
-        return activated(activation, torch.nn.functional.linear(a, b.mT, bias))
-    return activated(activation, a @ b if bias is None else a @ b + bias)
+        return activated(epilogue, torch.nn.functional.linear(a, b.mT, bias), operands)
+    return activated(epilogue, a @ b if bias is None else a @ b + bias, operands)
 
 
 def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
@@ -58,10 +61,12 @@ def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed
         a, b = stacks
     if spec.epilogue:
         offsets = bias if problem.bias else None
-        ours, torchs = (
-            partial(module._layer.apply, a, b, offsets),
-            partial(torch_layer, a, b, offsets, spec.epilogue.activation),
-        )
+        others = []
+        if spec.epilogue.operands:
+            a, b, _ = as_matrices(a, b)
+            others = draw_operands(spec, result_shape(spec)[-a.ndim :], torch.Generator(where).manual_seed(seed))
+        ours = partial(module._layer.apply, a, b, offsets, *others)
+        torchs = partial(torch_layer, a, b, offsets, spec.epilogue, others)
     else:
         operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
         ours = partial(module.matmul, a, b) if role == "forward" else partial(module._product.multiply, *operands, role)
@@ -82,9 +87,11 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
         a, b = (x.normal_()[0] for x in stored_operands(spec, where))
         bias = a.new_ones(spec.shape.n) if spec.epilogue.bias else None
         operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
+        others = draw_operands(spec, result_shape(spec)[1:], torch.Generator(where))
+        chained = (False, others, spec.epilogue.paired) if spec.epilogue.chain else ()  # older folders know no chains
         rivals = (
-            partial(kernels.run, *operands, role, bias, True),
-            partial(torch_layer, a, b, bias, spec.epilogue.activation),
+            partial(kernels.run, *operands, role, bias, True, *chained),
+            partial(torch_layer, a, b, bias, spec.epilogue, others),
         )
         own_us, torch_us = (min(timing.back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
         return verdict_of(torch_us / own_us) == "faster"

@@ -56,6 +56,8 @@ def untuned_faults(worker: Worker, manifest: Manifest, libraries: Libraries) -> 
         task, spec = (
             (tasks.check_general, general_spec(forward.epilogue))
             if name == "general"
+            else (tasks.check_derivative, forward)
+            if name == "backward"
             else (tasks.check_any_shape, fast)
         )
         try:

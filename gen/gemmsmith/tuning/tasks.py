@@ -67,6 +67,13 @@ def check_general(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, boo
     coverage.check_general(spec, builds, seed, bench.cleared(spec.precision))
 
 
+def check_derivative(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
+    from gemmsmith.tuning import elementwise
+
+    (library,) = builds.values()
+    elementwise.check_derivative(spec, library, seed, bench.cleared(spec.precision))
+
+
 def measure(bench: "Bench", folder: Path, problem: Problem, role: str, seed: int) -> Speed:
     from gemmsmith.tuning import measuring
 
