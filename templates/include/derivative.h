@@ -41,7 +41,7 @@ struct Derivative : Spec, Inputs<Spec::kInputs> {
   // Of kCount outputs in one row.
   template <int kCount>
   DEVICE void work_out(int64_t first) const {
-    InputValues<Derivative, kCount> operands;
+    InputValues<Derivative, kCount, true> operands;
     operands.load_all(*this, int(first / n / m), int(first / n % m), int(first % n));
     const auto grads = load_run<kCount>(grad + first);
     const auto values = kept ? load_run<kCount * kKept>(kept + first * kKept) : Run<Element, kCount * kKept>{};

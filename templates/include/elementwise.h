@@ -105,7 +105,7 @@ struct Input {
 };
 
 // The operands' values at kCount outputs of one row, and the epilogue on them.
-template <typename P, int kCount>
+template <typename P, int kCount, bool kMayBeNull = false>
 struct InputValues {
   float values[kCount][P::kInputs + !P::kInputs] = {};
 
@@ -116,7 +116,7 @@ struct InputValues {
     if constexpr (P::kInputs > 0) {
       P::each_input([&](auto input) {
         using Operand = decltype(input);
-        if (Operand::kByRow != kByRow || !p.inputs[Operand::kNumber]) return;
+        if (Operand::kByRow != kByRow || (kMayBeNull && !p.inputs[Operand::kNumber])) return;
         if (together) return Operand::template load<kCount>(p, batch, row, column, values);
         for (int i = 0; i < kCount; ++i)
           if (mask >> i & 1) Operand::template load<1>(p, batch, row, column + i * kStep, values + i);

@@ -19,16 +19,20 @@ struct TmaStore {
   uint32_t pairs[kPanels][16];
   bool halved;  // the epilogue made one output of two sums, which leaves half of the panels
 
-  __device__ __forceinline__ void begin(const P& p, const Tile& part, const float (&sums)[kWidth / 2]) {
+  __device__ __forceinline__ void begin(const P& p, const Tile& part, float (&sums)[kWidth / 2]) {
     tile = part, halved = p.halves();
+    if (P::kBias && p.bias) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) {
+        const auto bias = load_run<2>(p.bias + min(column_of(i), p.n() - 2));
+        sums[2 * i] += Format::widen(bias.values[0]), sums[2 * i + 1] += Format::widen(bias.values[1]);
+      }
+    }
     if constexpr (P::kActivation) {
       if (p.activate) return activate(p, sums);
     }
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i) {
-      const float2 x = biased(p, sums, i);
-      pairs[i / 16][i % 16] = Format::narrow_pair(x.x, x.y);
-    }
+    for (int i = 0; i < kWidth / 4; ++i) pairs[i / 16][i % 16] = Format::narrow_pair(sums[2 * i], sums[2 * i + 1]);
   }
 
   // Stores the panels from `first` to before `end`.
@@ -53,17 +57,9 @@ struct TmaStore {
   __device__ int row_of(int i) const { return tile.row + i % 2 * 8 + threadIdx.x % 32 / 4; }
   __device__ int column_of(int i) const { return tile.column + i / 2 * 8 + threadIdx.x % 4 * 2; }
 
-  __device__ __forceinline__ float2 biased(const P& p, const float (&sums)[kWidth / 2], int i) const {
-    float x = sums[2 * i], y = sums[2 * i + 1];
-    if (const int column = column_of(i); P::kBias && p.bias && column < p.n())
-      x += Format::widen(Format::load(p.bias + column)), y += Format::widen(Format::load(p.bias + column + 1));
-    return {x, y};
-  }
-
   // Past the edge of C it reads the operands at the edge, and TMA drops the outputs.
   __device__ __forceinline__ float2 activated(const P& p, const float (&sums)[kWidth / 2], int i) const {
-    const float2 two = biased(p, sums, i);
-    const float x[] = {two.x, two.y};
+    const float* x = sums + 2 * i;
     InputValues<P, 2 - P::kPaired> operands;
     operands.load_all(p, tile.batch, min(row_of(i), p.m() - 1), min(column_of(i), p.n() - 2) >> P::kPaired);
     return {P::activation(x, operands.values[0]), P::kPaired ? 0.f : P::activation(x + 1, operands.values[!P::kPaired])};
@@ -73,9 +69,8 @@ struct TmaStore {
     if (p.sums) {
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) {
-        const float2 x = biased(p, sums, i);
         auto* to = reinterpret_cast<uint32_t*>(p.sums + tile.batch * p.c_step() + row_of(i) * p.ldc() + column_of(i));
-        if (row_of(i) < p.m() && column_of(i) < p.n()) *to = Format::narrow_pair(x.x, x.y);
+        if (row_of(i) < p.m() && column_of(i) < p.n()) *to = Format::narrow_pair(sums[2 * i], sums[2 * i + 1]);
       }
     }
 #pragma unroll

@@ -34,7 +34,8 @@ struct Spec {
   static constexpr int64_t kLda = 4096, kLdb = 8192, kLdc = 8192;
   static constexpr int64_t kAStep = 0, kBStep = 0, kCStep = 0;
   static constexpr bool kTransposeA = false, kTransposeB = false;
-  static constexpr bool kStrided = false, kBias = false, kActivation = false;
+  static constexpr bool kStrided = false, kBias = false, kActivation = false, kPaired = false;
+  static constexpr int kInputs = 0;
 };
 
 // ---- Config

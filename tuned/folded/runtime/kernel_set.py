@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,15 +89,27 @@ class KernelSet:
         return a.new_empty_strided(*self.result_layout(a, b, role))
 
     def run(
-        self, a: Tensor, b: Tensor, role: str, bias: Tensor | None = None, activate: bool = False, keep: bool = False
+        self,
+        a: Tensor,
+        b: Tensor,
+        role: str,
+        bias: Tensor | None = None,
+        activate: bool = False,
+        keep: bool = False,
+        operands: Sequence[Tensor] = (),
+        halved: bool = False,
     ) -> list[Tensor]:
-        """a @ b for two matrices or two equal stacks, then with `keep` the same before the activation."""
+        """a @ b for two matrices or two equal stacks, then with `keep` the same before the activation.
+
+        The activation takes `operands`, and with `halved` makes one output of two sums.
+        """
         dtype = a.dtype
         key = (role, a.shape, b.shape, a.stride(), b.stride(), dtype, b.dtype, a.get_device(), torch.get_num_threads())
         route = self.routes.get(key)
         if route is None:
             if 0 in (*a.shape[:-1], b.shape[-1]):
-                return [self.empty_result(a, b, role) for _ in range(1 + keep)]
+                c = a.new_empty((*a.shape[:-1], b.shape[-1] // 2)) if halved else self.empty_result(a, b, role)
+                return [c, *[self.empty_result(a, b, role)] * keep]
             if len(self.routes) >= MOST_ROUTES:
                 self.routes.clear()
             route = self.routes[key] = self.find_route(a, b, role)
@@ -109,9 +121,12 @@ class KernelSet:
             self.warn(name, self.explain_general(a, b, role))
         if role in self.swapped:
             a, b = b.mT, a.mT
-        c = a.new_empty_strided(shape, strides, dtype=plan.a.dtype)
-        sums = torch.empty_like(c) if keep else None
-        launcher.queue(plan, a, b, c, bias, activate, sums)
+        if halved:
+            c = a.new_empty((*shape[:-1], shape[-1] // 2), dtype=plan.a.dtype)
+        else:
+            c = a.new_empty_strided(shape, strides, dtype=plan.a.dtype)
+        sums = c.new_empty(shape) if keep else None
+        launcher.queue(plan, a, b, c, bias, activate, sums, operands)
         self.launches[name] += 1
         results = [c] if sums is None else [c, sums]
         return results if dtype is plan.a.dtype else [result.to(dtype) for result in results]

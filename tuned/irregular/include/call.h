@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int kConvention = 2;
+constexpr int kConvention = 3;
 
 struct Call {
   void *workspace;  // as many bytes as gemmsmith_workspace_bytes asks for
@@ -14,7 +14,8 @@ struct Call {
   int64_t transpose_a, transpose_b;  // A is stored (k, m); B is stored (n, k)
   int64_t shared_a, shared_b;  // one matrix serves the whole batch
   int64_t activate;  // whether to apply the activation
-  int64_t lda, ldb;  // elements from one stored row to the next (since version 2, like all below)
+  int64_t lda, ldb;  // elements from one stored row to the next (this and all below: since version 2)
   int64_t a_step, b_step;  // and from one matrix to the next: 0 where there is only one
   int64_t symmetric;  // B is A's transpose and there is no bias, so C must equal its own transpose
+  void* const *operands;  // the addresses of the epilogue's operands, in the host's memory (since version 3)
 };

@@ -60,9 +60,10 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
       for (int64_t column = 0; column < whole.n(); column += slab.n()) {
         const int64_t origin = batch * whole.c_step() + row * whole.ldc() + column;
         P p = whole;
-        p.a = whole.operand_a(batch).at(row, 0), p.b = whole.operand_b(batch).at(column, 0), p.c += origin;
+        p.a = whole.operand_a(batch).at(row, 0), p.b = whole.operand_b(batch).at(column, 0), p.c += origin >> p.halves();
         if (p.bias) p.bias += column;
         if (p.sums) p.sums += origin;
+        if constexpr (P::kInputs > 0) p.first_batch = batch, p.first_row = row, p.first_column = column >> P::kPaired;
         p.given.batch = least(slab.batch(), whole.batch() - batch);
         p.given.m = least(slab.m(), whole.m() - row), p.given.n = least(slab.n(), whole.n() - column);
         queue.follows_kernel = false;  // the slab before must be done with the workspace
@@ -74,8 +75,9 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   if constexpr (P::kPasses == 3 && (P::kM == P::kN || P::kM == kAny || P::kN == kAny)) {
     const int side = ceil_div(whole.n(), 32);
     const Grid grid = {whole.batch() * side * side, 256};
-    if (call.symmetric) queue.launch<mirror<P>>(grid, whole, whole.c);
-    if (call.symmetric && P::kActivation && whole.sums) queue.launch<mirror<P>>(grid, whole, whole.sums);
+    const bool symmetric = call.symmetric && !(call.activate && (P::kInputs || P::kPaired));
+    if (symmetric) queue.launch<mirror<P>>(grid, whole, whole.c);
+    if (symmetric && P::kActivation && whole.sums) queue.launch<mirror<P>>(grid, whole, whole.sums);
   }
   return queue.failure;
 }

@@ -6,9 +6,11 @@
 
 #ifdef __CUDACC__
 #define HOST_DEVICE __host__ __device__
+#define DEVICE __device__ __forceinline__
 #pragma nv_diag_suppress 177  // the headers hold constants that one kernel or another does not use
 #else
 #define HOST_DEVICE
+#define DEVICE inline
 #endif
 
 namespace gemmsmith {
@@ -20,8 +22,24 @@ HOST_DEVICE constexpr int ceil_div(int size, int step) { return int((unsigned(si
 template <typename Number>
 HOST_DEVICE constexpr Number known_or(Number known, Number given) { return known == kAny ? given : known; }
 
+// The operands of an epilogue, for a C of `rows` x `columns`, of which a kernel may be working on a later part.
+template <int kCount>
+struct Inputs {
+  const void* inputs[kCount];
+  int rows, columns, first_batch = 0, first_row = 0, first_column = 0;
+
+  Inputs(const Call& call, int64_t width) : rows(int(call.m)), columns(int(width)) {
+    for (int i = 0; i < kCount; ++i) inputs[i] = call.operands ? call.operands[i] : nullptr;
+  }
+};
+
+template <>
+struct Inputs<0> {
+  Inputs(const Call&, int64_t) {}
+};
+
 template <typename Spec>
-struct Product : Spec {
+struct Product : Spec, Inputs<Spec::kInputs> {
   using Element = typename Spec::Element;
   const Element *a, *b, *bias;
   Element *c, *sums;
@@ -32,7 +50,8 @@ struct Product : Spec {
   } given;
 
   explicit Product(const Call& call)
-      : a(static_cast<const Element*>(call.a)),
+      : Inputs<Spec::kInputs>(call, call.n >> Spec::kPaired),
+        a(static_cast<const Element*>(call.a)),
         b(static_cast<const Element*>(call.b)),
         bias(static_cast<const Element*>(call.bias)),
         c(static_cast<Element*>(call.c)),
@@ -40,6 +59,9 @@ struct Product : Spec {
         activate(call.activate),
         given{int(call.batch), int(call.m), int(call.n), int(call.k), call.lda,
               call.ldb,        call.n,      call.a_step, call.b_step, call.m * call.n} {}
+
+  // Whether this call makes one output of two sums. An index into the sums, shifted by it, is one into C.
+  HOST_DEVICE bool halves() const { return Spec::kPaired && activate; }
 
   HOST_DEVICE int batch() const { return known_or(Spec::kBatch, given.batch); }
   HOST_DEVICE int m() const { return known_or(Spec::kM, given.m); }

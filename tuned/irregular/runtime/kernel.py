@@ -1,13 +1,14 @@
 """Calls one compiled kernel."""
 
 import ctypes
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .convention import ALIGNMENT_BYTES, Call, Library
+from .convention import ALIGNMENT_BYTES, Call, Library, addresses
 from .selector import Kernel, Strides, lies_transposed, row_stride
 
 
@@ -53,6 +54,12 @@ def is_readable(x: Tensor) -> bool:
     return not (x.data_ptr() % ALIGNMENT_BYTES or x.is_neg() or x._is_zerotensor())
 
 
+def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`x`, or a copy that a kernel can read from its first element to its last."""
+    as_it_is = dtype in (None, x.dtype) and x.is_contiguous() and is_readable(x)
+    return x if as_it_is else x.new_empty(x.shape, dtype=dtype).copy_(x)
+
+
 class Plan(NamedTuple):
     """The part of a launch that does not depend on addresses."""
 
@@ -96,18 +103,27 @@ class Launcher(Library):
         bias: Tensor | None = None,
         activate: bool = False,
         sums: Tensor | None = None,
+        operands: Sequence[Tensor] = (),
     ) -> None:
-        """Queues c = activation(a @ b + bias) on the current stream; `sums` receives it before the activation."""
-        self.queue(self.plan(a, b), a, b, c, bias, activate, sums)
+        """Queues c = activation(a @ b + bias, *operands) on the current stream; `sums` receives a @ b + bias."""
+        self.queue(self.plan(a, b), a, b, c, bias, activate, sums, operands)
 
     def queue(
-        self, plan: Plan, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None, activate: bool, sums: Tensor | None
+        self,
+        plan: Plan,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        bias: Tensor | None,
+        activate: bool,
+        sums: Tensor | None,
+        operands: Sequence[Tensor] = (),
     ) -> None:
         index, call = plan.device_index, Call.from_buffer_copy(plan.call)
         if index >= 0:
             if index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
-                    return self.queue(plan, a, b, c, bias, activate, sums)
+                    return self.queue(plan, a, b, c, bias, activate, sums, operands)
             call.stream = torch._C._cuda_getCurrentRawStream(index)
         call.symmetric = plan.mirrored and bias is None and a.data_ptr() == b.data_ptr()
 
@@ -115,9 +131,12 @@ class Launcher(Library):
         a, b = plan.a.arrange(a), plan.b.arrange(b)
         call.a, call.b, call.c, call.activate = a.data_ptr(), b.data_ptr(), c.data_ptr(), activate
         if bias is not None:
-            if not (bias.dtype is self.dtype and bias.is_contiguous() and is_readable(bias)):
-                bias = bias.new_empty(bias.shape, dtype=self.dtype).copy_(bias)
+            bias = dense(bias, self.dtype)
             call.bias = bias.data_ptr()
+        if operands:
+            operands = [dense(x) for x in operands]
+            table = addresses([x.data_ptr() for x in operands])
+            call.operands = ctypes.addressof(table)
         if sums is not None:
             call.sums = sums.data_ptr()
         if plan.workspace_bytes:

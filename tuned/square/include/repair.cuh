@@ -79,8 +79,11 @@ __global__ void __launch_bounds__(kRepairThreads, kRepairBlocks<P>) repair(const
     if (found_count <= kMostSparseMarks) {
       for (int i = threadIdx.x / 32; i < found_count; i += kRepairThreads / 32) {
         const int row = top + found[i] / kPatch, column = left + found[i] % kPatch;
-        float x[4] = {sum_one(p, batch, row, column, shared.chains[threadIdx.x / 32]) + 0.f};
-        if (threadIdx.x % 32 == 0) Columns<P>(p, batch, column, 1).put(row, x);
+        if (P::kPaired && column % 2) continue;  // its neighbour's warp sums both
+        auto& staged = shared.chains[threadIdx.x / 32];
+        float x[4] = {sum_one(p, batch, row, column, staged) + 0.f};
+        if (P::kPaired && column + 1 < p.n()) x[1] = sum_one(p, batch, row, column + 1, staged) + 0.f;
+        if (threadIdx.x % 32 == 0) Columns<P>(p, batch, column, P::kPaired ? 3 : 1).put(row, x);
       }
     } else {
       float sums[8][8] = {};

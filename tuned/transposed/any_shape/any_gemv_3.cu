@@ -24,7 +24,8 @@ struct Spec {
   static constexpr int64_t kLda = kAny, kLdb = kAny, kLdc = kAny;
   static constexpr int64_t kAStep = kAny, kBStep = kAny, kCStep = kAny;
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
-  static constexpr bool kStrided = true, kBias = false, kActivation = false;
+  static constexpr bool kStrided = true, kBias = false, kActivation = false, kPaired = false;
+  static constexpr int kInputs = 0;
 };
 
 // ---- Config

@@ -4,9 +4,11 @@ A version only appends fields, so a kernel of an earlier one can still be called
 """
 
 import ctypes
+from collections.abc import Sequence
 
-CONVENTION = 2
+CONVENTION = 3
 ALIGNMENT_BYTES = 16  # of every address in a call
+MOST_OPERANDS = 8  # of an epilogue, beside the bias
 
 # C type, names, and what they mean.
 FIELDS = (
@@ -19,9 +21,10 @@ FIELDS = (
     ("int64_t", ("transpose_a", "transpose_b"), "A is stored (k, m); B is stored (n, k)"),
     ("int64_t", ("shared_a", "shared_b"), "one matrix serves the whole batch"),
     ("int64_t", ("activate",), "whether to apply the activation"),
-    ("int64_t", ("lda", "ldb"), "elements from one stored row to the next (since version 2, like all below)"),
+    ("int64_t", ("lda", "ldb"), "elements from one stored row to the next (this and all below: since version 2)"),
     ("int64_t", ("a_step", "b_step"), "and from one matrix to the next: 0 where there is only one"),
     ("int64_t", ("symmetric",), "B is A's transpose and there is no bias, so C must equal its own transpose"),
+    ("void* const*", ("operands",), "the addresses of the epilogue's operands, in the host's memory (since version 3)"),
 )
 
 
@@ -29,6 +32,10 @@ class Call(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_void_p if "*" in kind else ctypes.c_int64) for kind, names, _ in FIELDS for name in names
     )
+
+
+def addresses(places: Sequence[int]) -> "ctypes.Array[ctypes.c_void_p]":
+    return (ctypes.c_void_p * len(places))(*places)
 
 
 class Library:
