@@ -1,4 +1,4 @@
-"""gemmsmith.tune: the command line's flags as keywords."""
+"""gemmsmith.tune and gemmsmith.fuse: the command line's flags as keywords."""
 
 import contextlib
 import operator
@@ -10,15 +10,17 @@ from types import ModuleType
 import torch
 
 from gemmsmith.artifact.loading import load
-from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.errors import InputError
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
+from gemmsmith.reports.views import print_made
 from gemmsmith.spec.problem import Problem, as_used, parse_shape
-from gemmsmith.tuning import tuner
+from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 
 Example = torch.Tensor | Sequence[int] | str
+
+OF_ONE_PRODUCT = ("transpose_a", "transpose_b", "bias", "activation", "dynamic_inner")
 
 
 def stored_layout(example: Example, transposed: bool | None) -> tuple[tuple[int, ...], bool]:
@@ -94,12 +96,16 @@ def tune(
         seed=seed,
         jobs=jobs,
     )
+    return load(made(request, quiet))
+
+
+def made(request: Request, quiet: bool) -> Path:
     try:
         with contextlib.nullcontext(lambda status: None) if quiet else console.progress() as watch:
-            folder = tuner.tune(request, watch, write_report)
+            folder = making.tune(request, watch, write_report)
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("Finished trials are kept: make the same call again to resume.")
         raise
     if not quiet:
-        console.print_summary(read_manifest(folder), folder)
-    return load(folder)
+        print_made(folder)
+    return folder

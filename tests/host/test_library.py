@@ -177,7 +177,7 @@ def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):
     assert replace(request, force=True).destination(library.device).folder == folder
     for arguments in (["export", folder], ["emit", "8x8", "8x8", "--out", folder.parent, "--name", folder.name]):
         result = in_process(*arguments, cwd=folder.parent)
-        assert (result.returncode, "is a library for any shape" in result.stderr) == (2, True)
+        assert (result.returncode, "any shape" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_several_problem_files_and_tables_are_read_together(tmp_path):
     for name in ("one.csv", "two.csv"):
         (tmp_path / name).write_text("M,N,K\n2,4,6")
     jobs, _ = read_jobs([good, *(tmp_path / name for name in ("bad.py", "one.csv", "two.csv"))], "float16", "full")
-    assert [(str(job.problem), bool(job.model), job.failed) for job in jobs] == [
+    assert [(str(job.problem), bool(job.source), job.failed) for job in jobs] == [
         ("5x7 @ (3x7).T", True, False),
         ("None", False, True),
         ("2x6 @ (4x6).T", False, False),

@@ -2,11 +2,14 @@
 
 import os
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, read_manifest, read_source
+from gemmsmith.artifact.fusion import Fusion
+from gemmsmith.artifact.kinds import own_paths
+from gemmsmith.artifact.loading import read_module
+from gemmsmith.artifact.manifest import Manifest, read_manifest, read_source
 from gemmsmith.artifact.model import INTERFACE
-from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.families import TENSOR_FAMILIES
@@ -17,8 +20,8 @@ MARK = "# Exported by gemmsmith"
 
 def export(folder: Path, file: Path, force: bool = False) -> None:
     """Writes `file` whole or not at all. Without `force`, it replaces only an earlier export."""
-    manifest = read_manifest(folder)
-    edited = manifest.edited_sources(folder)
+    record = read_module(folder)
+    edited = record.edited_sources(folder)
     if missing := [name for name in edited if not (folder / name).is_file()]:
         raise InputError(f"{folder} lacks {', '.join(missing)}")
     if edited and not force:
@@ -26,8 +29,10 @@ def export(folder: Path, file: Path, force: bool = False) -> None:
             f"{folder} holds edits to {', '.join(edited)}, which nothing has checked. "
             "With --force, edited kernels are exported as they are, and edits to Python files are left out"
         )
-    check_replaceable(folder, manifest, file, force)
-    text = exported_source(folder, manifest)
+    if not record.command.isprintable():
+        raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
+    check_replaceable(folder, file, force)
+    text = exported_program(folder, record) if isinstance(record, Fusion) else exported_module(folder)
     file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".export.") as scratch:
@@ -35,14 +40,14 @@ def export(folder: Path, file: Path, force: bool = False) -> None:
         Path(scratch, file.name).replace(file)
 
 
-def check_replaceable(folder: Path, manifest: Manifest, file: Path, force: bool) -> None:
+def check_replaceable(folder: Path, file: Path, force: bool) -> None:
     if not (parent := next(path for path in file.resolve().parents or [file] if path.exists())).is_dir():
         raise InputError(f"cannot write {file}: {parent} is not a folder")
     if file.exists() and not file.is_file():
         raise InputError(f"{file} is not a regular file: name one, such as solution.py")
     if not os.access(parent, os.W_OK):
         raise InputError(f"cannot write {file}: permission denied")
-    if file.resolve() in {(folder / name).resolve() for name in (*manifest.sources, MANIFEST, TRIALS, REPORT)}:
+    if file.resolve() in {(folder / name).resolve() for name in own_paths(folder)}:
         raise InputError(f"{file} is part of the folder that is being exported: choose another -o")
     if file.exists() and not force and f"\n{MARK}" not in read_source(file):
         raise InputError(
@@ -50,25 +55,57 @@ def check_replaceable(folder: Path, manifest: Manifest, file: Path, force: bool)
         )
 
 
-def exported_source(folder: Path, manifest: Manifest) -> str:
-    problem, model, roles = manifest.problem, manifest.model, list(manifest.kernels)
-    if not manifest.command.isprintable():
-        raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
-    offered = [name for name in INTERFACE if problem.fused or name.lower() != "linear"]
-    carried = (name.split("_")[-2] for name in manifest.sources if name.startswith("any_shape/any_"))
-    tensor_cores = not TENSOR_FAMILIES.isdisjoint([*carried, *(winner.family for winner in manifest.kernels.values())])
+def exported_module(folder: Path) -> str:
+    manifest = read_manifest(folder)
+    model = manifest.model
+    offered = [name for name in INTERFACE if manifest.problem.fused or name.lower() != "linear"]
+    public = ["ModelNew", *(name for name in offered if not (model and name in model.taken_names))]
+    values = shared_values([manifest], kernel_sources(folder, manifest)) | wiring_values(manifest)
+    return render("module/export.py.j2", **values, model=model, command=manifest.command, public=public)
+
+
+def exported_program(folder: Path, fusion: Fusion) -> str:
+    """A file that is the same in all the parts that have it is written once, without a part's name."""
+    manifests = fusion.manifests(folder)
+    parts = {part: kernel_sources(folder / part, manifest) for part, manifest in manifests.items()}
+    sources = {}
+    for part, texts in parts.items():
+        for name, text in texts.items():
+            alike = all(others.get(name, text) == text for others in parts.values())
+            sources[name if alike else f"{part}/{name}"] = text
     return render(
-        "module/export.py.j2",
-        problem=problem,
-        device=manifest.device,
-        model=model,
-        roles=roles,
-        any_shape=REGIONS in manifest.sources,
-        command=manifest.command,
-        literals={name: literal(read_source(folder / name)) for name in manifest.sources if not name.endswith(".py")},
-        public=["ModelNew", *(name for name in offered if not (model and name in model.taken_names))],
-        split=tensor_cores and problem.dtype == "float32",
+        "module/export_program.py.j2",
+        **shared_values(manifests.values(), sources),
+        products={part: wiring_values(manifest) for part, manifest in manifests.items()},
+        program=fusion.program,
+        command=fusion.command,
+        public=["ModelNew"],
     )
+
+
+def kernel_sources(folder: Path, manifest: Manifest) -> dict[str, str]:
+    return {name: read_source(folder / name) for name in manifest.sources if not name.endswith(".py")}
+
+
+def wiring_values(manifest: Manifest) -> dict[str, object]:
+    return {"problem": manifest.problem, "roles": list(manifest.kernels), "any_shape": REGIONS in manifest.sources}
+
+
+def shared_values(manifests: Collection[Manifest], sources: dict[str, str]) -> dict[str, object]:
+    return {
+        "device": next(iter(manifests)).device,
+        "problems": [manifest.problem for manifest in manifests],
+        "any_shape": any(REGIONS in manifest.sources for manifest in manifests),
+        "literals": {name: literal(text) for name, text in sources.items()},
+        "splits": {manifest.problem.precision for manifest in manifests if splits(manifest)},
+    }
+
+
+def splits(manifest: Manifest) -> bool:
+    """Whether any of its kernels takes float32 values to the tensor cores."""
+    carried = (name.split("_")[-2] for name in manifest.sources if name.startswith("any_shape/any_"))
+    families = [*carried, *(winner.family for winner in manifest.kernels.values())]
+    return manifest.problem.dtype == "float32" and not TENSOR_FAMILIES.isdisjoint(families)
 
 
 def literal(source: str) -> str:

@@ -3,11 +3,10 @@
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
-from gemmsmith.artifact.manifest import Environment, edited_sources, is_library, manifest_path, write_manifest
+from gemmsmith.artifact.manifest import Environment, edited_sources, read_kind, write_manifest
 from gemmsmith.artifact.measurement import plausible
-from gemmsmith.artifact.records import read_versioned
-from gemmsmith.errors import InputError
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.selector import ENDLESS, Entry, Region, Shape
 from gemmsmith.runtime.shapes import MAX_SIZE
@@ -119,7 +118,12 @@ class Library:
     sources: dict[str, str]  # by file name: source_hash of its text
     held_out: tuple[Outcome, ...] = ()
     warnings: tuple[str, ...] = ()
-    measured = True  # as a Manifest would say
+
+    kind: ClassVar[str] = "library"
+    format: ClassVar[int] = FORMAT
+    measured: ClassVar[bool] = True
+    parts: ClassVar[tuple[str, ...]] = ()
+    winner_sources: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         if not self.entries or not all(member.spec.any_shape for member in self.entries):
@@ -134,6 +138,14 @@ class Library:
     @property
     def spec(self) -> KernelSpec:
         return self.entries[0].spec
+
+    @property
+    def subject(self) -> object:
+        return self.spec.dtype
+
+    @property
+    def title(self) -> str:
+        return f"any shape in {self.spec.dtype}"
 
     def fits(self, device: Device) -> bool:
         """GPUs of one architecture and size, such as an H100 and an H200, share their regions. CPUs do not."""
@@ -154,17 +166,14 @@ class Library:
         return edited_sources(folder, self.sources)
 
     def as_json(self) -> dict[str, object]:
-        return {"format": FORMAT, "kind": "library", **asdict(self)}
+        return {"format": FORMAT, "kind": self.kind, **asdict(self)}
 
     def write(self, folder: Path) -> None:
         write_manifest(folder, self.as_json())
 
 
 def read_library(folder: Path) -> Library:
-    library = read_versioned(manifest_path(folder), Library, FORMAT, "damaged")
-    if not is_library(folder):
-        raise InputError(f"{folder} is not a library: make one with gemmsmith tune --any-shape")
-    return library
+    return read_kind(folder, Library, FORMAT)
 
 
 def shipped_libraries() -> dict[Path, Library]:

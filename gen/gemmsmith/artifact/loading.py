@@ -5,17 +5,21 @@ import os
 import shlex
 import sys
 import threading
+import uuid
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from gemmsmith.artifact.manifest import FORMAT, Manifest, read_manifest, read_source, source_hash
+from gemmsmith.artifact.kinds import Record, read_record, source_paths
+from gemmsmith.artifact.manifest import FORMAT, KINDS, read_source, source_hash
+from gemmsmith.errors import InputError
 
 _importing = threading.RLock()
 _advised: set[Path] = set()
 
 
-def upgrade_advice(manifests: dict[Path, Manifest]) -> str | None:
+def upgrade_advice(manifests: Mapping[Path, Record]) -> str | None:
     """One line for all the folders that would gain from `upgrade`, and once a process for each."""
     older = {folder.resolve() for folder, manifest in manifests.items() if manifest.format < FORMAT} - _advised
     if not older:
@@ -27,25 +31,42 @@ def upgrade_advice(manifests: dict[Path, Manifest]) -> str | None:
     return f"{which} made by an earlier gemmsmith: {mending}"
 
 
+def read_module(folder: Path) -> Record:
+    """The record of a folder that can be imported."""
+    if "__init__.py" not in (record := read_record(folder)).sources:
+        raise InputError(f"{folder} is {KINDS[record.kind]}, and not a module")
+    return record
+
+
 def load(folder: str | os.PathLike[str]) -> ModuleType:
     """The folder's module. Its name follows its sources, so that a folder tuned again is imported again."""
-    if advice := upgrade_advice({Path(folder): read_manifest(Path(folder))}):
+    if advice := upgrade_advice({Path(folder): read_module(Path(folder))}):
         warnings.warn(f"gemmsmith: {advice}", stacklevel=2)
     return import_folder(Path(folder))
 
 
 def import_folder(folder: Path) -> ModuleType:
-    folder = folder.absolute()
-    texts = {name: read_source(folder / name) for name in read_manifest(folder).sources}
-    name = f"gemmsmith_tuned_{source_hash(repr(texts))[:16]}"
+    texts = {name: read_source(folder / name) for name in source_paths(folder)}
+    return import_file(folder.absolute() / "__init__.py", texts["__init__.py"], source_hash(repr(texts)))
+
+
+def import_apart(folder: Path) -> ModuleType:
+    """A copy of the module that nobody else has."""
+    file = folder.absolute() / "__init__.py"
+    return import_file(file, read_source(file), uuid.uuid4().hex)
+
+
+def import_file(file: Path, text: str, digest: str) -> ModuleType:
+    """Runs `text` as that file, once for each digest."""
+    name = f"gemmsmith_tuned_{digest[:16]}"
     with _importing:
         if name not in sys.modules:
-            spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+            spec = importlib.util.spec_from_file_location(name, file)
             assert spec
             module = importlib.util.module_from_spec(spec)
             before, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # the folder stays as it is
             try:
-                exec(compile(texts["__init__.py"], folder / "__init__.py", "exec"), vars(module))
+                exec(compile(text, file, "exec"), vars(module))
             finally:
                 sys.dont_write_bytecode = before
             sys.modules[name] = module

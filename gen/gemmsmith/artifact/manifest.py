@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
@@ -19,6 +20,18 @@ MANIFEST = "manifest.json"
 REPORT = "report.html"
 MOST_BYTES = 8 << 20
 SHARED_SOURCE = re.compile(r"(runtime|include|any_shape)/\w+\.\w+")
+KINDS = {
+    "module": "the module of one product",
+    "library": "a library for any shape, which gemmsmith.use and `run` serve",
+    "fused": "a fused function",
+}
+
+
+class OfAKind(Protocol):
+    kind: ClassVar[str]
+
+
+Kind = TypeVar("Kind", bound=OfAKind)
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,9 @@ class Manifest:
     format: int = FORMAT  # of the folder. In format 1, __init__.py holds the runtime, and each kernel its headers
     upgraded: bool = False  # the kernels were rendered again after they were measured
 
+    kind: ClassVar[str] = "module"
+    parts: ClassVar[tuple[str, ...]] = ()
+
     def __post_init__(self) -> None:
         if "forward" not in self.kernels or not set(self.kernels) <= set(ROLES):
             raise ValueError(f"kernels must hold forward, and may hold {' and '.join(ROLES[1:])}")
@@ -74,6 +90,18 @@ class Manifest:
         expected = {"__init__.py", *(name + self.device.suffix for name in kernels)}
         if {name for name in self.sources if not SHARED_SOURCE.fullmatch(name)} != expected:
             raise ValueError(f"sources must list {', '.join(sorted(expected))}, and else only what those need")
+
+    @property
+    def subject(self) -> object:
+        return self.problem
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.problem.arguments())
+
+    @property
+    def winner_sources(self) -> tuple[str, ...]:
+        return tuple(role + self.device.suffix for role in self.kernels)
 
     def as_json(self) -> dict[str, object]:
         return {"format": self.format, **asdict(self)}
@@ -118,19 +146,26 @@ def manifest_path(folder: Path) -> Path:
     return path
 
 
-def is_library(folder: Path) -> bool:
-    """Whether `tune --any-shape` made it. For a manifest that cannot be read, read_manifest says why."""
+def kind_of(folder: Path) -> str:
+    """A module's manifest names no kind. Nor does one that cannot be read, so that read_manifest says why."""
     try:
         content = manifest_path(folder).read_bytes()
-        return b"library" in content and json.loads(content)["kind"] == "library"
+        return str(json.loads(content)["kind"]) if b'"kind"' in content else Manifest.kind
     except (InputError, OSError, ValueError, RecursionError, LookupError, TypeError):
-        return False
+        return Manifest.kind
+
+
+def read_kind(folder: Path, record: type[Kind], newest: int, object_hook: Any = None) -> Kind:
+    """Raises InputError unless the folder is of that kind."""
+    if (kind := kind_of(folder)) not in KINDS:
+        raise InputError(f"{folder} is of a kind that this gemmsmith does not know, {kind[:40]!r}: upgrade gemmsmith")
+    if kind != record.kind:
+        raise InputError(f"{folder} is {KINDS[kind]}, and not {KINDS[record.kind]}")
+    return read_versioned(manifest_path(folder), record, newest, "damaged", object_hook)
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if is_library(folder):
-        raise InputError(f"{folder} is a library for any shape, not a module: serve it with gemmsmith.use or `run`")
-    return read_versioned(manifest_path(folder), Manifest, FORMAT, "damaged")
+    return read_kind(folder, Manifest, FORMAT)
 
 
 def skim_manifest(folder: Path) -> Manifest:
@@ -139,4 +174,4 @@ def skim_manifest(folder: Path) -> Manifest:
     def abridged(record: dict[str, object]) -> dict[str, object]:
         return record | {"verdicts": verdicts[:1]} if isinstance(verdicts := record.get("verdicts"), list) else record
 
-    return read_versioned(manifest_path(folder), Manifest, FORMAT, "damaged", abridged)
+    return read_kind(folder, Manifest, FORMAT, abridged)

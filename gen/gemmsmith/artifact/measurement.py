@@ -151,6 +151,49 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Contest:
+    """A whole function beside eager torch, and beside torch.compile."""
+
+    eager: Speed
+    compiled: Speed | None
+    compile_error: str = ""  # why there is no `compiled`
+
+    @property
+    def speeds(self) -> dict[str, Speed]:
+        return {"eager torch": self.eager} | ({"torch.compile": self.compiled} if self.compiled else {})
+
+    @property
+    def rival(self) -> str:
+        """The one against which the function does worst, and whose verdict is therefore the function's."""
+        standing = ("slower", "unsteady", "tie", "faster").index
+        return min(self.speeds, key=lambda name: (standing(self.speeds[name].label), self.speeds[name].sustained_ratio))
+
+    @property
+    def speed(self) -> Speed:
+        return self.speeds[self.rival]
+
+    def figures(self) -> dict[str, object]:
+        """For JSON."""
+        compiled = self.compiled.figures() if self.compiled else None
+        sides = {"eager": self.eager.figures(), "compiled": compiled, "compile_error": self.compile_error or None}
+        return {"verdict": self.speed.verdict, "unsteady": self.speed.unsteady, "rival": self.rival, **sides}
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """One tensor that a whole function gives, beside its reference's. Errors are relative, and in norm."""
+
+    name: str
+    passed: bool
+    error: float
+    torch_error: float | None  # None where float64 cannot be had, so that the error is the distance from torch
+
+    def __str__(self) -> str:
+        torchs = "from torch's" if self.torch_error is None else f"where torch's is {self.torch_error:.1e}"
+        return f"the {self.name} is off by {self.error:.1e} {torchs}"
+
+
+@dataclass(frozen=True)
 class Accuracy:
     verdicts: list[Verdict]
     checksum: str  # of the whole output's bits, on the seed's normal inputs

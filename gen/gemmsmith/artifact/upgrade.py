@@ -4,13 +4,19 @@ import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gemmsmith.artifact.destination import Destination
-from gemmsmith.artifact.manifest import FORMAT, REPORT, Manifest, is_library, read_manifest, read_source, source_hash
+from gemmsmith.artifact.fusion import Fusion, fusion_sources
+from gemmsmith.artifact.kinds import Record, records_in
+from gemmsmith.artifact.library import Library
+from gemmsmith.artifact.manifest import FORMAT, REPORT, Manifest, edited_sources, read_source, source_hash
 from gemmsmith.artifact.sources import folder_sources, recorded_configs
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.code import LOCAL_INCLUDE
+
+EDITED = "it was edited, and --force replaces it"
 
 
 @dataclass(frozen=True)
@@ -19,31 +25,59 @@ class Upgrade:
     kept: dict[str, str] = field(default_factory=dict)  # the files that stay as they were, and why
 
 
+class Plan(NamedTuple):
+    """What one folder, or one part of it, is to hold."""
+
+    record: Record
+    sources: dict[str, str]
+    outcome: Upgrade
+
+
 def upgrade(folder: Path, force: bool = False, finish: Callable[[Path], object] = lambda _: None) -> Upgrade:
     """Replaces `folder` whole or not at all. `finish` gets the new folder first, if the old one had a report."""
-    if is_library(folder):  # it holds no runtime
-        return Upgrade(False)
-    if not (outcome := planned(folder, force)[2]).changed:
+    if not (outcome := planned(folder, force)[1]).changed:
         return outcome
     home = folder.resolve()
     destination = Destination(home.parent, home.name, existing=True)
     destination.check_writable()
     with destination.claim():
-        manifest, sources, outcome = planned(folder, force)  # a tune may have replaced it meanwhile
-        destination.stage(sources)
-        for name in (*outcome.kept, TRIALS):
-            if (folder / name).is_file():
-                shutil.copy2(folder / name, destination.staged / name)
-        manifest.write(destination.staged)
-        if (folder / REPORT).exists():
-            finish(destination.staged)
+        plans, outcome = planned(folder, force)  # a tune may have replaced it meanwhile
+        destination.stage({str(at / name): text for at, plan in plans.items() for name, text in plan.sources.items()})
+        for within, plan in reversed(plans.items()):  # a folder's report reads its parts
+            old, new = folder / within, destination.staged / within
+            for name in (*plan.outcome.kept, TRIALS):
+                if (old / name).is_file():
+                    shutil.copy2(old / name, new / name)
+            plan.record.write(new)
+            if (old / REPORT).exists():
+                finish(new)
         destination.publish()
     return outcome
 
 
-def planned(folder: Path, force: bool) -> tuple[Manifest, dict[str, str], Upgrade]:
-    """The new manifest and sources."""
-    old = read_manifest(folder)
+def planned(folder: Path, force: bool) -> tuple[dict[Path, Plan], Upgrade]:
+    """By path within the folder, and what that comes to."""
+    homes = records_in(folder).items()
+    plans = {home.relative_to(folder): PLANNERS[record.kind](record, home, force) for home, record in homes}
+    kept = {str(within / name): why for within, plan in plans.items() for name, why in plan.outcome.kept.items()}
+    return plans, Upgrade(any(plan.outcome.changed for plan in plans.values()), kept)
+
+
+def plan_library(old: Library, folder: Path, force: bool) -> Plan:
+    return Plan(old, {}, Upgrade(False))  # it holds no runtime
+
+
+def plan_fusion(old: Fusion, folder: Path, force: bool) -> Plan:
+    old.manifests(folder)  # which must be the program's
+    sources = fusion_sources(old.program, old.device, old.command)
+    differing = edited_sources(folder, old.sources)
+    kept = {name: EDITED for name in differing if (folder / name).is_file() and not force}
+    hashes = {name: old.sources[name] if name in kept else source_hash(text) for name, text in sources.items()}
+    changed = hashes != old.sources or not set(differing) <= set(kept)
+    return Plan(replace(old, sources=hashes), sources, Upgrade(changed, kept))
+
+
+def plan_module(old: Manifest, folder: Path, force: bool) -> Plan:
     if not old.command.isprintable():
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
     configs, obstacles = recorded_configs(old)
@@ -56,7 +90,7 @@ def planned(folder: Path, force: bool) -> tuple[Manifest, dict[str, str], Upgrad
 
     stranded = {role + old.device.suffix: f"{why}, so tune it again" for role, why in obstacles.items()}
     differing = old.edited_sources(folder)
-    edited = {name: "it was edited, and --force replaces it" for name in differing if (folder / name).is_file()}
+    edited = {name: EDITED for name in differing if (folder / name).is_file()}
     kept = ({} if force else edited) | stranded
     if lost := [name for name in stranded if not (folder / name).is_file()]:
         raise InputError(f"{folder} lacks {lost[0]}, and {stranded[lost[0]]}")
@@ -70,12 +104,19 @@ def planned(folder: Path, force: bool) -> tuple[Manifest, dict[str, str], Upgrad
             raise InputError(f"{folder} is left as it is, since the rest must match {name}: {why}")
     hashes |= {name: old.sources[name] for name in kept}
     if hashes == old.sources and set(differing) <= set(kept):
-        return old, sources, Upgrade(False, kept)
+        return Plan(old, sources, Upgrade(False, kept))
     other_code = any(not is_python(name) for name in changing)
     warnings = dict.fromkeys([*old.warnings, *(f"{name} was not upgraded: {why}" for name, why in stranded.items())])
     upgraded = old.upgraded or (old.measured and other_code)
     new = replace(old, format=FORMAT, sources=hashes, warnings=tuple(warnings), upgraded=upgraded)
-    return new, sources, Upgrade(True, kept)
+    return Plan(new, sources, Upgrade(True, kept))
+
+
+PLANNERS: dict[str, Callable[[Any, Path, bool], Plan]] = {
+    Manifest.kind: plan_module,
+    Library.kind: plan_library,
+    Fusion.kind: plan_fusion,
+}
 
 
 def is_python(name: str) -> bool:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gemmsmith.artifact.manifest import Manifest, read_manifest
+from gemmsmith.artifact.fusion import Fusion
+from gemmsmith.artifact.kinds import Record, read_record
+from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.pools import Pool
@@ -70,13 +72,13 @@ def run(jobs: list[Job], request_for: Callable[[Job], Request], pool: Pool, tell
 
 
 def line_for(job: Job, device: Device, out: Path) -> Line:
-    manifest = read_manifest(job.folder) if job.folder else None
+    record = read_record(job.folder) if job.folder else None
     name = job.folder.relative_to(out).as_posix() if job.folder else None
-    warnings = manifest.warnings if manifest else ()
+    warnings = record.warnings if record else ()
     if not job.usages:
-        return Line(job.label, name, 1, *row_figures(job.folder, manifest, job), job.failed, warnings, recorded=False)
+        return Line(job.label, name, 1, *row_figures(job.folder, record, job), job.failed, warnings, recorded=False)
 
-    offers = list(offers_of(job.folder, manifest)) if job.folder and manifest else []
+    offers = list(offers_of(job.folder, record)) if job.folder and isinstance(record, Manifest) else []
     after_us, reasons = 0.0, []
     for usage in job.usages:
         choice = choose(offers, usage.product, device)
@@ -87,11 +89,13 @@ def line_for(job: Job, device: Device, out: Path) -> Line:
     return Line(job.label, name, calls, job.weight, after_us, job.outcome, with_torch, job.failed, warnings)
 
 
-def row_figures(
-    folder: Path | None, manifest: Manifest | None, job: Job
-) -> tuple[float | None, float | None, str, str]:
-    if not folder or not manifest or not (speed := manifest.kernels["forward"].speed):
+def row_figures(folder: Path | None, record: Record | None, job: Job) -> tuple[float | None, float | None, str, str]:
+    """A program stands beside whichever of eager torch and torch.compile gives its verdict."""
+    if isinstance(record, Fusion) and record.contest:
+        speed, objection = record.contest.speed, record.contest.speed.objection
+    elif folder and isinstance(record, Manifest) and (forward := record.kernels["forward"].speed):
+        speed, objection = forward, next(offers_of(folder, record)).objection
+    else:
         return None, None, job.outcome, "not tuned"
-    objection = next(offers_of(folder, manifest)).objection
     before_us = speed.torch_sustained_us
     return before_us, before_us if objection else speed.sustained_us, job.outcome, objection or ""

@@ -53,7 +53,7 @@ def read_tunableop(lines: Lines) -> Table:
             n, m, k, batch, *given = (int(size or 1) for size in sizes.groups()[1:])
             transpose_b, transpose_a = (letter == "t" for letter in sizes[1])
             kind = {"transpose_a": transpose_a, "transpose_b": transpose_b, "bias": operator[1] == "GemmAndBias"}
-            table.add(number, product(batch, m, n, k, kind | arithmetic(operator[2])))
+            table.add(number, product(batch, m, n, k, {**kind, **arithmetic(operator[2])}))
             dense = {"B": k if transpose_b else n, "A": m if transpose_a else k, "the result": n}
             table.notes += [
                 f"row {number}: {name} is a padded view, with a row stride of {stride} for {length}. It is tuned dense"
@@ -112,7 +112,7 @@ def read_cutlass(lines: Lines) -> Table:
             if not re.fullmatch(r"(1(\.0*)?)?", row["alpha"]):
                 raise InputError(f"alpha is {row['alpha'][:40]}, and the kernels do not scale")
             kind = {"transpose_a": CUTLASS_LAYOUTS[a_layout], "transpose_b": CUTLASS_LAYOUTS[b_layout]}
-            problem = product(*sizes_of(row), kind | arithmetic(a_type))
+            problem = product(*sizes_of(row), {**kind, **arithmetic(a_type)})
             check_result_type(problem, (row["d"] or row["c"]).partition(":")[0])
             table.add(number, problem)
     return table

@@ -5,21 +5,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
-from gemmsmith.artifact.model import Model
+from gemmsmith.artifact.fusion import title_of
+from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
 from gemmsmith.serving.workload import Usage, Workload, grouped, read_workload, sizes_in
 from gemmsmith.spec.problem import Problem
+from gemmsmith.tuning.program_request import Source
 
 
 @dataclass
 class Job:
     label: str
-    problem: Problem | None  # None where no kernel could serve
+    problem: Problem | None  # None where no kernel could serve. Of a program, its first part's
     name: str | None = None
     usages: list[Usage] = field(default_factory=list)  # none for a table's row
     backward: bool = False  # whether its gradients are wanted. A recording lists them as products of their own
-    model: Model | None = None
+    source: Source = None
     weight: float = 1.0  # its claim on the budget: the recorded time, if there is one
     obstacle: str = ""  # why a row has no problem
     outcome: str = ""
@@ -44,20 +46,28 @@ def workload_jobs(workload: Workload) -> list[Job]:
     return sorted(jobs, key=lambda job: -job.weight)
 
 
-def problem_file(path: Path, dtype: str | None) -> tuple[Problem, Model]:
-    """A file in float32 takes another `dtype`, as KernelBench's evaluator casts its model and inputs."""
+def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bool = False) -> tuple[Problem, Source]:
+    """One product or layer if that is all that the file holds, and else a program.
+
+    A file in float32 takes another `dtype`, as KernelBench's evaluator casts its model and inputs.
+    """
     from gemmsmith.tracing.problem_file import read_problem_file  # imports torch
 
     problem, model = read_problem_file(path)
     if dtype and problem.dtype not in ("float32", dtype):
         raise InputError(f"--dtype {dtype} contradicts {path}, which computes {problem} in {problem.dtype}")
-    return replace(problem, dtype=dtype or problem.dtype), model
+    return replace(problem, dtype=dtype or problem.dtype, precision=precision, dynamic_rows=dynamic_rows), model
+
+
+def label_of(problem: Problem, source: Source) -> str:
+    return title_of(source) if isinstance(source, Program) else str(problem)
 
 
 def problem_file_job(path: Path, dtype: str | None, precision: str) -> Job:
     try:
-        problem, model = problem_file(path, dtype)
-        return Job(f"{path}: {problem}", replace(problem, precision=precision), backward=True, model=model)
+        problem, source = problem_file(path, dtype, precision)
+        label = label_of(problem, source) if isinstance(source, Program) else f"{path}: {problem}"
+        return Job(label, problem, backward=True, source=source)
     except InputError as error:
         return Job(str(path), None, obstacle=str(error).removeprefix(f"{path}: "), failed=True)
 
@@ -83,7 +93,7 @@ def read_jobs(paths: Sequence[Path], dtype: str | None, precision: str) -> tuple
     distinct: dict[object, Job] = {(None, job.problem, "None"): job for job in recorded if job.problem}
     jobs, weight = list(recorded), fmean([job.weight for job in recorded] or [1.0])
     for job in listed:
-        first = distinct.setdefault((job.name, job.problem or job.label, repr(job.model)), job)
+        first = distinct.setdefault((job.name, job.problem or job.label, repr(job.source)), job)
         first.backward |= job.backward
         if first is job:
             job.weight = weight

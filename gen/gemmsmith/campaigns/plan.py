@@ -11,6 +11,7 @@ from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.planning import rough_seconds
 from gemmsmith.campaigns.pools import Pool
 from gemmsmith.reports.console import plain_console
+from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 
 
@@ -39,7 +40,8 @@ class Plan:
         for (request, job), share in zip(waiting.items(), shares, strict=False):
             needed = rough_seconds(request, pool.device) if request.trial_limit(pool.device) else share
             outcome, folder = "to search further" if job.folder else "to tune", request.destination(pool.device).folder
-            steps[id(job)] = Step(job.label, outcome, str(folder), len(request.roles), min(share, needed))
+            kernels = len(request.roles) * len(making.searches(request, pool.device))
+            steps[id(job)] = Step(job.label, outcome, str(folder), kernels, min(share, needed))
         lines = [
             steps.get(id(job), Step(job.label, job.outcome, str(job.folder) if job.folder else None, 0, 0))
             for job in jobs

@@ -8,13 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmsmith.artifact.finding import tuned_folders
-from gemmsmith.artifact.manifest import Manifest, read_manifest
+from gemmsmith.artifact.kinds import Record, read_record, records_in
+from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.errors import InputError
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
+from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 
 REACH = 16  # a kernel for a run-time size stands for sizes within this factor of the one that it was tuned at
@@ -22,12 +24,12 @@ MEASURED_REACH = 4  # but a winner is timed, and so used, only up to this multip
 ROUND_S, CLOSING_S = {"cuda": 5.0, "cpu": 2.0}, 4.0  # about: one candidate a core, and a kernel's checks and timing
 
 
-def measured_folders(out: Path, device: Device) -> dict[Path, Manifest]:
+def measured_folders(out: Path, device: Device) -> dict[Path, Record]:
     found = {}
     for folder in tuned_folders(out) if out.is_dir() else []:
         with contextlib.suppress(InputError):  # a damaged folder is heard of where it is in the way
-            if (manifest := read_manifest(folder)).measured and manifest.device.name == device.name:
-                found[folder] = manifest
+            if (record := read_record(folder)).measured and record.device.name == device.name:
+                found[folder] = record
     return found
 
 
@@ -48,12 +50,22 @@ def distance(manifest: Manifest, wanted: KernelSpec) -> float:
     return float(max(size / tuned_size, tuned_size / size)) if within else math.inf
 
 
-def earlier_folder(job: Job, request: Request, device: Device, folders: dict[Path, Manifest]) -> Path | None:
+def modules_in(folder: Path) -> dict[Path, Manifest]:
+    """The folder's own, or its parts'."""
+    return {home: record for home, record in records_in(folder).items() if isinstance(record, Manifest)}
+
+
+def earlier_folder(job: Job, request: Request, device: Device, folders: dict[Path, Record]) -> Path | None:
     """The job's own folder, or for a recorded product whichever serves it best, under any name."""
-    whole = {folder: manifest for folder, manifest in folders.items() if set(request.roles) <= set(manifest.kernels)}
+
+    def has_roles(record: Record) -> bool:
+        return isinstance(record, Manifest) and set(request.roles) <= set(record.kernels)
+
     own = request.destination(device).folder
-    if own in whole and whole[own].problem == request.problem and request.model in (None, whole[own].model):
+    same = own in folders and folders[own].subject == making.subject(request)
+    if same and all(has_roles(one) and request.model in (None, one.model) for one in modules_in(own).values()):
         return own
+    whole = {folder: one for folder, one in folders.items() if isinstance(one, Manifest) and has_roles(one)}
     wanted = request.problem.spec("forward")
     distances = {folder: distance(manifest, wanted) for folder, manifest in whole.items() if job.usages}
     return min(
@@ -61,34 +73,45 @@ def earlier_folder(job: Job, request: Request, device: Device, folders: dict[Pat
     )
 
 
+def tried_in(folder: Path) -> Counter[str]:
+    return Counter(trial.role for trial in read_trials(folder / TRIALS) if trial.stage == "search")
+
+
 def trials_left(request: Request, device: Device) -> list[int]:
     """For each kernel, by the trials that a search of its folder would resume from."""
-    destination, limit = request.destination(device), request.trial_limit(device) or 0
-    trials = read_trials(destination.partial / TRIALS) or read_trials(destination.folder / TRIALS) * (not request.force)
-    tried = Counter(trial.role for trial in trials if trial.stage == "search")
-    return [max(0, limit - tried[role]) for role in request.roles]
+    limit, home, left = request.trial_limit(device) or 0, request.destination(device).folder, list[int]()
+    for search in making.searches(request, device):
+        at = search.destination(device)
+        replaced = home if search is request else home / at.folder.name
+        logs = [at.partial, *[at.folder] * (search is not request), *[replaced] * (not request.force)]
+        tried = next(filter(None, map(tried_in, logs)), Counter[str]())
+        left += [max(0, limit - tried[role]) for role in request.roles]
+    return left
 
 
-def carried_on(request: Request, folder: Path, manifest: Manifest, device: Device) -> Request | None:
+def carried_on(request: Request, folder: Path, record: Record, device: Device) -> Request | None:
     """The request that continues the folder's searches, if --trials asks for more than they have had."""
     if not request.trials:
         return None
-    same = replace(request, problem=manifest.problem, model=manifest.model, backward=len(manifest.kernels) > 1)
-    same = replace(same, seed=manifest.seed)  # trials with another seed would not be resumed
+    modules = modules_in(folder)
+    first = next(iter(modules.values()))
+    same = replace(request, problem=first.problem, model=first.model, backward=len(first.kernels) > 1)
+    same = replace(same, seed=record.seed)  # trials with another seed would not be resumed
     if folder != same.destination(device).folder:
         same = replace(same, out=folder.parent, name=folder.name)
-    tried = Counter(trial.role for trial in read_trials(folder / TRIALS) if trial.stage == "search")
-    if min(tried[role] for role in same.roles) >= request.trials:
-        return None
-    room = any(tried[role] < min(request.trials, len(configs)) for role, configs in same.candidates(device).items())
-    return same if room else None
+    for search, tried in zip(making.searches(same, device), map(tried_in, modules), strict=True):
+        if min(tried[role] for role in same.roles) < request.trials and any(
+            tried[role] < min(request.trials, len(configs)) for role, configs in search.candidates(device).items()
+        ):
+            return same
+    return None
 
 
 def pending(jobs: list[Job], request_for: Callable[[Job], Request], device: Device) -> dict[Request, Job]:
     """The jobs that need tuning, those with no winners first. The others get their outcome."""
     waiting: dict[Request, Job] = {}
     owners: dict[Path, Job] = {}
-    folders: dict[Path, Manifest] | None = None
+    folders: dict[Path, Record] | None = None
     for job in jobs:
         if not job.suits(device.kind):
             job.outcome = ("failed" if job.failed else "not tuned") + f": {job.obstacle}" * bool(job.obstacle)
@@ -104,7 +127,7 @@ def pending(jobs: list[Job], request_for: Callable[[Job], Request], device: Devi
             job.outcome, job.folder = "tuned before" if earlier else "no time left", earlier
             wanted = carried_on(request, earlier, folders[earlier], device) if earlier else request
             if wanted and owner is job:
-                wanted.destination(device).check_replaceable(wanted.problem, device, True, wanted.force)
+                making.check_destination(wanted, device)
                 waiting[wanted] = job
         except InputError as error:
             job.outcome, job.failed = f"failed: {error}", True

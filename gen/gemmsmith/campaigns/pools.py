@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gemmsmith.artifact.manifest import MANIFEST, REPORT, read_manifest
-from gemmsmith.artifact.trials import TRIALS
+from gemmsmith.artifact.kinds import own_paths, read_record
+from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.reports.page import write_report
 from gemmsmith.targets.device import Device
-from gemmsmith.tuning import tasks, tuner
+from gemmsmith.tuning import making, tasks
 from gemmsmith.tuning.kernel_tuner import Status
 from gemmsmith.tuning.request import Request, default_jobs
 from gemmsmith.tuning.worker import Worker
@@ -58,7 +58,7 @@ def local_pool(device_names: str | None) -> Iterator[Pool]:
     def tune_one(request: Request) -> None:
         worker = idle.get()
         try:
-            tuner.tune_on(worker, replace(request, jobs=request.jobs or default_jobs(len(names))), watch, write_report)
+            making.tune_on(worker, replace(request, jobs=request.jobs or default_jobs(len(names))), watch, write_report)
         finally:
             idle.put(worker)
 
@@ -95,23 +95,22 @@ def describe_here(device_name: str | None) -> tuple[str, Device]:
 def tune_here(request: Request) -> dict[str, bytes]:
     """Runs on a Dask worker. Returns the folder's files, since the client may share no disk with it."""
     with tempfile.TemporaryDirectory() as out, worker_here(request.device) as worker:
-        folder = tuner.tune_on(worker, replace(request, out=Path(out)), lambda status: None, write_report)
-        return {
-            name: (folder / name).read_bytes() for name in (MANIFEST, TRIALS, REPORT, *read_manifest(folder).sources)
-        }
+        folder = making.tune_on(worker, replace(request, out=Path(out)), lambda status: None, write_report)
+        return {name: (folder / name).read_bytes() for name in own_paths(folder) if (folder / name).exists()}
 
 
 def receive(request: Request, device: Device, files: dict[str, bytes]) -> None:
     destination = request.destination(device)
     with destination.claim():
-        destination.stage({})
-        (destination.staged / MANIFEST).write_bytes(files[MANIFEST])
-        manifest = read_manifest(destination.staged)  # which lists no name outside the folder
-        one_model([device, manifest.device])  # a worker may have joined late
-        for name in (TRIALS, REPORT, *manifest.sources):
+        destination.stage({MANIFEST: files[MANIFEST].decode()})
+        record = read_record(destination.staged)  # no record lists a name outside its folder
+        one_model([device, record.device])  # a worker may have joined late
+        manifests = [MANIFEST, *(f"{part}/{MANIFEST}" for part in record.parts)]
+        destination.stage({name: files[name].decode() for name in manifests})
+        for name in filter(files.__contains__, own_paths(destination.staged)):
             (destination.staged / name).parent.mkdir(exist_ok=True)
             (destination.staged / name).write_bytes(files[name])
-        destination.check_replaceable(request.problem, device, True, request.force)
+        making.check_destination(request, device)
         destination.publish()
 
 

@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmsmith.artifact.library import read_library
-from gemmsmith.artifact.manifest import is_library, read_manifest
+from gemmsmith.artifact.kinds import Record, records_in
 from gemmsmith.codegen.build import read_build, require_compiler
 from gemmsmith.errors import InputError
 from gemmsmith.runtime import cache
@@ -53,19 +52,18 @@ def targets(arch: str, asked: Sequence[str], portable: bool) -> list[str]:
 
 def folder_needs(folder: Path, asked: Sequence[str]) -> tuple[str, list[Need]]:
     """Its architecture, and every build that its module or `use` may ask for."""
-    if is_library(folder):
-        library = read_library(folder)
-        device, names, winners, old = library.device, [member.source for member in library.entries], set(), False
-    else:
-        manifest = read_manifest(folder)
-        device, old = manifest.device, manifest.format == 1
-        names = [name for name in manifest.sources if name.endswith(device.suffix)]
-        winners = {role + device.suffix for role in manifest.kernels}
-    return device.arch, [
+    records = records_in(folder)
+    return records[folder].device.arch, [need for home in records for need in record_needs(records[home], home, asked)]
+
+
+def record_needs(record: Record, folder: Path, asked: Sequence[str]) -> list[Need]:
+    device, old = record.device, record.format == 1
+    return [
         Need(Build(kernel.source, target), str(folder / name), old)
-        for name in names
+        for name in record.sources
+        if name.endswith(device.suffix)
         for whole in [Kernel(read_code(folder / name))]
-        for kernel in ([whole] if name in winners else whole.builds())
+        for kernel in ([whole] if name in record.winner_sources else whole.builds())
         for target in targets(device.arch, asked, Path(name).stem in ("general", "backward"))
         if not (old and target in (*CPU_LEVELS, PORTABLE_PTX))  # format 1 knows of neither
     ]

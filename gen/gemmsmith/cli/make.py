@@ -8,21 +8,22 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gemmsmith.artifact.manifest import read_manifest
-from gemmsmith.artifact.model import Model
+from gemmsmith.campaigns.jobs import label_of
 from gemmsmith.cli import many
-from gemmsmith.cli.any_shape import tune_library
 from gemmsmith.cli.operands import Kind, files_among, problem_of
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.library.request import DEFAULT_SECONDS
 from gemmsmith.library.request import Request as LibraryRequest
 from gemmsmith.reports import console
+from gemmsmith.reports.library import library_progress
 from gemmsmith.reports.page import write_report
+from gemmsmith.reports.views import print_made, summary_of
 from gemmsmith.spec.epilogue import ACTIVATIONS
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import NOMINAL
-from gemmsmith.tuning import tuner
+from gemmsmith.tuning import making
+from gemmsmith.tuning.program_request import coming_from
 from gemmsmith.tuning.request import Request
 
 OPERANDS_HELP = (
@@ -50,11 +51,15 @@ Json = Annotated[bool, Option("--json", help="Print one JSON value in place of t
 
 
 def print_result(folder: Path, as_json: bool) -> None:
-    manifest = read_manifest(folder)
-    if as_json:
-        print(json.dumps(console.summary_json(manifest, folder)))
-    else:
-        console.print_summary(manifest, folder)
+    print(json.dumps(summary_of(folder))) if as_json else print_made(folder)
+
+
+def tune_library(request: LibraryRequest, as_json: bool) -> None:
+    from gemmsmith.library.search import tune  # Optuna is slow to import
+
+    with library_progress() as watch:
+        folder = tune(request, watch, write_report)
+    print_result(folder, as_json)
 
 
 def tune(
@@ -87,10 +92,8 @@ def tune(
     """Search for the fastest kernels on this device, and save them as a module."""
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
 
-    def request_for(problem: Problem, gradients: bool, model: Model | None = None) -> Request:
-        return Request(
-            problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs, model
-        )
+    def request_for(problem: Problem, gradients: bool) -> Request:
+        return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
 
     options = many.Options(request_for, scheduler, dry_run, as_json)
     try:
@@ -112,12 +115,12 @@ def tune(
             flag = "--scheduler" if scheduler else "a list of devices"
             raise InputError(f"{flag} needs a workload or a table of shapes: one problem is tuned on one device")
         else:
-            problem, model = problem_of(operands, kind)
-            request = request_for(problem, True, model)
+            problem, source = problem_of(operands, kind)
+            request = coming_from(source, request_for(problem, True))
             if dry_run:
-                return many.plan_one(request, as_json)
+                return many.plan_one(request, label_of(problem, source), as_json)
             with console.progress() as watch:
-                folder = tuner.tune(request, watch, write_report)
+                folder = making.tune(request, watch, write_report)
             print_result(folder, as_json)
     except KeyboardInterrupt:
         print("Interrupted. Finished trials are kept: run the same command again to resume.", file=sys.stderr)
@@ -144,7 +147,6 @@ def emit(
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
-    problem, model = problem_of(operands, kind)
-    print_result(
-        tuner.emit(Request(problem, name, out, backward, family, force, model=model), arch, write_report), as_json
-    )
+    problem, source = problem_of(operands, kind)
+    request = coming_from(source, Request(problem, name, out, backward, family, force))
+    print_result(making.emit(request, arch, write_report), as_json)

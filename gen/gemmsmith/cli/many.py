@@ -15,6 +15,8 @@ from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.summary import Summary, page_for
 from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import Problem
+from gemmsmith.tuning import making
+from gemmsmith.tuning.program_request import coming_from
 from gemmsmith.tuning.request import Request
 
 MOST_NOTES = 20  # on the console
@@ -36,12 +38,12 @@ def show_plan(plan: Plan, as_json: bool) -> None:
     print(json.dumps(plan.as_json())) if as_json else plan.show()
 
 
-def plan_one(request: Request, as_json: bool) -> None:
+def plan_one(request: Request, label: str, as_json: bool) -> None:
     """A problem that is named alone is tuned even where its folder holds winners."""
-    job = Job(str(request.problem), request.problem)
+    job = Job(label, request.problem)
     with pools.local_pool(request.device) as pool:
         request.candidates(pool.device)
-        request.destination(pool.device).check_replaceable(request.problem, pool.device, True, request.force)
+        making.check_destination(request, pool.device)
         show_plan(Plan.of([job], {request: job}, pool, []), as_json)
 
 
@@ -58,7 +60,7 @@ def tune_files(paths: list[Path], dtype: str | None, precision: str, options: Op
     def request_of(job: Job) -> Request:
         assert job.problem
         request = options.request_for(job.problem, job.backward)
-        return replace(request, name=job.name, model=job.model, device=device)
+        return coming_from(job.source, replace(request, name=job.name, device=device))
 
     tunable = [job for job in jobs if job.problem]
     flags = options.request_for(Problem((1,), (1,)), False)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemmsmith.artifact.finding import tuned_folders
-from gemmsmith.artifact.library import read_library
-from gemmsmith.artifact.manifest import MANIFEST, is_library, read_manifest
-from gemmsmith.artifact.model import Model
+from gemmsmith.artifact.kinds import read_record
+from gemmsmith.artifact.manifest import MANIFEST
+from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.jobs import problem_file
 from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import Problem, parse_shape
+from gemmsmith.tuning.program_request import Source
 
 FILES = "a workload (.json), a list of shapes (.csv) or a problem file (.py)"
 
@@ -62,11 +63,10 @@ def files_among(operands: list[str]) -> list[Path]:
 
 
 def tuning_again(folder: Path) -> str:
-    record = read_library(folder) if is_library(folder) else read_manifest(folder)
-    return f"`gemmsmith reproduce` checks it, and it was made by: {record.command}"
+    return f"`gemmsmith reproduce` checks it, and it was made by: {read_record(folder).command}"
 
 
-def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Model | None]:
+def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:
     if not (paths := files_among(operands)):
         if len(operands) != 2:
             given = f"only {operands[0][:80]!r}" if len(operands) == 1 else f"{len(operands)} operands"
@@ -77,10 +77,13 @@ def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Model | None]:
         what = f"{paths[0]} is no problem file" if len(paths) == 1 else f"there are {len(paths)} files"
         raise InputError(f"emit writes one problem, and {what}: workloads, tables and several files are for `tune`")
 
-    problem, model = problem_file(paths[0], kind.dtype)
+    problem, source = problem_file(paths[0], kind.dtype, kind.precision, kind.dynamic_rows)
+    if isinstance(source, Program):
+        if flags := kind._replace(dtype=None, precision="full", dynamic_rows=False).given():
+            raise InputError(f"{flags[0]} does not go with {operands[0]}, which is more than one bare product or layer")
+        return problem, source
     for field in ("transpose_a", "transpose_b", "bias", "activation"):
         if (asked := getattr(kind, field)) and asked != getattr(problem, field):
             flag = f"--{field.replace('_', '-')}" + ("" if asked is True else f" {asked}")
             raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.dtype}")
-    dynamic = replace(problem, dynamic_rows=kind.dynamic_rows, dynamic_inner=kind.dynamic_inner)
-    return replace(dynamic, precision=kind.precision), model
+    return replace(problem, dynamic_inner=kind.dynamic_inner), source

@@ -11,15 +11,15 @@ import typer
 from typer import Argument, Option
 
 from gemmsmith.artifact.finding import required_folders, tuned_folders
-from gemmsmith.artifact.manifest import is_library
+from gemmsmith.artifact.kinds import records_in
 from gemmsmith.cli.make import Json
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.reports import listing
 from gemmsmith.reports import reproduce as reproducing
-from gemmsmith.reports.comparison import print_comparison, printable
-from gemmsmith.reports.library_reproduce import LibraryReproduction, print_library_reproduction, reproduce_library
+from gemmsmith.reports.comparison import printable
 from gemmsmith.reports.page import holds_other_work, render_report, write_report
 from gemmsmith.reports.reproduction import Outcome, check_tolerance
+from gemmsmith.reports.views import view_of
 from gemmsmith.targets.device import parse_device_name
 
 INDEX = "index.html"
@@ -57,6 +57,12 @@ def check_page(page: Path) -> None:
         raise InputError(f"{page} exists and is not a gemmsmith report: choose another name, or delete it first")
 
 
+def write_reports(folder: Path) -> Path:
+    """The folder's page, and its parts'."""
+    page, *_ = map(write_report, records_in(folder))
+    return page
+
+
 def report(
     roots: Folders,
     output: Annotated[
@@ -68,7 +74,7 @@ def report(
         if output:
             check_page(output)
             output.write_bytes(render_report(roots[0]))
-        return print(printable(f"Wrote {output or write_report(roots[0])}"))
+        return print(printable(f"Wrote {output or write_reports(roots[0])}"))
 
     folders, status = required_folders(roots), 0
     indexes = (
@@ -78,7 +84,7 @@ def report(
         check_page(page)
     for folder in folders:
         try:
-            print(printable(f"Wrote {write_report(folder)}"), flush=True)
+            print(printable(f"Wrote {write_reports(folder)}"), flush=True)
         except (InputError, OSError) as error:
             complain(error)
             status = max(status, getattr(error, "exit_status", 1))
@@ -89,10 +95,10 @@ def report(
 
 
 def reproduce_one(folder: Path, tolerance: float, device: str | None, quiet: bool) -> dict[str, Any]:
-    check = reproduce_library if is_library(folder) else reproducing.reproduce
-    result = check(folder, tolerance, device, partial(print, file=sys.stderr))
+    view = view_of(folder)
+    result = view.reproduce(folder, tolerance, device, partial(print, file=sys.stderr))
     if not quiet:
-        print_library_reproduction(result) if isinstance(result, LibraryReproduction) else print_comparison(result)
+        view.print_reproduction(result)
     return {"folder": str(folder), **result.as_json()}
 
 

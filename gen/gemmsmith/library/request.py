@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemmsmith.artifact.destination import Destination, check_name
-from gemmsmith.artifact.library import read_library
-from gemmsmith.artifact.manifest import is_library
 from gemmsmith.errors import InputError
 from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec
@@ -51,21 +49,5 @@ class Request:
         """Raises InputError if the device cannot serve, or if something would be lost."""
         device.check_serves(Problem((1, 1), (1, 1), dtype=self.dtype))
         destination = Destination(self.out, self.name or f"any_shape_{self.dtype}_{device.arch}")
-        if destination.is_taken() and not self.force and (loss := self.what_would_be_lost(destination.folder, device)):
-            raise InputError(f"{loss}. Choose another --name, or replace it with --force")
+        destination.check_replaceable(self.dtype, device, True, self.force)
         return destination
-
-    def what_would_be_lost(self, folder: Path, device: Device) -> str | None:
-        if not is_library(folder):
-            return f"{folder} holds no library for any shape"
-        try:
-            old = read_library(folder)
-        except InputError as error:
-            return str(error)
-        if old.spec.dtype != self.dtype:
-            return f"{folder} holds a library for {old.spec.dtype}"
-        if (old.device.arch, old.device.name) != (device.arch, device.name):
-            return f"{folder} was made for another device ({old.device.name})"
-        if edited := [name for name in old.edited_sources(folder) if (folder / name).exists()]:
-            return f"{folder} holds edits to {', '.join(edited)}"
-        return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gemmsmith.artifact.library import Library, read_library, stored
-from gemmsmith.artifact.manifest import is_library, source_hash
+from gemmsmith.artifact.manifest import kind_of, source_hash
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import kernel_recipe, kernel_source
@@ -106,7 +106,8 @@ class Search:
         facts = (self.spec, self.device, self.environment, self.request.seed, kernel_recipe(self.device.kind))
         self.context, path = source_hash(repr(facts))[:16], self.destination.partial / TRIALS
         folder = self.destination.folder
-        again = not self.request.force and is_library(folder) and read_library(folder).command == self.command
+        kept = not self.request.force and kind_of(folder) == Library.kind
+        again = kept and read_library(folder).command == self.command
         for earlier in [path, folder / TRIALS] if again else [path]:
             if Log.read(earlier).context == self.context:
                 if earlier != path:

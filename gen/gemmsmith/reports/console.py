@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from gemmsmith.artifact.kinds import Record
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.reports.encoding import any_encoding
 from gemmsmith.reports.figures import duration
@@ -25,6 +26,8 @@ def plain_console(stderr: bool = False) -> Console:
 
 def summary_line(status: Status) -> str:
     parts = [f"{status.tried}/{status.limit} trials" if status.limit else f"{status.tried} trials"]
+    if not (status.limit or status.tried):
+        return status.activity
     parts += [f"{status.failed} failed"] if status.failed else []
     parts += [f"best {duration(status.best_us)}"] if status.best_us else []
     return f"{', '.join(parts)}: {status.activity}"
@@ -56,31 +59,40 @@ def progress() -> Iterator[Callable[[Status], None]]:
         yield watch
 
 
+def kernel_table(manifests: dict[str, Manifest]) -> Table:
+    """Each manifest comes under what goes before its kernels' names."""
+    table = Table("kernel", "winner", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("back to back", "time", "TFLOP/s", "in bursts", "error", "torch's"):
+        table.add_column(heading, justify="right")
+    for prefix, manifest in manifests.items():
+        for role, winner in manifest.kernels.items():
+            if (speed := winner.speed) and winner.accuracy:
+                normal, flops = winner.accuracy.verdicts[0], manifest.problem.spec(role).flops
+                looped = (f"{speed.sustained_ratio:.2f}x {speed.label}", duration(speed.sustained_us))
+                rates = (f"{flops / speed.sustained_us / 1e6:.3g}", f"{speed.ratio:.2f}x")
+                errors = (f"{normal.ours.norm:.1e}", f"{normal.torch.norm:.1e}")
+                table.add_row(prefix + role, winner.family, *looped, *rates, *errors)
+    return table
+
+
 @any_encoding()
 def print_summary(manifest: Manifest, folder: Path) -> None:
     console = plain_console()
     console.print(f"{manifest.problem}, {manifest.problem.dtype}, on {manifest.device.name}", style="bold")
-    table = Table("kernel", "winner", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("back to back", "time", "TFLOP/s", "in bursts", "error", "torch's"):
-        table.add_column(heading, justify="right")
-    losses = []
-    for role, winner in manifest.kernels.items():
-        if speed := winner.speed:
-            assert winner.accuracy
-            normal, tflops = winner.accuracy.verdicts[0], manifest.problem.spec(role).flops / speed.sustained_us / 1e6
-            looped = (f"{speed.sustained_ratio:.2f}x {speed.label}", duration(speed.sustained_us), f"{tflops:.3g}")
-            errors = (f"{normal.ours.norm:.1e}", f"{normal.torch.norm:.1e}")
-            table.add_row(role, winner.family, *looped, f"{speed.ratio:.2f}x", *errors)
-            losses += [role] * (speed.label == "slower")
+    losses = [role for role, winner in manifest.kernels.items() if winner.speed and winner.speed.label == "slower"]
     if manifest.measured:
-        console.print(table)
+        console.print(kernel_table({"": manifest}))
     for role, winner in manifest.kernels.items():
         console.print(f"{role}: {winner}", style="dim", soft_wrap=True)
     if losses:
         console.print(f"torch is faster here: {', '.join(losses)}.", style="yellow")
-    for warning in manifest.warnings:
+    print_ending(console, manifest, folder)
+
+
+def print_ending(console: Console, record: Record, folder: Path) -> None:
+    for warning in record.warnings:
         console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
-    unmeasured = "" if manifest.measured else ", unmeasured: these are the cost model's picks"
+    unmeasured = "" if record.measured else ", unmeasured: these are the cost model's picks"
     console.print(f"Saved in {folder}{unmeasured}", soft_wrap=True)
 
 

@@ -19,8 +19,8 @@ from gemmsmith.library.tasks import TORCH, Probe, Track
 from gemmsmith.reports.comparison import HEADINGS, printable
 from gemmsmith.reports.console import plain_console
 from gemmsmith.reports.library import Point, bands_of, bands_table, points_of
-from gemmsmith.reports.reproduce import MACHINES_FAULT, TIMINGS, Unfit, differences, scratch_cache
-from gemmsmith.reports.reproduction import Difference, Finding, Outcome, check_tolerance
+from gemmsmith.reports.reproduce import MACHINES_FAULT, TIMINGS, Unfit, differences, edits, scratch_cache
+from gemmsmith.reports.reproduction import Difference, Finding, Outcome, check_tolerance, outcome_of
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tasks
@@ -42,8 +42,7 @@ class LibraryReproduction:
 
     @property
     def outcome(self) -> Outcome:
-        found = {finding.outcome for finding in self.findings}
-        return next((outcome for outcome in Outcome if outcome in found), Outcome.REPRODUCED)
+        return outcome_of(self.findings)
 
     def as_json(self) -> dict[str, object]:
         sides = {"recorded": self.recorded, "measured": self.measured}
@@ -64,9 +63,7 @@ def reproduce_library(
     """Reads `folder` and writes nothing there. None of it is built unless all hashes match."""
     check_tolerance(tolerance)
     result = LibraryReproduction(read_library(folder), tolerance)
-    for name in result.library.edited_sources(folder):
-        fault = "does not match its hash" if (folder / name).exists() else "is missing"
-        result.findings.append(Finding(Outcome.EDITED, f"{name} {fault}"))
+    result.findings += edits(result.library, folder)
     if not result.findings:
         with scratch_cache() as scratch, Worker(device or result.library.device.kind) as worker:
             try:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from gemmsmith.artifact.library import Library
+from gemmsmith.artifact.kinds import Record
 from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, source_hash
+from gemmsmith.artifact.measurement import Speed
 from gemmsmith.artifact.sources import folder_sources, recorded_configs
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports import figures
@@ -38,9 +39,7 @@ def reproduce(
     check_tolerance(tolerance)
     manifest = read_manifest(folder)
     result = Reproduction(manifest, tolerance, template_changes(manifest))
-    for name in manifest.edited_sources(folder):
-        fault = "does not match its hash" if (folder / name).exists() else "is missing"
-        result.findings.append(Finding(Outcome.EDITED, f"{name} {fault}"))
+    result.findings += edits(manifest, folder)
     if not result.findings:
         with scratch_cache() as scratch, Worker(device or manifest.device.kind) as worker:
             try:
@@ -48,6 +47,13 @@ def reproduce(
             except Unfit as error:
                 result.findings.append(Finding(Outcome.CANNOT_RUN, str(error)))
     return result
+
+
+def edits(record: Record, folder: Path) -> list[Finding]:
+    return [
+        Finding(Outcome.EDITED, f"{name} {'does not match its hash' if (folder / name).exists() else 'is missing'}")
+        for name in record.edited_sources(folder)
+    ]
 
 
 def template_changes(manifest: Manifest) -> list[str]:
@@ -60,7 +66,7 @@ def template_changes(manifest: Manifest) -> list[str]:
     return [f"{name} would differ" for name, recorded in manifest.sources.items() if hashes.get(name) != recorded]
 
 
-def differences(manifest: Manifest | Library, device: Device, environment: Environment) -> list[Difference]:
+def differences(manifest: Record, device: Device, environment: Environment) -> list[Difference]:
     def facts(device: Device, environment: Environment) -> dict[str, str]:
         return {
             "device": device.name,
@@ -89,6 +95,11 @@ def scratch_cache() -> Iterator[Path]:
                 del os.environ["GEMMSMITH_CACHE"]
             else:
                 os.environ["GEMMSMITH_CACHE"] = before
+
+
+def fall(recorded: Speed, measured: Speed, tolerance: float) -> str:
+    excess = f"by {1 - measured.ratio / recorded.ratio:.1%} where {tolerance:.1%} is tolerated"
+    return f"the ratio to torch fell from {figures.ratio(recorded.ratio)} to {figures.ratio(measured.ratio)}, {excess}"
 
 
 class Reproducer:
@@ -176,9 +187,7 @@ class Reproducer:
         if recorded and least and (lag := rerun.speed.torch_us / recorded.torch_us) > TORCH_LAG:
             self.result.warnings.append(f"torch itself took {lag:.1f} times as long as recorded on {role}")
         if recorded and rerun.speed.ratio < least:
-            fall = f"from {figures.ratio(recorded.ratio)} to {figures.ratio(rerun.speed.ratio)}"
-            excess = f"by {1 - rerun.speed.ratio / recorded.ratio:.1%} where {self.result.tolerance:.1%} is tolerated"
-            self.find(Outcome.SLOWER, role, f"the ratio to torch fell {fall}, {excess}")
+            self.find(Outcome.SLOWER, role, fall(recorded, rerun.speed, self.result.tolerance))
 
     def reject(self, name: str, rejection: Rejection) -> None:
         self.find(Outcome.CANNOT_RUN if rejection.cause in MACHINES_FAULT else Outcome.WRONG, name, rejection)

@@ -25,6 +25,11 @@ class Finding:
     text: str
 
 
+def outcome_of(findings: list[Finding]) -> Outcome:
+    found = {finding.outcome for finding in findings}
+    return next((outcome for outcome in Outcome if outcome in found), Outcome.REPRODUCED)
+
+
 @dataclass(frozen=True)
 class Difference:
     name: str
@@ -55,8 +60,7 @@ class Reproduction:
 
     @property
     def outcome(self) -> Outcome:
-        found = {finding.outcome for finding in self.findings}
-        return next((outcome for outcome in Outcome if outcome in found), Outcome.REPRODUCED)
+        return outcome_of(self.findings)
 
     def differs(self, *names: str) -> bool:
         return any(difference.name in names for difference in self.differences)

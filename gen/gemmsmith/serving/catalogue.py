@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmsmith.artifact.finding import tuned_folders
-from gemmsmith.artifact.library import Library, read_library, shipped_libraries
-from gemmsmith.artifact.manifest import Manifest, is_library, skim_manifest
+from gemmsmith.artifact.kinds import records_in
+from gemmsmith.artifact.library import Library, shipped_libraries
+from gemmsmith.artifact.manifest import Manifest, skim_manifest
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offers_of
 from gemmsmith.targets.device import Device
 
@@ -31,12 +32,13 @@ class Catalogue:
         self.winners: list[Offer] = []
         self.manifests: dict[Path, Manifest] = {}
         self.libraries: dict[Path, Library] = {}
-        for folder in tuned_folders(*roots):
-            if is_library(folder):
-                self.libraries[folder] = read_library(folder)
-            else:
-                self.manifests[folder] = skim_manifest(folder)
-                self.winners += offers_of(folder, self.manifests[folder])
+        for root in tuned_folders(*roots):
+            for folder, record in records_in(root, skim_manifest).items():
+                if isinstance(record, Library):
+                    self.libraries[folder] = record
+                elif isinstance(record, Manifest):
+                    self.manifests[folder] = record
+                    self.winners += offers_of(folder, record)
         self.shipped = shipped_libraries() if shipped else {}
         self.libraries |= self.shipped
         self.library_offers = [library_offer(folder, library) for folder, library in self.libraries.items()]

@@ -1,0 +1,123 @@
+"""A fused folder: a program's code around one ordinary folder for each of its products."""
+
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+from gemmsmith.artifact.manifest import (
+    MANIFEST,
+    Environment,
+    Manifest,
+    edited_sources,
+    read_kind,
+    read_manifest,
+    write_manifest,
+)
+from gemmsmith.artifact.measurement import Agreement, Contest
+from gemmsmith.artifact.program import Program
+from gemmsmith.codegen.render import render
+from gemmsmith.errors import InputError
+from gemmsmith.spec.problem import arithmetic_name
+from gemmsmith.targets.device import Device
+
+FORMAT = 2
+REFERENCE = "reference.py"
+
+
+@dataclass(frozen=True)
+class Fusion:
+    name: str
+    command: str
+    program: Program
+    device: Device
+    environment: Environment
+    seed: int
+    sources: dict[str, str]  # by file name: source_hash of its text. Each part lists its own
+    agreements: tuple[Agreement, ...] = ()
+    contest: Contest | None = None
+    warnings: tuple[str, ...] = ()
+    format: int = FORMAT
+
+    kind: ClassVar[str] = "fused"
+    winner_sources: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        if not self.parts or len(set(self.parts)) < len(self.parts):
+            raise ValueError("a program needs parts, each with a name of its own")
+        if strays := [name for name in self.parts if not re.fullmatch("product_[0-9]{1,6}", name)]:
+            raise ValueError(f"a part cannot be named {strays[0][:40]!r}")
+        if set(self.sources) != {"__init__.py", REFERENCE}:
+            raise ValueError(f"sources must list __init__.py and {REFERENCE}")
+        if not (self.command.isprintable() and self.program.origin.isprintable()):
+            raise ValueError("the command and the origin must each be one line of text")
+        if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
+            raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
+        if self.measured and not self.agreements:
+            raise ValueError("a measured program lacks its check")
+
+    @property
+    def measured(self) -> bool:
+        return self.contest is not None
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(part.name for part in self.program.parts)
+
+    @property
+    def subject(self) -> object:
+        return subject_of(self.program)
+
+    @property
+    def title(self) -> str:
+        return title_of(self.program)
+
+    def manifests(self, folder: Path) -> dict[str, Manifest]:
+        """The parts', by name."""
+        return {name: self.manifest(folder, name) for name in self.parts}
+
+    def manifest(self, folder: Path, name: str) -> Manifest:
+        manifest, part = read_manifest(folder / name), self.program.parts[self.parts.index(name)]
+        if (manifest.problem, manifest.device.arch) != (part.problem, self.device.arch):
+            raise InputError(f"{folder} is damaged: {name} holds another product than its program calls for")
+        return manifest
+
+    def edited_sources(self, folder: Path) -> list[str]:
+        edited = edited_sources(folder, self.sources)
+        for name in self.parts:
+            try:
+                inner = self.manifest(folder, name).edited_sources(folder / name)
+            except InputError:
+                inner = [MANIFEST]
+            edited += [f"{name}/{file}" for file in inner]
+        return edited
+
+    def as_json(self) -> dict[str, object]:
+        return {"format": self.format, "kind": self.kind, "parts": self.parts, **asdict(self)}
+
+    def write(self, folder: Path) -> None:
+        write_manifest(folder, self.as_json())
+
+
+def subject_of(program: Program) -> Program:
+    """A function or a file stays the same problem under another name."""
+    return replace(program, origin="")
+
+
+def arithmetic_of(program: Program) -> list[str]:
+    return list(dict.fromkeys(arithmetic_name(part.problem.dtype, part.problem.precision) for part in program.parts))
+
+
+def title_of(program: Program) -> str:
+    calls, dynamic = sum(part.calls for part in program.parts), any(x.problem.dynamic_rows for x in program.parts)
+    products = f"{calls} product{'s' * (calls > 1)} in {' and '.join(arithmetic_of(program))}"
+    return f"{program.origin}: {products}{', any m' * dynamic}"
+
+
+def fusion_sources(program: Program, device: Device, command: str) -> dict[str, str]:
+    templates = {"__init__.py": "module/fused.py.j2", REFERENCE: "module/fused_reference.py.j2"}
+    return {name: render(file, program=program, device=device, command=command) for name, file in templates.items()}
+
+
+def read_fusion(folder: Path) -> Fusion:
+    return read_kind(folder, Fusion, FORMAT)

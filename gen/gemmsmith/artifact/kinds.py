@@ -1,0 +1,44 @@
+"""The kinds of folder, and what can be asked of one without knowing which it is."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gemmsmith.artifact.fusion import Fusion, read_fusion
+from gemmsmith.artifact.library import Library, read_library
+from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, kind_of, read_manifest
+from gemmsmith.artifact.trials import TRIALS
+
+# Each has a name, command, device, environment, warnings and sources, and says whether it was `measured`, its `title`,
+# the `subject` that it was made for, its `winner_sources`, and its `parts`: sub-folders that each hold a Manifest.
+Record = Manifest | Library | Fusion
+ModuleReader = Callable[[Path], Manifest]
+
+
+def read_record(folder: Path, read_module: ModuleReader = read_manifest) -> Record:
+    readers: dict[str, Callable[[Path], Record]] = {Library.kind: read_library, Fusion.kind: read_fusion}
+    return readers.get(kind_of(folder), read_module)(folder)
+
+
+def records_in(folder: Path, read_module: ModuleReader = read_manifest) -> dict[Path, Record]:
+    """The folder's own record, then its parts', by folder."""
+    record = read_record(folder, read_module)
+    return {folder: record} | {folder / name: read_module(folder / name) for name in record.parts}
+
+
+def paths_in(folder: Path, names_of: Callable[[Record], tuple[str, ...]]) -> list[str]:
+    homes = records_in(folder).items()
+    return [(home / name).relative_to(folder).as_posix() for home, record in homes for name in names_of(record)]
+
+
+def source_paths(folder: Path) -> list[str]:
+    """Within the folder, its parts' included."""
+    return paths_in(folder, lambda record: tuple(record.sources))
+
+
+def file_names(record: Record) -> tuple[str, ...]:
+    return MANIFEST, TRIALS, REPORT, *record.sources
+
+
+def own_paths(folder: Path) -> list[str]:
+    """Likewise all that gemmsmith may have written there."""
+    return paths_in(folder, file_names)

@@ -1,0 +1,63 @@
+"""How each kind of folder is shown and checked."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gemmsmith.artifact.fusion import Fusion
+from gemmsmith.artifact.kinds import read_record
+from gemmsmith.artifact.library import Library
+from gemmsmith.artifact.manifest import Manifest, kind_of
+from gemmsmith.reports import comparison, console, fusion, fusion_reproduce, library, library_reproduce, lines
+from gemmsmith.reports.module_page import render_module_report
+from gemmsmith.reports.reproduce import reproduce
+
+
+class View(NamedTuple):
+    page: Callable[[Path], bytes]
+    line: Callable[[Path], lines.Line]
+    print_summary: Callable[[Any, Path], None]  # these two take the folder's record
+    summary_json: Callable[[Any, Path], dict[str, object]]
+    reproduce: Callable[[Path, float, str | None, Callable[[str], None]], Any]  # its answer has `as_json`
+    print_reproduction: Callable[[Any], None]
+
+
+VIEWS = {
+    Manifest.kind: View(
+        render_module_report,
+        lines.module_line,
+        console.print_summary,
+        console.summary_json,
+        reproduce,
+        comparison.print_comparison,
+    ),
+    Library.kind: View(
+        library.render_library_report,
+        lines.library_line,
+        library.print_library,
+        library.library_json,
+        library_reproduce.reproduce_library,
+        library_reproduce.print_library_reproduction,
+    ),
+    Fusion.kind: View(
+        fusion.render_fusion_report,
+        lines.fusion_line,
+        fusion.print_fusion,
+        fusion.fusion_json,
+        fusion_reproduce.reproduce_fusion,
+        fusion_reproduce.print_fusion_reproduction,
+    ),
+}
+
+
+def view_of(folder: Path) -> View:
+    """A module's reader says what is wrong with a folder of no known kind."""
+    return VIEWS.get(kind_of(folder), VIEWS[Manifest.kind])
+
+
+def print_made(folder: Path) -> None:
+    view_of(folder).print_summary(read_record(folder), folder)
+
+
+def summary_of(folder: Path) -> dict[str, object]:
+    return view_of(folder).summary_json(read_record(folder), folder)
