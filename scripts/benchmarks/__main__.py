@@ -17,6 +17,7 @@ STUDIES = {
 } | {
     "untuned": any_shape.untuned,
     "unseen": any_shape.unseen,
+    "boundaries": any_shape.boundaries,
     "off_shape": any_shape.off_shape,
     "landscapes": survey.landscapes,
     "search": replay.search,

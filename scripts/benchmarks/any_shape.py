@@ -5,7 +5,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,11 +17,15 @@ import gemmsmith
 from benchmarks.problems import HEADLINE, SHAPES
 from benchmarks.studies import GPU, operands, times_us
 from benchmarks.table import print_head, print_row
-from gemmsmith.runtime.selector import Shape
+from gemmsmith.runtime.any_shape import any_shape_entries
+from gemmsmith.runtime.code import reader
+from gemmsmith.runtime.selector import Entry, Shape, select
 from gemmsmith.serving.using import Service
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import timing
-from gemmsmith.tuning import tuner
+from gemmsmith.tuning import contract, tuner
+from gemmsmith.tuning.harness import stored_operands
 from gemmsmith.tuning.request import Request
 
 SEED, COUNT = 2027, 200  # the search draws its shapes in another way
@@ -154,6 +158,51 @@ def unseen(tuned: Path) -> None:
     print_head("The lowest", ("shape", "served", "torch", "speed-up"))
     for ratio, torch_us, served, shape in sorted(rows)[:6]:
         print_row(spelled(shape), "yes" if served else "no", f"{torch_us:.1f} µs", f"{ratio:.2f}x")
+
+
+def boundary_pairs(entries: Sequence[Entry], lines: int) -> list[tuple[Shape, Shape]]:
+    """For each two regions of different kernels that touch, the smallest neighbours found on seeded lines of shapes."""
+    draw, pairs = random.Random(SEED), dict[object, tuple[Shape, Shape]]()
+    bare = [entry._replace(kernel=entry.kernel._replace(source="")) for entry in entries]
+
+    def place(shape: Shape) -> tuple[str, object]:
+        choice = select(bare, shape, "float32", "sm_90a")
+        assert choice
+        return choice.entry.name, choice.region
+
+    for _ in range(lines):
+        sizes = [round(2 ** draw.uniform(0, top)) for top in (10 * (draw.random() < 0.25), 16, 16, 16)]
+        start, axis = Shape(*sizes, draw.random() < 0.5, draw.random() < 0.5), draw.choice(("m", "n", "k"))  # type: ignore[call-arg]
+        step = draw.choice((1, 4))  # being aligned is a measure too
+        start = start._replace(**{name: -(-getattr(start, name) // step) * step for name in "mnk"})  # type: ignore[arg-type]
+        low, high = start, start._replace(**{axis: getattr(start, axis) * 9})
+        if high.elements > 1 << 27 or (first := place(low)) == place(high):
+            continue
+        stride = 4  # so that alignment stays as it is
+        while (gap := (getattr(high, axis) - getattr(low, axis)) // stride) > 1:
+            middle = low._replace(**{axis: getattr(low, axis) + gap // 2 * stride})
+            low, high = (middle, high) if place(middle) == first else (low, middle)
+        key = (first, place(high))
+        if key[0][0] != key[1][0] and (key not in pairs or high.work < pairs[key][1].work):
+            pairs[key] = low, high
+    return list(pairs.values())
+
+
+def boundaries(tuned: Path) -> None:
+    """Accuracy on both sides of the boundaries between the library's kernels, as tuned/square carries them."""
+    module, shares = gemmsmith.load(tuned / "square"), []
+    pairs = boundary_pairs(any_shape_entries(reader(tuned / "square")), 6000)
+    for shape in (shape for pair in pairs for shape in pair):
+        a, b = (
+            x.uniform_()
+            for x in stored_operands(KernelSpec.of(shape.m, shape.n, shape.k, shape.batch, *shape[4:6]), GPU)
+        )
+        exact = a[-2:, -64:].double() @ b[-2:, :, -64:].double()
+        ours, torchs = (((c[-2:, -64:, -64:] - exact) / exact).abs().max().item() for c in (module.matmul(a, b), a @ b))
+        shares.append((ours / max(contract.SLACK * torchs, max(16, shape.k**0.5) * contract.UNIT), shape))
+    print_head(torch.cuda.get_device_name(), ("boundaries", "shapes past the bound", "the largest share of it"))
+    share, shape = max(shares)
+    print_row(len(pairs), sum(not x <= 1 for x, _ in shares), f"{share:.2f} ({spelled(shape)})")
 
 
 def off_shape(tuned: Path) -> None:
