@@ -68,7 +68,7 @@ from support import cli, in_process
         ("A @ B", {"prelude": "def ("}, "SyntaxError"),
         ("A @ B", {"constructor": "self, kind=nn.ReLU"}, "argument kind"),
         ("A @ B", {"setup": "torch.manual_seed(0)"}, "constructor uses manual_seed"),
-        ("A @ B", {"setup": "self.noise = torch.rand(3)"}, "no parameter or buffer"),
+        ("A @ B", {"setup": "torch.rand(3)"}, "no parameter or buffer"),
         ("self.fc(A)", {"setup": "self.fc = nn.Linear(7, 3).half().float()"}, "round a weight twice"),
         ("A @ self.w", {"setup": "self.w = nn.Parameter(torch.eye(7))"}, "constructor uses eye"),
         ("self.fc(A)", {"setup": "self.fc = nn.Linear(7, 3); nn.init.orthogonal_(self.fc.weight)"}, "constructor uses"),

@@ -4,7 +4,6 @@ Every operator that runs is either restated exactly, as a Term, or refused by na
 function as forward, and no value has to be computed to know it.
 """
 
-import string
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor
 from gemmsmith.errors import InputError
 from gemmsmith.spec.epilogue import ACTIVATIONS
 from gemmsmith.tracing.meta import META, Placeless, Watcher, Weightless, storage_of
-from gemmsmith.tracing.terms import Term, as_columns, call, contraction, product, source, subscripts
+from gemmsmith.tracing.terms import Term, as_columns, call, contraction, product, source, subscripts, summed_subscripts
 
 # Views that hold at any size are repeated as they were written.
 TRANSPOSES = {"numpy_T": ".T", "mT": ".mT", "matrix_H": ".T", "mH": ".mT", "adjoint": ".mT"}
@@ -170,11 +169,8 @@ def letters_of(operator: str, given: dict[str, Any], ranks: tuple[int, int]) -> 
     """The subscripts of the einsum that means the same."""
     if operator == "einsum":
         return subscripts(given["equation"], ranks)
-    left, right = string.ascii_lowercase[: ranks[0]], list(string.ascii_uppercase[: ranks[1]])
     last = [-1] * (operator == "inner")
-    for ours, theirs in zip(given.get("dims_self", last), given.get("dims_other", last), strict=True):
-        right[theirs] = left[ours]
-    return left, "".join(right), "".join(x for x in (*left, *right) if (x in left) != (x in right))
+    return summed_subscripts(ranks, given.get("dims_self", last), given.get("dims_other", last))
 
 
 def read_forward(run: Callable[[], object], sources: dict[str, Tensor]) -> Term:

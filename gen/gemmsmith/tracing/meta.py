@@ -19,6 +19,17 @@ def storage_of(x: Tensor) -> torch.UntypedStorage:
     return x.untyped_storage()
 
 
+def stand_in(name: str, x: Tensor) -> Tensor:
+    """A meta tensor of its own, even where the same one is given twice."""
+    if x.layout is not torch.strided or x.is_nested:
+        raise InputError(f"{name} is sparse or nested, where a dense tensor is expected")
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def is_gpu(device: object) -> bool:
     return type(device) is int or str(device).startswith("cuda")
 
@@ -45,7 +56,7 @@ class Placeless(TorchFunctionMode):
             kwargs["device"] = _device.CURRENT_DEVICE  # torch.set_default_device would fill it in later, unseen
         devices = [kwargs["device"]] if kwargs.get("device") is not None else []
         if devices:
-            kwargs["device"] = META
+            kwargs["device"] = "cpu" if func is torch.tensor else META  # its values are in memory already
         if func is Tensor.to and len(args) > 1 and type(args[1]) in (str, int, torch.device):
             devices, args = [args[1]], (args[0], META, *args[2:])
         self.making_on_gpu = for_gpu = any(map(is_gpu, devices))
@@ -80,6 +91,7 @@ class Watcher(TorchDispatchMode, ABC):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.refusal: InputError | None = None
+        self.running: Any = None  # the overload that `see` is shown
 
     @abstractmethod
     def see(self, operator: str, given: dict[str, Any], result: Any) -> None: ...
@@ -99,7 +111,7 @@ class Watcher(TorchDispatchMode, ABC):
         try:
             if not self.knows(operator):
                 raise self.refuse(operator)
-            result = func(*args, **kwargs)
+            self.running, result = func, func(*args, **kwargs)
             self.see(operator, given, result)
         except InputError as error:
             self.refusal = self.refusal or error

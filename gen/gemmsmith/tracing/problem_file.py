@@ -1,34 +1,42 @@
 """Reads a KernelBench-style file: a Model, get_inputs and get_init_inputs. The file is executed."""
 
 import contextlib
+import inspect
 import os
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gemmsmith.artifact.model import INTERFACE, Method, Model
 from gemmsmith.errors import InputError
 from gemmsmith.spec.kernel import ELEMENT_BYTES
 from gemmsmith.spec.problem import Problem
-from gemmsmith.tracing.arguments import Arguments, literal
+from gemmsmith.tracing.arguments import Arguments
+from gemmsmith.tracing.constructor import follow_arguments, statements
 from gemmsmith.tracing.forward import read_forward
-from gemmsmith.tracing.meta import META, Placeless, Weightless
-from gemmsmith.tracing.terms import Term, member
-from gemmsmith.tracing.weights import Step, read_constructor, statements, weights_of
+from gemmsmith.tracing.meta import Placeless, Weightless, dtype_name, stand_in
+from gemmsmith.tracing.terms import Term, layout, member
+from gemmsmith.tracing.weights import Step, read_constructor, weights_of
 
 MODULE_NAME = "gemmsmith_problem_file"
 
 
 def read_problem_file(path: Path) -> tuple[Problem, Model]:
-    """The product that the file's Model computes, and how to offer it as ModelNew."""
+    """The one product that the file's Model computes, and how to offer it as ModelNew."""
+    with executed(path) as names:
+        return Study(names).outcome(recorded_name(path))
+
+
+@contextlib.contextmanager
+def executed(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's globals. Whatever fails while they are in use is an InputError that names the file."""
     if not str(path).isprintable():
         raise InputError(f"the file name {str(path)[:80]!r} has characters that cannot be printed: rename it")
     if not path.is_file():
@@ -38,7 +46,7 @@ def read_problem_file(path: Path) -> tuple[Problem, Model]:
         with contained(location) as module:
             with Placeless(), Weightless():
                 exec(compile(location.read_bytes(), location, "exec", dont_inherit=True), vars(module))
-            return Study(vars(module)).outcome(recorded_name(path))
+            yield vars(module)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (Exception, SystemExit) as error:
@@ -89,15 +97,8 @@ def listed(names: dict[str, Any], function: str) -> list[Any]:
     return list(values)
 
 
-def stand_in(name: str, x: Tensor) -> Tensor:
-    """A meta tensor of its own for each input, even where get_inputs gives the same one twice."""
-    if x.layout is not torch.strided or x.is_nested:
-        raise InputError(f"the input {name} is sparse or nested, where a dense tensor is expected")
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META)
-
-
-class Study:
-    """Builds and calls one file's Model, with its own arguments and with others, to see what each of them does."""
+class ModelFile:
+    """A file's Model, and the arguments with which it is built and called."""
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names
@@ -108,52 +109,30 @@ class Study:
         constructor = self.model.__init__ if self.has_constructor else lambda self: None
         self.settings = self.bind(constructor, "get_init_inputs", "constructor")
         self.inputs = self.bind(self.model.forward, "get_inputs", "forward")
-        self.tensors = {name: stand_in(name, x) for name, x in self.inputs.leaves.items() if isinstance(x, Tensor)}
 
     def bind(self, method: Any, function: str, what: str) -> Arguments:
         values = listed(self.names, function)
         try:
-            return Arguments(method, values)
+            return Arguments(inspect.signature(method), values)
         except TypeError as error:
             raise InputError(f"{function}() does not fit Model's {what}: {error}") from None
 
     def construct(self, changes: dict[str, Any]) -> tuple[nn.Module, list[Step]]:
         return read_constructor(lambda: self.settings.call(self.model, changes))
 
+
+class Study(ModelFile):
+    """Reads it as one product."""
+
     def read(self, model: nn.Module) -> Term:
-        sources = self.tensors | {member(key): x for key, x in weights_of(model).items()}
+        tensors = {name: stand_in(f"the input {name}", x) for name, x in self.inputs.tensors.items()}
+        sources = tensors | {member(key): x for key, x in weights_of(model).items()}
         model.eval()
-        term = read_forward(lambda: self.inputs.call(model, self.tensors), sources)
+        term = read_forward(lambda: self.inputs.call(model, tensors), sources)
         model.train()
-        if term != read_forward(lambda: self.inputs.call(model, self.tensors), sources):
+        if term != read_forward(lambda: self.inputs.call(model, tensors), sources):
             raise InputError("Model.forward computes one thing in training and another in eval mode")
         return term
-
-    def sized_by(self, name: str, steps: list[Step], term: Term) -> list[tuple[int, int]] | None:
-        """Which numbers of which steps follow a constructor's argument. None if anything else may depend on it."""
-        value = self.settings.leaves[name]
-        if type(value) not in (int, float, bool):
-            return None
-        try:
-            other = not value if type(value) is bool else 2 * value + 1
-            changed = self.construct({name: other})[1]
-            if changed == steps:
-                models = (self.construct({name: probe}) for probe in (other, type(value)(0)))
-                return [] if all((made, self.read(model)) == (steps, term) for model, made in models) else None
-        except Exception:  # Model may refuse the other value, and ModelNew then refuses all others
-            return None
-        if [replace(step, numbers=()) for step in changed] != [replace(step, numbers=()) for step in steps]:
-            return None
-        places = []
-        for index, (old, new) in enumerate(zip(steps, changed, strict=True)):
-            if len(old.numbers) != len(new.numbers):
-                return None
-            for place, pair in enumerate(zip(old.numbers, new.numbers, strict=True)):
-                if pair == (value, other):
-                    places.append((index, place))
-                elif pair[0] != pair[1]:
-                    return None
-        return places
 
     def outcome(self, file: str) -> tuple[Problem, Model]:
         try:
@@ -166,21 +145,14 @@ class Study:
                 self.read(model)
             raise
         term = self.read(model)
-        numbers, fixed = [list(step.numbers) for step in steps], {}
-        for name, value in self.settings.leaves.items():
-            places = self.sized_by(name, steps, term)
-            if places is None or any(isinstance(numbers[index][place], str) for index, place in places):
-                fixed[name] = literal(name, value)
-            else:
-                for index, place in places:
-                    numbers[index][place] = name
-        setup = statements([replace(step, numbers=tuple(named)) for step, named in zip(steps, numbers, strict=True)])
-        others = {name: literal(name, x) for name, x in self.inputs.leaves.items() if name not in self.tensors}
+        named, fixed = follow_arguments(
+            self.settings, self.construct, steps, lambda other, resized: resized or self.read(other) == term
+        )
         return problem_of(term), Model(
             file=file,
             constructor=Method(self.settings.signature(), fixed) if self.has_constructor else None,
-            setup=setup,
-            forward=Method(self.inputs.signature(), others),
+            setup=statements(named),
+            forward=Method(self.inputs.signature(), self.inputs.others()),
             operands=tuple(operand.text for operand in term.operands),
             result_views=term.text,
             taken_names=tuple(name for name in INTERFACE if name in self.names),
@@ -188,8 +160,8 @@ class Study:
 
 
 def problem_of(term: Term) -> Problem:
-    dtype = str(term.tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(term.tensor.dtype)
     if dtype not in ELEMENT_BYTES:
         raise InputError(f"the operands are {dtype}, and the kernels take {', '.join(ELEMENT_BYTES)}")
-    (a, transpose_a), (b, transpose_b) = (operand.layout() for operand in term.operands[:2])
+    (a, transpose_a), (b, transpose_b) = (layout(operand.tensor) for operand in term.operands[:2])
     return Problem(a, b, transpose_a, transpose_b, dtype, bias=len(term.operands) > 2, activation=term.activation)

@@ -4,7 +4,7 @@ import keyword
 import math
 import string
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -32,11 +32,6 @@ class Term:
     tensor: Tensor = field(compare=False)  # on the meta device, with the strides that `text` gives
     operands: tuple["Term", ...] = ()  # of a product: A, B, and the bias if there is one
     activation: str | None = None
-
-    def layout(self) -> tuple[tuple[int, ...], bool]:
-        """The shape as stored, and whether it is used transposed."""
-        transposed = self.tensor.ndim > 1 and not self.tensor.is_contiguous() and self.tensor.mT.is_contiguous()
-        return tuple((self.tensor.mT if transposed else self.tensor).shape), transposed
 
     def permuted(self, order: Sequence[int], spelling: str | None = None) -> "Term":
         same = list(range(len(order)))
@@ -69,6 +64,12 @@ class Term:
         return (*groups[:-1], groups[-1] + tuple(left)) if groups else ()
 
 
+def layout(x: Tensor) -> tuple[tuple[int, ...], bool]:
+    """The shape as stored, and whether it is used transposed."""
+    transposed = x.ndim > 1 and not x.is_contiguous() and x.mT.is_contiguous()
+    return tuple((x.mT if transposed else x).shape), transposed
+
+
 def source(text: str, x: Tensor) -> Term:
     axes = tuple((Axis(f"{text}.shape[{index}]", size),) for index, size in enumerate(x.shape))
     return Term(text, axes, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META))
@@ -87,11 +88,14 @@ def is_attribute(name: str) -> bool:
     )
 
 
-def member(key: str) -> str:
-    """The expression for a key of the state dict, or for the start of one."""
-    text = "self"
-    for name in filter(None, key.split(".")):
-        text = f"{text}.{name}" if is_attribute(name) else f"getattr({text}, {name!r})"
+def member(key: str, lists: Container[str] = ()) -> str:
+    """The expression for a key of the state dict, or for the start of one. `lists` are the modules to index."""
+    text, names = "self", key.split(".") if key else []
+    for depth, name in enumerate(names):
+        if name.isdecimal() and ".".join(names[:depth]) in lists:
+            text = f"{text}[{int(name)}]"
+        else:
+            text = f"{text}.{name}" if is_attribute(name) else f"getattr({text}, {name!r})"
     return text
 
 
@@ -119,6 +123,14 @@ def subscripts(equation: str, ranks: Sequence[int]) -> tuple[str, str, str]:
         output = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
     left, right = (side.replace("...", spare[len(spare) - count :]) for side, count in zip(sides, counts, strict=True))
     return left, right, output.replace("...", spare)
+
+
+def summed_subscripts(ranks: Sequence[int], ours: Sequence[int], theirs: Sequence[int]) -> tuple[str, str, str]:
+    """Of the einsum that means the same as tensordot."""
+    left, right = string.ascii_lowercase[: ranks[0]], list(string.ascii_uppercase[: ranks[1]])
+    for our, their in zip(ours, theirs, strict=True):
+        right[their] = left[our]
+    return left, "".join(right), "".join(x for x in (*left, *right) if (x in left) != (x in right))
 
 
 def contraction(a: Term, b: Term, left: str, right: str, output: str) -> Term | None:

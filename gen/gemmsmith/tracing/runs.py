@@ -1,0 +1,177 @@
+"""Runs a function under the Recorder, in training and in eval mode, and leaves its modules as they were."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Collection, Container, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from gemmsmith.errors import InputError
+from gemmsmith.tracing.arguments import Arguments
+from gemmsmith.tracing.calls import RETURN, Call, Formula, escaped, leaves, mapped
+from gemmsmith.tracing.meta import Placeless, Weightless, stand_in
+from gemmsmith.tracing.recording import Recorder
+from gemmsmith.tracing.terms import member
+from gemmsmith.tracing.weights import weights_of
+from gemmsmith.tracing.writing import Writer, needed
+
+BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The calls in eval mode, and in training mode if they are others."""
+
+    runs: tuple[list[Call], ...]
+    switches: tuple[str, ...] = ()  # that choose between two runs, such as "self.training"
+
+
+@dataclass
+class Subject:
+    """A function, and the module that holds all else that it reads. Modules go by their paths in `owner`."""
+
+    name: str
+    function: Callable[..., Any]
+    inputs: Arguments
+    owner: nn.Module
+    layers: Collection[str] = ()  # that are called as they are
+    lists: Container[str] = ()
+    symbolic: bool = True
+    read: dict[nn.Module, set[str]] = field(default_factory=dict)  # the plain attributes that any run read
+    strangers: list[Tensor] | None = None  # where a list, it collects the tensors that `owner` lacks
+    odd_dtypes: list[str] = field(default_factory=list)
+
+    def run(self, training: Container[str], restate: bool) -> list[Call]:
+        try:
+            return self.attempt(training, restate)
+        except InputError:
+            raise
+        except Exception:
+            if not self.symbolic:
+                raise
+            self.symbolic = False  # it needs true ints, as for a dict's key. Each size that it reads is then fixed
+            return self.attempt(training, restate)
+
+    def attempt(self, training: Container[str], restate: bool) -> list[Call]:
+        texts = {id(x): member(key, self.lists) for key, x in weights_of(self.owner).items()}
+
+        def text_of(x: Tensor) -> str:
+            if id(x) not in texts and self.strangers is not None:
+                self.strangers.append(x)
+            elif id(x) not in texts:
+                raise recorder.refuse("uses a tensor that is no input, parameter or buffer")
+            return texts.get(id(x), "stranger")
+
+        devices = [str(x.device) for x in self.inputs.tensors.values() if x.ndim and not x.is_meta]
+        recorder = Recorder(self.name, text_of, [*devices, "cpu"][0], restate=restate, symbolic=self.symbolic)
+        tensors = {name: stand_in(f"the input {name}", x) for name, x in self.inputs.tensors.items()}
+        for name, x in tensors.items():
+            recorder.admit(x, name, is_input=True)
+        with (
+            self.restored(),
+            torch.compiler.set_stance("force_eager"),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            for path, module in self.owner.named_modules():
+                module.training = path in training
+                if path in self.layers:
+                    vars(module)["forward"] = partial(recorder.call_layer, module, member(path, self.lists))
+            with self.watched(), self.lengths_as_sizes(), Placeless() as placeless, Weightless(), recorder:
+                result = self.inputs.call(self.function, tensors)
+            recorder.add(Call(RETURN, (mapped(recorder.traced, result),)))
+        if placeless.saw_autocast:
+            recorder.refuse("uses autocast: give it tensors of the dtype to compute in")
+        if recorder.refusal:
+            raise recorder.refusal
+        self.odd_dtypes = recorder.odd_dtypes
+        return needed(recorder.calls)
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def get(module: nn.Module, name: str) -> Any:
+            plain = name not in BOOKKEEPING and name in object.__getattribute__(module, "__dict__")
+            if threading.get_ident() == thread:
+                self.read.setdefault(module, set()).update([name] * plain)
+            return object.__getattribute__(module, name)
+
+        with mock.patch.object(nn.Module, "__getattribute__", get):
+            yield
+
+    @contextlib.contextmanager
+    def lengths_as_sizes(self) -> Iterator[None]:
+        """Python's own len gives only true ints, which would fix the batch size."""
+        functions = [self.function, *(type(module).forward for module in self.owner.modules())]
+        with contextlib.ExitStack() as stack:
+            for names in (getattr(function, "__globals__", {}) for function in functions):
+                if "len" not in names and not names.get("__name__", "").startswith("torch."):
+                    names["len"] = lambda x: x.size(0) if isinstance(x, Tensor) else len(x)
+                    stack.callback(names.pop, "len")
+            yield
+
+    def exceptions(self, mode: bool) -> list[str]:
+        """What an override of train(mode) leaves in the other mode, as when it keeps a norm frozen."""
+        with self.restored():
+            self.owner.train(mode)
+            modules = self.owner.named_modules()
+            return [f"{member(path, self.lists)}.training = {not mode}" for path, x in modules if x.training != mode]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        modules = list(self.owner.modules())
+        tables = [table for x in modules for table in (vars(x), x._parameters, x._buffers, x._modules)]
+        saved = [dict(table) for table in tables]
+        try:
+            yield
+        finally:
+            pairs: Any = list(zip(tables, saved, strict=True))
+            changed = [name for now, old in pairs for name, x in now.items() if old.get(name, ...) is not x]
+            for table, old in pairs:
+                table.clear()
+                table.update(old)
+        if changed := [name for name in changed if name not in ("training", "forward")]:
+            raise InputError(f"{self.name} sets the attribute {changed[0][:80]!r}: only buffers may change, in place")
+
+    def modes(self, restate: bool) -> Modes:
+        paths = {module: path for path, module in self.owner.named_modules()}
+        resting, training = self.run((), restate), self.run(set(paths.values()), restate)
+        asked = [paths[x] for x, names in self.read.items() if x in paths and "training" in names]
+        asked = [path for path in asked if path not in self.layers]
+        if text(resting) != text(training) and text(resting) != text(self.run((), restate)):
+            raise InputError(f"{self.name} does something else in each call, such as drawing Python's random numbers")
+        switches = tuple(f"{member(path, self.lists)}.training" for path in asked)
+        flips = {switch: self.run([path], restate) for switch, path in zip(switches, asked, strict=True)}
+        if (merged := with_flags(resting, training, flips)) is not None:
+            return Modes((merged,))
+        return Modes((resting, training), switches)
+
+
+def text(calls: list[Call]) -> str:
+    return "\n".join(Writer(calls, (), "device").lines())
+
+
+def with_flags(resting: list[Call], training: list[Call], flips: dict[str, list[Call]]) -> list[Call] | None:
+    """One run for every mode, if each module's mode is only handed on, as to dropout."""
+    if len({re.sub(r"\b(True|False)\b", "", text(run)) for run in (resting, training, *flips.values())}) > 1:
+        return None
+    if text(resting) == text(training) and all(text(run) == text(resting) for run in flips.values()):
+        return resting
+    merged = []
+    for calls in zip(resting, training, *flips.values(), strict=True):
+        for own, trained, *flipped in zip(*(leaves((x.args, x.kwargs)) for x in calls), strict=True):
+            causes = [switch for switch, x in zip(flips, flipped, strict=True) if type(own) is bool and x != own]
+            if len(causes) != (type(own) is bool and own != trained):
+                return None
+            merged.append(Formula("not " * own + escaped(causes[0])) if causes else own)
+    arguments = iter(merged)
+    for call in resting:
+        call.args, call.kwargs = mapped(lambda _: next(arguments), (call.args, call.kwargs))
+    return resting
