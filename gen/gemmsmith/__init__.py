@@ -7,14 +7,20 @@ from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from gemmsmith.api import tune
+    from gemmsmith.api import fuse, tune
     from gemmsmith.artifact.loading import load
     from gemmsmith.serving.recording import record
     from gemmsmith.serving.using import use
 
-__all__ = ["GemmsmithError", "InputError", "__version__", "load", "record", "tune", "use"]
+__all__ = ["GemmsmithError", "InputError", "__version__", "fuse", "load", "record", "tune", "use"]
 
-_HOMES = {"tune": "api", "load": "artifact.loading", "record": "serving.recording", "use": "serving.using"}
+_HOMES = {
+    "tune": "api",
+    "fuse": "api",
+    "load": "artifact.loading",
+    "record": "serving.recording",
+    "use": "serving.using",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,19 +3,24 @@
 import contextlib
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith.artifact.loading import load
+from gemmsmith.artifact.loading import import_apart, load
 from gemmsmith.errors import InputError
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made
-from gemmsmith.spec.problem import Problem, as_used, parse_shape
+from gemmsmith.spec.kernel import ELEMENT_BYTES
+from gemmsmith.spec.problem import Problem, as_used, check_choice, parse_shape
+from gemmsmith.tracing.programs import trace_function
 from gemmsmith.tuning import making
+from gemmsmith.tuning.program_request import ProgramRequest
 from gemmsmith.tuning.request import Request
 
 Example = torch.Tensor | Sequence[int] | str
@@ -97,6 +102,55 @@ def tune(
         jobs=jobs,
     )
     return load(made(request, quiet))
+
+
+def fuse(
+    function: Callable[..., Any],
+    /,
+    *examples: Any,
+    dtype: torch.dtype | str | None = None,
+    precision: str = "full",
+    backward: bool = True,
+    no_backward: bool = False,
+    dynamic_rows: bool = False,
+    device: torch.device | str | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    family: str | None = None,
+    out: str | os.PathLike[str] = "tuned",
+    name: str | None = None,
+    force: bool = False,
+    quiet: bool = False,
+    **others: object,
+) -> ModuleType:
+    """Tunes each product of `function` together with the elementwise operators that follow it.
+
+    Saves the folder under `out`, and returns it imported: `module.fused(*tensors)` computes the function. The examples
+    give the sizes, dtypes, layouts and device. `dtype` stands in for that of every floating-point one.
+    """
+    for keyword, value in others.items():
+        if keyword not in OF_ONE_PRODUCT:
+            raise TypeError(f"fuse() got an unexpected keyword argument {keyword!r}")
+        if value is not None and value is not False:
+            raise InputError(f"{keyword} does not go with fuse, whose function describes each product itself")
+    tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
+    device = device or common("device", {str(x.device) for x in tensors if x.ndim and not x.is_meta})
+    if dtype is not None:
+        check_choice("dtype", spelled := str(dtype).removeprefix("torch."), ELEMENT_BYTES)
+        wanted = getattr(torch, spelled)
+        examples = tree_map_only(torch.Tensor, lambda x: x.to(wanted) if x.is_floating_point() else x, examples)
+    program, owner = trace_function(function, examples, precision=precision, dynamic_rows=bool(dynamic_rows))
+    place = (name, Path(out).expanduser(), backward and not no_backward, family, force)
+    search = (None if device is None else str(device), trials, seconds, seed, jobs)
+    request = ProgramRequest(program.parts[0].problem, *place, *search, program=program)
+    folder = made(request, quiet)
+    if owner is None:
+        return load(folder)
+    module = import_apart(folder)  # another layer of the same sizes has the same folder, and other weights
+    module.bind(owner)
+    return module
 
 
 def made(request: Request, quiet: bool) -> Path:

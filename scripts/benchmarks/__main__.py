@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import any_shape, exports, replay, rivals, shapes, studies, survey
+from benchmarks import any_shape, exports, fused, replay, rivals, shapes, studies, survey
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.spec.problem import check_choice
@@ -22,7 +22,7 @@ STUDIES = {
     "landscapes": survey.landscapes,
     "search": replay.search,
 }
-NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
+NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: fused, {', '.join(STUDIES)}."
 
 
 def benchmark(
@@ -37,12 +37,15 @@ def benchmark(
     names = names or list(SHAPES)
     try:
         for name in names:
-            check_choice("benchmark", name, [*ENTRIES, *STUDIES])
+            check_choice("benchmark", name, [*ENTRIES, *STUDIES, "fused"])
         reached = shapes.run([name for name in names if name in ENTRIES], out, trials)
         for name in (name for name in names if name in STUDIES):
             if name != "search":
                 probe.resolve("cuda")
             STUDIES[name](tuned)
+        if "fused" in names:  # the one study that tunes, and keeps its folders
+            probe.resolve("cuda")
+            fused.fused(out, trials)
     except GemmsmithError as error:
         print(f"benchmark: {error}", file=sys.stderr)
         raise typer.Exit(error.exit_status) from None

@@ -121,9 +121,9 @@ def test_a_file_in_float32_takes_a_narrower_dtype_and_no_other_does(tmp_path):
 
 
 def test_a_refusal_is_one_line_and_writes_nothing(tmp_path):
-    result = cli("tune", write(tmp_path, "torch.tanh(A @ B)"), "--out", tmp_path / "out")
+    result = cli("tune", write(tmp_path, "torch.tanh(A)"), "--out", tmp_path / "out")
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
-    assert "tanh" in result.stderr and not (tmp_path / "out").exists()
+    assert "product" in result.stderr and not (tmp_path / "out").exists()
 
 
 def commands():

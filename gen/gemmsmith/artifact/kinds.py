@@ -5,13 +5,12 @@ from pathlib import Path
 
 from gemmsmith.artifact.fusion import Fusion, read_fusion
 from gemmsmith.artifact.library import Library, read_library
-from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, kind_of, read_manifest
+from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, ModuleReader, kind_of, read_manifest
 from gemmsmith.artifact.trials import TRIALS
 
 # Each has a name, command, device, environment, warnings and sources, and says whether it was `measured`, its `title`,
 # the `subject` that it was made for, its `winner_sources`, and its `parts`: sub-folders that each hold a Manifest.
 Record = Manifest | Library | Fusion
-ModuleReader = Callable[[Path], Manifest]
 
 
 def read_record(folder: Path, read_module: ModuleReader = read_manifest) -> Record:
@@ -22,7 +21,8 @@ def read_record(folder: Path, read_module: ModuleReader = read_manifest) -> Reco
 def records_in(folder: Path, read_module: ModuleReader = read_manifest) -> dict[Path, Record]:
     """The folder's own record, then its parts', by folder."""
     record = read_record(folder, read_module)
-    return {folder: record} | {folder / name: read_module(folder / name) for name in record.parts}
+    parts = record.manifests(folder, read_module) if isinstance(record, Fusion) else {}
+    return {folder: record, **{folder / name: part for name, part in parts.items()}}
 
 
 def paths_in(folder: Path, names_of: Callable[[Record], tuple[str, ...]]) -> list[str]:

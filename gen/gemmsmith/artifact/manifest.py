@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -111,6 +112,9 @@ class Manifest:
 
     def edited_sources(self, folder: Path) -> list[str]:
         return edited_sources(folder, self.sources)
+
+
+ModuleReader = Callable[[Path], Manifest]
 
 
 def write_manifest(folder: Path, content: dict[str, object]) -> None:

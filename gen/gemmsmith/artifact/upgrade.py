@@ -68,7 +68,6 @@ def plan_library(old: Library, folder: Path, force: bool) -> Plan:
 
 
 def plan_fusion(old: Fusion, folder: Path, force: bool) -> Plan:
-    old.manifests(folder)  # which must be the program's
     sources = fusion_sources(old.program, old.device, old.command)
     differing = edited_sources(folder, old.sources)
     kept = {name: EDITED for name in differing if (folder / name).is_file() and not force}

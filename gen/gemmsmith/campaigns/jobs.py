@@ -51,9 +51,14 @@ def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bo
 
     A file in float32 takes another `dtype`, as KernelBench's evaluator casts its model and inputs.
     """
-    from gemmsmith.tracing.problem_file import read_problem_file  # imports torch
+    from gemmsmith.tracing.problem_file import read_problem_file  # these import torch
+    from gemmsmith.tracing.programs import read_program_file
 
-    problem, model = read_problem_file(path)
+    try:
+        problem, model = read_problem_file(path)
+    except InputError:
+        program = read_program_file(path, dtype=dtype, precision=precision, dynamic_rows=dynamic_rows)
+        return program.parts[0].problem, program
     if dtype and problem.dtype not in ("float32", dtype):
         raise InputError(f"--dtype {dtype} contradicts {path}, which computes {problem} in {problem.dtype}")
     return replace(problem, dtype=dtype or problem.dtype, precision=precision, dynamic_rows=dynamic_rows), model
