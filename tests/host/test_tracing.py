@@ -6,6 +6,7 @@ import math
 import random
 import re
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -22,7 +23,9 @@ from gemmsmith.tracing.programs import read_function, trace_function
 def function_of(body, count=3):
     *statements, result = body.split("; ")
     lines = "".join(f"\n    {line}" for line in (*statements, f"return {result}"))
-    exec(f"def function({', '.join('abcd'[:count])}):{lines}", names := {"torch": torch, "F": F, "math": math})
+    exec(
+        f"def function({', '.join('abcd'[:count])}):{lines}", names := {"torch": torch, "F": F, "math": math, "np": np}
+    )
     return names["function"]
 
 
@@ -66,6 +69,7 @@ def summary(program):
         ("a.dot(b).sin() + torch.outer(a, b).cos()", "m m", "@ sin | @ cos add"),
         ("torch.einsum('bqd,bkd->bqk', a, b) / 3", "2xmx7 2x4x7", "@ div"),
         ("torch.einsum('...hd,hdn->...n', [a, b]).relu()", "mx2x7 2x7x3", "@ relu"),
+        ("torch.einsum('mk,kr,nr->mn', a, b, c).relu()", "mx7 7x2 3x2", "@ | @ relu"),
         ("torch.tensordot(a, b, ([0], [1])).relu()", "7xm 3x7", "@ relu"),
         ("torch.ops.aten.mm.default(a, b) + torch.inner(a, b.T)", "mx7 7x3", "pair @ @ add"),
         ("c.clone().addmm_(a, b) + a @ b", "mx7 7x3 mx3", "@ add / clone addmm"),
@@ -78,6 +82,7 @@ def summary(program):
         ("torch.min(a @ b, torch.tensor(0.5, device=a.device))", "mx7 7x3", "@ min / tensor"),
         ("a + a @ b * c.exp()", "mx7 7x7 7", "@ mul add / exp"),
         ("y = c.exp() * 2; y += a @ b; y.relu()", "mx7 7x3 mx3", "@ add relu / exp mul"),
+        ("(a @ b).to(a.device) / np.sqrt(a.shape[1]) + torch.from_numpy(np.ones(3, 'f'))", "mx7 7x3", "@ to div add"),
         ("(a @ b).half().float() * 2", "mx7 7x3", "@ half float mul"),
         ("a @ a.T * a.shape[0] ** -0.5", "mx7", "@ mul"),
         ("(a.view(-1, 7) @ b + c).view(*a.shape[:2], 3).tanh() * d", "mx2x7 7x3 3 mx2x3", "@ add tanh mul"),
@@ -278,7 +283,7 @@ class Counting(nn.Linear):
         (lambda a, b: torch.vmap(torch.sum)(a @ b), "vmap"),
         (torch.autocast("cpu")(torch.mm), "autocast"),
         (lambda a, b: (a @ b, object()), "object is given to torch or returned"),
-        (lambda a, b: nn.Linear(7, 3)(a), "no input, parameter or buffer"),
+        (lambda a, b: nn.Linear(7, 30)(a), "no input, parameter or buffer"),
         (lambda a, b: a @ a, "fails on its examples: RuntimeError"),
         (lambda a: a, "the examples do not fit"),
         (Counting(1, 1), "sets the attribute 'last'"),

@@ -95,8 +95,8 @@ def values_in(tree: Any) -> list[Value]:
     return list(dict.fromkeys(value for some in found for value in some if isinstance(value, Value)))
 
 
-def examples(tree: Any) -> Any:
-    return mapped(lambda leaf: leaf.example if isinstance(leaf, Value | Formula) else leaf, tree)
+def is_transpose(call: Call) -> bool:
+    return call.operator in ("T", "mT", "t") and call.name.startswith("torch.Tensor.") and not call.written
 
 
 def users(calls: Iterable[Call], value: Value) -> list[Call]:

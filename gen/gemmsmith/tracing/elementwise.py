@@ -10,19 +10,22 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gemmsmith.spec.graph import Chain, Input
 from gemmsmith.tracing import chain
-from gemmsmith.tracing.calls import LAYER, PRODUCT, Call, Formula, Value, leaves, mapped
-from gemmsmith.tracing.meta import stand_in
+from gemmsmith.tracing.calls import DEVICE, LAYER, PRODUCT, Call, Formula, Value, leaves, mapped
+from gemmsmith.tracing.meta import META, stand_in
 
 
 def aten_graph(calls: Sequence[Call], inputs: Sequence[Value]) -> tuple[list[fx.Node], list[fx.Node]]:
     """The nodes of `inputs`, and those of the operators, none of them in place."""
 
     def run(*tensors: Tensor) -> Tensor:
-        values = dict(zip(inputs, tensors, strict=True))
+        values = dict[Any, Any](zip(inputs, tensors, strict=True)) | {DEVICE: META}
         for call in calls:
-            args, kwargs = mapped(lambda x: values[x] if isinstance(x, Value) else x, (call.args, call.kwargs))
+            args, kwargs = mapped(
+                lambda x: values[x] if isinstance(x, Value | Formula) else x, (call.args, call.kwargs)
+            )
             values[call.result] = call.function(*args, **kwargs)
-        return values[calls[-1].result]
+        result: Tensor = values[calls[-1].result]
+        return result
 
     nodes = make_fx(run, pre_dispatch=True)(*(stand_in("", value.example) for value in inputs)).graph.nodes
     operators = [node for node in nodes if node.op not in ("placeholder", "output")]
@@ -40,7 +43,7 @@ def aten_graph(calls: Sequence[Call], inputs: Sequence[Value]) -> tuple[list[fx.
 def is_elementwise(call: Call) -> bool:
     if call.function is None or call.name in (LAYER, PRODUCT) or not isinstance(call.result, Value):
         return False
-    if any(isinstance(leaf, Formula) for leaf in leaves((call.args, call.kwargs))):
+    if any(isinstance(leaf, Formula) and leaf is not DEVICE for leaf in leaves((call.args, call.kwargs))):
         return False
     if call.operator in ("getitem", "data") or "dropout" in call.operator or call.kwargs.get("out") is not None:
         return False

@@ -9,7 +9,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.runtime.convention import MOST_OPERANDS
 from gemmsmith.spec.graph import Chain, Input
 from gemmsmith.spec.problem import Problem
-from gemmsmith.tracing.calls import PRODUCT, Call, Value, aliases, is_given, may_overlap, users, values_in
+from gemmsmith.tracing.calls import PRODUCT, RANK, Call, Value, aliases, is_given, may_overlap, users, values_in
 from gemmsmith.tracing.elementwise import chain_of, is_elementwise
 from gemmsmith.tracing.heads import Head, halves, single, twins
 from gemmsmith.tracing.meta import dtype_name
@@ -54,6 +54,8 @@ class Fusion:
                 result.append(call)
             elif call is (group := groups[call]).calls[-1]:
                 problems.append(replace(self.problem(group.head), chain=group.chain))
+                by_channel = any(step.operator == "prelu" for step in group.steps)  # the columns, in a matrix only
+                result += [Call(RANK, (group.head.a,))] * by_channel
                 result += [*group.head.checks, self.kernel_call(group, problems[-1])]
         for problem, part in self.parts.items():
             self.parts[problem] = replace(part, calls=max(part.calls, problems.count(problem)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemmsmith.tracing.calls import CHECK, PRODUCT, RANK, Call, Formula, Value, examples, leaves, users
+from gemmsmith.tracing.calls import CHECK, PRODUCT, RANK, Call, Formula, Value, is_transpose, leaves, users
 from gemmsmith.tracing.terms import layout
 
 HALVINGS = {"chunk", "split", "split_with_sizes", "tensor_split", "narrow", "getitem"}
@@ -49,7 +49,7 @@ class Head:
 
 
 def as_stored(b: Value) -> tuple[str, Value]:
-    if b.call and (b.call.operator == "mT" or (b.call.operator in ("T", "t") and b.example.ndim == 2)):
+    if b.call and is_transpose(b.call) and b.call.with_grad and (b.call.operator == "mT" or b.example.ndim == 2):
         return "{}", b.call.args[0]
     return "{}.mT", b
 
@@ -103,15 +103,14 @@ def halves(head: Head, calls: Sequence[Call]) -> Iterator[Head]:
     wanted = (whole[..., :middle], whole[..., middle:])
     if whole.shape[-1] % 2 or [geometry(x.example) for x in found] != list(map(geometry, wanted)):
         return
-    checks = []
+    if any(cut.operator == "getitem" and not takes_all_rows(cut.args[1]) for cut in cuts):
+        return
     given = leaves([(cut.args[1:], cut.kwargs) for cut in cuts])
-    if cuts[0].operator != "chunk" or given not in ([2, -1], [-1, 2]):  # it may cut elsewhere at other sizes
-        checks = [Call(RANK, (head.a,)), Call(RANK, head.b)]
-        checks += [Call(CHECK, (Formula(f"{{}}.size(-1) == {2 * middle}", head.b),))]
-        sizes = dict.fromkeys(x for x in given if isinstance(x, Formula))
-        checks += [Call(CHECK, (replace(x, template=f"{x.template} == {examples(x)}"),)) for x in sizes]
-        if any(cut.operator == "getitem" and not takes_all_rows(cut.args[1]) for cut in cuts):
-            return
+    checks = [] if cuts[0].operator == "chunk" and -1 in given else [Call(RANK, (head.a,)), Call(RANK, head.b)]
+    if cuts[0].operator != "chunk":  # it may cut elsewhere at other sizes
+        checks.append(Call(CHECK, (Formula(f"{{}}.size(-1) == {2 * middle}", head.b),)))
+    for size in dict.fromkeys(x for x in given if isinstance(x, Formula)):
+        checks.append(Call(CHECK, (replace(size, template=f"{size.template} == {size.example}"),)))
     yield replace(head, calls=(*head.calls, *cuts), sums=tuple(found), checks=tuple(checks))
 
 

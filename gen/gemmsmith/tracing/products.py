@@ -1,6 +1,7 @@
 """Every spelling of a product, restated as torch.matmul between views, with plain arithmetic after it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +75,8 @@ class Spellings:
 
     def einsum(self, equation: str, *operands: Any) -> Tensor | None:
         tensors = operands[0] if isinstance(operands[0], list | tuple) else operands
+        if len(tensors) > 2 and "->" in equation and "..." not in equation:
+            return self.in_turn(equation.replace(" ", ""), tensors)
         if len(tensors) != 2:
             return None
         a, b = tensors
@@ -82,6 +85,18 @@ class Spellings:
         if not (left and right) or set() < set(left) & set(right) <= set(output):  # it multiplies element by element
             return None
         return self.contracted(a, b, (left, right, output))
+
+    def in_turn(self, equation: str, tensors: Sequence[Tensor]) -> Tensor | None:
+        """From the left, unless that makes a tensor larger than any operand and the result."""
+        sides, output = equation.split("->")
+        first, second, *others = terms = sides.split(",")
+        kept = "".join(x for x in dict.fromkeys(first + second) if x in "".join(others) + output)
+        with torch._C.DisableTorchFunction():
+            sizes = dict(zip("".join(terms), (size for x in tensors for size in self.example(x).shape), strict=True))
+        if max([*terms, output, kept], key=lambda term: math.prod(sizes[x] for x in term)) not in (*terms, output):
+            return None
+        start = torch.einsum(f"{first},{second}->{kept}", *tensors[:2])
+        return torch.einsum(f"{','.join([kept, *others])}->{output}", start, *tensors[2:])
 
     def contracted(self, a: Tensor, b: Tensor, letters: tuple[str, str, str]) -> Tensor | None:
         with torch._C.DisableTorchFunction():

@@ -98,7 +98,7 @@ def trace_function(
     owner = getattr(function, "__self__", function)
     try:
         if not isinstance(owner, nn.Module):
-            owner = holder(Subject(name, function, inputs, nn.Module(), strangers=[]))
+            owner = holder(name, function, inputs)
         if any(map(nn.parameter.is_lazy, owner.parameters())):
             raise InputError(f"{name} has lazy parameters: call it once first")
         steps = with_modules(owner, as_it_stands(owner))
@@ -140,20 +140,22 @@ def arguments_of(name: str, function: Any, examples: Sequence[Any]) -> Arguments
     return Arguments(inspect.Signature(parameters), examples)
 
 
-def holder(subject: Subject) -> nn.Module:
+def holder(name: str, function: Callable[..., Any], inputs: Arguments) -> nn.Module:
     """A module of all the modules and tensors that a plain function reads, under its names for them."""
-    subject.run((), restate=False)
-    owner, names = nn.Module(), {id(x): name for name, x in closed_over(subject.function)}
+    subject, again = (Subject(name, function, inputs, nn.Module(), strangers=[]) for _ in range(2))
+    for each in (subject, again):  # what two runs do not share, the function makes itself
+        each.run((), restate=False)
+    owner, names = nn.Module(), {id(x): name for name, x in closed_over(function)}
 
     def free_name(x: object, stem: str) -> str:
-        others = (f"{stem}_{count}" for count in range(1, len(vars(owner)) + len(dir(owner))))
+        others = (f"{stem}_{count}" for count in range(1, len(dir(owner))))
         return next(name for name in (names.get(id(x), ""), *others) if is_attribute(name) and not hasattr(owner, name))
 
     for module in subject.read:
-        if module is not subject.owner and module not in set(owner.modules()):
+        if module in again.read and module not in set(owner.modules()):
             owner.add_module(free_name(module, "layer"), module)
     for x in subject.strangers or ():
-        if x not in set(weights_of(owner).values()):
+        if x in set(again.strangers or ()) and x not in set(weights_of(owner).values()):
             register = owner.register_parameter if isinstance(x, nn.Parameter) else owner.register_buffer
             register(free_name(x, "tensor"), x)  # type: ignore[arg-type]
     return owner

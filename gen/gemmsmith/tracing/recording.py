@@ -74,13 +74,16 @@ def plainly(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class Recorder(TorchFunctionMode):
-    """`text_of` names a tensor that no call made. With `restate`, products are recorded as PRODUCT."""
+    """`text_of` names a tensor that no call made. With `restate`, products are recorded as PRODUCT.
+
+    The function gets the sizes of the `fixed` dimensions as true ints, and all others as symbols.
+    """
 
     def __init__(
-        self, subject: str, text_of: Callable[[Tensor], str], device: str, *, restate: bool, symbolic: bool
+        self, subject: str, text_of: Callable[[Tensor], str], device: str, *, restate: bool, fixed: slice
     ) -> None:
         super().__init__()
-        self.subject, self.text_of, self.restate, self.symbolic = subject, text_of, restate, symbolic
+        self.subject, self.text_of, self.restate, self.fixed = subject, text_of, restate, fixed
         self.device = device
         self.calls: list[Call] = []
         self.known: dict[int, tuple[Any, Any]] = {}  # by id: a tensor and its Value, or a device and its Formula
@@ -134,7 +137,7 @@ class Recorder(TorchFunctionMode):
             return func(*args)
         name = name_of(func)
         if name is None:
-            raise self.refuse(f"calls {getattr(func, '__name__', 'a function')}, which is not public in torch")
+            raise self.refuse(f"calls {getattr(func, '__name__', 'a function')}, which has no spelling")
         if not torch._C._is_fwd_grad_enabled():
             raise self.refuse("uses an autograd.Function or inference_mode, which cannot be restated")
         if torch._C._are_functorch_transforms_active():
@@ -256,7 +259,8 @@ class Recorder(TorchFunctionMode):
             size = Value(value.example.size(dim))
             self.add(Call(SIZE, (value, dim), result=size))
             symbol = self.sizes.symbol(size)
-            self.symbols[value, dim] = symbol if self.symbolic else int(symbol)
+            dims = range(value.example.ndim)
+            self.symbols[value, dim] = int(symbol) if dims[dim] in dims[self.fixed] else symbol
         return self.symbols[value, dim]
 
 

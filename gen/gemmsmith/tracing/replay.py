@@ -11,7 +11,7 @@ from gemmsmith.tracing.calls import Formula, leaves, mapped
 from gemmsmith.tracing.constructor import holding
 from gemmsmith.tracing.meta import Placeless, stand_in, storage_of
 from gemmsmith.tracing.weights import ConstructorWatcher, Step, holder_of, record
-from gemmsmith.tracing.writing import Writer
+from gemmsmith.tracing.writing import spell
 
 IMPLIED = ("device", "layout", "pin_memory")
 
@@ -24,7 +24,6 @@ def place_of(x: Tensor) -> object:
 class Replay(ConstructorWatcher):
     def __init__(self, placeless: Placeless) -> None:
         super().__init__(placeless)
-        self.spell = Writer((), (), "").spell
         self.names: dict[object, str] = {}
         self.lines: list[str] = []
 
@@ -47,12 +46,12 @@ class Replay(ConstructorWatcher):
             return func(*args, **kwargs or {})
         if func is torch.ops.aten.lift_fresh.default:  # torch.tensor
             made = stand_in("", args[0])
-            self.assign(made, f"torch.tensor({self.spell(args[0].tolist())}, dtype={made.dtype})")
+            self.assign(made, f"torch.tensor({spell(args[0].tolist())}, dtype={made.dtype})")
             return made
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def truncate(self, x: Tensor, numbers: tuple[float, ...]) -> None:
-        self.lines.append(f"torch.nn.init.trunc_normal_{self.spell((self.name(x), *numbers))}")
+        self.lines.append(f"torch.nn.init.trunc_normal_{spell((self.name(x), *numbers))}")
 
     def see(self, operator: str, given: dict[str, Any], result: Any) -> None:
         if given.get("generator") is not None:
@@ -60,7 +59,7 @@ class Replay(ConstructorWatcher):
         schema = self.running._schema
         if not schema.is_mutable and not self.new(result):
             return
-        words = {name: self.spell(mapped(self.name, x)) for name, x in given.items() if name not in IMPLIED}
+        words = {name: spell(mapped(self.name, x)) for name, x in given.items() if name not in IMPLIED}
         arguments = [words[x.name] for x in schema.arguments if not x.kwarg_only and x.name in words]
         keywords = (x for x in schema.arguments if x.kwarg_only and x.name in words)
         arguments += [f"{x.name}={words[x.name]}" for x in keywords if words[x.name] != repr(x.default_value)]
@@ -74,7 +73,7 @@ class Replay(ConstructorWatcher):
         new = self.new(result)
         for x in new:
             self.names.setdefault(place_of(x), f"_t{len(self.names)}")
-        self.lines.append(f"{self.spell(mapped(self.name, result))} = {text}" if new else text)
+        self.lines.append(f"{spell(mapped(self.name, result))} = {text}" if new else text)
 
 
 def replay_constructor(construct: Callable[[], nn.Module]) -> tuple[nn.Module, list[Step]]:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+import warnings
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,17 +12,19 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmsmith.errors import InputError
 from gemmsmith.tracing.arguments import Arguments
-from gemmsmith.tracing.calls import RETURN, Call, Formula, escaped, leaves, mapped
+from gemmsmith.tracing.calls import RETURN, Call, Formula, aliases, escaped, leaves, mapped
 from gemmsmith.tracing.meta import Placeless, Weightless, stand_in
 from gemmsmith.tracing.recording import Recorder
 from gemmsmith.tracing.terms import member
 from gemmsmith.tracing.weights import weights_of
-from gemmsmith.tracing.writing import Writer, needed
+from gemmsmith.tracing.writing import Writer, needed, spell
 
 BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+MOST_VALUES = 64  # of a tensor from elsewhere that is written out as a constant
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Subject:
     owner: nn.Module
     layers: Collection[str] = ()  # that are called as they are
     lists: Container[str] = ()
-    symbolic: bool = True
+    fixed: tuple[slice, ...] = (slice(0), slice(-1, None), slice(1, None), slice(None))  # dimensions, to try in turn
     read: dict[nn.Module, set[str]] = field(default_factory=dict)  # the plain attributes that any run read
     strangers: list[Tensor] | None = None  # where a list, it collects the tensors that `owner` lacks
     odd_dtypes: list[str] = field(default_factory=list)
@@ -53,23 +56,27 @@ class Subject:
         except InputError:
             raise
         except Exception:
-            if not self.symbolic:
+            if len(self.fixed) == 1:
                 raise
-            self.symbolic = False  # it needs true ints, as for a dict's key. Each size that it reads is then fixed
-            return self.attempt(training, restate)
+            self.fixed = self.fixed[1:]  # it may need true ints, as for numpy or a dict's key
+            return self.run(training, restate)
 
     def attempt(self, training: Container[str], restate: bool) -> list[Call]:
         texts = {id(x): member(key, self.lists) for key, x in weights_of(self.owner).items()}
 
         def text_of(x: Tensor) -> str:
-            if id(x) not in texts and self.strangers is not None:
+            if id(x) in texts:
+                return texts[id(x)]
+            if self.strangers is not None:
                 self.strangers.append(x)
-            elif id(x) not in texts:
-                raise recorder.refuse("uses a tensor that is no input, parameter or buffer")
-            return texts.get(id(x), "stranger")
+                return "stranger"
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                if x.is_cpu and x.numel() <= MOST_VALUES and not x.requires_grad:
+                    return f"torch.tensor({spell(x.tolist())}, dtype={x.dtype})"
+            raise recorder.refuse("uses a tensor that is no input, parameter or buffer")
 
         devices = [str(x.device) for x in self.inputs.tensors.values() if x.ndim and not x.is_meta]
-        recorder = Recorder(self.name, text_of, [*devices, "cpu"][0], restate=restate, symbolic=self.symbolic)
+        recorder = Recorder(self.name, text_of, [*devices, "cpu"][0], restate=restate, fixed=self.fixed[0])
         tensors = {name: stand_in(f"the input {name}", x) for name, x in self.inputs.tensors.items()}
         for name, x in tensors.items():
             recorder.admit(x, name, is_input=True)
@@ -83,11 +90,20 @@ class Subject:
                 module.training = path in training
                 if path in self.layers:
                     vars(module)["forward"] = partial(recorder.call_layer, module, member(path, self.lists))
-            with self.watched(), self.lengths_as_sizes(), Placeless() as placeless, Weightless(), recorder:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                self.watched(),
+                self.lengths_as_sizes(),
+                Placeless() as placeless,
+                Weightless(),
+                recorder,
+            ):
                 result = self.inputs.call(self.function, tensors)
             recorder.add(Call(RETURN, (mapped(recorder.traced, result),)))
         if placeless.saw_autocast:
             recorder.refuse("uses autocast: give it tensors of the dtype to compute in")
+        if any(x.text.startswith("torch.") for call in recorder.calls for y in call.written for x in aliases(y)):
+            recorder.refuse("changes a tensor that is no input, parameter or buffer")
         if recorder.refusal:
             raise recorder.refusal
         self.odd_dtypes = recorder.odd_dtypes

@@ -10,12 +10,24 @@ from typing import Any
 import torch
 
 from gemmsmith.errors import InputError
-from gemmsmith.tracing.calls import CHECK, DEVICE, LAYER, PRODUCT, RANK, RETURN, SIZE, Call, Formula, Value, values_in
+from gemmsmith.tracing.calls import (
+    CHECK,
+    DEVICE,
+    LAYER,
+    PRODUCT,
+    RANK,
+    RETURN,
+    SIZE,
+    Call,
+    Formula,
+    Value,
+    is_transpose,
+    values_in,
+)
 
 SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "truediv": "/", "floordiv": "//", "mod": "%"}
 SIGNS |= {"matmul": "@", "and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!="}
 SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-TRANSPOSES = {"T", "mT", "t"}
 
 
 def constant(x: Any) -> str:
@@ -42,10 +54,6 @@ def needed(calls: Sequence[Call]) -> list[Call]:
             kept.insert(0, call)
     firsts = {(call.name, call.args): call for call in reversed(kept) if call.name in (RANK, CHECK)}
     return [call for call in kept if call.name not in (RANK, CHECK) or firsts[call.name, call.args] is call]
-
-
-def is_transpose(call: Call) -> bool:
-    return call.operator in TRANSPOSES and call.name.startswith("torch.Tensor.") and not call.written
 
 
 class Writer:
@@ -162,3 +170,8 @@ class Writer:
         if len(lines) > 1 and lines[-2].startswith(f"{returned} = "):
             lines[-2:] = [lines[-2].replace(f"{returned} =", "return", 1)]
         return lines
+
+
+def spell(x: Any) -> str:
+    """Constants and Formulas of no values, alone or in lists."""
+    return Writer((), (), "").spell(x)
