@@ -251,10 +251,14 @@ def test_a_problem_file_takes_the_flags_and_its_command_makes_the_same_folder(tm
     assert (refused.returncode, "--bias does not go with" in refused.stderr) == (2, True)
 
 
-def test_a_dry_run_of_several_files_counts_every_parts_kernels(tmp_path):
-    files = [
-        write(tmp_path, body, name=f"{at}.py") for at, body in enumerate(["A @ B", "(A @ B).exp() @ B.T", "A + 1"])
-    ]
+def test_of_several_files_one_that_is_refused_stops_no_other(tmp_path):
+    bodies = ["A @ B", "(A @ B).exp() @ B.T", "A + 1"]
+    files = [write(tmp_path, body, name=f"{at}.py") for at, body in enumerate(bodies)]
     result = in_process("tune", *files, "--device", "cpu", "--dry-run", "--json", cwd=tmp_path)
     assert [line["kernels"] for line in json.loads(result.stdout)["lines"]] == [3, 6, 0]
     assert result.returncode == 1 and not (tmp_path / "tuned").exists()
+
+    result = in_process("emit", *files, "--arch", "cpu", "--dynamic-rows", "--json", cwd=tmp_path)
+    plain, whole, refused = json.loads(result.stdout)
+    assert result.returncode == 1 and "product" in refused["error"] and len(list((tmp_path / "tuned").iterdir())) == 2
+    assert all(one["problem"]["dynamic_rows"] for one in (plain, *whole["parts"].values()))

@@ -68,16 +68,18 @@ def label_of(problem: Problem, source: Source) -> str:
     return title_of(source) if isinstance(source, Program) else str(problem)
 
 
-def problem_file_job(path: Path, dtype: str | None, precision: str) -> Job:
+def problem_file_job(path: Path, dtype: str | None, precision: str, dynamic_rows: bool) -> Job:
     try:
-        problem, source = problem_file(path, dtype, precision)
+        problem, source = problem_file(path, dtype, precision, dynamic_rows)
         label = label_of(problem, source) if isinstance(source, Program) else f"{path}: {problem}"
         return Job(label, problem, backward=True, source=source)
     except InputError as error:
         return Job(str(path), None, obstacle=str(error).removeprefix(f"{path}: "), failed=True)
 
 
-def read_jobs(paths: Sequence[Path], dtype: str | None, precision: str) -> tuple[list[Job], list[str]]:
+def read_jobs(
+    paths: Sequence[Path], dtype: str | None, precision: str, dynamic_rows: bool = False
+) -> tuple[list[Job], list[str]]:
     """The recorded products, all workloads added up and the costliest first, then the rest. And notes on the files."""
     workloads = [path for path in paths if is_workload(path)]
     if workloads and (dtype or precision != "full"):
@@ -87,7 +89,7 @@ def read_jobs(paths: Sequence[Path], dtype: str | None, precision: str) -> tuple
     listed, notes = list[Job](), list[str]()
     for path in paths:
         if path.suffix == ".py":
-            listed.append(problem_file_job(path, dtype, precision))
+            listed.append(problem_file_job(path, dtype, precision, dynamic_rows))
         elif path not in workloads:
             table = read_table(path, dtype, precision)
             notes += [f"{path}: {note}" for note in table.notes]

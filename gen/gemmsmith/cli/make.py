@@ -1,6 +1,7 @@
 """`tune` and `emit`: the commands that make a folder."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from typer import Argument, Option
 
 from gemmsmith.campaigns.jobs import label_of
 from gemmsmith.cli import many
-from gemmsmith.cli.operands import Kind, files_among, problem_of
+from gemmsmith.cli.operands import Kind, check_flags_for_many, files_among, problem_of
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.library.request import DEFAULT_SECONDS
@@ -32,7 +33,7 @@ OPERANDS_HELP = (
 )
 MANY_HELP = "Or many problems: .json files from `record`, .csv lists of shapes, or several problem files."
 ANY_SHAPE_HELP = f"Make a library of kernels for every shape, in {DEFAULT_SECONDS / 60:g} minutes or --seconds."
-Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py", help=OPERANDS_HELP)]
+Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py...", help=OPERANDS_HELP)]
 TuneOperands = Annotated[list[str] | None, Argument(metavar="A B | FILE...", help=f"{OPERANDS_HELP} {MANY_HELP}")]
 TransposeA = Annotated[bool, Option("--transpose-a", help="Multiply by A's transpose.")]
 TransposeB = Annotated[bool, Option("--transpose-b", help="Multiply by B's transpose, as nn.Linear does.")]
@@ -108,9 +109,8 @@ def tune(
         elif not operands:
             raise InputError("expected two shapes, such as 512x384 384x640, a file, or --any-shape")
         elif len(paths := files_among(operands)) > 1 or any(path.suffix != ".py" for path in paths):
-            if given := [*kind._replace(dtype=None, precision="full").given(), *["--name"] * (name is not None)]:
-                raise InputError(f"{given[0]} does not go with {paths[0]}, which describes each problem itself")
-            many.tune_files(paths, dtype, precision, options)
+            check_flags_for_many(paths, kind, name)
+            many.tune_files(paths, dtype, precision, dynamic_rows, options)
         elif scheduler or "," in (device or ""):
             flag = "--scheduler" if scheduler else "a list of devices"
             raise InputError(f"{flag} needs a workload or a table of shapes: one problem is tuned on one device")
@@ -147,6 +147,12 @@ def emit(
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
-    problem, source = problem_of(operands, kind)
-    request = coming_from(source, Request(problem, name, out, backward, family, force))
-    print_result(making.emit(request, arch, write_report), as_json)
+
+    def request_of(words: list[str]) -> Request:
+        problem, source = problem_of(words, kind)
+        return coming_from(source, Request(problem, name, out, backward, family, force))
+
+    if len(paths := files_among(operands)) > 1:
+        check_flags_for_many(paths, kind, name)
+        many.emit_files(paths, lambda path: request_of([re.sub("^-", "./-", str(path))]), arch, as_json)
+    print_result(making.emit(request_of(operands), arch, write_report), as_json)

@@ -1,10 +1,11 @@
-"""`tune` for many problems: workloads, lists of shapes and several problem files."""
+"""`tune` and `emit` for many problems: workloads, lists of shapes and several problem files."""
 
 import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 import typer
 
@@ -13,8 +14,13 @@ from gemmsmith.campaigns.jobs import Job, read_jobs
 from gemmsmith.campaigns.plan import Plan
 from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.summary import Summary, page_for
+from gemmsmith.cli.operands import check_problem_file
 from gemmsmith.errors import InputError
+from gemmsmith.reports.comparison import printable
+from gemmsmith.reports.page import write_report
+from gemmsmith.reports.views import print_made, summary_of
 from gemmsmith.spec.problem import Problem
+from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import coming_from
 from gemmsmith.tuning.request import Request
@@ -47,8 +53,31 @@ def plan_one(request: Request, label: str, as_json: bool) -> None:
         show_plan(Plan.of([job], {request: job}, pool, []), as_json)
 
 
-def tune_files(paths: list[Path], dtype: str | None, precision: str, options: Options) -> None:
-    jobs, notes = read_jobs(paths, dtype, precision)
+def emit_files(paths: list[Path], request_of: Callable[[Path], Request], arch: str, as_json: bool) -> NoReturn:
+    """A file that is refused stops no other. As for `tune`, the exit status is then 1."""
+    device, owners, rows = nominal_device(arch), dict[Path, Path](), list[dict[str, object]]()
+    for path in paths:
+        check_problem_file(path)
+    for path in paths:
+        try:
+            request = request_of(path)
+            if (owner := owners.setdefault(folder := request.destination(device).folder, path)) != path:
+                raise InputError(f"{folder} is taken by {owner}: give this one another name")
+            making.emit(request, arch, write_report)
+        except InputError as error:
+            rows.append({"file": str(path), "error": str(error).removeprefix(f"{path}: ")})
+            tell(printable(f"gemmsmith: {path}: {rows[-1]['error']}"))
+            continue
+        rows.append({"file": str(path), "error": None, **summary_of(folder)})
+        if not as_json:
+            print_made(folder)
+    if as_json:
+        print(json.dumps(rows))
+    raise typer.Exit(1 if any(row["error"] for row in rows) else 0)
+
+
+def tune_files(paths: list[Path], dtype: str | None, precision: str, dynamic_rows: bool, options: Options) -> None:
+    jobs, notes = read_jobs(paths, dtype, precision, dynamic_rows)
     if not any(job.problem for job in jobs):
         causes = "".join(f". {job.label}: {job.obstacle}" for job in jobs[:3] if job.obstacle)
         raise InputError(

@@ -66,6 +66,20 @@ def tuning_again(folder: Path) -> str:
     return f"`gemmsmith reproduce` checks it, and it was made by: {read_record(folder).command}"
 
 
+def check_flags_for_many(paths: list[Path], kind: Kind, name: str | None) -> None:
+    """Rows may be dynamic in problem files, which leave that open."""
+    lists = [path for path in paths if path.suffix != ".py"]
+    open_flags = kind._replace(dtype=None, precision="full", dynamic_rows=kind.dynamic_rows and bool(lists))
+    if given := [*open_flags.given(), *["--name"] * (name is not None)]:
+        what = f"{lists[0]}, which describes each problem itself" if lists else "several files"
+        raise InputError(f"{given[0]} does not go with {what}")
+
+
+def check_problem_file(path: Path) -> None:
+    if path.suffix != ".py":
+        raise InputError(f"{path} is no problem file, as emit needs: workloads and tables are for `tune`")
+
+
 def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:
     if not (paths := files_among(operands)):
         if len(operands) != 2:
@@ -73,10 +87,7 @@ def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:
             raise InputError(f"expected two shapes, such as 512x384 384x640, or an existing file, but got {given}")
         a, b = map(parse_shape, operands)
         return Problem(a, b, **kind._replace(dtype="float32" if kind.dtype is None else kind.dtype)._asdict()), None
-    if len(paths) > 1 or paths[0].suffix != ".py":
-        what = f"{paths[0]} is no problem file" if len(paths) == 1 else f"there are {len(paths)} files"
-        raise InputError(f"emit writes one problem, and {what}: workloads, tables and several files are for `tune`")
-
+    check_problem_file(paths[0])
     problem, source = problem_file(paths[0], kind.dtype, kind.precision, kind.dynamic_rows)
     if isinstance(source, Program):
         if flags := kind._replace(dtype=None, precision="full", dynamic_rows=False).given():

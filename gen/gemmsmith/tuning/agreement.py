@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from gemmsmith.artifact.measurement import Agreement
-from gemmsmith.tuning.contract import HUGE
+from gemmsmith.tuning.contract import HUGE, SLAB_ELEMENTS
 from gemmsmith.tuning.whole import Rivals
 
 SLACK = 4.0
@@ -33,12 +33,15 @@ class Miss(NamedTuple):
 def miss(x: Tensor, exact: Tensor) -> Miss:
     if x.shape != exact.shape:
         return Miss(HUGE, x.numel())
-    rounded = exact.to(x.dtype)
-    finite = x.isfinite() & rounded.isfinite()
-    specials = (~finite & (x != rounded) & ~(x.isnan() & rounded.isnan())).sum()
-    wanted = exact.double().where(finite, 0)
-    distance, size = float((x.double().where(finite, 0) - wanted).norm()), float(wanted.norm())
-    return Miss(min(HUGE, distance / (size or 1.0)), int(specials))
+    totals = torch.zeros(3, dtype=torch.float64, device=x.device)
+    for got, wanted in zip(x.reshape(-1).split(SLAB_ELEMENTS), exact.reshape(-1).split(SLAB_ELEMENTS), strict=True):
+        rounded = wanted.to(got.dtype)
+        finite = got.isfinite() & rounded.isfinite()
+        special = ~finite & (got != rounded) & ~(got.isnan() & rounded.isnan())
+        squares = [y.where(finite, 0).square().sum() for y in (got.double() - wanted.double(), wanted.double())]
+        totals += torch.stack([*squares, special.sum()])
+    distance, size, specials = totals.tolist()
+    return Miss(min(HUGE, math.sqrt(distance / (size or 1.0))), int(specials))
 
 
 class Exercise:
@@ -115,7 +118,7 @@ class Exercise:
 
 
 def short(error: float) -> float:
-    return float(f"{error:.4g}") if math.isfinite(error) else HUGE
+    return float(f"{error:.4g}")
 
 
 def check(rivals: Rivals) -> tuple[Agreement, ...]:

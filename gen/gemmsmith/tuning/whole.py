@@ -48,10 +48,13 @@ class Rivals:
         return int(self.module.launches["general"])
 
     def compiled(self) -> Callable[..., object]:
+        from torch._inductor import config  # slow to import
+
         torch.compiler.reset()
         graphs = torch._dynamo.utils.counters["stats"]
         before, compiled = graphs["unique_graphs"], torch.compile(self.reference)
-        compiled(*self.inputs())
+        with config.patch(compile_threads=1):  # a pool of compilers would still be starting during the timings
+            compiled(*self.inputs())
         if graphs["unique_graphs"] == before:  # its time would be eager torch's under another name
             raise Rejection("compile", "it compiled nothing, as when TORCHDYNAMO_DISABLE is set")
         return compiled
@@ -70,4 +73,4 @@ def opened(bench: Bench, folder: Path) -> Iterator[Rivals]:
         raise
     except Exception as error:
         cause = "launch" if "could not be launched" in str(error) else "crash"
-        raise Rejection(cause, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from None
+        raise Rejection(cause, f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[:2])}") from None
