@@ -9,6 +9,7 @@ from traced import assert_like_file, assert_same, loaded, reference_of, seeded
 from gemmsmith.errors import InputError
 from gemmsmith.tracing.programs import read_program_file
 from problem_files import write
+from support import ROOT
 
 LINEAR = "self.fc = nn.Linear(k, n); "
 SIZES = {"constructor": "self, k, n", "settings": "7, 6"}
@@ -78,6 +79,12 @@ def test_a_norm_that_train_keeps_frozen_stays_frozen(tmp_path):
     train = "def train(self, mode=True):\n        super().train(mode).norm.eval()\n        return self\n    def forward"
     path.write_text(path.read_text().replace("def forward", train))
     assert_like_file(read_program_file(path), path)
+
+
+def test_the_example_is_two_kernels():
+    program = read_program_file(ROOT / "docs" / "examples" / "gated_block.py")
+    assert [part.fused for part in program.parts] == [("matmul", "matmul", "silu", "mul"), ("matmul", "add", "add")]
+    assert program.left == ("LayerNorm",)
 
 
 def test_a_cast_is_the_evaluators(tmp_path):

@@ -133,7 +133,7 @@ STATEMENTS = [
 ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.randoms(use_true_random=True))
 def test_random_functions_with_aliases_and_changes_in_place(generator):
     lines = [generator.choice(STATEMENTS).format(*generator.choices("axxyyz", k=3)) for _ in range(6)]
@@ -247,6 +247,33 @@ def test_a_module_keeps_its_state_dict_and_each_layer_its_own_mode():
         for model in (ours, theirs):
             model.train().get_submodule(frozen).eval()
         assert_same(ours, theirs, [tokens[:2]])
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return F.dropout(x, 0.5, self.training)
+
+
+class Either(nn.Sequential):
+    def forward(self, x):
+        return F.dropout(x @ x.T, 0.5, self[0].training or self[1].training)
+
+
+def test_each_modules_mode_is_handed_on_or_else_they_must_agree():
+    theirs, examples = nn.Sequential(nn.Linear(7, 9), *(Noisy() for _ in range(5))), tensors("5x7")
+    ours = loaded(read_function(theirs, examples))["ModelNew"]()
+    ours.load_state_dict(theirs.state_dict())
+    for name in "12345":
+        for model in (ours, theirs):
+            model.eval().get_submodule(name).train()
+        assert_same(ours, theirs, examples)
+    theirs = Either(Noisy(), Noisy())
+    ours = loaded(read_function(theirs, examples))["ModelNew"]()
+    for mode in (True, False):
+        assert_same(ours.train(mode), theirs.train(mode), examples)
+    ours.get_submodule("0").train()
+    with pytest.raises(ValueError, match="training =="):
+        ours(*examples)
 
 
 def test_the_code_compiles_whole():

@@ -22,5 +22,7 @@ class Program:
     origin: str  # the problem file as the recorded command names it, or the function's name
     parts: tuple[Part, ...]
     left: tuple[str, ...]  # the operators that run on torch, without mere views
-    code: str  # defines ModelNew and fused. It calls product_1.matmul(a, b) or product_1.layer(a, b, bias, *operands)
+    # Defines ModelNew, fused and, where there are weights, bind. It calls product_1.matmul(a, b) or
+    # product_1.layer(a, b, bias, *operands).
+    code: str
     reference: str  # defines Model, get_init_inputs and get_inputs: the same on torch alone, at the tuned sizes

@@ -1,6 +1,8 @@
 """Runs a function under the Recorder, in training and in eval mode, and leaves its modules as they were."""
 
 import contextlib
+import itertools
+import math
 import re
 import threading
 import warnings
@@ -164,29 +166,42 @@ class Subject:
         if text(resting) != text(training) and text(resting) != text(self.run((), restate)):
             raise InputError(f"{self.name} does something else in each call, such as drawing Python's random numbers")
         switches = tuple(f"{member(path, self.lists)}.training" for path in asked)
-        flips = {switch: self.run([path], restate) for switch, path in zip(switches, asked, strict=True)}
-        if (merged := with_flags(resting, training, flips)) is not None:
+        codes = dict(zip(asked, distinct_sets(len(asked)), strict=False))
+        trials = range(len(set[int]().union(*codes.values())))
+        mixed = [self.run([path for path in asked if trial in codes[path]], restate) for trial in trials]
+        if (
+            merged := with_flags(resting, training, mixed, dict(zip(codes.values(), switches, strict=True)))
+        ) is not None:
             return Modes((merged,))
         return Modes((resting, training), switches)
+
+
+def distinct_sets(count: int) -> Iterator[tuple[int, ...]]:
+    """For each of `count` modules, the few trials in which it trains. No set holds another, so a mix of two shows."""
+    trials = next(n for n in itertools.count(1) if math.comb(n, (n + 1) // 2) >= count)
+    return itertools.combinations(range(trials), (trials + 1) // 2)
 
 
 def text(calls: list[Call]) -> str:
     return "\n".join(Writer(calls, (), "device").lines())
 
 
-def with_flags(resting: list[Call], training: list[Call], flips: dict[str, list[Call]]) -> list[Call] | None:
+def with_flags(
+    resting: list[Call], training: list[Call], mixed: list[list[Call]], switches: dict[tuple[int, ...], str]
+) -> list[Call] | None:
     """One run for every mode, if each module's mode is only handed on, as to dropout."""
-    if len({re.sub(r"\b(True|False)\b", "", text(run)) for run in (resting, training, *flips.values())}) > 1:
+    texts = {text(run) for run in (resting, training, *mixed)}
+    if len({re.sub(r"\b(True|False)\b", "", one) for one in texts}) > 1:
         return None
-    if text(resting) == text(training) and all(text(run) == text(resting) for run in flips.values()):
-        return resting
     merged = []
-    for calls in zip(resting, training, *flips.values(), strict=True):
-        for own, trained, *flipped in zip(*(leaves((x.args, x.kwargs)) for x in calls), strict=True):
-            causes = [switch for switch, x in zip(flips, flipped, strict=True) if type(own) is bool and x != own]
-            if len(causes) != (type(own) is bool and own != trained):
+    for calls in zip(resting, training, *mixed, strict=True):
+        for own, trained, *others in zip(*(leaves((x.args, x.kwargs)) for x in calls), strict=True):
+            if type(own) is not bool or {trained, *others} == {own}:
+                merged.append(own)
+            elif trained != own and (switch := switches.get(tuple(i for i, x in enumerate(others) if x != own))):
+                merged.append(Formula("not " * own + escaped(switch)))
+            else:
                 return None
-            merged.append(Formula("not " * own + escaped(causes[0])) if causes else own)
     arguments = iter(merged)
     for call in resting:
         call.args, call.kwargs = mapped(lambda _: next(arguments), (call.args, call.kwargs))

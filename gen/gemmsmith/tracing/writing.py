@@ -152,6 +152,8 @@ class Writer:
                 return f"{origin(value.call.args[0])}.size({value.call.args[1]})"
             if value.call and is_transpose(value.call):
                 return f"{origin(value.call.args[0])}.mT"
+            if value.call and value.call.name == LAYER:
+                return f"{self.spell(value.call.args[0])}(...)"
             return value.text or f"{value.call.operator if value.call else ''}(...)"
 
         (what,) = check.args
