@@ -145,8 +145,8 @@ class KernelSpec:
         """What the runtime needs to know of `code`, which computes this."""
         batch, m, n, k = (size.lo if size.fixed else None for size in (self.batch, self.m, self.n, self.k))
         a, b = self.a, self.b
-        shared = (a.shared, b.shared) if self.batch.fixed else (None, None)
-        return Kernel(code, self.dtype, batch, m, n, k, a.transposed, b.transposed, *shared, a.strides)
+        shared_a, shared_b = (a.shared, b.shared) if self.batch.fixed else (None, None)
+        return Kernel(code, self.dtype, batch, m, n, k, a.transposed, b.transposed, shared_a, shared_b, a.strides)
 
     def swapped(self) -> "KernelSpec":
         """B.T @ A.T, from the same memory."""

@@ -158,6 +158,8 @@ class Harness:
         if self.sums is not None:  # outputs that are repaired take another way to the sums
             cases.append((inputs.NON_FINITE, Output.SUMS))
         verdicts = [self._judge_family(launcher, *case) for case in cases]
+        if self.sums is not None and self.spec.scaled and verdicts[-1].passed:  # and to the activation
+            elementwise.check_results(self.spec, self.activated, self.sums, self.operands)
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
 
@@ -186,9 +188,7 @@ class Harness:
         for draw in range(draws):
             self._draw(family, draw)
             references.append(self._reference(output))
-            results.append(self.sample.of_output(result := self._run_guarded(launcher, output, POISON)))
-            if output is Output.SUMS and self.spec.scaled:
-                elementwise.check_results(self.spec, self.activated, result, self.operands)
+            results.append(self.sample.of_output(self._run_guarded(launcher, output, POISON)))
             # The slow baseline reads the operands, so it is formed before they are drawn again.
             if draw == 0 and (verdict := contract.judge(name, self.spec, results, references)).passed:
                 return verdict
