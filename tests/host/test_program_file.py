@@ -118,6 +118,7 @@ def test_huge_models_need_no_memory_and_equal_layers_share_a_part(tmp_path):
         ("A @ B", {"shapes": "5x7 6x3"}, "line 12: RuntimeError"),
         ("A @ B * KEPT", {"prelude": "KEPT = torch.rand(3)"}, "no input, parameter or buffer"),
         ("A @ B * KEPT.add_(1)", {"prelude": "KEPT = torch.tensor(0.0)"}, "changes a tensor that is no input"),
+        ("A @ B", {"setup": "self.fc = nn.LazyLinear(3)"}, "lazy layer"),
         ("A @ fused", {"call": "self, A, fused"}, "argument called fused"),
         ("A @ B", {"setup": "torch.manual_seed(0)"}, "constructor uses manual_seed"),
         ("A @ B", {"setup": "self.scale = torch.rand(1).item()"}, "constructor uses a tensor's value"),

@@ -94,6 +94,7 @@ def summary(program):
         ("(a @ b).relu() * c", "mx7 7x3 2x1x1", "@ relu / mul"),
         ("(a @ b).relu().half()", "mx7 7x3", "@ relu / half"),
         ("(a @ b).relu().detach(), a", "mx7 7x3", "@ relu"),
+        ("y = (a @ b).exp().clone().contiguous(); y[0] = 2; y", "mx7 7x3", "@ exp / clone setitem"),
         ("c += a @ b; c.relu()", "mx7 7x3 mx3", "@ / add relu"),
         ("y = a @ b; z = y.T; y.mul_(2); z", "mx7 7x3", "@ / mul"),
         ("y = a @ b + c; c.mul_(2); y.relu()", "mx7 7x3 mx3", "@ / add mul relu"),
@@ -156,6 +157,10 @@ def test_operands_say_along_which_axes_they_vary():
     assert [x.axes for x in stacked.chain.operands] == ["bmn", "mn", "n", "bm", "", "b"]
     assert [x.axes for x in folded.chain.operands[:5]] == ["mn", "mn", "n", "m", ""]
     assert folded.chain.operands[5] == Input("m", "bool")
+
+
+def test_what_has_no_gradient_is_given_detached():
+    assert "layer(a.detach(), b.detach(), None, c)" in checked("(a @ b > 0) * c", "mx7 7x3 3").code
 
 
 def test_an_example_of_one_row_fixes_nothing():

@@ -18,7 +18,7 @@ def aten_graph(calls: Sequence[Call], inputs: Sequence[Value]) -> tuple[list[fx.
     """The nodes of `inputs`, and those of the operators, none of them in place."""
 
     def run(*tensors: Tensor) -> Tensor:
-        values = dict[Any, Any](zip(inputs, tensors, strict=True)) | {DEVICE: META}
+        values: dict[Any, Any] = {DEVICE: META, **dict(zip(inputs, tensors, strict=True))}
         for call in calls:
             args, kwargs = mapped(
                 lambda x: values[x] if isinstance(x, Value | Formula) else x, (call.args, call.kwargs)

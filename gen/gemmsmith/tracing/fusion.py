@@ -9,7 +9,18 @@ from gemmsmith.errors import InputError
 from gemmsmith.runtime.convention import MOST_OPERANDS
 from gemmsmith.spec.graph import Chain, Input
 from gemmsmith.spec.problem import Problem
-from gemmsmith.tracing.calls import PRODUCT, RANK, Call, Value, aliases, is_given, may_overlap, users, values_in
+from gemmsmith.tracing.calls import (
+    PRODUCT,
+    RANK,
+    Call,
+    Formula,
+    Value,
+    aliases,
+    is_given,
+    may_overlap,
+    users,
+    values_in,
+)
 from gemmsmith.tracing.elementwise import chain_of, is_elementwise
 from gemmsmith.tracing.heads import Head, halves, single, twins
 from gemmsmith.tracing.meta import dtype_name
@@ -68,6 +79,10 @@ class Fusion:
         if not (problem.bias or problem.chain):
             return Call(f"{part.name}.matmul", (head.a, *head.b), result=last.result, with_grad=last.with_grad)
         args = (head.a, head.b_argument(), head.bias_argument(), *group.operands)
+        if problem.chain:  # so that the result requires a gradient only if torch's would
+            of_sums, *of_operands = problem.chain.needs
+            needs = zip(args, (of_sums, of_sums, of_sums, *of_operands), strict=True)
+            args = tuple(detached(x) if x and need is None else x for x, need in needs)
         return Call(f"{part.name}.layer", args, result=last.result, with_grad=last.with_grad)
 
     def problem(self, head: Head) -> Problem:
@@ -91,9 +106,12 @@ class Fusion:
                     return group
                 kinds = {value: self.kind(value, start) for value in group.operands}
                 try:
-                    return replace(group, chain=chain_of(group.steps, start.sums, kinds))
+                    chain = chain_of(group.steps, start.sums, kinds)
                 except InputError:
                     continue
+                changed = any(group.calls[-1].result in aliases(x) for call in calls for x in call.written)
+                if not (chain and chain.kept == "result" and changed):  # backward needs it as it was
+                    return replace(group, chain=chain)
         raise AssertionError("a product alone is always a group")
 
     def groups(self, head: Head, calls: list[Call], taken: set[Call]) -> Iterator[Group]:
@@ -125,6 +143,12 @@ class Fusion:
         sizes = zip(letters, x.shape[::-1], result.shape[::-1], strict=False)
         axes = {axis for axis, size, whole in sizes if size > 1 or (whole == 1 and operand.follows_inputs)}
         return Input("".join(sorted(axes)), dtype_name(x.dtype))
+
+
+def detached(x: Value | Formula) -> Value | Formula:
+    if isinstance(x, Formula):
+        return replace(x, template=f"{x.template}.detach()")
+    return Formula("{}.detach()", (x,)) if x.example.is_floating_point() else x
 
 
 def is_unobserved(call: Call, calls: list[Call]) -> bool:

@@ -120,6 +120,8 @@ def record(construct: Callable[[], nn.Module], watcher: Callable[[Placeless], W]
             model = construct()
         if not torch.equal(state, torch.get_rng_state()):
             raise recorder.refuse("manual_seed")
+    if any(map(nn.parameter.is_lazy, weights_of(model).values())):
+        raise InputError("Model has a lazy layer, whose sizes are unknown until it runs: give them")
     return model, recorder
 
 
