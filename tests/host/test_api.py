@@ -9,7 +9,7 @@ import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.cli import make
 from gemmsmith.spec.problem import Problem
-from gemmsmith.tuning import tuner
+from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 
 
@@ -35,7 +35,7 @@ def request_of(monkeypatch):
         assert "to resume" in caught.value.__notes__[0]
         return caught.value.args[0]
 
-    monkeypatch.setattr(tuner, "tune", interrupted)
+    monkeypatch.setattr(making, "tune", interrupted)
     return request_of
 
 

@@ -64,6 +64,7 @@ def test_a_tune_that_fails_its_check_loses_nothing_and_fuse_goes_on(device, tmp_
 
     if device == "cpu":  # where inductor takes half a minute
         monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")  # steadier timings are taken again less often
     shapes, options = ((24, 16), (16, 16)), {"trials": 1, "backward": False, "name": "own", "device": device}
     request = request_for(tmp_path, residual, shapes, **options)
     wrong = replace(request, program=replace(request.program, reference=request.program.reference + NEGATED))
@@ -204,7 +205,9 @@ def test_a_part_is_a_folder_by_itself(folder):
     part = folder / "product_2"
     for command in ("list", "report", "upgrade", "export"):
         assert in_process(command, part, cwd=folder.parent).returncode == 0
-    assert callable(gemmsmith.load(part).layer) and not read_fusion(folder).edited_sources(folder)
+    exec((folder.parent / "solution.py").read_text(), exported := {})
+    assert callable(exported["layer"]) and callable(gemmsmith.load(part).layer)
+    assert not read_fusion(folder).edited_sources(folder)
 
 
 def test_build_needs_every_parts_sources(folder):

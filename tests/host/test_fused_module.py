@@ -22,6 +22,15 @@ ONE_STEP = {"forward": 2, "backward": 1, "grad_a": 2, "grad_b": 2}
 REJECTED = r"\b(try|except|pass|threading|multiprocessing|__file__|__future__)\b"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On tensors this small, further threads only spin."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, device):
     return emit_fused(tmp_path_factory.mktemp("fused"), device, dynamic_rows=True)
@@ -99,11 +108,10 @@ def test_the_check_covers_both_modes_and_every_gradient(folder, bench):
         ("right(x, gate, up.detach(), down)", "gradient of input 3"),
     ],
 )
-def test_the_check_finds_wrong_wiring(folder, bench, tmp_path, fault, failing):
-    copy = shutil.copytree(folder, tmp_path / "copy")
-    with (copy / "__init__.py").open("a") as file:
-        file.write(f"right, fused = fused, lambda x, gate, up, down: {fault}\n")
-    assert next(one.name for one in whole_tasks.check(bench, copy)[0] if not one.passed) == failing
+def test_the_check_finds_wrong_wiring(folder, module, bench, monkeypatch, fault, failing):
+    wrong = eval(f"lambda x, gate, up, down: {fault}", {"right": module.fused, "torch": torch})
+    monkeypatch.setattr(module, "fused", wrong)
+    assert next(one.name for one in whole_tasks.check(bench, folder)[0] if not one.passed) == failing
 
 
 def test_with_dropout_the_check_takes_torch_under_the_same_seed(folder, bench, tmp_path):
