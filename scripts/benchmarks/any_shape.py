@@ -171,10 +171,10 @@ def boundary_pairs(entries: Sequence[Entry], lines: int) -> list[tuple[Shape, Sh
         return choice.entry.name, choice.region
 
     for _ in range(lines):
-        sizes = [round(2 ** draw.uniform(0, top)) for top in (10 * (draw.random() < 0.25), 16, 16, 16)]
-        start, axis = Shape(*sizes, draw.random() < 0.5, draw.random() < 0.5), draw.choice(("m", "n", "k"))  # type: ignore[call-arg]
-        step = draw.choice((1, 4))  # being aligned is a measure too
-        start = start._replace(**{name: -(-getattr(start, name) // step) * step for name in "mnk"})  # type: ignore[arg-type]
+        step, axis = draw.choice((1, 4)), draw.choice("mnk")  # being aligned is a measure too
+        m, n, k = (math.ceil(2 ** draw.uniform(0, 16) / step) * step for _ in range(3))
+        batch = round(2 ** draw.uniform(0, 10)) if draw.random() < 0.25 else 1
+        start = Shape(batch, m, n, k, draw.random() < 0.5, draw.random() < 0.5)
         low, high = start, start._replace(**{axis: getattr(start, axis) * 9})
         if high.elements > 1 << 27 or (first := place(low)) == place(high):
             continue

@@ -65,7 +65,7 @@ class Layer:
         if operands or self.activation.operands or self.activation.paired:
             if len(operands) != len(self.activation.operands) or not all(isinstance(x, Tensor) for x in operands):
                 raise TypeError(f"expected {len(self.activation.operands)} tensors after the bias")
-            whole = (a.shape[0], b.shape[1]) if shape is None else shape
+            whole: tuple[int, ...] = (a.shape[0], b.shape[1]) if shape is None else shape
             result = (*whole[:-1], whole[-1] // 2) if self.activation.paired else whole
             axes = "mb"[a.ndim - 2] * (len(whole) - rows - columns) + "m" * rows + "n" * columns
             lined = (

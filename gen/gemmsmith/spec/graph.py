@@ -103,8 +103,8 @@ class Chain:
     @property
     def needs(self) -> tuple[tuple[str | int, ...] | None, ...]:
         """As runtime.Activation's."""
-        words: dict[str, str | int] = dict.fromkeys(self.sums, "sums") | {"y": "result"}
-        words |= {f"p{index}": index for index in range(len(self.operands))}
+        words: dict[str, str | int] = {"x": "sums", "u": "sums", "y": "result"}
+        words.update((f"p{index}", index) for index in range(len(self.operands)))
         return tuple(
             None if set(names) == {"0"} else tuple({words[x]: 0 for x in words if x in self.backward.needs(*names)})
             for names in self.gradients

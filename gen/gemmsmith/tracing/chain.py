@@ -75,7 +75,7 @@ class Lowering(TorchDispatchMode):
     """Writes down what runs on meta tensors of one shape, as steps of OPERATORS."""
 
     def __init__(self, inputs: dict[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.names = {x.untyped_storage(): name for name, x in inputs.items()}  # so that a view is what it views
         self.steps: dict[tuple[str, tuple[str, ...]], str] = {}
 

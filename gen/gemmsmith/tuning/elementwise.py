@@ -47,7 +47,7 @@ def disagreements(got: Tensor, function: Callable[..., Tensor], given: Sequence[
         slack = (TOLERANCE + limits.eps) * stack.abs().nan_to_num(0, 0).amax(0) + TOLERANCE * size
         low, high = functools.reduce(torch.fmin, stack), functools.reduce(torch.fmax, stack)
         same = (stack.to(got.dtype) == values) | (stack.isnan() & values.isnan())
-        return same.any(0) | ((low - slack <= values) & (values <= high + slack))
+        return torch.logical_or(same.any(0), (low - slack <= values) & (values <= high + slack))
 
     doubted = ~within(got, [function(*given)], given)
     if not doubted.any():
