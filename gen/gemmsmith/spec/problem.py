@@ -124,7 +124,12 @@ class Problem:
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
         kind = arithmetic_name(self.dtype, self.precision)
-        extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation, "chain" * bool(self.chain)]
+        extras = [
+            self.dynamic and f"any_{self.dynamic}",
+            "bias" * self.bias,
+            self.activation,
+            "chain" * bool(self.chain),
+        ]
         return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
 
     def __str__(self) -> str:
