@@ -10,7 +10,7 @@ from gemmsmith.families.base import Config
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.runtime.selector import Kernel
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
-from gemmsmith.spec.kernel import KernelSpec, Operand, Range
+from gemmsmith.spec.kernel import STRUCTURES, Fixed, KernelSpec, Operand, Range
 from gemmsmith.targets.device import Device
 
 KINDS = [("float32", "full"), ("bfloat16", "full"), ("float32", "full"), ("float16", "full"), ("float32", "tf32")]
@@ -23,7 +23,17 @@ class Case:
     device: Device
 
 
-def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 12000, 40000)):
+def structured(spec, seed):
+    """The spec with a symmetric or a triangular result, in turn."""
+    result = replace(spec.result, structure=STRUCTURES[1 + seed % 3])
+    spec = replace(spec, result=result, epilogue=Epilogue())
+    if result.triangular:
+        return spec
+    side, a = Fixed(min(spec.shape.m, spec.shape.n)), replace(spec.a, shared=False)
+    return replace(spec, m=side, n=side, a=a, b=replace(a, transposed=not a.transposed))
+
+
+def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 12000, 40000), varied=None):
     draw = random.Random(f"{family} {seed}")
     dtype, precision = KINDS[0 if family == "cpu" else seed % len(KINDS)]
     while True:
@@ -38,6 +48,7 @@ def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 1200
             spec = replace(spec, epilogue=Epilogue(draw.random() < 0.8, draw.choice([None, *ACTIVATIONS])))
         if batch == 1 and draw.random() < 0.4:
             spec = draw.choice([replace(spec, k=Range(typical=k)), replace(spec, m=Range(typical=m), a=Operand(dtype))])
+        spec = varied(spec, seed) if varied else spec
         cramped = replace(device, memory_bytes=16 * 4 * 600 * (k + 500))  # so little room that it takes slabs
         target = cramped if draw.random() < 0.3 else device
         whole = draw.random() < 0.6

@@ -19,9 +19,11 @@ class OnTorch:
             assert (layout(a), layout(b)) == ((problem.a, problem.transpose_a), (problem.b, problem.transpose_b))
         return a @ b
 
-    def layer(self, a, b, bias, *operands):
+    def layer(self, a, b, bias=None, *operands):
         assert bias is None or bias.shape == b.shape[-1:]
         sums = self.matmul(a, b)
+        if self.problem.triangle:
+            return getattr(torch, self.problem.triangle)(sums)
         return activated(self.problem.epilogue, sums if bias is None else sums + bias, operands)
 
 

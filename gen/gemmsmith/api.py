@@ -25,7 +25,7 @@ from gemmsmith.tuning.request import Request
 
 Example = torch.Tensor | Sequence[int] | str
 
-OF_ONE_PRODUCT = ("transpose_a", "transpose_b", "bias", "activation", "dynamic_inner")
+OF_ONE_PRODUCT = ("transpose_a", "transpose_b", "bias", "activation", "dynamic_inner", "result")
 
 
 def stored_layout(example: Example, transposed: bool | None) -> tuple[tuple[int, ...], bool]:
@@ -65,6 +65,7 @@ def tune(
     dynamic_inner: bool = False,
     bias: bool = False,
     activation: str | None = None,
+    result: str = "full",
     device: torch.device | str | None = None,
     trials: int | None = None,
     seconds: float | None = None,
@@ -87,7 +88,7 @@ def tune(
     (a_shape, transpose_a), (b_shape, transpose_b) = stored_layout(a, transpose_a), stored_layout(b, transpose_b)
     dtype = str(dtype).removeprefix("torch.")
     kind = (dtype, precision, bool(dynamic_rows), bool(bias), activation, bool(dynamic_inner))
-    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, *kind)
+    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, *kind, result=result)
     request = Request(
         problem,
         name=name,
@@ -133,7 +134,7 @@ def fuse(
     for keyword, value in others.items():
         if keyword not in OF_ONE_PRODUCT:
             raise TypeError(f"fuse() got an unexpected keyword argument {keyword!r}")
-        if value is not None and value is not False:
+        if value not in (None, False, "full"):
             raise InputError(f"{keyword} does not go with fuse, whose function describes each product itself")
     tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
     device = device or common("device", {str(x.device) for x in tensors if x.ndim and not x.is_meta})

@@ -1,11 +1,13 @@
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from benchmarks import any_shape, exports, fused, replay, rivals, shapes, studies, survey
+from benchmarks import any_shape, exports, fused, kernelbench, replay, rivals, shapes, studies, survey
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.spec.problem import check_choice
@@ -22,7 +24,8 @@ STUDIES = {
     "landscapes": survey.landscapes,
     "search": replay.search,
 }
-NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: fused, {', '.join(STUDIES)}."
+NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
+NAMES += " Studies that keep their folders: fused, kernelbench."
 
 
 def benchmark(
@@ -32,20 +35,25 @@ def benchmark(
     ),
     tuned: Annotated[Path, Option(help="Where the studies find the headline folders.")] = Path("tuned"),
     trials: Annotated[int | None, Option(help="Trials a problem, if not tune's default.")] = None,
+    problems: Annotated[Path, Option(help="Where the kernelbench study finds its files.")] = Path("problems"),
 ) -> None:
     """Print the tables of docs/benchmarks.md. The exit status is 1 if a problem fails or misses its goal."""
     names = names or list(SHAPES)
+    makers: dict[str, Callable[[Path, int | None], None]] = {
+        "fused": fused.fused,
+        "kernelbench": partial(kernelbench.kernelbench, problems),
+    }
     try:
         for name in names:
-            check_choice("benchmark", name, [*ENTRIES, *STUDIES, "fused"])
+            check_choice("benchmark", name, [*ENTRIES, *STUDIES, *makers])
         reached = shapes.run([name for name in names if name in ENTRIES], out, trials)
         for name in (name for name in names if name in STUDIES):
             if name != "search":
                 probe.resolve("cuda")
             STUDIES[name](tuned)
-        if "fused" in names:  # the one study that tunes, and keeps its folders
+        for name in (name for name in names if name in makers):
             probe.resolve("cuda")
-            fused.fused(out, trials)
+            makers[name](out, trials)
     except GemmsmithError as error:
         print(f"benchmark: {error}", file=sys.stderr)
         raise typer.Exit(error.exit_status) from None

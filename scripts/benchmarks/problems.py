@@ -20,6 +20,7 @@ def problem(a: str, b: str, **kind: Any) -> Problem:
 
 
 SQUARE, IRREGULAR = ("4096x4096", "4096x4096"), ("8205x2949", "2949x5921")
+GRAM = ("4096x8192", "4096x8192T")
 HEADLINE = ("square", "irregular", "transposed", "folded")
 
 SHAPES = {
@@ -54,6 +55,9 @@ EXTRAS = {
     "square_mma": Entry(problem(*SQUARE), 1.8, "mma"),
     "square_simt": Entry(problem(*SQUARE), 0.8, "simt"),
     "irregular_simt": Entry(problem(*IRREGULAR), 0.8, "simt"),
+    "symmetric": Entry(problem(*GRAM, result="symmetric"), 6.5),
+    "symmetric_bf16": Entry(problem(*GRAM, dtype="bfloat16", result="symmetric"), 1.4),
+    "upper": Entry(problem(*SQUARE, result="upper"), 6.5),
     "cube_cpu": Entry(problem("1024x1024", "1024x1024"), 0.5, device="cpu"),
     "ragged_cpu": Entry(problem("1001x513", "513x777"), 0.5, device="cpu"),
 }

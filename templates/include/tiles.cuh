@@ -65,6 +65,7 @@ struct Tiled : Product<Plan> {
   using B = Operand<typename Plan::Format, Plan::kTransposeB>;
   static constexpr bool kFixedSlices = Plan::kK != kAny && Plan::kSplitK != kAny;
   int given_slices = Plan::kSplitK, given_steps;
+  int live = 0;  // a matrix's tiles, where some are skipped
 
   explicit Tiled(const Call& call) : Base(call) {
     const int steps = ceil_div(k(), Plan::kStepK);
@@ -73,6 +74,15 @@ struct Tiled : Product<Plan> {
       given_slices = balanced_slices(tiles, steps, Plan::kResidentTiles);
     }
     given_steps = ceil_div(steps, given_slices);
+    count_live();
+  }
+
+  HOST_DEVICE Span live_tiles(int row) const { return Base::template live_tiles<Plan::kTileM, Plan::kTileN>(row); }
+
+  void count_live() {
+    live = 0;
+    for (int row = 0; this->skips() && row < ceil_div(m(), Plan::kTileM); ++row)
+      live += live_tiles(row).end - live_tiles(row).first;
   }
 
   HOST_DEVICE int slices() const { return known_or(Plan::kSplitK, given_slices); }
@@ -94,11 +104,13 @@ struct Tiled : Product<Plan> {
   }
 
   HOST_DEVICE int tiles() const {
+    if (this->skips()) return batch() * slices() * live;
     return batch() * slices() * ceil_div(m(), Plan::kTileM) * ceil_div(n(), Plan::kTileN);
   }
 
   // Tiles go down kRaster rows before moving right, to share operands in L2.
   __device__ Tile tile(unsigned index) const {
+    if (this->skips()) return live_tile(index);
     constexpr unsigned kRaster = Plan::kRaster;
     const unsigned down = ceil_div(m(), Plan::kTileM), across = ceil_div(n(), Plan::kTileN);
     const unsigned matrix = index / (down * across), inside = index % (down * across);
@@ -106,6 +118,29 @@ struct Tiled : Product<Plan> {
     const unsigned height = down % kRaster ? min(kRaster, down - top) : kRaster;
     return {int(matrix / slices()), int(matrix % slices()), int((top + place % height) * Plan::kTileM),
             int(place / height * Plan::kTileN)};
+  }
+
+  // The same order in the columns that all rows of a band have, and then the rest of the band row by row.
+  __device__ Tile live_tile(unsigned index) const {
+    const int matrix = index / live, down = ceil_div(m(), Plan::kTileM);
+    const auto at = [&](int row, int column) {
+      return Tile{matrix / slices(), matrix % slices(), row * Plan::kTileM, column * Plan::kTileN};
+    };
+    int place = index % live;
+#pragma unroll 1
+    for (int top = 0;; top += Plan::kRaster) {
+      const int height = min(Plan::kRaster, down - top), first = live_tiles(top + height - 1).first;
+      const int width = live_tiles(top).end - first;
+      if (place < width * height) return at(top + place % height, first + place / height);
+      place -= width * height;
+#pragma unroll 1
+      for (int row = top; row < top + height; ++row) {
+        const Span span = live_tiles(row);
+        const int others = span.end - span.first - width;
+        if (place < others) return at(row, place + (Plan::kStructure == Structure::kUpper ? span.first : width));
+        place -= others;
+      }
+    }
   }
 };
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import build_cases, call_for, random_case, wgmma_case
+from cases import build_cases, call_for, random_case, structured, wgmma_case
 from gemmsmith.families import FAMILIES
 from gemmsmith.runtime.convention import Call
 from gemmsmith.runtime.selector import Shape
@@ -24,6 +24,7 @@ def jobs(tmp_path_factory):
     device = probe.describe(probe.resolve("cuda"))
     families = [name for name, kind in FAMILIES.items() if kind.suits(KernelSpec.of(1, 1, 1), device)]
     cases = [random_case(family, seed, device, 200, (100, 700)) for family in families for seed in (0, 1, 2, 4)]
+    cases += [random_case(family, seed, device, 300, (100,), structured) for family in families[:2] for seed in (0, 1)]
     if "wgmma" in families:
         of, any_shape = KernelSpec.of, KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
         cases += [

@@ -40,6 +40,7 @@ PICKS = {
     "wgmma-layer": ("wgmma", LAYER),
     "wgmma-slabs": ("wgmma", of(1024, 2048, 2048, batch=400, shared_a=True)),
     "wgmma-bfloat16": ("wgmma", of(4096, 4096, 4096, dtype="bfloat16")),
+    "wgmma-symmetric": ("wgmma", of(4096, 4096, 8192, transpose_b=True, structure="symmetric")),
     "mma": ("mma", of(4096, 4096, 4096)),
     "simt": ("simt", of(4096, 4096, 4096)),
     "gemv": ("gemv", of(64, 1, 1 << 20, transpose_b=True)),

@@ -25,6 +25,7 @@ struct Spec {
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
   static constexpr bool kStrided = true, kBias = false, kActivation = false, kPaired = false;
   static constexpr int kInputs = 0;
+  static constexpr Structure kStructure = Structure::kFull;
 };
 
 // ---- Config

@@ -36,6 +36,7 @@ struct Spec {
   static constexpr bool kTransposeA = false, kTransposeB = true;
   static constexpr bool kStrided = false, kBias = false, kActivation = false, kPaired = false;
   static constexpr int kInputs = 0;
+  static constexpr Structure kStructure = Structure::kFull;
 };
 
 // ---- Config

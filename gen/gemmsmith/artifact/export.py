@@ -59,7 +59,7 @@ def exported_module(folder: Path) -> str:
     manifest = read_manifest(folder)
     model = manifest.model
     offered = [name for name in INTERFACE if manifest.problem.fused or name.lower() != "linear"]
-    offered += ["layer"] if manifest.problem.chain else []  # a part of a program
+    offered += ["layer"] if manifest.problem.chain or manifest.problem.triangle else []
     public = ["ModelNew", *(name for name in offered if not (model and name in model.taken_names))]
     values = shared_values([manifest], kernel_sources(folder, manifest)) | wiring_values(manifest)
     return render("module/export.py.j2", **values, model=model, command=manifest.command, public=public)

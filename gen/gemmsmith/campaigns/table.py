@@ -11,7 +11,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import Problem, parse_shape
 
 MOST_ROWS = 100_000
-COLUMNS = ("a", "b", *formats.COMMON_COLUMNS)
+COLUMNS = ("a", "b", "result", *formats.COMMON_COLUMNS)
 
 
 def read_table(path: Path, dtype: str | None = None, precision: str = "full") -> Table:
@@ -55,7 +55,7 @@ def read_operands(lines: Lines) -> Table:
             if empty := [column for column in "ab" if not row[column]]:
                 raise InputError(f"the column {empty[0]} is empty")
             a, b = (parse_shape(re.sub(r"^torch\.Size\((.*)\)$", r"\1", row[column])) for column in "ab")
-            problem = Problem(a, b, **keywords(row))
+            problem = Problem(a, b, **keywords(row), result=row["result"].lower() or "full")
             if name := row["name"]:
                 check_name(name)
                 if named.setdefault(name, (problem, number))[0] != problem:

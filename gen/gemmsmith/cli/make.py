@@ -44,6 +44,7 @@ DynamicRows = Annotated[bool, Option("--dynamic-rows", help="Take A's leading si
 DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner size at run time. Forward only.")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias in the kernel.")]
 Activation = Annotated[str | None, Option(help=f"Apply one of these in the kernel: {', '.join(ACTIVATIONS)}.")]
+Result = Annotated[str, Option(help="full; symmetric for x @ x.T; upper or lower for triu or tril of the product.")]
 Family = Annotated[str | None, Option(help=f"Use only this kernel family: {', '.join(FAMILIES)}.")]
 Out = Annotated[Path, Option(help="Where the folder goes.")]
 Name = Annotated[str | None, Option(help="The folder's name. By default it spells out the problem and the target.")]
@@ -75,6 +76,7 @@ def tune(
     dynamic_inner: DynamicInner = False,
     bias: Bias = False,
     activation: Activation = None,
+    result: Result = "full",
     device: Annotated[str | None, Option(help="cuda, cuda:N or cpu; for many problems also cuda:0,cuda:1.")] = None,
     trials: Annotated[int | None, Option(help="Trials a kernel. By default 32 on a GPU and 12 on a CPU.")] = None,
     seconds: Annotated[float | None, Option(help="Stop searching so as to end after about this long.")] = None,
@@ -91,7 +93,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
-    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
+    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner, result)
 
     def request_for(problem: Problem, gradients: bool) -> Request:
         return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
@@ -139,6 +141,7 @@ def emit(
     dynamic_inner: DynamicInner = False,
     bias: Bias = False,
     activation: Activation = None,
+    result: Result = "full",
     family: Family = None,
     out: Out = Path("tuned"),
     name: Name = None,
@@ -146,7 +149,7 @@ def emit(
     as_json: Json = False,
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
-    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner)
+    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner, result)
 
     def request_of(words: list[str]) -> Request:
         problem, source = problem_of(words, kind)

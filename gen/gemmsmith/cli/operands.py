@@ -28,6 +28,7 @@ class Kind(NamedTuple):
     bias: bool = False
     activation: str | None = None
     dynamic_inner: bool = False
+    result: str = "full"
 
     def given(self) -> list[str]:
         changed = (field for field, value in self._asdict().items() if value != self._field_defaults[field])
@@ -97,4 +98,6 @@ def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:
         if (asked := getattr(kind, field)) and asked != getattr(problem, field):
             flag = f"--{field.replace('_', '-')}" + ("" if asked is True else f" {asked}")
             raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.dtype}")
+    if kind.result != "full":
+        raise InputError(f"--result does not go with {operands[0]}, which computes {problem}")
     return replace(problem, dynamic_inner=kind.dynamic_inner), source

@@ -32,7 +32,7 @@ class Cpu(Config):
                 yield f"{name} is larger than the problem needs"
 
     def estimate_us(self, spec: KernelSpec, device: Device) -> float:
-        blocks = spec.shape.batch * ceil_div(spec.shape.m, self.block_m) * ceil_div(spec.shape.n, self.block_n)
+        blocks = spec.tiles(self.block_m, self.block_n)
         rows, columns, sums = (
             min(spec.shape.m, self.block_m),
             min(spec.shape.n, self.block_n),

@@ -83,7 +83,7 @@ class Gemv(tiling.Tiled):
 
     def estimate_us(self, spec: KernelSpec, device: Device) -> float:
         shape, slices, (rows, columns, step) = spec.shape, self.slices(spec, device), self.tile(spec)
-        blocks, terms = tiling.tile_count(shape, rows, columns) * slices, tiling.slice_terms(shape, slices, step)
+        blocks, terms = spec.tiles(rows, columns) * slices, tiling.slice_terms(shape, slices, step)
         trips = ceil_div(terms, self.unroll * step) + 2
         waiting_us = ceil_div(blocks, self.resident_tiles(spec, device)) * trips * 0.6
         readings = ceil_div(shape.m if self.has_few_rows(spec) else shape.n, self.few)

@@ -65,7 +65,7 @@ class Mma(OnTensorCores):
 
     def estimate_us(self, spec: KernelSpec, device: Device) -> float:
         plan, resident = self.packing(spec, device), self.resident_tiles(spec, device) // device.units
-        blocks = ceil_div(tiling.tile_count(spec.shape, self.block_m, self.block_n) * plan.slices, device.units)
+        blocks = ceil_div(spec.tiles(self.block_m, self.block_n) * plan.slices, device.units)
         flops = 2 * self.block_m * self.block_n * (plan.slice_terms + 64) * spec.passes
         feeding = 0.6 + 6 / self.warp_m + 6 / self.warp_n + 10 / self.block_m + 10 / self.block_n
         stalls = 1 + 1 / (min(blocks, resident) * self.warps) + 0.2 / self.stages + 0.05 / self.promote_steps

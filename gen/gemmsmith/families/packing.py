@@ -119,7 +119,8 @@ class Packing:
         """Everything but the multiplying kernel."""
         spec, shape = self.spec, self.spec.shape
         total_us = tiling.LAUNCH_US * (1 + spec.scaled) + tiling.reduction_us(shape, self.slices, self.device)
-        for side, elements in ((self.a, shape.a_elements), (self.b, shape.b_elements)):
+        once = spec.result.structure == "symmetric" and self.a.packed and self.b.packed
+        for side, elements in ((self.a, shape.a_elements), (self.b, shape.b_elements))[: 2 - once]:
             held_terms = 32768 if side.k_major else 8192 if self.device.capability == 90 else 1024
             surveyed = spec.scaled and self.slice_terms > held_terms  # and so read twice
             traffic_bytes = elements * (spec.element_bytes * (1 + surveyed) + 128 // self.block_k)

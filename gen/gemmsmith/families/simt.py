@@ -74,7 +74,7 @@ class Simt(tiling.Tiled):
 
     def estimate_us(self, spec: KernelSpec, device: Device) -> float:
         slices, resident = self.slices(spec, device), self.resident_blocks(spec, device)
-        blocks = ceil_div(tiling.tile_count(spec.shape, self.block_m, self.block_n) * slices, device.units)
+        blocks = ceil_div(spec.tiles(self.block_m, self.block_n) * slices, device.units)
         terms = tiling.slice_terms(spec.shape, slices, self.block_k)
         loads = 2 / self.thread_m + 2 / self.thread_n + 6 / self.block_m + 6 / self.block_n + 1 / self.block_k
         latency = 1 + 48 / (min(blocks, resident) * self.threads)

@@ -121,7 +121,7 @@ class Wgmma(OnTensorCores):
 
     def estimate_us(self, spec: KernelSpec, device: Device) -> float:
         plan, (rows, columns, step) = self.packing(spec, device), self.tile(spec)
-        waves = ceil_div(tiling.tile_count(spec.shape, rows, columns) * plan.slices, self.resident_tiles(spec, device))
+        waves = ceil_div(spec.tiles(rows, columns) * plan.slices, self.resident_tiles(spec, device))
         every = next(every for every, least_k in self.promotions(spec) if spec.shape.k >= least_k)
         blocks, ring_stalls = plan.slice_terms / step, 0.15 / self.stages
         if self.register_split:  # the warps' own instructions set the pace

@@ -20,6 +20,7 @@ class Activation(NamedTuple):
     from_result: Callable[..., Sequence[Tensor | None]] | None = None  # as `backward`, by torch, if that needs "result"
     operands: tuple[tuple[str, str], ...] = ()  # the axes along which each one varies, and its dtype
     paired: bool = False  # two neighbouring sums make one output
+    by_matrix: bool = False  # it depends on the place in a matrix, so no stack can be folded into rows
 
     def needed(self, wanted: Sequence[bool]) -> set[str | int]:
         return {one for needs, asked in zip(self.needs, wanted, strict=True) if asked for one in needs or ()}

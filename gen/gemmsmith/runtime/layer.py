@@ -62,6 +62,8 @@ class Layer:
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
             a, b, shape = as_matrices(a, b)
         self.check_columns(b, bias)
+        if self.activation.by_matrix and shape is not None and not (rows and columns and shape[-2] == a.shape[-2]):
+            return self.activation.forward(reshaped(self.product.multiply(a, b, "forward"), shape))
         if operands or self.activation.operands or self.activation.paired:
             if len(operands) != len(self.activation.operands) or not all(isinstance(x, Tensor) for x in operands):
                 raise TypeError(f"expected {len(self.activation.operands)} tensors after the bias")
@@ -87,7 +89,7 @@ class Layer:
     def dispatch(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor) -> Tensor:
         if is_transformed():
             return self.unfused(a, b, bias, shape, *operands)
-        wanted = self.wanted(a, b, bias, operands) if torch.is_grad_enabled() else ()
+        wanted = self.wanted(a, b, bias, operands) if torch.is_grad_enabled() else []
         keep = any(wanted) and "sums" in self.activation.needed(wanted)
         if keep and self.activation.paired and not wanted[0]:  # autograd then saves less than both sums
             return self.unfused(a, b, bias, shape, *operands)

@@ -44,8 +44,11 @@ class Offer:
         """Fixed sizes go first, libraries last, and among equals the faster."""
         return len(self.spec.ranges), -(self.entries[0].regions[0].speedup or 0)
 
-    def computes(self, product: Signature, shape: Shape) -> bool:
+    def computes(self, product: Signature, shape: Shape, mirrored: bool = False) -> bool:
+        """`mirrored` says that B is the transpose of A's own memory."""
         spec = self.spec
+        if spec.result.triangular or (spec.result.structure == "symmetric" and not mirrored):
+            return False
         if (spec.dtype, self.device.kind) != (product.dtype, product.device) or spec.epilogue.graph:
             return False
         if spec.any_shape:
@@ -143,10 +146,10 @@ class Measures:
         return self.__dict__.setdefault(name, getattr(self.shape, name))  # type: ignore[no-any-return]
 
 
-def picks(offers: Iterable[Offer], product: Signature, shape: Shape) -> Iterator[Pick | str]:
+def picks(offers: Iterable[Offer], product: Signature, shape: Shape, mirrored: bool = False) -> Iterator[Pick | str]:
     """For each offer that computes the product, its kernel or why it declines."""
     for offer in offers:
-        if not offer.computes(product, shape):
+        if not offer.computes(product, shape, mirrored):
             continue
         if offer.spec.precision != product.precision:
             yield "tuned at another precision than torch is set to"

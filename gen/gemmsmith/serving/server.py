@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.runtime.cache import cached_library
-from gemmsmith.runtime.kernel import Launcher, Plan, is_readable
+from gemmsmith.runtime.kernel import Launcher, Plan, is_mirrored, is_readable
 from gemmsmith.runtime.selector import Kernel, Shape, row_stride
 from gemmsmith.serving.catalogue import Menu
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Pick, main_reason, picks
@@ -120,7 +120,8 @@ class Server:
             return ANOTHER_DEVICE
         a, b = matrices(x)
         reasons = []
-        for pick in picks(menu.of_width(product.n), product, Shape.of(a.shape, a.stride(), b.shape, b.stride())):
+        shape = Shape.of(a.shape, a.stride(), b.shape, b.stride())
+        for pick in picks(menu.of_width(product.n), product, shape, a.data_ptr() == b.data_ptr() and is_mirrored(a, b)):
             outcome = pick if isinstance(pick, str) else self.prepare(pick, product, x)
             if not isinstance(outcome, str):
                 return outcome

@@ -9,6 +9,7 @@ from gemmsmith.spec.epilogue import Epilogue
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 PRECISIONS = ("full", "tf32")
+STRUCTURES = ("full", "symmetric", "upper", "lower")
 AXES = ("batch", "m", "n", "k")
 
 
@@ -44,7 +45,11 @@ class Operand:
 @dataclass(frozen=True)
 class Result:
     format: str = "float32"
-    structure: str = "full"  # which of its entries are computed
+    structure: str = "full"  # which of its entries are multiplied: one of STRUCTURES
+
+    @property
+    def triangular(self) -> bool:
+        return self.structure in ("upper", "lower")
 
 
 @dataclass(frozen=True)
@@ -77,12 +82,15 @@ class KernelSpec:
         dynamic: str | None = None,
         bias: bool = False,
         activation: str | None = None,
+        structure: str = "full",
     ) -> "KernelSpec":
         """A spec for dense operands of one format. The size that `dynamic` names is a range."""
         given = zip(AXES, (batch, m, n, k), strict=True)
         sizes = {axis: Range(typical=size) if axis == dynamic else Fixed(size) for axis, size in given}
         a, b = Operand(dtype, transpose_a, shared_a), Operand(dtype, transpose_b, shared_b)
-        return cls(a=a, b=b, result=Result(dtype), precision=precision, epilogue=Epilogue(bias, activation), **sizes)
+        return cls(
+            a=a, b=b, result=Result(dtype, structure), precision=precision, epilogue=Epilogue(bias, activation), **sizes
+        )
 
     @classmethod
     def for_any_shape(cls, dtype: str, precision: str, epilogue: Epilogue) -> "KernelSpec":
@@ -128,7 +136,19 @@ class KernelSpec:
 
     @property
     def flops(self) -> int:
-        return 2 * self.shape.work
+        return 2 * self.tiles(1, 1) * self.shape.k
+
+    def tiles(self, rows: int, columns: int) -> int:
+        """How many of this size are multiplied in the typical call."""
+        shape = self.shape
+        down, across = -(-shape.m // rows), -(-shape.n // columns)
+        if self.result.structure == "full":
+            return shape.batch * down * across
+        crossing = range(0, min(shape.m, shape.n), rows)  # the first rows of those that meet the diagonal
+        if self.result.structure == "upper":
+            return shape.batch * sum(across - top // columns for top in crossing)
+        near = sum(min(across, -(-min(top + rows, shape.m) // columns)) for top in crossing)
+        return shape.batch * (near + (down - len(crossing)) * across)
 
     @property
     def traffic_bytes(self) -> int:

@@ -9,7 +9,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.runtime.shapes import MAX_SIZE, Lowered, lower, spell
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.spec.graph import Chain
-from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS, KernelSpec
+from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS, STRUCTURES, KernelSpec
 
 ROLES = ("forward", "grad_a", "grad_b")
 MAX_RANK = 16
@@ -30,6 +30,7 @@ class Problem:
     activation: str | None = None
     dynamic_inner: bool = False  # k is given at run time, as in a weight's gradient
     chain: Chain | None = None  # in place of an activation
+    result: str = "full"  # one of STRUCTURES
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ELEMENT_BYTES)
@@ -57,6 +58,21 @@ class Problem:
             raise InputError("dynamic rows need an A that is not transposed, and a B that is one matrix")
         if self.dynamic_inner and (stack or self.dynamic_rows):
             raise InputError("a dynamic inner size needs fixed rows, and a B that is one matrix")
+        check_choice("result", self.result, STRUCTURES)
+        if self.result != "full" and (obstacle := self._obstacle_to_structure()):
+            raise InputError(f"--result {self.result} {obstacle}")
+
+    def _obstacle_to_structure(self) -> str | None:
+        a, b = as_used(self.a, self.transpose_a), as_used(self.b, self.transpose_b)
+        if self.epilogue:
+            return "does not go with a bias or an activation"
+        if min(len(a), len(b)) < 2:
+            return "needs matrices, not a vector"
+        if self.lowered.m != a[-2]:
+            return "does not go with a stack times one matrix: give B the same leading sizes"
+        if self.result == "symmetric" and as_used(a, True) != b:
+            return f"needs a B of the shape of A's transpose, but the product is {spell(a)} @ {spell(b)}"
+        return "does not go with dynamic rows" if self.result == "symmetric" and self.dynamic_rows else None
 
     @property
     def dynamic(self) -> str | None:
@@ -73,6 +89,16 @@ class Problem:
     @property
     def fused(self) -> bool:
         return bool(self.epilogue)
+
+    @property
+    def triangle(self) -> str | None:
+        """torch's name for what is kept of the product."""
+        return {"upper": "triu", "lower": "tril"}.get(self.result)
+
+    @property
+    def has_layer(self) -> bool:
+        """Whether it is more than a product, and so its module has a `layer` beside `matmul`."""
+        return self.fused or self.triangle is not None
 
     @property
     def swapped_roles(self) -> tuple[str, ...]:
@@ -95,14 +121,16 @@ class Problem:
         """The operands after broadcasting or folding, which copies those that no view can describe."""
         stack, m, n, k, _ = self.lowered
         batch, a_count, b_count = math.prod(stack), math.prod(self.a[:-2]), math.prod(self.b[:-2])
+        transpose_b = not self.transpose_a if self.result == "symmetric" else self.transpose_b  # A's own memory
         bare = KernelSpec.of(
             *(m, n, k, batch),
             transpose_a=self.transpose_a and a_count in (1, batch),
-            transpose_b=self.transpose_b and b_count in (1, batch),
+            transpose_b=transpose_b and b_count in (1, batch),
             shared_a=a_count == 1 < batch,
             dtype=self.dtype,
             precision=self.precision,
             dynamic=self.dynamic,
+            structure=self.result,
         )
         return replace(bare, epilogue=self.epilogue)
 
@@ -115,6 +143,7 @@ class Problem:
             *["--dynamic-inner"] * self.dynamic_inner,
             *["--bias"] * self.bias,
             *(["--activation", self.activation] if self.activation else []),
+            *["--result", self.result] * (self.result != "full"),
         ]
 
     def arguments(self) -> list[str]:
@@ -124,18 +153,16 @@ class Problem:
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
         kind = arithmetic_name(self.dtype, self.precision)
-        extras = [
-            self.dynamic and f"any_{self.dynamic}",
-            "bias" * self.bias,
-            self.activation,
-            "chain" * bool(self.chain),
-        ]
+        extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation]
+        extras += ["chain" * bool(self.chain), self.result * (self.result != "full")]
         return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
 
     def __str__(self) -> str:
         sides = ((self.a, self.transpose_a), (self.b, self.transpose_b))
         text = " @ ".join(f"({spell(shape)}).T" if transposed else spell(shape) for shape, transposed in sides)
         text += " + bias" * self.bias
+        if self.result != "full":
+            return f"{self.triangle}({text})" if self.triangle else f"{text}, symmetric"
         return f"{self.activation}({text})" if self.activation else f"{text}, then {self.chain}" if self.chain else text
 
 

@@ -22,7 +22,7 @@ from gemmsmith.tracing.calls import (
     values_in,
 )
 from gemmsmith.tracing.elementwise import chain_of, is_elementwise
-from gemmsmith.tracing.heads import Head, halves, single, twins
+from gemmsmith.tracing.heads import Head, halves, is_gram, single, triangles, twins
 from gemmsmith.tracing.meta import dtype_name
 from gemmsmith.tracing.rewriting import rewritten
 from gemmsmith.tracing.terms import layout
@@ -64,7 +64,7 @@ class Fusion:
             if call not in groups:
                 result.append(call)
             elif call is (group := groups[call]).calls[-1]:
-                problems.append(replace(self.problem(group.head), chain=group.chain))
+                problems.append(self.whole_problem(group))
                 by_channel = any(step.operator == "prelu" for step in group.steps)  # the columns, in a matrix only
                 result += [Call(RANK, (group.head.a,))] * by_channel
                 result += [*group.head.checks, self.kernel_call(group, problems[-1])]
@@ -77,7 +77,8 @@ class Fusion:
         names = ("matmul" if call.name == PRODUCT else call.operator for call in group.calls)
         part = self.parts.setdefault(problem, Part(f"product_{len(self.parts) + 1}", problem, tuple(names)))
         if not (problem.bias or problem.chain):
-            return Call(f"{part.name}.matmul", (head.a, *head.b), result=last.result, with_grad=last.with_grad)
+            function = "layer" if problem.triangle else "matmul"
+            return Call(f"{part.name}.{function}", (head.a, *head.b), result=last.result, with_grad=last.with_grad)
         args = (head.a, head.b_argument(), head.bias_argument(), *group.operands)
         if problem.chain:  # so that the result requires a gradient only if torch's would
             of_sums, *of_operands = problem.chain.needs
@@ -93,10 +94,16 @@ class Fusion:
         free = self.dynamic_rows and head.a.follows_inputs and not (transpose_a or problem.lowered.stack)
         return replace(problem, dynamic_rows=free)
 
+    def whole_problem(self, group: Group) -> Problem:
+        problem = self.problem(group.head)
+        if is_gram(group.head) and not (group.chain or problem.dynamic_rows):
+            return replace(problem, result="symmetric")
+        return replace(problem, chain=group.chain, result=group.head.triangle or "full")
+
     def best(self, product: Call, calls: list[Call], taken: set[Call]) -> Group:
         head = single(product, calls)
         bare = Head((product,), (product.result,), head.a, head.b, (None,))
-        for start in itertools.chain(halves(head, calls), twins(head, calls), (head, bare)):
+        for start in itertools.chain(triangles(product, calls), halves(head, calls), twins(head, calls), (head, bare)):
             if not taken.isdisjoint(start.calls):
                 continue
             for group in sorted(self.groups(start, calls, taken), key=lambda group: -len(group.steps)):
@@ -121,7 +128,7 @@ class Fusion:
         beyond: set[Value] = set()  # depends on the product, and is not in the chain
         if not head.paired:
             yield Group(head)
-        for call in calls:
+        for call in calls if not head.triangle else ():
             reads = set(call.reads)
             if call in head.calls or (reads.isdisjoint(needs) and reads.isdisjoint(beyond)):
                 continue

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gemmsmith.runtime.shapes import lower
 from gemmsmith.tracing.calls import CHECK, PRODUCT, RANK, Call, Formula, Value, is_transpose, leaves, users
 from gemmsmith.tracing.terms import layout
 
@@ -18,6 +19,7 @@ class Head:
     b: tuple[Value, ...]  # one matrix, or the two of a pair
     biases: tuple[Value | None, ...]
     checks: tuple[Call, ...] = ()  # on which it relies
+    triangle: str | None = None  # "upper" or "lower", if that is all that is kept
 
     @property
     def paired(self) -> bool:
@@ -80,6 +82,23 @@ def single(product: Call, calls: Sequence[Call]) -> Head:
     if residual or x.dtype != y.dtype or bias in add.written:
         return bare
     return Head((product, add), (add.result,), a, (b,), (bias,))
+
+
+def triangles(product: Call, calls: Sequence[Call]) -> Iterator[Head]:
+    """If all that becomes of the product is its triu or tril, from the main diagonal."""
+    (a, b), (cut, *others) = product.args, users(calls, product.result) or [product]
+    half = {"triu": "upper", "tril": "lower"}.get(cut.operator)
+    if not half or others or cut.with_grad != product.with_grad or any(leaves((cut.args[1:], cut.kwargs))):
+        return
+    shapes = a.example.shape, b.example.shape
+    if cut.args[:1] == (product.result,) and min(map(len, shapes)) > 1 and lower(*shapes).m == shapes[0][-2]:
+        yield Head((product, cut), (cut.result,), a, (b,), (None,), triangle=half)
+
+
+def is_gram(head: Head) -> bool:
+    """Whether it is x @ x.T and no more."""
+    call = head.b[0].call
+    return len(head.calls) == 1 and call is not None and is_transpose(call) and call.args[0] is head.a
 
 
 def twins(head: Head, calls: Sequence[Call]) -> Iterator[Head]:

@@ -34,8 +34,7 @@ class Bench:
 
     def race(self, libraries: list[Path], seconds: float, least: int, most: int) -> list[float]:
         harness = self.harness
-        layer = bool(harness.spec.epilogue)
-        rivals = [partial(harness.run, Launcher(harness.kernel, path), layer) for path in libraries]
+        rivals = [partial(harness.run_typical, Launcher(harness.kernel, path)) for path in libraries]
         rounds = rounds_within(seconds, len(rivals) * self.torch_us, least, most)
         return [round(median_us(bursts), 2) for bursts in timing.race(rivals, self.where, rounds)]
 

@@ -120,6 +120,11 @@ class Harness:
     def run(self, launcher: Launcher, layer: bool, sums: Tensor | None = None) -> None:
         launcher(self.a, self.b, self.c, self.bias if layer else None, layer, sums, self.operands)
 
+    def run_typical(self, launcher: Launcher) -> None:
+        """All that the kernel was made for, as it is timed."""
+        b = self.a.mT if self.spec.result.structure == "symmetric" else self.b
+        launcher(self.a, b, self.c, self.bias, True, None, self.operands)
+
     def screen(self, launcher: GuardedLauncher) -> None:
         """Raises Rejection if the kernel is plainly wrong. It takes one run."""
         self._check_every_row(self._run_guarded(launcher, Output.PRODUCT, POISON), Output.PRODUCT)
@@ -146,6 +151,8 @@ class Harness:
             self._check_activation(launcher)
         if launcher.version > 1:  # the first calling convention knew no symmetry
             self._check_symmetry(launcher)
+        if self.spec.result.structure != "full":
+            self._check_structure(launcher)
         if families:
             self._require(launcher, families, Output.PRODUCT)
         return bits
@@ -160,6 +167,9 @@ class Harness:
         verdicts = [self._judge_family(launcher, *case) for case in cases]
         if self.sums is not None and self.spec.scaled and verdicts[-1].passed:  # and to the activation
             elementwise.check_results(self.spec, self.activated, self.sums, self.operands)
+        for family, _ in cases if self.spec.result.structure != "full" else ():
+            self._draw(family, 0)
+            self._check_structure(launcher)
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
 
@@ -174,6 +184,22 @@ class Harness:
                 self.b = b
             if not torch.equal(self.c, self.c.mT):
                 raise Rejection("wrong", "A @ A.T is not exactly symmetric")
+
+    def _check_structure(self, launcher: GuardedLauncher) -> None:
+        """The half that is multiplied has the bits of the whole product, which the contract judges."""
+        structure, b = self.spec.result.structure, self.b
+        symmetric = structure == "symmetric"
+        try:
+            self.b = self.a.clone().mT if symmetric else b
+            whole = self._run_guarded(launcher, Output.PRODUCT, POISON).clone()
+            self.b = self.a.mT if symmetric else b
+            self._run_guarded(launcher, Output.LAYER, POISON)
+        finally:
+            self.b = b
+        kept = torch.ones(whole.shape[1:], dtype=torch.bool, device=self.device)
+        expected = whole.where(kept.triu_() if structure == "upper" else kept.tril_(), whole.mT if symmetric else 0)
+        if wrong := int(((self.c != expected) & ~(self.c.isnan() & expected.isnan())).sum()):
+            raise Rejection("wrong", f"{wrong} outputs of the {structure} result are not those of the whole product")
 
     def _require(self, launcher: GuardedLauncher, families: Sequence[inputs.Family], output: Output) -> None:
         verdicts = [self._judge_family(launcher, family, output) for family in families]

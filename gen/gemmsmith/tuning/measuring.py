@@ -46,6 +46,10 @@ def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, epilogue: Epilogue, o
     return activated(epilogue, a @ b if bias is None else a @ b + bias, operands)
 
 
+def torch_structured(a: Tensor, b: Tensor, structure: str) -> Tensor:
+    return (a @ b).triu() if structure == "upper" else (a @ b).tril() if structure == "lower" else a @ b
+
+
 def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
     """Whole calls through the folder's module, beside torch's."""
     module, spec, dtype = import_folder(folder), problem.spec(role), getattr(torch, problem.dtype)
@@ -59,7 +63,10 @@ def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed
     else:
         stacks = (x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, where))
         a, b = stacks
-    if spec.epilogue:
+    b = a.mT if spec.result.structure == "symmetric" else b
+    if spec.result.triangular:
+        ours, torchs = partial(module.layer, a, b), partial(torch_structured, a, b, spec.result.structure)
+    elif spec.epilogue:
         offsets = bias if problem.bias else None
         others = []
         if spec.epilogue.operands:
@@ -85,13 +92,16 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
     def is_faster(size: int) -> bool:
         spec = resized(tuned, size)
         a, b = (x.normal_()[0] for x in stored_operands(spec, where))
+        b = a.mT if spec.result.structure == "symmetric" else b
         bias = a.new_ones(spec.shape.n) if spec.epilogue.bias else None
         operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
         others = draw_operands(spec, result_shape(spec)[1:], torch.Generator(where))
         chained = (False, others, spec.epilogue.paired) if spec.epilogue.chain else ()  # older folders know no chains
         rivals = (
             partial(kernels.run, *operands, role, bias, True, *chained),
-            partial(torch_layer, a, b, bias, spec.epilogue, others),
+            partial(torch_structured, a, b, spec.result.structure)
+            if spec.result.triangular
+            else partial(torch_layer, a, b, bias, spec.epilogue, others),
         )
         own_us, torch_us = (min(timing.back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
         return verdict_of(torch_us / own_us) == "faster"

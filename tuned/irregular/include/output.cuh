@@ -5,6 +5,7 @@
 #include "float32.cuh"
 #include "queue.cuh"
 #include "tiles.cuh"
+#include "triangle.cuh"
 
 namespace gemmsmith {
 

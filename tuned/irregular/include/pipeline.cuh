@@ -31,29 +31,12 @@ P largest_slab(P p) {
   return p;
 }
 
-// The three passes add hi*lo and lo*hi in one order on both sides of the diagonal, so x @ x.T would differ from its
-// transpose in the last bit. This copies the lower triangle over the upper one, 32 x 32 outputs a block.
-template <typename P>
-__global__ void __launch_bounds__(256) mirror(const P p, float* c) {
-  __shared__ float square[32][33];
-  const unsigned side = ceil_div(p.n(), 32), lane = threadIdx.x % 32;
-  const int top = blockIdx.x / side % side * 32, left = blockIdx.x % side * 32;
-  c += blockIdx.x / side / side * p.c_step();
-  await_previous();
-  if (left > top) return;
-  for (int i = threadIdx.x / 32; i < 32; i += 8)
-    if (top + i < p.n() && left + lane < top + i) square[i][lane] = __ldcg(c + (top + i) * p.ldc() + left + lane);
-  __syncthreads();  // the square is loaded
-  for (int i = threadIdx.x / 32; i < 32; i += 8)
-    if (top + lane < p.n() && left + i < top + lane) c[(left + i) * p.ldc() + top + lane] = square[lane][i];
-}
-
 template <typename P, typename Multiply>
 const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   const P whole(call), slab = largest_slab(whole);
-  Workspace w = {};
-  lay_out(slab, call.workspace, w);
-  w.doubt_each = doubt_each(whole);
+  Workspace parts = {};
+  lay_out(slab, call.workspace, parts);
+  parts.doubt_each = doubt_each(whole);
   Queue queue(call);
   for (int64_t batch = 0; batch < whole.batch(); batch += slab.batch())
     for (int64_t row = 0; row < whole.m(); row += slab.m())
@@ -66,18 +49,23 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
         if constexpr (P::kInputs > 0) p.first_batch = batch, p.first_row = row, p.first_column = column >> P::kPaired;
         p.given.batch = least(slab.batch(), whole.batch() - batch);
         p.given.m = least(slab.m(), whole.m() - row), p.given.n = least(slab.n(), whole.n() - column);
+        p.diagonal = int(row - column), p.count_live();
+        if (!p.tiles()) continue;
+        Workspace w = parts;
+        if (packs_once(p)) w.b = w.a;
         queue.follows_kernel = false;  // the slab before must be done with the workspace
         queue_packing(queue, p, w);
         queue_multiply(queue, p, w);
         queue_reduction(queue, p, w.partials);
         if constexpr (P::kScaled) queue_repair(queue, p, w);
       }
+  queue_other_half(queue, whole);
+  // The three passes add hi*lo and lo*hi in one order on both sides of the diagonal, so x @ x.T would differ from its
+  // transpose in the last bit.
   if constexpr (P::kPasses == 3 && (P::kM == P::kN || P::kM == kAny || P::kN == kAny)) {
-    const int side = ceil_div(whole.n(), 32);
-    const Grid grid = {whole.batch() * side * side, 256};
-    const bool symmetric = call.symmetric && !(call.activate && (P::kInputs || P::kPaired));
-    if (symmetric) queue.launch<mirror<P>>(grid, whole, whole.c);
-    if (symmetric && P::kActivation && whole.sums) queue.launch<mirror<P>>(grid, whole, whole.sums);
+    const bool symmetric = call.symmetric && !whole.skips() && !(call.activate && (P::kInputs || P::kPaired));
+    if (symmetric) queue_mirror(queue, whole, whole.c);
+    if (symmetric && P::kActivation && whole.sums) queue_mirror(queue, whole, whole.sums);
   }
   return queue.failure;
 }

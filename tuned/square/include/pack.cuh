@@ -297,12 +297,19 @@ struct Packer {
   }
 };
 
+// Whether B's lines are A's, so that one packed copy serves as both.
+template <typename P>
+bool packs_once(const P& p) {
+  return P::kStructure == Structure::kSymmetric && P::kPackA && P::kPackB && p.skips() && !p.diagonal && p.m() == p.n();
+}
+
 template <typename P>
 void queue_packing(Queue& queue, const P& p, const Workspace& w) {
   const Packer<SideA<P>> a{queue, p, w};
   const Packer<SideB<P>> b{queue, p, w};
-  a.clear(), b.clear();
-  b.pack(), a.pack();
+  a.clear();
+  if (!packs_once(p)) b.clear(), b.pack();
+  a.pack();
 }
 
 }  // namespace gemmsmith

@@ -22,6 +22,13 @@ HOST_DEVICE constexpr int ceil_div(int size, int step) { return int((unsigned(si
 template <typename Number>
 HOST_DEVICE constexpr Number known_or(Number known, Number given) { return known == kAny ? given : known; }
 
+// Which of C's entries are multiplied, where the call allows it. Of a symmetric C, those of the lower triangle.
+enum class Structure { kFull, kSymmetric, kUpper, kLower };
+
+struct Span {
+  int first, end;
+};
+
 // The operands of an epilogue, for a C of `rows` x `columns`, of which a kernel may be working on a later part.
 template <int kCount>
 struct Inputs {
@@ -43,7 +50,8 @@ struct Product : Spec, Inputs<Spec::kInputs> {
   using Element = typename Spec::Element;
   const Element *a, *b, *bias;
   Element *c, *sums;
-  bool activate;
+  bool activate, symmetric;
+  int diagonal = 0;  // the column in which row 0 meets it, since this may be a part of C
   struct {
     int batch, m, n, k;
     int64_t lda, ldb, ldc, a_step, b_step, c_step;
@@ -57,11 +65,27 @@ struct Product : Spec, Inputs<Spec::kInputs> {
         c(static_cast<Element*>(call.c)),
         sums(static_cast<Element*>(call.sums)),
         activate(call.activate),
+        symmetric(call.symmetric),
         given{int(call.batch), int(call.m), int(call.n), int(call.k), call.lda,
               call.ldb,        call.n,      call.a_step, call.b_step, call.m * call.n} {}
 
   // Whether this call makes one output of two sums. An index into the sums, shifted by it, is one into C.
   HOST_DEVICE bool halves() const { return Spec::kPaired && activate; }
+
+  // Whether this call multiplies only a triangle.
+  HOST_DEVICE bool skips() const {
+    return Spec::kStructure == Structure::kSymmetric ? symmetric : Spec::kStructure != Structure::kFull && activate;
+  }
+
+  // Of the tiles in row number `row` of tiles, those that touch that triangle. Both ends grow with the row.
+  template <int kRows, int kColumns>
+  HOST_DEVICE Span live_tiles(int row) const {
+    const auto within = [&](int64_t column) { return int(column < 0 ? 0 : column < n() ? column : n()); };
+    const int across = ceil_div(n(), kColumns), top = row * kRows, bottom = m() - top < kRows ? m() : top + kRows;
+    if (Spec::kStructure != Structure::kUpper) return {0, ceil_div(within(int64_t(bottom) + diagonal), kColumns)};
+    const int left = within(int64_t(top) + diagonal);
+    return {left < n() ? left / kColumns : across, across};
+  }
 
   HOST_DEVICE int batch() const { return known_or(Spec::kBatch, given.batch); }
   HOST_DEVICE int m() const { return known_or(Spec::kM, given.m); }

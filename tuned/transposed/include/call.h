@@ -13,7 +13,7 @@ struct Call {
   int64_t batch, m, n, k;  // batch products of (m, k) @ (k, n)
   int64_t transpose_a, transpose_b;  // A is stored (k, m); B is stored (n, k)
   int64_t shared_a, shared_b;  // one matrix serves the whole batch
-  int64_t activate;  // whether to apply the activation
+  int64_t activate;  // whether to apply the activation, or to keep only a triangle
   int64_t lda, ldb;  // elements from one stored row to the next (this and all below: since version 2)
   int64_t a_step, b_step;  // and from one matrix to the next: 0 where there is only one
   int64_t symmetric;  // B is A's transpose and there is no bias, so C must equal its own transpose

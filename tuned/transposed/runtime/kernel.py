@@ -60,6 +60,12 @@ def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return x if as_it_is else x.new_empty(x.shape, dtype=dtype).copy_(x)
 
 
+def is_mirrored(a: Tensor, b: Tensor) -> bool:
+    """Whether B has the shape and strides of A's transpose, so that at A's address it is that transpose."""
+    strides = zip(a.shape, a.stride(), b.mT.stride(), strict=True)
+    return a.shape[-2] == b.shape[-1] and all(size == 1 or ours == theirs for size, ours, theirs in strides)
+
+
 class Plan(NamedTuple):
     """The part of a launch that does not depend on addresses."""
 
@@ -68,7 +74,7 @@ class Plan(NamedTuple):
     device_index: int
     call: Call
     workspace_bytes: int
-    mirrored: bool  # B has the shape and strides of A's transpose, so at A's address it is that transpose
+    mirrored: bool
 
 
 class Launcher(Library):
@@ -90,10 +96,7 @@ class Launcher(Library):
         call.m, call.n, call.k = a.shape[-2], b.shape[-1], a.shape[-1]
         call.transpose_a, call.shared_a, call.lda, call.a_step = x.transposed, x.shared, x.ld, x.step
         call.transpose_b, call.shared_b, call.ldb, call.b_step = y.transposed, y.shared, y.ld, y.step
-        mirrored = call.m == call.n and all(
-            size == 1 or ours == theirs for size, ours, theirs in zip(a.shape, a.stride(), b.mT.stride(), strict=True)
-        )
-        return Plan(x, y, index, call, self.workspace_bytes(ctypes.byref(call)), mirrored)
+        return Plan(x, y, index, call, self.workspace_bytes(ctypes.byref(call)), is_mirrored(a, b))
 
     def __call__(
         self,

@@ -57,6 +57,7 @@ class KernelSet:
         build: Callable[[str, tuple[str, ...], str], Path | str],
         warn: Callable[[str], None],
         any_shape: Iterable[Entry] = (),
+        otherwise: Callable[[Tensor], object] | None = None,
     ) -> None:
         self.arch, self.dtype, self.kernels, self.tune_flags, self.build = arch, dtype, kernels, tune_flags, build
         self.device_type = "cpu" if arch == "cpu" else "cuda"
@@ -67,6 +68,7 @@ class KernelSet:
         self.routes: dict[tuple[object, ...], Route] = {}
         self.warned: set[str] = set()
         self.say = warn
+        self.otherwise = otherwise  # does in place what only the winner's kernel does, where that is asked for
 
     def choose(self, a: Tensor, b: Tensor, role: str, others: Iterable[Entry]) -> Choice | None:
         """The role's winner, or else one of `others`."""
@@ -128,6 +130,8 @@ class KernelSet:
         sums = c.new_empty(shape) if keep else None
         launcher.queue(plan, a, b, c, bias, activate, sums, operands)
         self.launches[name] += 1
+        if activate and self.otherwise and name == "general":
+            self.otherwise(c)
         results = [c] if sums is None else [c, sums]
         return results if dtype is plan.a.dtype else [result.to(dtype) for result in results]
 
