@@ -42,7 +42,7 @@ def test_a_program_starts_and_fails_as_under_python(tmp_path, monkeypatch, progr
 
 
 FAMILY = """
-import atexit, multiprocessing, os, pickle, signal, sys, threading
+import atexit, multiprocessing, os, pickle, sys, threading
 
 class Own: pass
 
@@ -53,7 +53,6 @@ def late():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     multiply(1, times=3)
     if not os.fork():
         multiply(2, times=2)
