@@ -18,7 +18,6 @@ from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made
 from gemmsmith.spec.kernel import ELEMENT_BYTES
 from gemmsmith.spec.problem import Problem, as_used, check_choice, parse_shape
-from gemmsmith.tracing.programs import trace_function
 from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import ProgramRequest
 from gemmsmith.tuning.request import Request
@@ -131,6 +130,8 @@ def fuse(
     Saves the folder under `out`, and returns it imported: `module.fused(*tensors)` computes the function. The examples
     give the sizes, dtypes, layouts and device. `dtype` stands in for that of every floating-point one.
     """
+    from gemmsmith.tracing.programs import trace_function  # it imports Dynamo, which takes seconds
+
     for keyword, value in others.items():
         if keyword not in OF_ONE_PRODUCT:
             raise TypeError(f"fuse() got an unexpected keyword argument {keyword!r}")
