@@ -61,9 +61,9 @@ def measure(step: Step) -> tuple[float, int]:
     return (time.perf_counter() - start) * 1e3 / 4, torch.cuda.max_memory_allocated()
 
 
-def compare(label: str, step: Step, folder: Path, rounds: int = 3) -> None:
+def compare(label: str, step: Step, folder: Path) -> None:
     before, after = [], []
-    for _ in range(rounds):
+    for _ in range(3):
         before.append(measure(step))
         with gemmsmith.use(folder) as stats:
             after.append(measure(step))
@@ -129,9 +129,6 @@ def main(folder: Path, tuning_s: dict[str, float]) -> None:
         subprocess.run(tune, check=True)
         print(f"Tuning took {time.perf_counter() - start:.0f} s.")
         compare(kind, step, folder)
-    # Nothing is won here. The differences are small, and the host's pace varies, so it takes more rounds.
-    compare("float32 at a length that was not tuned", training("float32", itertools.repeat(1000)), folder)
-    compare("bfloat16 at a length that was not tuned", training("bfloat16", itertools.repeat(1000)), folder, 15)
     compare_losses(folder)
 
 
