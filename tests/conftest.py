@@ -12,6 +12,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    """Tests run side by side, and spinning threads starve each other. xdist's workers inherit this."""
+    os.environ["OMP_WAIT_POLICY"] = "passive"
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         on_gpu = "cuda" in getattr(getattr(item, "callspec", None), "id", "").split("-")
@@ -33,7 +38,6 @@ def environment(whole_run):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMMSMITH_CACHE", str(whole_run / "cache"))
         patch.setenv("PYTHONPATH", str(ROOT / "gen"), prepend=os.pathsep)
-        patch.setenv("OMP_WAIT_POLICY", "passive")  # tests run side by side, and spinning threads starve each other
         yield
 
 

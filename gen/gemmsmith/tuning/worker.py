@@ -1,6 +1,7 @@
 """A replaceable process that runs tasks on the device, so that a kernel that faults or hangs costs one call."""
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -129,10 +130,13 @@ class Worker:
 
 
 def serve(connection: Connection, device: str | None) -> None:
+    gc.disable()  # collecting among torch's modules would slow the start, and then stall timings
     import torch
 
     from gemmsmith.tuning.bench import Bench
 
+    gc.freeze()
+    gc.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a faulting candidate is routine
     bench = None
     while True:
