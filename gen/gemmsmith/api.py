@@ -135,7 +135,7 @@ def fuse(
     for keyword, value in others.items():
         if keyword not in OF_ONE_PRODUCT:
             raise TypeError(f"fuse() got an unexpected keyword argument {keyword!r}")
-        if value not in (None, False, "full"):
+        if value is not None and value is not False and (keyword, value) != ("result", "full"):
             raise InputError(f"{keyword} does not go with fuse, whose function describes each product itself")
     tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
     device = device or common("device", {str(x.device) for x in tensors if x.ndim and not x.is_meta})

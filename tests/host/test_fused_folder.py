@@ -92,7 +92,18 @@ def test_a_tune_that_fails_its_check_loses_nothing_and_fuse_goes_on(device, tmp_
     assert answer["measured"]["agreements"] == answer["recorded"]["agreements"]
 
 
-@pytest.mark.parametrize("keyword", [{"bias": True}, {"activation": "relu"}, {"transpose_b": True}, {"dtype": "int8"}])
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        {"bias": True},
+        {"bias": torch.ones(4)},
+        {"activation": "relu"},
+        {"activation": "full"},
+        {"result": "upper"},
+        {"transpose_b": True},
+        {"dtype": "int8"},
+    ],
+)
 def test_keywords_that_make_no_sense_are_refused_by_name(keyword, tmp_path):
     with pytest.raises(gemmsmith.InputError, match=next(iter(keyword))):
         gemmsmith.fuse(block, *tensors("cpu"), out=tmp_path, **keyword)
