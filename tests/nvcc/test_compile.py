@@ -1,4 +1,4 @@
-"""The values of every knob build, on every architecture, and the cost model's picks build without spills."""
+"""Every value of every knob builds, on every architecture, and the cost model's picks build without spills."""
 
 import ctypes
 import itertools
@@ -51,8 +51,6 @@ def covering_sample(family):
     """Cases until each knob has had each of its values. The architectures take turns."""
     draw, cases = random.Random(family.family), []
     wanted = {(name, value) for name, values in family.choices().items() for value in values}
-    if family.family == "wgmma":  # it has no other architectures to try, and these build much like 2, 11 or 33
-        wanted -= {("split_k", value) for value in (3, 4, 6, 8, 16, 32, 64, 128)}
     devices = itertools.cycle(device for device in NOMINAL.values() if family.suits(ANY_SHAPE, device))
     pool = [(spec, config, set(config.knobs.items())) for spec in SPECS for config in family.legal(spec, HOPPER)]
     draw.shuffle(pool)
