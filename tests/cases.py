@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, replace
 
+import pytest
+
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.families import FAMILIES
@@ -11,6 +13,7 @@ from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.runtime.selector import Kernel
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.spec.kernel import STRUCTURES, Fixed, KernelSpec, Operand, Range
+from gemmsmith.targets import probe
 from gemmsmith.targets.device import Device
 
 KINDS = [("float32", "full"), ("bfloat16", "full"), ("float32", "full"), ("float16", "full"), ("float32", "tf32")]
@@ -21,6 +24,14 @@ class Case:
     spec: KernelSpec
     config: Config
     device: Device
+
+
+def described(device, family):
+    where = probe.resolve(device)
+    target = probe.describe(where)
+    if not FAMILIES[family].suits(KernelSpec.of(1, 1, 1), target):
+        pytest.skip(f"{family} does not run on {target.arch}")
+    return where, target
 
 
 def structured(spec, seed):

@@ -23,11 +23,12 @@ from gemmsmith.reports.figures import duration
 EXAMPLES = Path("docs/examples")
 
 
-def make_solution(name: str, scratch: Path) -> None:
-    """One trial is enough to make a measured folder, and lets the four be made at once."""
-    tune = ["tune", EXAMPLES / f"{name}.py", "--out", scratch, "--name", name, "--no-backward", "--trials=1"]
-    for arguments in (tune, ["export", scratch / name, "-o", scratch / f"{name}.py"]):
-        subprocess.run([sys.executable, "-m", "gemmsmith", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+def make_solution(problem: Path, name: str, out: Path, trials: int | None) -> None:
+    """Writes a folder, forward only, and its export beside it. Without `trials`, from the cost model's picks."""
+    make = ["tune", f"--trials={trials}"] if trials else ["emit", "--arch=sm_90a"]
+    make += [str(problem), f"--out={out}", f"--name={name}", "--no-backward"]
+    for arguments in (make, ["export", str(out / name), f"--output={out / name}.py"]):
+        subprocess.run([sys.executable, "-m", "gemmsmith", *arguments], check=True, stdout=subprocess.DEVNULL)
 
 
 def check_solution(name: str, scratch: Path, tuned: Path) -> None:
@@ -59,8 +60,8 @@ def check_solution(name: str, scratch: Path, tuned: Path) -> None:
 
 def exported(tuned: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda name: make_solution(name, Path(scratch)), HEADLINE))
+        with ThreadPoolExecutor() as pool:  # one trial makes a measured folder, and lets the four be made at once
+            list(pool.map(lambda name: make_solution(EXAMPLES / f"{name}.py", name, Path(scratch), 1), HEADLINE))
         checks = ("allclose", "gradients", "another size", "CPU inputs", "own kernels")
         print_head(torch.cuda.get_device_name(), ("name", *checks, "time", "to its folder's", "to tuned/'s"))
         for name in HEADLINE:

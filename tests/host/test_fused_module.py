@@ -22,15 +22,6 @@ ONE_STEP = {"forward": 2, "backward": 1, "grad_a": 2, "grad_b": 2}
 REJECTED = r"\b(try|except|pass|threading|multiprocessing|__file__|__future__)\b"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """On tensors this small, further threads only spin."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, device):
     return emit_fused(tmp_path_factory.mktemp("fused"), device, dynamic_rows=True)

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from cases import Case, build_cases, random_case, wgmma_case
-from gemmsmith.families import FAMILIES, ranked_configs
+from cases import Case, build_cases, described, random_case, wgmma_case
+from gemmsmith.families import ranked_configs
 from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.targets import probe
 from gemmsmith.tuning import inputs
 from gemmsmith.tuning.harness import Harness
 
@@ -23,14 +22,6 @@ def failures(case, library, where):
     accuracy = Harness(spec, 1, where).judge(library)
     assert len(accuracy.verdicts) >= (22 if spec.dtype == "float32" else 14)
     return [f"{spec!r} with {case.config}: {verdict}" for verdict in accuracy.failures]
-
-
-def described(device, family):
-    where = probe.resolve(device)
-    target = probe.describe(where)
-    if not FAMILIES[family].suits(KernelSpec.of(1, 1, 1), target):
-        pytest.skip(f"{family} does not run on {target.arch}")
-    return where, target
 
 
 @pytest.mark.parametrize(("target", "family"), EVERY_FAMILY)

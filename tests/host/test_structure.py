@@ -14,12 +14,12 @@ from module_support import assert_close, exact, expects_general, folder_of, norm
 from traced import assert_same, loaded
 
 import gemmsmith
-from cases import Case, build_cases, code_of, random_case, structured
+from cases import Case, build_cases, code_of, described, random_case, structured
 from gemmsmith.artifact.export import export
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.codegen.build import build_all
-from gemmsmith.families import FAMILIES, ranked_configs
+from gemmsmith.families import ranked_configs
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 from gemmsmith.tracing.programs import read_function
@@ -41,10 +41,8 @@ def test_the_tiles_that_are_counted_are_those_that_touch_the_triangle(m, n, rows
 
 @pytest.mark.parametrize(("target", "family", "count"), FAMILY_CASES)
 def test_random_cases_keep_the_contract(target, family, count, tmp_path):
-    where = probe.resolve(target)
-    device, largest = probe.describe(where), 150 if target == "cpu" else 1300
-    if not FAMILIES[family].suits(KernelSpec.of(1, 1, 1), device):
-        pytest.skip(f"{family} does not run on {device.arch}")
+    where, device = described(target, family)
+    largest = 150 if target == "cpu" else 1300
     cases = [random_case(family, seed, device, largest, (100, 1500), structured) for seed in range(count)]
     assert len({case.spec.result.structure for case in cases}) == 3
     for case, library in zip(cases, build_cases(cases, tmp_path), strict=True):

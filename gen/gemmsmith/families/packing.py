@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div
 from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec, Operand, Size
+from gemmsmith.spec.kernel import KernelSpec, Operand, Size, tile_count
 from gemmsmith.targets.device import GIB, Device
 
 PATCH = 128  # marks are kept in squares of this many outputs
@@ -74,7 +74,7 @@ class Packing:
         sizes = [lines * self.slices * self.slice_terms // self.block_k * 128 for lines in counts]
         sizes.append(tiling.partial_bytes(slab, self.slices))
         if self.spec.scaled:
-            patches = tiling.tile_count(slab, PATCH, PATCH)
+            patches = tile_count(slab, PATCH, PATCH)
             sizes += [*(lines * self.slices * 8 for lines in counts), patches * PATCH * PATCH // 8, patches * 4]
         return sum(ceil_div(size, 256) * 256 for size in sizes)
 
@@ -119,8 +119,10 @@ class Packing:
         """Everything but the multiplying kernel."""
         spec, shape = self.spec, self.spec.shape
         total_us = tiling.LAUNCH_US * (1 + spec.scaled) + tiling.reduction_us(shape, self.slices, self.device)
-        once = spec.result.structure == "symmetric" and self.a.packed and self.b.packed
-        for side, elements in ((self.a, shape.a_elements), (self.b, shape.b_elements))[: 2 - once]:
+        sides = [(self.a, shape.a_elements), (self.b, shape.b_elements)]
+        if spec.result.structure == "symmetric" and self.a.packed and self.b.packed:
+            sides.pop()  # A's packed copy serves as B's
+        for side, elements in sides:
             held_terms = 32768 if side.k_major else 8192 if self.device.capability == 90 else 1024
             surveyed = spec.scaled and self.slice_terms > held_terms  # and so read twice
             traffic_bytes = elements * (spec.element_bytes * (1 + surveyed) + 128 // self.block_k)

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from gemmsmith.families.base import Config, ceil_div
 from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.kernel import KernelSpec, tile_count
 from gemmsmith.targets.device import Device
 
 LAUNCH_US = 2.0
@@ -88,10 +88,6 @@ def balanced_slices(tiles: int, steps: int, resident: int) -> int:
             slices = ceil_div(steps, ceil_div(steps, min(most, 1024)))
             best = slices if cost(slices) * 21 < cost(best) * 20 else best
     return best
-
-
-def tile_count(shape: Shape, rows: int, columns: int) -> int:
-    return shape.batch * ceil_div(shape.m, rows) * ceil_div(shape.n, columns)
 
 
 def slice_terms(shape: Shape, slices: int, step: int) -> int:

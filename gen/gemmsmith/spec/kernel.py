@@ -34,6 +34,10 @@ def Range(lo: int = 1, hi: int = MAX_SIZE, *, typical: int) -> Size:
     return Size(lo, hi, typical)
 
 
+def tile_count(shape: Shape, rows: int, columns: int) -> int:
+    return shape.batch * -(-shape.m // rows) * -(-shape.n // columns)
+
+
 @dataclass(frozen=True)
 class Operand:
     format: str = "float32"  # a key of ELEMENT_BYTES
@@ -141,9 +145,9 @@ class KernelSpec:
     def tiles(self, rows: int, columns: int) -> int:
         """How many of this size are multiplied in the typical call."""
         shape = self.shape
-        down, across = -(-shape.m // rows), -(-shape.n // columns)
         if self.result.structure == "full":
-            return shape.batch * down * across
+            return tile_count(shape, rows, columns)
+        down, across = -(-shape.m // rows), -(-shape.n // columns)
         crossing = range(0, min(shape.m, shape.n), rows)  # the first rows of those that meet the diagonal
         if self.result.structure == "upper":
             return shape.batch * sum(across - top // columns for top in crossing)

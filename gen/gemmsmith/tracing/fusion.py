@@ -128,7 +128,9 @@ class Fusion:
         beyond: set[Value] = set()  # depends on the product, and is not in the chain
         if not head.paired:
             yield Group(head)
-        for call in calls if not head.triangle else ():
+        if head.triangle:  # no chain may follow it
+            return
+        for call in calls:
             reads = set(call.reads)
             if call in head.calls or (reads.isdisjoint(needs) and reads.isdisjoint(beyond)):
                 continue

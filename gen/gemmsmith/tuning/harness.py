@@ -1,8 +1,9 @@
 """Runs kernels on one product's operands, inside guard bands, and finds out whether they are right."""
 
+import contextlib
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -117,9 +118,6 @@ class Harness:
     def run_torch(self) -> None:
         torch.matmul(self.a, self.b, out=self.c)
 
-    def run(self, launcher: Launcher, layer: bool, sums: Tensor | None = None) -> None:
-        launcher(self.a, self.b, self.c, self.bias if layer else None, layer, sums, self.operands)
-
     def run_typical(self, launcher: Launcher) -> None:
         """All that the kernel was made for, as it is timed."""
         b = self.a.mT if self.spec.result.structure == "symmetric" else self.b
@@ -167,35 +165,38 @@ class Harness:
         verdicts = [self._judge_family(launcher, *case) for case in cases]
         if self.sums is not None and self.spec.scaled and verdicts[-1].passed:  # and to the activation
             elementwise.check_results(self.spec, self.activated, self.sums, self.operands)
-        for family, _ in cases if self.spec.result.structure != "full" else ():
-            self._draw(family, 0)
-            self._check_structure(launcher)
+        if self.spec.result.structure != "full":
+            for family, _ in cases:
+                self._draw(family, 0)
+                self._check_structure(launcher)
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
 
+    @contextlib.contextmanager
+    def _with_b(self, b: Tensor) -> Iterator[None]:
+        own, self.b = self.b, b
+        try:
+            yield
+        finally:
+            self.b = own
+
     def _check_symmetry(self, launcher: GuardedLauncher) -> None:
         """Where B can be the transpose of A's own memory, such a call takes a path of its own."""
-        shape, b = self.spec.shape, self.b
+        shape = self.spec.shape
         if shape.m == shape.n and shape.transpose_a != shape.transpose_b and shape.shared_a == shape.shared_b:
-            self.b = self.a.mT
-            try:
+            with self._with_b(self.a.mT):
                 self._require(launcher, [inputs.NORMAL], Output.PRODUCT)
-            finally:
-                self.b = b
             if not torch.equal(self.c, self.c.mT):
                 raise Rejection("wrong", "A @ A.T is not exactly symmetric")
 
     def _check_structure(self, launcher: GuardedLauncher) -> None:
         """The half that is multiplied has the bits of the whole product, which the contract judges."""
-        structure, b = self.spec.result.structure, self.b
+        structure = self.spec.result.structure
         symmetric = structure == "symmetric"
-        try:
-            self.b = self.a.clone().mT if symmetric else b
+        with self._with_b(self.a.clone().mT if symmetric else self.b):
             whole = self._run_guarded(launcher, Output.PRODUCT, POISON).clone()
-            self.b = self.a.mT if symmetric else b
+        with self._with_b(self.a.mT if symmetric else self.b):
             self._run_guarded(launcher, Output.LAYER, POISON)
-        finally:
-            self.b = b
         kept = torch.ones(whole.shape[1:], dtype=torch.bool, device=self.device)
         expected = whole.where(kept.triu_() if structure == "upper" else kept.tril_(), whole.mT if symmetric else 0)
         if wrong := int(((self.c != expected) & ~(self.c.isnan() & expected.isnan())).sum()):
@@ -242,12 +243,13 @@ class Harness:
         sums, launcher.filler = self.sums if output is Output.SUMS else None, filler
         for memory in self.guarded.values():
             memory.inside.fill_(filler)
-        self.run(launcher, output is not Output.PRODUCT, sums)
+        layer = output is not Output.PRODUCT
+        launcher(self.a, self.b, self.c, self.bias if layer else None, layer, sums, self.operands)
         for name, guarded in (*self.guarded.items(), ("workspace", launcher.workspace)):
             if guarded and not guarded.intact():
                 raise Rejection("overrun", f"it wrote outside its {name}")
         spare = self.guarded["output"].inside[self.activated.nbytes :]
-        if output is not Output.PRODUCT and bool((spare != filler).any()):
+        if layer and bool((spare != filler).any()):
             raise Rejection("overrun", "it wrote outside its output")
         return self.c if sums is None else sums
 

@@ -46,8 +46,8 @@ def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, epilogue: Epilogue, o
     return activated(epilogue, a @ b if bias is None else a @ b + bias, operands)
 
 
-def torch_structured(a: Tensor, b: Tensor, structure: str) -> Tensor:
-    return (a @ b).triu() if structure == "upper" else (a @ b).tril() if structure == "lower" else a @ b
+def torch_triangle(a: Tensor, b: Tensor, structure: str) -> Tensor:
+    return (a @ b).triu() if structure == "upper" else (a @ b).tril()
 
 
 def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
@@ -65,7 +65,7 @@ def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed
         a, b = stacks
     b = a.mT if spec.result.structure == "symmetric" else b
     if spec.result.triangular:
-        ours, torchs = partial(module.layer, a, b), partial(torch_structured, a, b, spec.result.structure)
+        ours, torchs = partial(module.layer, a, b), partial(torch_triangle, a, b, spec.result.structure)
     elif spec.epilogue:
         offsets = bias if problem.bias else None
         others = []
@@ -99,7 +99,7 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
         chained = (False, others, spec.epilogue.paired) if spec.epilogue.chain else ()  # older folders know no chains
         rivals = (
             partial(kernels.run, *operands, role, bias, True, *chained),
-            partial(torch_structured, a, b, spec.result.structure)
+            partial(torch_triangle, a, b, spec.result.structure)
             if spec.result.triangular
             else partial(torch_layer, a, b, bias, spec.epilogue, others),
         )
