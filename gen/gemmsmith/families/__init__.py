@@ -24,13 +24,13 @@ def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) 
     if family is not None:
         check_choice("family", family, FAMILIES)
     estimates = {
-        config: config.estimate_us(spec, device)
+        config: config.estimate_us(spec.real, device)
         for name, member in FAMILIES.items()
         if family in (None, name)
-        for config in member.legal(spec, device)
+        for config in member.legal(spec.real, device)
     }
     if not estimates:
-        kind = arithmetic_name(spec.dtype, spec.precision)
+        kind = arithmetic_name(spec.arithmetic, spec.precision)
         raise InputError(f"no {family or device.kind} kernel can run {spec} in {kind} on {device.name}")
     return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].off_defaults)))
 

@@ -128,6 +128,8 @@ class Kernel(NamedTuple):
     shared_a: bool | None = None
     shared_b: bool | None = None
     strides: Strides = "dense"
+    dtype_b: str | None = None  # with `out_dtype`, given only where the three differ; `dtype` is then A's
+    out_dtype: str | None = None
 
     def computes(self, shape: Shape, dtype: str) -> bool:
         """Whether it can, if need be from copies of the operands in its own layout, or in float32."""

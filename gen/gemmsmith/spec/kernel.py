@@ -7,7 +7,7 @@ from gemmsmith.runtime.selector import Kernel, Shape, Strides
 from gemmsmith.runtime.shapes import MAX_SIZE, spell
 from gemmsmith.spec.epilogue import Epilogue
 
-ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "complex64": 8}
 PRECISIONS = ("full", "tf32")
 STRUCTURES = ("full", "symmetric", "upper", "lower")
 AXES = ("batch", "m", "n", "k")
@@ -69,6 +69,7 @@ class KernelSpec:
     result: Result = Result()
     precision: str = "full"
     epilogue: Epilogue = field(default_factory=Epilogue)
+    embedded: bool = False  # it is a complex product's `real`
 
     @classmethod
     def of(
@@ -87,20 +88,24 @@ class KernelSpec:
         bias: bool = False,
         activation: str | None = None,
         structure: str = "full",
+        dtype_b: str | None = None,
+        out_dtype: str | None = None,
     ) -> "KernelSpec":
-        """A spec for dense operands of one format. The size that `dynamic` names is a range."""
+        """A spec for dense operands. B and C are in A's `dtype` by default. The size that `dynamic` names is a range."""
         given = zip(AXES, (batch, m, n, k), strict=True)
         sizes = {axis: Range(typical=size) if axis == dynamic else Fixed(size) for axis, size in given}
-        a, b = Operand(dtype, transpose_a, shared_a), Operand(dtype, transpose_b, shared_b)
-        return cls(
-            a=a, b=b, result=Result(dtype, structure), precision=precision, epilogue=Epilogue(bias, activation), **sizes
-        )
+        a, b = Operand(dtype, transpose_a, shared_a), Operand(dtype_b or dtype, transpose_b, shared_b)
+        result, epilogue = Result(out_dtype or dtype, structure), Epilogue(bias, activation)
+        return cls(sizes["batch"], sizes["m"], sizes["n"], sizes["k"], a, b, result, precision, epilogue)
 
     @classmethod
-    def for_any_shape(cls, dtype: str, precision: str, epilogue: Epilogue) -> "KernelSpec":
-        """Tensor cores read 16-bit operands where they lie, which takes aligned rows."""
-        operand, size = Operand(dtype, None, strides="any" if dtype == "float32" else "aligned"), Range(typical=1024)
-        return cls(Range(typical=1), size, size, size, operand, operand, Result(dtype), precision, epilogue)
+    def for_any_shape(
+        cls, dtype: str, precision: str, epilogue: Epilogue, dtype_b: str | None = None, out_dtype: str | None = None
+    ) -> "KernelSpec":
+        """Tensor cores read two 16-bit operands where they lie, which takes aligned rows."""
+        formats, size = (dtype, dtype_b or dtype), Range(typical=1024)
+        a, b = (Operand(one, None, strides="any" if is_scaled(*formats) else "aligned") for one in formats)
+        return cls(Range(typical=1), size, size, size, a, b, Result(out_dtype or dtype), precision, epilogue)
 
     def __hash__(self) -> int:
         return hash(self.shape)  # the cost model asks very often
@@ -122,25 +127,55 @@ class KernelSpec:
 
     @property
     def dtype(self) -> str:
+        """A's format, and unless the spec is mixed also B's and C's."""
         return self.a.format
 
     @property
+    def formats(self) -> tuple[str, str, str]:
+        return self.a.format, self.b.format, self.result.format
+
+    @property
+    def mixed(self) -> bool:
+        return len(set(self.formats)) > 1
+
+    @property
+    def arithmetic(self) -> str:
+        return spell_formats(*self.formats)
+
+    @cached_property
+    def real(self) -> "KernelSpec":
+        """The product that a kernel multiplies, and so the spec that families take. Only a complex one differs.
+
+        A and C are read as pairs of floats, and each entry x + iy of B as the 2 x 2 matrix [[x, y], [-y, x]].
+        """
+        if self.dtype != "complex64":
+            return self
+        n, k = (Size(2 * size.lo, 2 * size.hi, 2 * size.typical) for size in (self.n, self.k))
+        a, b = replace(self.a, format="float32"), replace(self.b, format="float32")
+        return replace(self, n=n, k=k, a=a, b=b, result=replace(self.result, format="float32"), embedded=True)
+
+    @property
     def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.dtype]
+        """Of the widest format."""
+        return max(ELEMENT_BYTES[one] for one in self.formats)
 
     @property
     def scaled(self) -> bool:
         """Whether values must be scaled into FP16's range before tensor cores can take them."""
-        return self.dtype == "float32"
+        return is_scaled(self.a.format, self.b.format)
 
-    @property
+    def halves(self, operand: Operand) -> int:
+        """How many 16-bit numbers stand for one of its values. Full float32 is split into hi and lo."""
+        return 2 if is_scaled(operand.format) and self.precision == "full" else 1
+
+    @cached_property
     def passes(self) -> int:
-        """Tensor-core products a term. Full float32 is split in two halves: hi*hi + hi*lo + lo*hi."""
-        return 3 if self.scaled and self.precision == "full" else 1
+        """Tensor-core products a term: hi*hi, and each lo times the other operand's hi."""
+        return self.halves(self.a) + self.halves(self.b) - 1
 
     @property
     def flops(self) -> int:
-        return 2 * self.tiles(1, 1) * self.shape.k
+        return 2 * self.real.tiles(1, 1) * self.real.shape.k
 
     def tiles(self, rows: int, columns: int) -> int:
         """How many of this size are multiplied in the typical call."""
@@ -157,7 +192,8 @@ class KernelSpec:
     @property
     def traffic_bytes(self) -> int:
         """Each input read once and each output written once."""
-        return (self.shape.a_elements + self.shape.b_elements + self.shape.outputs) * self.element_bytes
+        counts = self.shape.a_elements, self.shape.b_elements >> self.embedded, self.shape.outputs
+        return sum(count * ELEMENT_BYTES[one] for count, one in zip(counts, self.formats, strict=True))
 
     def at(self, shape: Shape) -> "KernelSpec":
         """The same kernel, with `shape` as its typical call."""
@@ -170,7 +206,8 @@ class KernelSpec:
         batch, m, n, k = (size.lo if size.fixed else None for size in (self.batch, self.m, self.n, self.k))
         a, b = self.a, self.b
         shared_a, shared_b = (a.shared, b.shared) if self.batch.fixed else (None, None)
-        return Kernel(code, self.dtype, batch, m, n, k, a.transposed, b.transposed, shared_a, shared_b, a.strides)
+        kernel = Kernel(code, self.dtype, batch, m, n, k, a.transposed, b.transposed, shared_a, shared_b, a.strides)
+        return kernel._replace(dtype_b=b.format, out_dtype=self.result.format) if self.mixed else kernel
 
     def swapped(self) -> "KernelSpec":
         """B.T @ A.T, from the same memory."""
@@ -193,6 +230,15 @@ class KernelSpec:
         shape = self.shape
         a = operand(shape.a_count, shape.m, shape.k, shape.transpose_a)
         return f"{a} @ {operand(shape.b_count, shape.k, shape.n, shape.transpose_b)}"
+
+
+def is_scaled(*formats: str) -> bool:
+    return any(ELEMENT_BYTES[one] > 2 for one in formats)
+
+
+def spell_formats(a: str, b: str, result: str) -> str:
+    operands = a if a == b else f"{a} x {b}"
+    return operands if a == b == result else f"{operands} to {result}"
 
 
 def transpose(operand: Operand) -> Operand:
