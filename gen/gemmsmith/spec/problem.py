@@ -9,7 +9,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.runtime.shapes import MAX_SIZE, Lowered, lower, spell
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.spec.graph import Chain
-from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS, STRUCTURES, KernelSpec
+from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS, STRUCTURES, KernelSpec, spell_formats
 
 ROLES = ("forward", "grad_a", "grad_b")
 MAX_RANK = 16
@@ -23,7 +23,7 @@ class Problem:
     b: tuple[int, ...]
     transpose_a: bool = False
     transpose_b: bool = False
-    dtype: str = "float32"
+    dtype: str = "float32"  # A's
     precision: str = "full"
     dynamic_rows: bool = False
     bias: bool = False
@@ -31,14 +31,22 @@ class Problem:
     dynamic_inner: bool = False  # k is given at run time, as in a weight's gradient
     chain: Chain | None = None  # in place of an activation
     result: str = "full"  # one of STRUCTURES
+    dtype_b: str | None = None  # with `out_dtype`, None unless the three differ
+    out_dtype: str | None = None
 
     def __post_init__(self) -> None:
-        check_choice("dtype", self.dtype, ELEMENT_BYTES)
+        _, dtype_b, out_dtype = check_formats(self.dtype, self.dtype_b, self.out_dtype)
+        mixed = not self.dtype == dtype_b == out_dtype
+        object.__setattr__(self, "dtype_b", dtype_b if mixed else None)
+        object.__setattr__(self, "out_dtype", out_dtype if mixed else None)
         check_choice("precision", self.precision, PRECISIONS)
         if self.activation is not None:
             check_choice("activation", self.activation, ACTIVATIONS)
-        if self.precision == "tf32" and self.dtype != "float32":
+        if self.precision == "tf32" and "float32" not in (self.dtype, dtype_b):
             raise InputError(f"precision tf32 is for float32 operands, not {self.dtype}")
+        if not self.plain and (self.activation or self.chain or self.result != "full"):
+            extra = "an activation" if self.activation else "a chain" if self.chain else f"--result {self.result}"
+            raise InputError(f"there are no kernels for {self.arithmetic} with {extra}")
         for name, shape, transposed in (("A", self.a, self.transpose_a), ("B", self.b, self.transpose_b)):
             if not 1 <= len(shape) <= MAX_RANK:
                 raise InputError(f"{name} has {len(shape)} dimensions: it needs 1 to {MAX_RANK}")
@@ -73,6 +81,24 @@ class Problem:
         if self.result == "symmetric" and as_used(a, True) != b:
             return f"needs a B of the shape of A's transpose, but the product is {spell(a)} @ {spell(b)}"
         return "does not go with dynamic rows" if self.result == "symmetric" and self.dynamic_rows else None
+
+    @property
+    def formats(self) -> tuple[str, str, str]:
+        """Of A, B and the result."""
+        return self.dtype, self.dtype_b or self.dtype, self.out_dtype or self.dtype
+
+    @property
+    def mixed(self) -> bool:
+        return self.dtype_b is not None
+
+    @property
+    def plain(self) -> bool:
+        """Whether it is in one real format."""
+        return not self.mixed and self.dtype != "complex64"
+
+    @property
+    def arithmetic(self) -> str:
+        return spell_formats(*self.formats)
 
     @property
     def dynamic(self) -> str | None:
@@ -110,6 +136,8 @@ class Problem:
         spec = self._as_laid_out() if role == "forward" else self._as_laid_out().gradient(role[-1])
         if role in self.swapped_roles:
             spec = spec.swapped()
+        if not spec.scaled:  # a gradient of a mixed product may have no float32 operand
+            spec = replace(spec, precision="full")
         # A single line is the same memory in both layouts. Kernels like it along k.
         shape = spec.shape
         along_k = shape._replace(
@@ -131,13 +159,17 @@ class Problem:
             precision=self.precision,
             dynamic=self.dynamic,
             structure=self.result,
+            dtype_b=self.dtype_b,
+            out_dtype=self.out_dtype,
         )
         return replace(bare, epilogue=self.epilogue)
 
     def kind_flags(self) -> list[str]:
         """The flags that hold for any sizes and layouts."""
+        a, b, result = self.formats
         return [
-            *["--dtype", self.dtype] * (self.dtype != "float32"),
+            *(["--dtype", a] * (a != "float32") if a == b else ["--dtype-a", a, "--dtype-b", b]),
+            *["--out-dtype", result] * (result != check_formats(a, b)[2]),
             *["--precision", self.precision] * (self.precision != "full"),
             *["--dynamic-rows"] * self.dynamic_rows,
             *["--dynamic-inner"] * self.dynamic_inner,
@@ -152,7 +184,7 @@ class Problem:
 
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
-        kind = arithmetic_name(self.dtype, self.precision)
+        kind = arithmetic_name(self.arithmetic, self.precision).replace(" ", "_")
         extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation]
         extras += ["chain" * bool(self.chain), self.result * (self.result != "full")]
         return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
@@ -166,8 +198,26 @@ class Problem:
         return f"{self.activation}({text})" if self.activation else f"{text}, then {self.chain}" if self.chain else text
 
 
-def arithmetic_name(dtype: str, precision: str) -> str:
-    return dtype if precision == "full" else precision
+def check_formats(a: str, b: str | None = None, result: str | None = None) -> tuple[str, str, str]:
+    """All three, if there are kernels for them. B is like A by default, and the result like the wider operand."""
+    b = a if b is None else b
+    formats = a, b, (a if a == b else "float32") if result is None else result
+    for one in formats:
+        if one in ("complex128", "complex32"):
+            raise InputError(f"there are no kernels for {one}: the complex dtype that has them is complex64")
+        check_choice("dtype", one, ELEMENT_BYTES)
+    if "complex64" in formats and len(set(formats)) > 1:
+        raise InputError(f"there are no kernels for {spell_formats(*formats)}: complex64 goes only with itself")
+    if {"float16", "bfloat16"} <= set(formats):
+        why = "it" if "float32" not in (a, b) and a != b else "a gradient"
+        raise InputError(f"there are no kernels for {spell_formats(*formats)}: {why} multiplies float16 by bfloat16")
+    return formats
+
+
+def arithmetic_name(arithmetic: str, precision: str) -> str:
+    """At a lower precision, float32 operands go by its name."""
+    operands, to, result = arithmetic.partition(" to ")
+    return arithmetic if precision == "full" else operands.replace("float32", precision) + to + result
 
 
 def as_used(stored: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
