@@ -106,7 +106,7 @@ def splits(manifest: Manifest) -> bool:
     """Whether any of its kernels takes float32 values to the tensor cores."""
     carried = (name.split("_")[-2] for name in manifest.sources if name.startswith("any_shape/any_"))
     families = [*carried, *(winner.family for winner in manifest.kernels.values())]
-    return manifest.problem.dtype == "float32" and not TENSOR_FAMILIES.isdisjoint(families)
+    return manifest.problem.spec("forward").scaled and not TENSOR_FAMILIES.isdisjoint(families)
 
 
 def literal(source: str) -> str:

@@ -36,7 +36,7 @@ class Derivative:
 
     def __init__(self, kernels: KernelSet, source: str, paired: bool, same_as: Sequence[int], dtypes: Sequence[str]):
         self.kernels, self.source, self.paired, self.same_as = kernels, source, paired, same_as
-        self.dtypes = [kernels.dtype, *(getattr(torch, dtype) for dtype in dtypes)]
+        self.dtypes = [kernels.dtypes["forward"][2], *(getattr(torch, dtype) for dtype in dtypes)]
         self.libraries: dict[str, Library] = {}
 
     def __call__(

@@ -39,9 +39,13 @@ class Reading(NamedTuple):
         in_place = strides != "dense" or (ld, step) == copy
         return cls(dtype, transposed, shared, *((ld, step) if in_place else copy), in_place)
 
+    def reads(self, x: Tensor) -> bool:
+        """Whether `x` needs no copy. If it is lazily conjugated, the call must say so."""
+        return self.in_place and is_addressable(x)
+
     def arrange(self, x: Tensor) -> Tensor:
         """`x`, or a copy that the kernel can read."""
-        if self.in_place and is_readable(x):
+        if self.reads(x):
             return x
         if self.shared:
             x = x[0]
@@ -49,9 +53,14 @@ class Reading(NamedTuple):
         return torch.empty_strided(x.shape, strides[-x.ndim :], dtype=self.dtype, device=x.device).copy_(x)
 
 
-def is_readable(x: Tensor) -> bool:
+def is_addressable(x: Tensor) -> bool:
     """torch negates lazily, and has zeros with no memory behind them."""
     return not (x.data_ptr() % ALIGNMENT_BYTES or x.is_neg() or x._is_zerotensor())
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether its memory holds its very values."""
+    return is_addressable(x) and not x.is_conj()
 
 
 def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -62,6 +71,8 @@ def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def is_mirrored(a: Tensor, b: Tensor) -> bool:
     """Whether B has the shape and strides of A's transpose, so that at A's address it is that transpose."""
+    if a.dtype is not b.dtype or a.is_complex():  # the real product that stands for a complex one is not symmetric
+        return False
     strides = zip(a.shape, a.stride(), b.mT.stride(), strict=True)
     return a.shape[-2] == b.shape[-1] and all(size == 1 or ours == theirs for size, ours, theirs in strides)
 
@@ -83,7 +94,7 @@ class Launcher(Library):
     def __init__(self, kernel: Kernel, library: Path | str) -> None:
         super().__init__(str(library))
         self.kernel = kernel if self.version > 1 else kernel._replace(strides="dense")  # strides came with version 2
-        self.dtype = getattr(torch, kernel.dtype)
+        self.dtype, self.dtype_b, self.out_dtype = (getattr(torch, name) for name in kernel.formats)
 
     def allocate(self, size_bytes: int, beside: Tensor) -> Tensor:
         return beside.new_empty(size_bytes, dtype=torch.uint8)
@@ -91,7 +102,7 @@ class Launcher(Library):
     def plan(self, a: Tensor, b: Tensor) -> Plan:
         kernel, index = self.kernel, a.get_device()
         x = Reading.of(a, self.dtype, kernel.transpose_a, kernel.shared_a, kernel.strides)
-        y = Reading.of(b, self.dtype, kernel.transpose_b, kernel.shared_b, kernel.strides)
+        y = Reading.of(b, self.dtype_b, kernel.transpose_b, kernel.shared_b, kernel.strides)
         call = Call(device=max(index, 0), threads=torch.get_num_threads(), batch=a.shape[0] if a.ndim == 3 else 1)
         call.m, call.n, call.k = a.shape[-2], b.shape[-1], a.shape[-1]
         call.transpose_a, call.shared_a, call.lda, call.a_step = x.transposed, x.shared, x.ld, x.step
@@ -133,8 +144,9 @@ class Launcher(Library):
         # Copies and workspace are dropped on return: torch reuses their memory only behind this stream's work.
         a, b = plan.a.arrange(a), plan.b.arrange(b)
         call.a, call.b, call.c, call.activate = a.data_ptr(), b.data_ptr(), c.data_ptr(), activate
+        call.conjugate_a, call.conjugate_b = a.is_conj(), b.is_conj()
         if bias is not None:
-            bias = dense(bias, self.dtype)
+            bias = dense(bias, self.out_dtype)
             call.bias = bias.data_ptr()
         if operands:
             operands = [dense(x) for x in operands]

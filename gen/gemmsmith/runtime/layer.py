@@ -122,7 +122,7 @@ class Layer:
 
     def check(self, a: Tensor, b: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> None:
         """The operators can be called directly, so they trust nothing."""
-        self.product.check_matrices(a, b)
+        self.product.check_matrices(a, b, "forward")
         self.check_columns(b, bias)
         for x, (varying, dtype) in zip(operands, self.activation.operands, strict=True):
             sizes = zip(self.result_shape(a, b), "bmn"[-a.ndim :], strict=True)
@@ -183,7 +183,7 @@ class Layer:
             return self.run(a, b, bias, keep, shape, *operands)
 
         def fake(a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes, *others: Tensor) -> list[Tensor]:
-            c = a.new_empty(self.result_shape(a, b))
+            c = a.new_empty(self.result_shape(a, b), dtype=kernels.result_dtype(a, "forward"))
             return [reshaped(c, shape), *[kernels.empty_result(a, b, "forward")] * keep]
 
         operator = torch.library.custom_op(
