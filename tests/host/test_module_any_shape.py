@@ -25,6 +25,7 @@ from gemmsmith.codegen.render import general_spec, kernel_source
 from gemmsmith.families import FAMILIES, TENSOR_FAMILIES
 from gemmsmith.runtime.selector import Region, Shape, select
 from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.spread import spread
 from support import emit
 
@@ -35,7 +36,7 @@ FEW_ROWS, DEEP = Region((("m", 1, 4),)), Region((("m", 5, 1 << 62), ("k", 100, 1
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A CPU's folder carries none by itself. These two leave some shapes to the portable kernel."""
-    spec = general_spec(Epilogue())
+    spec = general_spec(KernelSpec.of(1, 1, 1))
     carried = [
         Carried(f"any_cpu_{unroll}", spec, FAMILIES["cpu"](block_k=64, unroll=unroll), (region,))
         for unroll, region in [(1, FEW_ROWS), (2, DEEP)]

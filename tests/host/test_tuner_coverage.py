@@ -82,7 +82,7 @@ def general_libraries(device, tmp_path_factory):
 
 @pytest.mark.parametrize("name", GENERAL_REASONS)
 def test_a_wrong_general_kernel_is_rejected(general_libraries, device, name):
-    spec, builds = general_spec(LAYER.epilogue), {(False, False): general_libraries[name]}
+    spec, builds = general_spec(LAYER.spec("forward")), {(False, False): general_libraries[name]}
     with pytest.raises(Rejection, match=GENERAL_REASONS[name]):
         coverage.check_general(spec, builds, 0, probe.resolve(device))
 

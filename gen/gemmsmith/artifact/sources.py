@@ -23,7 +23,7 @@ def folder_sources(
     forward = problem.spec("forward")
     carried = other_sizes(device, problem.dtype, problem.precision, forward.epilogue)
     chosen = {role: (problem.spec(role), config) for role, config in configs.items() if config}
-    chosen["general"] = (general_spec(forward.epilogue), general_config(device))
+    chosen["general"] = (general_spec(forward), general_config(device))
     kernels = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}
     if problem.chain:
         kernels[f"backward{device.suffix}"] = backward_source(forward, device, command)

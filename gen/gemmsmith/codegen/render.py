@@ -15,7 +15,7 @@ from gemmsmith.families.base import Config
 from gemmsmith.runtime import convention
 from gemmsmith.runtime.code import joined
 from gemmsmith.runtime.selector import Strides
-from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
+from gemmsmith.spec.epilogue import ACTIVATIONS
 from gemmsmith.spec.kernel import AXES, KernelSpec
 from gemmsmith.targets.device import Device
 
@@ -42,22 +42,23 @@ def render(template: str, /, **values: Any) -> str:
 
 def readable_source(spec: KernelSpec, config: Config, device: Device, command: str) -> str:
     """As it is saved: beside a folder include/, which `headers` fills."""
-    at_run_time, shape = config.run_time_axes(spec, device), spec.shape
+    at_run_time, shape = config.run_time_axes(spec.real, device), spec.shape
 
     def stride(*axes: str, strides: Strides = "dense") -> int | str:
         known = strides == "dense" and not set(axes) & set(spec.ranges)
-        return math.prod(getattr(shape, axis) for axis in axes) if known else "kAny"
+        return math.prod(getattr(shape, axis) for axis in axes) << spec.real.embedded if known else "kAny"
 
     def step(several: bool, *axes: str, strides: Strides = "dense") -> int | str:
         return stride(*axes, strides=strides) if several or not spec.batch.fixed else 0
 
     return render(
         config.template,
-        spec=spec,
+        asked=spec,
+        spec=spec.real,
         config=config,
         device=device,
         command=command,
-        sizes={f"k{axis.capitalize()}": "kAny" if axis in at_run_time else getattr(shape, axis) for axis in AXES},
+        sizes={f"k{x.capitalize()}": "kAny" if x in at_run_time else getattr(spec.real.shape, x) for x in AXES},
         row_strides={
             "kLda": stride("m" if shape.transpose_a else "k", strides=spec.a.strides),
             "kLdb": stride("k" if shape.transpose_b else "n", strides=spec.b.strides),
@@ -98,13 +99,13 @@ def kernel_source(spec: KernelSpec, config: Config, device: Device, command: str
     return joined(readable_source(spec, config, device, command), "", header, set())
 
 
-def general_spec(epilogue: Epilogue) -> KernelSpec:
-    """For all other sizes, layouts and GPUs. It works in float32, which holds every dtype's values."""
-    return KernelSpec.for_any_shape("float32", "full", epilogue)
+def general_spec(forward: KernelSpec) -> KernelSpec:
+    """For all other sizes, layouts and GPUs. It works in float32, which holds every real dtype's values."""
+    return KernelSpec.for_any_shape(forward.dtype if forward.real.embedded else "float32", "full", forward.epilogue)
 
 
 def general_source(forward: KernelSpec, device: Device, command: str) -> str:
-    return kernel_source(general_spec(forward.epilogue), general_config(device), device, command)
+    return kernel_source(general_spec(forward), general_config(device), device, command)
 
 
 def kernel_recipe(device_kind: str) -> str:

@@ -54,7 +54,7 @@ def untuned_faults(worker: Worker, manifest: Manifest, libraries: Libraries) -> 
     limit_s = kernel_tuner.CONTRACT_PATIENCE * kernel_tuner.hang_limit_s(0)
     for name in sorted(libraries.keys() - manifest.kernels.keys()):
         task, spec = (
-            (tasks.check_general, general_spec(forward.epilogue))
+            (tasks.check_general, general_spec(forward))
             if name == "general"
             else (tasks.check_derivative, forward)
             if name == "backward"
