@@ -1,10 +1,12 @@
 """Modules in mixed formats and in complex64, against torch in double precision."""
 
 import functools
+import itertools
 
 import pytest
 import torch
-from module_support import EACH_ONCE, assert_sums, exact, normal
+from torch.utils.flop_counter import FlopCounterMode
+from module_support import EACH_ONCE, UNIT, assert_sums, exact, normal
 
 from gemmsmith.artifact.loading import import_apart
 from gemmsmith.artifact.sources import folder_sources
@@ -111,3 +113,68 @@ def test_a_mixed_module_refuses_other_dtypes_unless_autocast_is_on(mixed, device
         y = module.linear(x.float(), weight.float(), bias)
     torch.testing.assert_close(y, module.linear(x, weight, bias), rtol=0, atol=0)
     assert [one.dtype for one in module.Linear().parameters()] == [weight.dtype, F32]
+
+
+@pytest.fixture
+def complex_module(device, make_module):
+    return make_module(device, f"{K}x{K}", f"{K}x{K}", dtype="complex64", bias=True)
+
+
+def complex_normal(device, *shapes):
+    return [torch.view_as_complex(x).requires_grad_() for x in normal(device, *((*shape, 2) for shape in shapes))]
+
+
+def assert_complex(gots, wants):
+    """Up to two products in a row, of at most 2 K real terms each."""
+    for got, want in zip(gots, wants, strict=True):
+        assert (got.dtype, got.shape) == (torch.complex64, want.shape)
+        assert (got - want).abs().max() <= 2 * 32 * UNIT * want.abs().max()
+
+
+def wide(*tensors):
+    return [x.detach().to(torch.complex128).requires_grad_() for x in tensors]
+
+
+def test_lazy_conjugates_and_their_gradients_match_torch(complex_module, device):
+    views = [lambda x: x, torch.conj, lambda x: x.mT, lambda x: x.mH]
+    given = complex_normal(device, (K, K), (K, K), (K,), (K, K))
+    for left, right in itertools.product(views, views):
+
+        def results(layer, a, b, bias, grad, left=left, right=right):
+            c = layer(left(a), right(b), left(bias[:, None]).reshape(K))
+            return c, *torch.autograd.grad(c, (a, b, bias), right(grad))
+
+        assert_complex(results(complex_module.layer, *given), results(lambda a, b, c: a @ b + c, *wide(*given)))
+    assert complex_module.launches == dict.fromkeys(EACH_ONCE, 16)
+
+
+def test_a_conjugate_is_read_in_place_and_a_complex_gram_matrix_is_not_mirrored(complex_module, device):
+    x = complex_normal(device, (K, K))[0].detach()
+    assert_complex([complex_module.matmul(x, y) for y in (x.mT, x.mH)], [(z := wide(x)[0]) @ z.mT, z @ z.mH])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        complex_module.matmul(x.conj(), x.conj())
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("shapes", [((K, K), (K, K)), ((2, 5, 7), (7, 3))], ids=["tuned", "general"])
+def test_complex_derivatives_of_every_kind_match_torch(complex_module, device, shapes):
+    def derivatives(function, a, b, s, t):
+        first = torch.autograd.grad(c := function(a, b), (a, b), c, create_graph=True)
+        second = torch.autograd.grad(first, (a, b), (s, t))
+        tangent = torch.func.jvp(function, (a, b.conj()), (s, t))[1]
+        return *first, *second, tangent, torch.vmap(function, (0, None))(torch.stack([a, s]).conj(), b)
+
+    given = complex_normal(device, *shapes, *shapes)
+    assert_complex(derivatives(complex_module.matmul, *given), derivatives(torch.matmul, *wide(*given)))
+
+
+def test_complex_products_are_compiled_counted_and_left_alone_by_autocast(complex_module, device):
+    a, b, grad = complex_normal(device, (K, K), (K, K), (K, K))
+    compiled = torch.compile(lambda a, b: complex_module.matmul(a, b.mH), fullgraph=True, backend="aot_eager")
+    x, y, z = wide(a, b, grad)
+    assert_complex(torch.autograd.grad(compiled(a, b), (a, b), grad), torch.autograd.grad(x @ y.mH, (x, y), z))
+    with torch.autocast(device), FlopCounterMode(display=False) as counter:
+        assert_complex([complex_module.matmul(a, b)], [x @ y])
+        with pytest.raises(TypeError, match=r"expected torch\.complex64 tensors, got torch\.float32"):
+            complex_module.matmul(a, b.real)
+    assert counter.get_total_flops() == 2 * 2 * K**3  # ours and torch's

@@ -21,7 +21,8 @@ def folder_sources(
 ) -> dict[str, str]:
     """Text by path within the folder. The caller supplies the source of a role that has no config."""
     forward = problem.spec("forward")
-    carried = other_sizes(device, problem.dtype, problem.precision, forward.epilogue)
+    common = "float32" if problem.mixed else problem.dtype  # it holds the values of all three roles
+    carried = other_sizes(device, common, problem.precision, forward.epilogue)
     chosen = {role: (problem.spec(role), config) for role, config in configs.items() if config}
     chosen["general"] = (general_spec(forward), general_config(device))
     kernels = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}

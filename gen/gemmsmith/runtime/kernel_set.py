@@ -138,8 +138,8 @@ class KernelSet:
             a, b = b.mT, a.mT
         if halved:
             c = a.new_empty((*shape[:-1], shape[-1] // 2), dtype=launcher.out_dtype)
-        else:
-            c = a.new_empty_strided(shape, strides, dtype=launcher.out_dtype)
+        else:  # new_empty_strided would first copy a conjugated A
+            c = torch.empty_strided(shape, strides, dtype=launcher.out_dtype, device=a.device)
         sums = c.new_empty(shape) if keep else None
         launcher.queue(plan, a, b, c, bias, activate, sums, operands)
         self.launches[name] += 1
