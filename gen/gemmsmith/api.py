@@ -16,15 +16,15 @@ from gemmsmith.errors import InputError
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made
-from gemmsmith.spec.kernel import ELEMENT_BYTES
-from gemmsmith.spec.problem import Problem, as_used, check_choice, parse_shape
+from gemmsmith.spec.problem import Problem, as_used, check_cast, parse_shape
 from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import ProgramRequest
 from gemmsmith.tuning.request import Request
 
 Example = torch.Tensor | Sequence[int] | str
 
-OF_ONE_PRODUCT = ("transpose_a", "transpose_b", "bias", "activation", "dynamic_inner", "result")
+FORMATS = ("dtype_a", "dtype_b", "out_dtype")
+OF_ONE_PRODUCT = ("transpose_a", "transpose_b", "bias", "activation", "dynamic_inner", "result", *FORMATS)
 
 
 def stored_layout(example: Example, transposed: bool | None) -> tuple[tuple[int, ...], bool]:
@@ -44,6 +44,10 @@ def stored_layout(example: Example, transposed: bool | None) -> tuple[tuple[int,
     return tuple(example.shape), bool(transposed)
 
 
+def spelled(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def common(what: str, values: set[str]) -> str | None:
     if len(values) > 1:
         raise InputError(f"the operands differ in {what}: {' and '.join(sorted(values))}")
@@ -57,6 +61,9 @@ def tune(
     transpose_a: bool | None = None,
     transpose_b: bool | None = None,
     dtype: torch.dtype | str | None = None,
+    dtype_a: torch.dtype | str | None = None,
+    dtype_b: torch.dtype | str | None = None,
+    out_dtype: torch.dtype | str | None = None,
     precision: str = "full",
     backward: bool = True,
     no_backward: bool = False,
@@ -78,16 +85,17 @@ def tune(
 ) -> ModuleType:
     """Tunes `a @ b`, saves the folder under `out`, and returns it imported.
 
-    The operands are example tensors, whose values are not read, or shapes. Tensors also give the dtype, the device
+    The operands are example tensors, whose values are not read, or shapes. Tensors also give the dtypes, the device
     and the layout: pass `w.T` as you would to torch.matmul, or `w` with `transpose_b=True`.
     """
     tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
-    dtype = dtype or common("dtype", {str(x.dtype) for x in tensors}) or "float32"
+    own = [x.dtype for x in tensors] or [torch.float32]  # a shape beside a tensor is like it
+    dtype_a, dtype_b = spelled(dtype_a or dtype or own[0]), spelled(dtype_b or dtype or own[-1])
     device = device or common("device", {str(x.device) for x in tensors if not x.is_meta})
     (a_shape, transpose_a), (b_shape, transpose_b) = stored_layout(a, transpose_a), stored_layout(b, transpose_b)
-    dtype = str(dtype).removeprefix("torch.")
-    kind = (dtype, precision, bool(dynamic_rows), bool(bias), activation, bool(dynamic_inner))
-    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, *kind, result=result)
+    kind = (dtype_a, precision, bool(dynamic_rows), bool(bias), activation, bool(dynamic_inner))
+    out_dtype = None if out_dtype is None else spelled(out_dtype)
+    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, *kind, None, result, dtype_b, out_dtype)
     request = Request(
         problem,
         name=name,
@@ -140,8 +148,8 @@ def fuse(
     tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
     device = device or common("device", {str(x.device) for x in tensors if x.ndim and not x.is_meta})
     if dtype is not None:
-        check_choice("dtype", spelled := str(dtype).removeprefix("torch."), ELEMENT_BYTES)
-        wanted = getattr(torch, spelled)
+        check_cast(spelled(dtype))
+        wanted = getattr(torch, spelled(dtype))
         examples = tree_map_only(torch.Tensor, lambda x: x.to(wanted) if x.is_floating_point() else x, examples)
     program, owner = trace_function(function, examples, precision=precision, dynamic_rows=bool(dynamic_rows))
     place = (name, Path(out).expanduser(), backward and not no_backward, family, force)

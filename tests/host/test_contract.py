@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from gemmsmith.spec.evaluation import dtypes_of, torch_product
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.harness import checksum, stored_operands
@@ -12,15 +13,15 @@ CPU = torch.device("cpu")
 
 def failed_families(spec, product):
     failed, sample = set(), contract.Sample(spec, 0, CPU)
-    for family in inputs.FAMILIES:
-        if spec.dtype in family.dtypes:
-            a, b = stored_operands(spec, CPU)
-            generator = torch.Generator().manual_seed(0)
-            inputs.fill(a, family.a, generator)
-            inputs.fill(b.mT, family.b, generator)
-            expected = contract.reference(spec, sample, a, b, None, None, sample.of_output(a @ b))
-            if not contract.judge(family.name, spec, [sample.of_output(product(a, b))], [expected]).passed:
-                failed.add(family.name)
+    for family in inputs.families_for(spec):
+        a, b = stored_operands(spec, CPU)
+        generator = torch.Generator().manual_seed(0)
+        inputs.fill(a, family.a, generator)
+        inputs.fill(b.mT, family.b, generator)
+        torchs = sample.of_output(torch_product(a, b, dtypes_of(spec)[2]))
+        expected = contract.reference(spec, sample, a, b, None, None, torchs)
+        if not contract.judge(family.name, spec, [sample.of_output(product(a, b))], [expected]).passed:
+            failed.add(family.name)
     return failed
 
 

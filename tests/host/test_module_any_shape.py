@@ -24,7 +24,6 @@ from gemmsmith.artifact.other_sizes import Carried, other_sizes
 from gemmsmith.codegen.render import general_spec, kernel_source
 from gemmsmith.families import FAMILIES, TENSOR_FAMILIES
 from gemmsmith.runtime.selector import Region, Shape, select
-from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.spread import spread
 from support import emit
@@ -85,7 +84,7 @@ def test_an_export_carries_them(folder, tmp_path, monkeypatch):
 def test_a_gpus_folder_holds_the_code_and_regions_that_were_chosen(tmp_path, arch, dtype):
     folder = emit(tmp_path, "512x512", "512x512", arch, backward=False, dtype=dtype)
     manifest, entries = read_manifest(folder), import_anew(folder)._kernels.others
-    carried = other_sizes(manifest.device, dtype, "full", Epilogue())
+    carried = other_sizes(manifest.device, manifest.problem.spec("forward"))
     assert [(entry.kernel, entry.regions) for entry in entries[:-1]] == [
         (x.spec.kernel(kernel_source(x.spec, x.config, manifest.device, manifest.command)), x.regions) for x in carried
     ]

@@ -12,7 +12,7 @@ import torch
 from gemmsmith.artifact import library as libraries
 from gemmsmith.artifact.library import Area, Library, Member, read_library, stored
 from gemmsmith.artifact.manifest import MANIFEST, Environment
-from gemmsmith.artifact.other_sizes import other_sizes
+from gemmsmith.artifact.other_sizes import covering, other_sizes
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
 from gemmsmith.library import fitting
@@ -22,6 +22,7 @@ from gemmsmith.library.request import Request
 from gemmsmith.library.shapes import timed_shapes
 from gemmsmith.runtime.selector import ENDLESS, Shape
 from gemmsmith.spec.epilogue import Epilogue
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.spread import spread
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.neighbours import read_neighbours
@@ -98,7 +99,7 @@ def test_every_niche_has_a_candidate_among_the_first():
 
 
 def test_without_a_library_the_cost_model_divides_a_modules_other_sizes():
-    carried = other_sizes(HOPPER, "bfloat16", "full", Epilogue())
+    carried = other_sizes(HOPPER, KernelSpec.of(1, 1, 1, dtype="bfloat16"))
 
     def config_for(shape):
         return next(one.config for one in carried if any(region.holds(shape) for region in one.regions))
@@ -106,7 +107,7 @@ def test_without_a_library_the_cost_model_divides_a_modules_other_sizes():
     large, narrow = config_for(Shape(1, 8192, 8192, 8192)), config_for(Shape(1, 4, 4, 65536))
     assert large.family == "wgmma"
     assert narrow != large
-    assert other_sizes(nominal_device("cpu"), "float32", "full", Epilogue()) == ()
+    assert other_sizes(nominal_device("cpu"), KernelSpec.of(1, 1, 1)) == ()
 
 
 @pytest.fixture
@@ -125,7 +126,8 @@ def shipped(tmp_path, monkeypatch):
 
 def test_a_module_takes_the_shipped_regions_and_the_nearest_config_that_its_epilogue_allows(shipped):
     for activation, overlap in ((None, 1), ("gelu", 0)):
-        wgmma, simt = other_sizes.__wrapped__(HOPPER, "float32", "full", Epilogue(True, activation))
+        spec = KernelSpec.for_any_shape("float32", "full", Epilogue(True, activation))
+        wgmma, simt = covering.__wrapped__(HOPPER, spec, "any")
         assert wgmma.config == FAMILIES["wgmma"](split_k=0, overlap=overlap)
         assert [region.bounds for region in wgmma.regions + simt.regions] == [(("k", 65, ENDLESS),), ()]
 

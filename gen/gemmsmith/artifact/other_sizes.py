@@ -12,7 +12,6 @@ from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.base import Config
 from gemmsmith.runtime.selector import Region, Shape
 from gemmsmith.spec import regions
-from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.spread import spread
 from gemmsmith.targets.device import Device
@@ -29,27 +28,41 @@ class Carried(NamedTuple):
     regions: tuple[Region, ...]
 
 
+def carried_specs(forward: KernelSpec) -> dict[str, KernelSpec]:
+    """By the first word of their kernels' names. float32 holds the values of all three roles of a mixed product."""
+    a, b, result = forward.formats
+    own = KernelSpec.for_any_shape(a, forward.precision, forward.epilogue, b, result)
+    if not forward.mixed:
+        return {"any": own}
+    common = {"any": KernelSpec.for_any_shape("float32", forward.precision, forward.epilogue)}
+    return common if forward.scaled else {"mixed": own} | common
+
+
+def other_sizes(device: Device, forward: KernelSpec) -> tuple[Carried, ...]:
+    """In the order for `select`, where each spec's last takes all that is left. A CPU has only its general kernel."""
+    specs = {} if device.kind == "cpu" else carried_specs(forward)
+    return tuple(one for prefix, spec in specs.items() for one in covering(device, spec, prefix))
+
+
 @functools.cache
-def other_sizes(device: Device, dtype: str, precision: str, epilogue: Epilogue) -> tuple[Carried, ...]:
-    """In the order for `select`, and the last takes all that is left. A CPU has only its general kernel."""
-    if device.kind == "cpu":
-        return ()
-    spec = KernelSpec.for_any_shape(dtype, precision, epilogue)
+def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[Carried, ...]:
     fitting = (
         library
         for library in shipped_libraries().values()
-        if (library.device.arch, library.spec.dtype, library.spec.precision) == (device.arch, dtype, precision)
+        if (library.device.arch, library.spec.formats) == (device.arch, spec.formats)
+        and library.spec.precision == spec.precision
     )
     library = next(fitting, None)
     won = measured(library, spec, device) if library else estimated(spec, device)
     *others, last = sorted(won, key=lambda config: len(won[config]))
     areas = {config: tuple(won[config]) for config in others} | {last: (Region(),)}
-    return tuple(Carried(name, spec, config, areas[config]) for config, name in kernel_names(list(areas)).items())
+    names = kernel_names(list(areas), prefix)
+    return tuple(Carried(name, spec, config, areas[config]) for config, name in names.items())
 
 
-def kernel_names(configs: Sequence[Config]) -> dict[Config, str]:
+def kernel_names(configs: Sequence[Config], prefix: str = "any") -> dict[Config, str]:
     counts = {config.family: itertools.count(1) for config in configs}
-    return {config: f"any_{config.family}_{next(counts[config.family])}" for config in configs}
+    return {config: f"{prefix}_{config.family}_{next(counts[config.family])}" for config in configs}
 
 
 def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
@@ -58,8 +71,8 @@ def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config,
     for member in (member for member in library.entries if member.regions):
         family = FAMILIES[member.family]
         config = family(**member.knobs)
-        if any(config.violations(spec, device)):
-            config = min(family.legal(spec, device), key=functools.partial(unlikeness, config))
+        if any(config.violations(spec.real, device)):
+            config = min(family.legal(spec.real, device), key=functools.partial(unlikeness, config))
         won.setdefault(config, []).extend(area.whole for area in member.regions)
     return won
 
@@ -71,7 +84,7 @@ def unlikeness(one: Config, other: Config) -> tuple[int, int]:
 
 def estimates_us(spec: KernelSpec, device: Device, configs: Sequence[Config], shapes: Sequence[Shape]) -> regions.Table:
     """By config and shape."""
-    return np.array([[config.estimate_us(at, device) for config in configs] for at in map(spec.at, shapes)]).T
+    return np.array([[config.estimate_us(at.real, device) for config in configs] for at in map(spec.at, shapes)]).T
 
 
 def regrets(times_us: regions.Table) -> regions.Table:

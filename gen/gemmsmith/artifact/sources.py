@@ -21,8 +21,7 @@ def folder_sources(
 ) -> dict[str, str]:
     """Text by path within the folder. The caller supplies the source of a role that has no config."""
     forward = problem.spec("forward")
-    common = "float32" if problem.mixed else problem.dtype  # it holds the values of all three roles
-    carried = other_sizes(device, common, problem.precision, forward.epilogue)
+    carried = other_sizes(device, forward)
     chosen = {role: (problem.spec(role), config) for role, config in configs.items() if config}
     chosen["general"] = (general_spec(forward), general_config(device))
     kernels = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}
@@ -56,7 +55,7 @@ def recorded_configs(manifest: Manifest) -> tuple[dict[str, Config], dict[str, s
             f"{name}={value}" for name, value in winner.knobs.items() if value not in family.choices().get(name, ())
         ]:
             obstacles[role] = f"the {winner.family} family no longer offers {', '.join(gone)}"
-        elif not family.suits(manifest.problem.spec(role), manifest.device):
+        elif not family.suits(manifest.problem.spec(role).real, manifest.device):
             obstacles[role] = f"the {winner.family} family no longer serves {role}"
         else:
             configs[role] = family(**winner.knobs)

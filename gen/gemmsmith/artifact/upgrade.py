@@ -81,7 +81,7 @@ def plan_module(old: Manifest, folder: Path, force: bool) -> Plan:
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
     configs, obstacles = recorded_configs(old)
     for role in list(configs):
-        if violation := next(configs[role].violations(old.problem.spec(role), old.device), None):
+        if violation := next(configs[role].violations(old.problem.spec(role).real, old.device), None):
             obstacles[role] = f"its config is no longer allowed ({violation})"
             del configs[role]
     by_role = {role: configs.get(role) for role in old.kernels}

@@ -10,7 +10,7 @@ from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
 from gemmsmith.serving.workload import Usage, Workload, grouped, read_workload, sizes_in
-from gemmsmith.spec.problem import Problem
+from gemmsmith.spec.problem import Problem, check_cast
 from gemmsmith.tuning.program_request import Source
 
 
@@ -54,6 +54,8 @@ def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bo
     from gemmsmith.tracing.problem_file import read_problem_file  # these import torch
     from gemmsmith.tracing.programs import read_program_file
 
+    if dtype == "complex64":
+        check_cast(dtype)
     try:
         problem, model = read_problem_file(path)
     except InputError:

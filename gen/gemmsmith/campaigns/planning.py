@@ -38,7 +38,7 @@ def distance(manifest: Manifest, wanted: KernelSpec) -> float:
     tuned = manifest.problem.spec("forward")
     axis = next(iter(tuned.ranges), "m")
     size, tuned_size = getattr(wanted.shape, axis), getattr(tuned.shape, axis)
-    kinds = {(spec.dtype, spec.precision, spec.epilogue, spec.result) for spec in (tuned, wanted)}
+    kinds = {(spec.formats, spec.precision, spec.epilogue, spec.result) for spec in (tuned, wanted)}
     if (
         len(kinds) > 1
         or wanted.shape._replace(**{axis: tuned_size}) != tuned.shape

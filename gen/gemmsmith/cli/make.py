@@ -37,7 +37,10 @@ Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py...", help=OPE
 TuneOperands = Annotated[list[str] | None, Argument(metavar="A B | FILE...", help=f"{OPERANDS_HELP} {MANY_HELP}")]
 TransposeA = Annotated[bool, Option("--transpose-a", help="Multiply by A's transpose.")]
 TransposeB = Annotated[bool, Option("--transpose-b", help="Multiply by B's transpose, as nn.Linear does.")]
-Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")]
+Dtype = Annotated[str | None, Option(help="float32 (the default), float16, bfloat16 or complex64.")]
+DtypeA = Annotated[str | None, Option(help="A's dtype, in place of --dtype. Mixed products need a GPU.")]
+DtypeB = Annotated[str | None, Option(help="B's dtype, in place of --dtype.")]
+OutDtype = Annotated[str | None, Option(help="The result's dtype. By default that of the wider operand.")]
 Precision = Annotated[str, Option(help="full, or tf32 to round float32 operands to 11 bits.")]
 Backward = Annotated[bool, Option(help="Make kernels for the two gradients too.")]
 DynamicRows = Annotated[bool, Option("--dynamic-rows", help="Take A's leading sizes at run time.")]
@@ -70,6 +73,9 @@ def tune(
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     dtype: Dtype = None,
+    dtype_a: DtypeA = None,
+    dtype_b: DtypeB = None,
+    out_dtype: OutDtype = None,
     precision: Precision = "full",
     backward: Backward = True,
     dynamic_rows: DynamicRows = False,
@@ -94,6 +100,7 @@ def tune(
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner, result)
+    kind = kind._replace(dtype_a=dtype_a, dtype_b=dtype_b, out_dtype=out_dtype)
 
     def request_for(problem: Problem, gradients: bool) -> Request:
         return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
@@ -104,7 +111,7 @@ def tune(
             others = {"--no-backward": not backward, "--trials": trials is not None, "--scheduler": scheduler}
             others |= {"--family": family, "--dry-run": dry_run}
             if given := [*(operands or ()), *kind._replace(dtype=None).given(), *filter(others.get, others)]:
-                raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes and layouts")
+                raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes of one dtype")
             budget = DEFAULT_SECONDS if seconds is None else seconds
             dtype = "float32" if dtype is None else dtype
             tune_library(LibraryRequest(dtype, device, budget, out, name, seed, jobs, force), as_json)
@@ -135,6 +142,9 @@ def emit(
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     dtype: Dtype = None,
+    dtype_a: DtypeA = None,
+    dtype_b: DtypeB = None,
+    out_dtype: OutDtype = None,
     precision: Precision = "full",
     backward: Backward = True,
     dynamic_rows: DynamicRows = False,
@@ -150,6 +160,7 @@ def emit(
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner, result)
+    kind = kind._replace(dtype_a=dtype_a, dtype_b=dtype_b, out_dtype=out_dtype)
 
     def request_of(words: list[str]) -> Request:
         problem, source = problem_of(words, kind)

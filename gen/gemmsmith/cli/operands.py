@@ -29,6 +29,16 @@ class Kind(NamedTuple):
     activation: str | None = None
     dynamic_inner: bool = False
     result: str = "full"
+    dtype_a: str | None = None
+    dtype_b: str | None = None
+    out_dtype: str | None = None
+
+    def problem(self, a: tuple[int, ...], b: tuple[int, ...]) -> Problem:
+        """`dtype` is for the operands that have none of their own."""
+        fields, both = self._asdict(), "float32" if self.dtype is None else self.dtype
+        dtype_a, dtype_b = (both if own is None else own for own in (fields.pop("dtype_a"), self.dtype_b))
+        fields.update(dtype=dtype_a, dtype_b=dtype_b)
+        return Problem(a, b, **fields)
 
     def given(self) -> list[str]:
         changed = (field for field, value in self._asdict().items() if value != self._field_defaults[field])
@@ -86,9 +96,10 @@ def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:
         if len(operands) != 2:
             given = f"only {operands[0][:80]!r}" if len(operands) == 1 else f"{len(operands)} operands"
             raise InputError(f"expected two shapes, such as 512x384 384x640, or an existing file, but got {given}")
-        a, b = map(parse_shape, operands)
-        return Problem(a, b, **kind._replace(dtype="float32" if kind.dtype is None else kind.dtype)._asdict()), None
+        return kind.problem(*map(parse_shape, operands)), None
     check_problem_file(paths[0])
+    if flags := Kind(dtype_a=kind.dtype_a, dtype_b=kind.dtype_b, out_dtype=kind.out_dtype).given():
+        raise InputError(f"{flags[0]} does not go with {operands[0]}: for a mixed product, give its two shapes")
     problem, source = problem_file(paths[0], kind.dtype, kind.precision, kind.dynamic_rows)
     if isinstance(source, Program):
         if flags := kind._replace(dtype=None, precision="full", dynamic_rows=False).given():
@@ -97,7 +108,7 @@ def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:
     for field in ("transpose_a", "transpose_b", "bias", "activation"):
         if (asked := getattr(kind, field)) and asked != getattr(problem, field):
             flag = f"--{field.replace('_', '-')}" + ("" if asked is True else f" {asked}")
-            raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.dtype}")
+            raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.arithmetic}")
     if kind.result != "full":
         raise InputError(f"--result does not go with {operands[0]}, which computes {problem}")
     return replace(problem, dynamic_inner=kind.dynamic_inner), source

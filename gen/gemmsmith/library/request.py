@@ -8,8 +8,8 @@ from pathlib import Path
 from gemmsmith.artifact.destination import Destination, check_name
 from gemmsmith.errors import InputError
 from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec
-from gemmsmith.spec.problem import Problem, check_choice
+from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.problem import Problem, check_formats
 from gemmsmith.targets.device import Device
 
 DEFAULT_SECONDS = 330.0
@@ -27,7 +27,8 @@ class Request:
     force: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("dtype", self.dtype, ELEMENT_BYTES)
+        if check_formats(self.dtype)[0] == "complex64":
+            raise InputError("--dtype complex64 does not go with --any-shape: tune its shapes, or a recorded workload")
         if self.name is not None:
             check_name(self.name)
         for flag, value in (("seconds", self.seconds), ("jobs", self.jobs)):

@@ -97,7 +97,7 @@ def print_comparison(result: Reproduction) -> None:
         console.print(printable(text), style=style, soft_wrap=True)
 
     origin = f"recorded on {manifest.device.name}" if manifest.measured else f"emitted for {manifest.device.arch}"
-    say(f"{manifest.name}: {manifest.problem}, {manifest.problem.dtype}, {origin}", "bold")
+    say(f"{manifest.name}: {manifest.problem}, {manifest.problem.arithmetic}, {origin}", "bold")
     if result.reruns:
         console.print(side_by_side(result))
     for remark in remarks(result):

@@ -78,7 +78,7 @@ def kernel_table(manifests: dict[str, Manifest]) -> Table:
 @any_encoding()
 def print_summary(manifest: Manifest, folder: Path) -> None:
     console = plain_console()
-    console.print(f"{manifest.problem}, {manifest.problem.dtype}, on {manifest.device.name}", style="bold")
+    console.print(f"{manifest.problem}, {manifest.problem.arithmetic}, on {manifest.device.name}", style="bold")
     losses = [role for role, winner in manifest.kernels.items() if winner.speed and winner.speed.label == "slower"]
     if manifest.measured:
         console.print(kernel_table({"": manifest}))

@@ -8,6 +8,7 @@ from gemmsmith.artifact.library import read_library
 from gemmsmith.artifact.manifest import FORMAT, read_manifest
 from gemmsmith.reports.comparison import printable
 from gemmsmith.reports.library import band_of, points_of
+from gemmsmith.spec.problem import arithmetic_name
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def module_line(folder: Path) -> Line:
     if edited or manifest.format < FORMAT:
         state = "edited" if edited else "outdated"
     detail = ", ".join(edited) or "`gemmsmith upgrade` mends it" * (state == "outdated")
-    arithmetic = problem.dtype if problem.precision == "full" else problem.precision
+    arithmetic = arithmetic_name(problem.arithmetic, problem.precision)
     name = f"{problem} in {arithmetic}" + f", any {problem.dynamic}" * bool(problem.dynamic)
     speeds = {role: winner.speed for role, winner in manifest.kernels.items() if winner.speed}
     forward = speeds.pop("forward", None)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from gemmsmith.artifact.measurement import Ceilings
 from gemmsmith.spec.kernel import KernelSpec
 
-SPLIT_PASSES = 3
-
 
 @dataclass(frozen=True)
 class Roofline:
@@ -48,8 +46,8 @@ def torch_roofline(spec: KernelSpec, ceilings: Ceilings) -> Roofline:
 def roofline(spec: KernelSpec, on_tensor_cores: bool, ceilings: Ceilings) -> Roofline:
     if not on_tensor_cores or ceilings.tensor_tflops is None:
         unit, peak_tflops = "float32 arithmetic", ceilings.float32_tflops
-    elif spec.passes == 3:
-        unit, peak_tflops = f"tensor cores, {SPLIT_PASSES} passes", ceilings.tensor_tflops / SPLIT_PASSES
+    elif spec.passes > 1:
+        unit, peak_tflops = f"tensor cores, {spec.passes} passes", ceilings.tensor_tflops / spec.passes
     else:
         unit, peak_tflops = "tensor cores", ceilings.tensor_tflops
     return Roofline(spec, unit, peak_tflops, ceilings.copy_gb_per_s)

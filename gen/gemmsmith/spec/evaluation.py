@@ -1,4 +1,4 @@
-"""Epilogues as torch computes them."""
+"""Products and epilogues as torch computes them."""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.runtime.product import as_matrices
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.spec.graph import Graph
+from gemmsmith.spec.kernel import KernelSpec
+
+
+def dtypes_of(spec: KernelSpec) -> list[torch.dtype]:
+    """Of A, B and the result."""
+    return [getattr(torch, name) for name in spec.formats]
+
+
+def torch_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """a @ b in `dtype`. Of all mixed products, torch itself has only that of two 16-bit operands on a GPU."""
+    if a.dtype is b.dtype is dtype:
+        return a @ b
+    if not (a.is_cuda and a.itemsize == b.itemsize == 2):
+        return (a.float() @ b.float()).to(dtype)
+    if a.ndim == b.ndim == 2:
+        return torch.mm(a, b, out_dtype=dtype)
+    a, b, shape = as_matrices(a, b)
+    return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=dtype).view(shape)
 
 
 def evaluate(written: Graph, inputs: Mapping[str, Tensor], unrounded: torch.dtype | None = None) -> Tensor:

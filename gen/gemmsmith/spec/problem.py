@@ -214,6 +214,12 @@ def check_formats(a: str, b: str | None = None, result: str | None = None) -> tu
     return formats
 
 
+def check_cast(dtype: str) -> None:
+    """For a dtype that stands in for those of a whole function or model."""
+    if check_formats(dtype)[0] == "complex64":
+        raise InputError("a real function cannot be cast to complex64: for a complex product, give its two shapes")
+
+
 def arithmetic_name(arithmetic: str, precision: str) -> str:
     """At a lower precision, float32 operands go by its name."""
     operands, to, result = arithmetic.partition(" to ")

@@ -1,6 +1,7 @@
 """The accuracy contract's arithmetic, on a sample of rows and columns at full k. docs/accuracy.md states it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from gemmsmith.artifact.measurement import Errors, Verdict
 from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.evaluation import activated
+from gemmsmith.spec.evaluation import activated, dtypes_of
 from gemmsmith.spec.kernel import KernelSpec
 
 UNIT = 2.0**-24
 SLACK = 2.0  # times the baseline's error
 SAMPLED = 1 << 15  # outputs, or fewer where k is long
 SLAB_ELEMENTS = 1 << 22
+CHAIN_STEP = 16  # terms that a tensor core adds to its sum at once
 HUGE = 1e30  # stands for an error that is not finite
 
 
@@ -27,7 +29,17 @@ def rounding_floor(spec: KernelSpec) -> float:
 
 
 def result_rounding(spec: KernelSpec) -> float:
-    return 0.0 if spec.dtype == "float32" else torch.finfo(getattr(torch, spec.dtype)).eps / 2
+    dtype = dtypes_of(spec)[2]
+    return torch.finfo(dtype).eps / 2 if dtype.itemsize == 2 else 0.0
+
+
+def keeps_sums(spec: KernelSpec) -> bool:
+    """Whether the result is the float32 sums of two 16-bit operands."""
+    return spec.mixed and not spec.scaled
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
 
 
 class Sample:
@@ -53,13 +65,15 @@ class Sample:
 
     def slabs(self, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The sampled rows of A and columns of B, a stretch of k at a time."""
-        step = max(1, SLAB_ELEMENTS // (len(self.matrices) * max(len(self.rows), len(self.columns))))
+        lines = len(self.matrices) * max(len(self.rows), len(self.columns))
+        step = max(1, SLAB_ELEMENTS // lines // CHAIN_STEP) * CHAIN_STEP
         matrices = self.matrices[:, None]
         for rows, columns in zip(a.split(step, 2), b.mT.split(step, 2), strict=True):
             yield rows[matrices, self.rows], columns[matrices, self.columns].mT
 
 
 def to_tf32(x: Tensor) -> Tensor:
+    x = x.float()
     return torch.where(x.isfinite(), ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32), x)
 
 
@@ -68,7 +82,7 @@ def textbook(slabs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
     total = np.zeros((), np.float32)
     with np.errstate(all="ignore"):
         for a, b in slabs:
-            rows, columns = a.permute(2, 0, 1).cpu().numpy(), b.permute(1, 0, 2).cpu().numpy()
+            rows, columns = a.permute(2, 0, 1).float().cpu().numpy(), b.permute(1, 0, 2).float().cpu().numpy()
             step = max(1, SLAB_ELEMENTS // (rows[0].size * columns.shape[2]))
             for at in range(0, len(rows), step):
                 terms = np.ascontiguousarray(rows[at : at + step, :, :, None] * columns[at : at + step, :, None, :])
@@ -76,6 +90,31 @@ def textbook(slabs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
                 # numpy adds in order across rows, but pairwise along a single one.
                 total = terms.sum(0) if terms[0].size > 1 else terms.cumsum(0)[-1]
     return torch.from_numpy(total)
+
+
+def complex_textbook(slabs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+    """Each part is one float32 sum of 2 k terms."""
+
+    def embedded(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = [torch.view_as_real(x.resolve_conj()).flatten(2) for x in (a, b, b.resolve_conj() * 1j)]
+        return pairs[0], torch.stack(pairs[1:], 2).flatten(1, 2)
+
+    return torch.view_as_complex(textbook(itertools.starmap(embedded, slabs)).unflatten(2, (-1, 2)).contiguous())
+
+
+def tensor_core_chain(slabs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+    """One chain an output. Each step cuts the sum and its terms at 2^-25 of the largest, and their total to 24 bits."""
+    total = None
+    for a, b in slabs:
+        for rows, columns in zip(a.double().split(CHAIN_STEP, 2), b.double().mT.split(CHAIN_STEP, 2), strict=True):
+            terms = rows[:, :, None] * columns[:, None]
+            terms = terms if total is None else torch.cat([total, terms], 3)
+            power = (terms.abs().amax(3, keepdim=True).view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+            unit = power.clamp(1e-200, 1e200) * 2.0**-25
+            total = (terms / unit).trunc_().sum(3, keepdim=True) * unit
+            total = (total.view(torch.int64) & (-1 << 29)).view(torch.float64)
+    assert total is not None
+    return torch.squeeze(total, 3).float()
 
 
 @dataclass(frozen=True)
@@ -86,7 +125,7 @@ class Reference:
     sums: Tensor  # before any activation
     scale: Tensor  # |A| @ |B|
     torchs: Tensor
-    slow_baseline: Callable[[], Tensor]  # computed only where torch's error would fail a kernel
+    slow_baselines: Callable[[], list[Tensor]]  # computed only where torch's error would fail a kernel
 
 
 def reference(
@@ -98,35 +137,35 @@ def reference(
     activation_name: str | None,
     torchs: Tensor,
 ) -> Reference:
-    offset = torch.zeros((), device=a.device) if bias is None else bias[sample.columns].float()
+    offset = torch.zeros((), device=a.device) if bias is None else bias[sample.columns]
     activation = functools.partial(activated, Epilogue(activation=activation_name))
 
     def product(convert: Callable[[Tensor], Tensor]) -> Tensor:
-        parts = (convert(rows).double() @ convert(columns).double() for rows, columns in sample.slabs(a, b))
+        parts = (widened(convert(rows)) @ widened(convert(columns)) for rows, columns in sample.slabs(a, b))
         return functools.reduce(torch.add, parts)
 
-    def slow_baseline() -> Tensor:
-        if spec.dtype != "float32":
-            return torchs
-        return activation(textbook(sample.slabs(a, b)).to(a.device) + offset)
+    def slow_baselines() -> list[Tensor]:
+        loops = [complex_textbook if a.is_complex() else textbook] * (spec.scaled or spec.mixed)
+        loops += [tensor_core_chain] * keeps_sums(spec)
+        return [activation(loop(sample.slabs(a, b)).to(a.device) + offset).to(torchs.dtype) for loop in loops]
 
-    sums, scale = product(lambda x: x) + offset, product(torch.abs) + offset.abs()
+    sums, scale = product(lambda x: x) + offset, product(lambda x: widened(x).abs()) + offset.abs()
     if spec.precision == "tf32":
         rounded = activation(product(to_tf32) + offset)
-        return Reference(activation(sums), sums, scale, torchs, lambda: rounded)
-    return Reference(activation(sums), sums, scale, torchs, functools.cache(slow_baseline))
+        rounded = rounded.to(torchs.dtype) if result_rounding(spec) else rounded
+        return Reference(activation(sums), sums, scale, torchs, lambda: [rounded])
+    return Reference(activation(sums), sums, scale, torchs, functools.cache(slow_baselines))
 
 
 def errors(results: list[Tensor], references: list[Reference], dtype: torch.dtype) -> Errors:
     """Pooled over several draws."""
-    c = torch.cat(results).double()
+    c = widened(torch.cat(results))
     exact, sums, scale = (torch.cat([getattr(one, part) for one in references]) for part in ("exact", "sums", "scale"))
     limits = torch.finfo(dtype)
     judged = exact.abs() < 0.99 * limits.max  # beyond that, Inf is an answer as good as any
     special = judged | ~exact.isfinite()
-    agree = all(
-        torch.equal(test(c[special]), test(exact[special])) for test in (torch.isnan, torch.isposinf, torch.isneginf)
-    )
+    tests = (torch.isfinite,) if c.is_complex() else (torch.isnan, torch.isposinf, torch.isneginf)
+    agree = all(torch.equal(test(c[special]), test(exact[special])) for test in tests)
     miss = (c - exact)[judged].abs()
     if miss.numel() == 0:
         return Errors(0.0, 0.0, agree)
@@ -137,7 +176,7 @@ def errors(results: list[Tensor], references: list[Reference], dtype: torch.dtyp
 
 
 def judge(name: str, spec: KernelSpec, results: list[Tensor], references: list[Reference]) -> Verdict:
-    dtype = getattr(torch, spec.dtype)
+    dtype = dtypes_of(spec)[2]
     ours, torchs = errors(results, references, dtype), errors([one.torchs for one in references], references, dtype)
 
     def within(*baselines: Errors) -> bool:
@@ -147,7 +186,10 @@ def judge(name: str, spec: KernelSpec, results: list[Tensor], references: list[R
         return ours.norm <= max([floor / 2, rounding, *norms]) and ours.entry <= max([floor, rounding, *entries])
 
     first = [torchs] if spec.precision == "full" else []  # torch's own TF32 is no baseline: it truncates
-    passed = ours.specials_agree and (
-        within(*first) or within(*first, errors([one.slow_baseline() for one in references], references, dtype))
-    )
+
+    def slow() -> list[Errors]:
+        drawn = zip(*(one.slow_baselines() for one in references), strict=True)
+        return [errors(list(baseline), references, dtype) for baseline in drawn]
+
+    passed = ours.specials_agree and (within(*first) or within(*first, *slow()))
     return Verdict(name, passed, ours, torchs)

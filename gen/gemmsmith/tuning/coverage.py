@@ -8,6 +8,7 @@ import torch
 from gemmsmith.runtime.convention import Library
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.selector import Shape
+from gemmsmith.spec.evaluation import dtypes_of
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 from gemmsmith.tuning import elementwise, inputs
@@ -96,11 +97,14 @@ def check_general(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], se
 
 def check_empty_sum(spec: KernelSpec, library: Path, where: torch.device) -> None:
     shapes = ((5, 0), (0, 6), (1, 5, 6), (1, 5, 6 >> spec.epilogue.paired))
-    a, b, sums, c = (torch.full(shape, torch.nan, device=where) for shape in shapes)
-    bias = torch.linspace(-1, 1, 6, device=where) * spec.epilogue.bias
+    a, b, sums, c = (torch.full(shape, torch.nan, dtype=dtypes_of(spec)[2], device=where) for shape in shapes)
+    bias = torch.linspace(-1, 1, 6, device=where) * spec.epilogue.bias * (1 + 2j if c.is_complex() else 1)
     operands = elementwise.draw_operands(spec, c.shape, torch.Generator(where).manual_seed(0))
     Launcher(spec.kernel(""), library)(a, b, c, bias if spec.epilogue.bias else None, True, None, operands)
+    sums.copy_(bias)
+    if c.is_complex():
+        c, sums = (torch.view_as_real(x).flatten(2) for x in (c, sums))
     try:
-        elementwise.check_results(spec, c, sums.copy_(bias), operands)
+        elementwise.check_results(spec, c, sums, operands)
     except Rejection:
         raise Rejection("wrong", "at k=0: a sum of no terms is not zero") from None

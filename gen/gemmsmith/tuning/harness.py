@@ -13,9 +13,10 @@ from gemmsmith.artifact.measurement import Accuracy, Verdict
 from gemmsmith.runtime.convention import ALIGNMENT_BYTES
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.evaluation import activated
+from gemmsmith.spec.evaluation import activated, dtypes_of, torch_product
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import contract, elementwise, inputs
+from gemmsmith.tuning.freivalds import RowSums
 from gemmsmith.tuning.rejection import Rejection
 
 GUARD_BYTES = 1 << 20
@@ -59,23 +60,23 @@ def stored_operands(spec: KernelSpec, device: torch.device, padding: int = 0) ->
 
     With `padding`, at least that many NaNs follow each stored row, and a row of them follows each matrix.
     """
-    shape, dtype = spec.shape, getattr(torch, spec.dtype)
-    unit = ALIGNMENT_BYTES // spec.element_bytes if padding and spec.a.strides == "aligned" else 1
+    shape, (dtype_a, dtype_b, _) = spec.shape, dtypes_of(spec)
 
-    def stack(count: int, rows: int, columns: int, transposed: bool) -> Tensor:
+    def stack(dtype: torch.dtype, count: int, rows: int, columns: int, transposed: bool) -> Tensor:
         if transposed:
-            return stack(count, columns, rows, False).mT
+            return stack(dtype, count, columns, rows, False).mT
+        unit = ALIGNMENT_BYTES // dtype.itemsize if padding and spec.a.strides == "aligned" else 1
         ld = math.ceil((columns + padding) / unit) * unit
         whole = torch.full((count, rows + bool(padding), ld), torch.nan, dtype=dtype, device=device)
         return whole[:, :rows, :columns]
 
-    a = stack(shape.a_count, shape.m, shape.k, shape.transpose_a)
-    return a, stack(shape.b_count, shape.k, shape.n, shape.transpose_b)
+    a = stack(dtype_a, shape.a_count, shape.m, shape.k, shape.transpose_a)
+    return a, stack(dtype_b, shape.b_count, shape.k, shape.n, shape.transpose_b)
 
 
 def checksum(c: Tensor) -> str:
     """Of the bits and their places, summed where they lie."""
-    words, total = c.view(-1).view(torch.int32 if c.element_size() == 4 else torch.int16), 0
+    words, total = c.view(-1).view(torch.int16 if c.element_size() == 2 else torch.int32), 0
     parts = words.split(max(inputs.PIECE_ELEMENTS, len(words) // 256))
     weights = (torch.arange(len(parts[0]), device=c.device) * 2 + 1) * 0x2545F4914F6CDD1D
     for part in torch.stack([(part * weights[: len(part)]).sum() for part in parts]).tolist():
@@ -93,7 +94,7 @@ class Harness:
         self, spec: KernelSpec, seed: int, device: torch.device, padding: int = 0, sampled: int = contract.SAMPLED
     ) -> None:
         self.spec, self.seed, self.device, self.kernel = spec, seed, device, spec.kernel("")
-        shape, dtype = spec.shape, getattr(torch, spec.dtype)
+        shape, dtype = spec.shape, dtypes_of(spec)[2]
         self.stored = stored_operands(spec, device, padding)
         self.a, self.b = (x.expand(shape.batch, -1, -1) for x in self.stored)
         self.guarded: dict[str, Guarded] = {}
@@ -101,7 +102,10 @@ class Harness:
         self.activated = self.c.view(-1)[: shape.outputs >> spec.epilogue.paired].view(elementwise.result_shape(spec))
         self.sums = self._result("sums") if spec.epilogue.graph else None
         generator = torch.Generator(device).manual_seed(seed)
-        self.bias = torch.randn(shape.n, generator=generator, device=device).to(dtype) if spec.epilogue.bias else None
+        self.bias: Tensor | None = None
+        if spec.epilogue.bias:
+            drawn = torch.promote_types(dtype, torch.float32)
+            self.bias = torch.randn(shape.n, generator=generator, dtype=drawn, device=device).to(dtype)
         self.signs = torch.randint(2, (shape.n,), generator=generator, device=device, dtype=torch.int8) * 2 - 1
         self.operands = elementwise.draw_operands(spec, elementwise.result_shape(spec), generator)
         self.sample = contract.Sample(spec, seed, device, sampled)
@@ -113,10 +117,13 @@ class Harness:
             self.epilogues[Output.SUMS] = Epilogue(spec.epilogue.bias)
         self._draw(inputs.NORMAL, 0)
         self.normal = {output: self._reference(output) for output in self.epilogues}
-        self.row_sums, self.row_norms = self._expected_row_sums()
+        self.row_sums = RowSums(spec, self.a, self.stored[1], self.signs)
 
     def run_torch(self) -> None:
-        torch.matmul(self.a, self.b, out=self.c)
+        if self.spec.mixed:
+            self.c.copy_(torch_product(self.a, self.b, self.c.dtype))
+        else:
+            torch.matmul(self.a, self.b, out=self.c)
 
     def run_typical(self, launcher: Launcher) -> None:
         """All that the kernel was made for, as it is timed."""
@@ -151,6 +158,9 @@ class Harness:
             self._check_symmetry(launcher)
         if self.spec.result.structure != "full":
             self._check_structure(launcher)
+        if contract.keeps_sums(self.spec):
+            self._check_integers(launcher)
+        self._check_conjugates(launcher, [inputs.NORMAL], Output.LAYER if self.spec.epilogue else Output.PRODUCT)
         if families:
             self._require(launcher, families, Output.PRODUCT)
         return bits
@@ -158,7 +168,7 @@ class Harness:
     def judge(self, library: Path) -> Accuracy:
         """The whole contract."""
         bits, launcher = self.check(library), GuardedLauncher(self.kernel, library)
-        cases = [(family, Output.PRODUCT) for family in inputs.FAMILIES if self.spec.dtype in family.dtypes]
+        cases = [(family, Output.PRODUCT) for family in inputs.families_for(self.spec)]
         cases += [(inputs.NORMAL, output) for output in self.epilogues if output is not Output.PRODUCT]
         if self.sums is not None:  # outputs that are repaired take another way to the sums
             cases.append((inputs.NON_FINITE, Output.SUMS))
@@ -169,22 +179,45 @@ class Harness:
             for family, _ in cases:
                 self._draw(family, 0)
                 self._check_structure(launcher)
+        self._check_conjugates(launcher, inputs.REPAIRED, Output.PRODUCT)
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
 
     @contextlib.contextmanager
-    def _with_b(self, b: Tensor) -> Iterator[None]:
-        own, self.b = self.b, b
+    def _with(self, a: Tensor, b: Tensor) -> Iterator[None]:
+        own, (self.a, self.b) = (self.a, self.b), (a, b)
         try:
             yield
         finally:
-            self.b = own
+            self.a, self.b = own
+
+    def _check_conjugates(self, launcher: GuardedLauncher, families: Sequence[inputs.Family], output: Output) -> None:
+        """One build takes all four pairs."""
+        a, b = self.a, self.b
+        pairs = {"A": (a.conj(), b), "B": (a, b.conj()), "both": (a.conj(), b.conj())} if a.is_complex() else {}
+        for name, pair in pairs.items():
+            try:
+                with self._with(*pair):
+                    self._require(launcher, families, output)
+            except Rejection as rejection:
+                raise Rejection(rejection.cause, f"with {name} conjugated: {rejection.detail}") from None
+
+    def _check_integers(self, launcher: GuardedLauncher) -> None:
+        """No partial sum is greater than |A| @ |B|. Where that fits float32, nothing may have been rounded."""
+        self._draw(inputs.SMALL_INTEGERS, 0)
+        expected = self._reference(Output.PRODUCT)
+        result = self.sample.of_output(self._run_guarded(launcher, Output.PRODUCT, POISON))
+        self._draw(inputs.NORMAL, 0)
+        if wrong := int(((result != expected.exact) & (expected.scale <= 1 / contract.UNIT)).sum()):
+            raise Rejection("wrong", f"{wrong} sums of small integers are not exact")
 
     def _check_symmetry(self, launcher: GuardedLauncher) -> None:
         """Where B can be the transpose of A's own memory, such a call takes a path of its own."""
         shape = self.spec.shape
+        if self.a.dtype is not self.b.dtype or self.a.is_complex():
+            return
         if shape.m == shape.n and shape.transpose_a != shape.transpose_b and shape.shared_a == shape.shared_b:
-            with self._with_b(self.a.mT):
+            with self._with(self.a, self.a.mT):
                 self._require(launcher, [inputs.NORMAL], Output.PRODUCT)
             if not torch.equal(self.c, self.c.mT):
                 raise Rejection("wrong", "A @ A.T is not exactly symmetric")
@@ -193,9 +226,9 @@ class Harness:
         """The half that is multiplied has the bits of the whole product, which the contract judges."""
         structure = self.spec.result.structure
         symmetric = structure == "symmetric"
-        with self._with_b(self.a.clone().mT if symmetric else self.b):
+        with self._with(self.a, self.a.clone().mT if symmetric else self.b):
             whole = self._run_guarded(launcher, Output.PRODUCT, POISON).clone()
-        with self._with_b(self.a.mT if symmetric else self.b):
+        with self._with(self.a, self.a.mT if symmetric else self.b):
             self._run_guarded(launcher, Output.LAYER, POISON)
         kept = torch.ones(whole.shape[1:], dtype=torch.bool, device=self.device)
         expected = whole.where(kept.triu_() if structure == "upper" else kept.tril_(), whole.mT if symmetric else 0)
@@ -216,16 +249,16 @@ class Harness:
             self._draw(family, draw)
             references.append(self._reference(output))
             results.append(self.sample.of_output(self._run_guarded(launcher, output, POISON)))
-            # The slow baseline reads the operands, so it is formed before they are drawn again.
+            # The slow baselines read the operands, so they are formed before they are drawn again.
             if draw == 0 and (verdict := contract.judge(name, self.spec, results, references)).passed:
                 return verdict
-            references[-1].slow_baseline()
+            references[-1].slow_baselines()
         return contract.judge(name, self.spec, results, references)
 
     def _result(self, name: str) -> Tensor:
-        shape = self.spec.shape
-        self.guarded[name] = Guarded(shape.outputs * self.spec.element_bytes, self.device, POISON)
-        return self.guarded[name].inside.view(self.a.dtype).view(shape.batch, shape.m, shape.n)
+        shape, dtype = self.spec.shape, dtypes_of(self.spec)[2]
+        self.guarded[name] = Guarded(shape.outputs * dtype.itemsize, self.device, POISON)
+        return self.guarded[name].inside.view(dtype).view(shape.batch, shape.m, shape.n)
 
     def _draw(self, family: inputs.Family, draw: int) -> None:
         generator = torch.Generator(self.device).manual_seed(self.seed + 7919 * (draw + 1))
@@ -253,33 +286,9 @@ class Harness:
             raise Rejection("overrun", "it wrote outside its output")
         return self.c if sums is None else sums
 
-    def _expected_row_sums(self) -> tuple[Tensor, Tensor]:
-        """A @ (B @ signs) in float64, and the norms of A's rows."""
-        folded = torch.zeros(self.spec.shape.b_count, self.spec.shape.k, 1, dtype=torch.float64, device=self.device)
-        for index in inputs.pieces(self.stored[1]):
-            folded[index[:2]] += self.stored[1][index].double() @ self.signs[index[2], None].double()
-        folded = folded.expand(self.spec.shape.batch, -1, -1)
-        sums, squares = (folded.new_zeros(self.spec.shape.batch, self.spec.shape.m) for _ in range(2))
-        for index in inputs.pieces(self.a):
-            piece = self.a[index].double()
-            sums[index[:2]] += (piece @ folded[index[0], index[2]])[..., 0]
-            squares[index[:2]] += piece.square_().sum(2)
-        return sums, squares.sqrt_()
-
     def _check_every_row(self, result: Tensor, output: Output) -> None:
-        """Freivalds' test. It sees outputs that were skipped or are plainly wrong, in the sample or not."""
-        miss, norms, what = self.row_sums.clone(), self.row_norms, "sums" if output is Output.SUMS else "outputs"
-        if self.bias is not None and self.epilogues[output].bias:
-            miss, norms = miss + self.bias.double() @ self.signs.double(), norms + self.bias.abs().max()
-        for index in inputs.pieces(result):
-            miss[index[:2]] -= result[index].double() @ self.signs[index[2]].double()
-        if not bool(miss.isfinite().all()):
-            raise Rejection("wrong", f"some {what} were not written, or are not finite")
-        rounding = 2.0**-10 if self.spec.precision == "tf32" else contract.result_rounding(self.spec)
-        allowed = 16 * (rounding + contract.rounding_floor(self.spec)) * math.sqrt(self.spec.shape.n)
-        underflow = torch.finfo(result.dtype).tiny
-        if wrong := int((miss.abs_() > allowed * (norms + underflow)).sum()):
-            raise Rejection("wrong", f"{wrong} of {miss.numel()} rows of {what} disagree with float64")
+        bias = self.bias if self.epilogues[output].bias else None
+        self.row_sums.check(result, bias, "sums" if output is Output.SUMS else "outputs")
 
     def _check_activation(self, launcher: GuardedLauncher) -> None:
         """Freivalds' test cannot see through it. These sums lie where activations bend, and are exact in any dtype."""

@@ -5,10 +5,12 @@ Operands are drawn as lines (rows of A, columns of B) and in pieces, so that no 
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+from gemmsmith.spec.kernel import KernelSpec
 
 PIECE_ELEMENTS = 1 << 22
 
@@ -78,6 +80,7 @@ class Family:
     a: Recipe
     b: Recipe = Draw.normal
     dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")  # those whose range holds it
+    mild_b: bool = False  # any dtype holds B
 
 
 def non_finite_a(d: Draw) -> Tensor:
@@ -109,7 +112,7 @@ FAMILIES = (
         lambda d: d.softmax(5) - (d.term == (d.by(d.line) * d.k).long()).float(),
         lambda d: d.normal() * 0.02,
     ),
-    Family("gradients", lambda d: d.normal() * torch.exp(d.normal() * 3) * 1e-9, dtypes=WIDE),
+    Family("gradients", lambda d: d.normal() * torch.exp(d.normal() * 3) * 1e-9, dtypes=WIDE, mild_b=True),
     Family("outlier channels", lambda d: d.normal() * torch.where(d.by(d.term) < 0.01, 1e3, 1.0)),
     Family("huge times small", lambda d: d.normal() * 1e30, lambda d: d.normal() * 1e-25, WIDE),
     both("scaled lines", lambda d: d.normal() * octaves(50, d.by(d.line)), WIDE),
@@ -124,18 +127,37 @@ FAMILIES = (
     Family("subnormal", lambda d: d.normal() * 1e-40, lambda d: d.normal() * 1e30, ("float32",)),
     both("sparse", lambda d: d.normal() * (d.uniform() < 0.01)),
     Family("triangular", lambda d: d.uniform() * (d.term >= d.line), lambda d: d.uniform() * (d.term <= d.line)),
-    Family("selection", lambda d: d.wide(30), lambda d: (d.term == d.line).float(), WIDE),
+    Family("selection", lambda d: d.wide(30), lambda d: (d.term == d.line).float(), WIDE, mild_b=True),
     both("integers", lambda d: (d.normal() * 8).round()),
     NON_FINITE,
 )
 # Those whose error depends most on how long a sum is, and on how it is cut up.
 DRIFTING = tuple(one for one in FAMILIES if one.name in ("uniform", "constant", "peaked positive", "dominant column"))
+# Those that send outputs to be repaired: many, and a few.
+REPAIRED = tuple(one for one in FAMILIES if one.name in ("wide entries", "non-finite"))
+# Mostly positive, so that their sums soon outgrow 16 bits.
+SMALL_INTEGERS = both("small integers", lambda d: (8 - 17 * d.uniform() ** 2).ceil().clamp(-8, 8))
 # Sums of about 1.5 in size, in whole sixteenths.
 SIXTEENTHS = both("sixteenths", lambda d: d.normal().sign() * (d.uniform() < 24 / d.k**0.5) / 4)
 
 
+def families_for(spec: KernelSpec) -> list[Family]:
+    """Those that its formats can hold. Beside a float16 operand, the float32 one takes the wide values."""
+    if not spec.scaled:
+        return [one for one in FAMILIES if spec.dtype in one.dtypes]
+    if "float16" not in spec.formats:
+        return list(FAMILIES)
+    lopsided = [one for one in FAMILIES if one.mild_b and spec.result.format != "float16"]
+    if spec.a.format == "float16":
+        lopsided = [replace(one, a=one.b, b=one.a) for one in lopsided]
+    return [one for one in FAMILIES if "float16" in one.dtypes] + lopsided
+
+
 def fill(lines: Tensor, recipe: Recipe, generator: torch.Generator) -> None:
-    """Draws a stack of (lines, k) matrices in place."""
+    """Draws a stack of (lines, k) matrices in place. Real and imaginary parts are each drawn."""
+    if lines.is_complex():
+        fill(lines.real, recipe, generator)
+        return fill(lines.imag, recipe, generator)
     _, count, k = lines.shape
     for index in pieces(lines):
         piece = lines[index]

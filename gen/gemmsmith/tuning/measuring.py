@@ -15,8 +15,8 @@ from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Ceilings, Speed, verdict_of
 from gemmsmith.runtime.product import as_matrices
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.evaluation import activated
+from gemmsmith.spec.evaluation import activated, dtypes_of, torch_product
+from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
@@ -40,10 +40,13 @@ def describe(where: torch.device) -> tuple[Device, Environment]:
     )
 
 
-def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, epilogue: Epilogue, operands: list[Tensor]) -> Tensor:
+def torch_layer(a: Tensor, b: Tensor, bias: Tensor | None, spec: KernelSpec, operands: list[Tensor]) -> Tensor:
+    if spec.mixed:
+        c = torch_product(a, b, getattr(torch, spec.result.format))
+        return c if bias is None else c.add_(bias)
     if b.ndim == 2:
-        return activated(epilogue, torch.nn.functional.linear(a, b.mT, bias), operands)
-    return activated(epilogue, a @ b if bias is None else a @ b + bias, operands)
+        return activated(spec.epilogue, torch.nn.functional.linear(a, b.mT, bias), operands)
+    return activated(spec.epilogue, a @ b if bias is None else a @ b + bias, operands)
 
 
 def torch_triangle(a: Tensor, b: Tensor, structure: str) -> Tensor:
@@ -52,13 +55,13 @@ def torch_triangle(a: Tensor, b: Tensor, structure: str) -> Tensor:
 
 def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
     """Whole calls through the folder's module, beside torch's."""
-    module, spec, dtype = import_folder(folder), problem.spec(role), getattr(torch, problem.dtype)
+    module, spec = import_folder(folder), problem.spec(role)
+    dtypes = dtypes_of(spec)
     torch.manual_seed(seed)
     ours: Callable[[], object]
     if role == "forward":
-        a, b, bias = (
-            torch.randn(shape, dtype=dtype, device=where) for shape in (problem.a, problem.b, (spec.shape.n,))
-        )
+        shapes = zip((problem.a, problem.b, (spec.shape.n,)), dtypes, strict=True)
+        a, b, bias = (torch.randn(shape, dtype=dtype, device=where) for shape, dtype in shapes)
         a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
     else:
         stacks = (x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, where))
@@ -73,11 +76,11 @@ def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed
             a, b, _ = as_matrices(a, b)
             others = draw_operands(spec, result_shape(spec)[-a.ndim :], torch.Generator(where).manual_seed(seed))
         ours = partial(module._layer.apply, a, b, offsets, *others)
-        torchs = partial(torch_layer, a, b, offsets, spec.epilogue, others)
+        torchs = partial(torch_layer, a, b, offsets, spec, others)
     else:
         operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
         ours = partial(module.matmul, a, b) if role == "forward" else partial(module._product.multiply, *operands, role)
-        torchs = partial(torch.matmul, a, b)
+        torchs = partial(torch_product, a, b, dtypes[2]) if spec.mixed else partial(torch.matmul, a, b)
     module.launches.clear()
     speed = speed_of(ours, torchs, where)
     assert set(module.launches) == {role}, f"the module ran {set(module.launches)} for {role}"
@@ -93,7 +96,7 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
         spec = resized(tuned, size)
         a, b = (x.normal_()[0] for x in stored_operands(spec, where))
         b = a.mT if spec.result.structure == "symmetric" else b
-        bias = a.new_ones(spec.shape.n) if spec.epilogue.bias else None
+        bias = a.new_ones(spec.shape.n, dtype=dtypes_of(spec)[2]) if spec.epilogue.bias else None
         operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
         others = draw_operands(spec, result_shape(spec)[1:], torch.Generator(where))
         chained = (False, others, spec.epilogue.paired) if spec.epilogue.chain else ()  # older folders know no chains
@@ -101,7 +104,7 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
             partial(kernels.run, *operands, role, bias, True, *chained),
             partial(torch_triangle, a, b, spec.result.structure)
             if spec.result.triangular
-            else partial(torch_layer, a, b, bias, spec.epilogue, others),
+            else partial(torch_layer, a, b, bias, spec, others),
         )
         own_us, torch_us = (min(timing.back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
         return verdict_of(torch_us / own_us) == "faster"

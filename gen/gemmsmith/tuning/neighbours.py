@@ -50,7 +50,7 @@ def read_neighbours(folder: Path, device: Device) -> list[tuple[KernelSpec, Choi
 
 def distance(one: KernelSpec, other: KernelSpec) -> float:
     """In doublings of a size. An operand in another layout counts as one."""
-    if (one.dtype, one.precision) != (other.dtype, other.precision):
+    if (one.formats, one.precision) != (other.formats, other.precision):
         return math.inf
     doublings = sum(abs(math.log2(getattr(one.shape, axis) / getattr(other.shape, axis))) for axis in AXES)
     return doublings + (one.a.transposed != other.a.transposed) + (one.b.transposed != other.b.transposed)

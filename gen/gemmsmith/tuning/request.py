@@ -74,7 +74,7 @@ class Request:
                     f" of {device.memory_bytes / GIB:.1f} GiB"
                 )
             # A gradient has another shape, which the family that was asked for may not serve.
-            insist = role == "forward" or (self.family is not None and FAMILIES[self.family].suits(spec, device))
+            insist = role == "forward" or (self.family is not None and FAMILIES[self.family].suits(spec.real, device))
             candidates[role] = ranked_configs(spec, device, self.family if insist else None)
         return candidates
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.artifact.other_sizes import carried_specs
 from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.codegen.render import general_spec
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.runtime.cache import store_library
 from gemmsmith.runtime.code import code_of, reader
 from gemmsmith.runtime.selector import Kernel
-from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import kernel_tuner, tasks
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
@@ -50,7 +50,7 @@ def build_saved(folder: Path, manifest: Manifest, scratch: Path, jobs: int) -> L
 def untuned_faults(worker: Worker, manifest: Manifest, libraries: Libraries) -> Iterator[tuple[str, Rejection]]:
     """What is wrong with the kernels that serve all other shapes, by name."""
     forward = manifest.problem.spec("forward")
-    fast = KernelSpec.for_any_shape(forward.dtype, forward.precision, forward.epilogue)
+    carried = carried_specs(forward)
     limit_s = kernel_tuner.CONTRACT_PATIENCE * kernel_tuner.hang_limit_s(0)
     for name in sorted(libraries.keys() - manifest.kernels.keys()):
         task, spec = (
@@ -58,7 +58,7 @@ def untuned_faults(worker: Worker, manifest: Manifest, libraries: Libraries) -> 
             if name == "general"
             else (tasks.check_derivative, forward)
             if name == "backward"
-            else (tasks.check_any_shape, fast)
+            else (tasks.check_any_shape, carried[Path(name).name.partition("_")[0]])
         )
         try:
             worker.call(task, spec, libraries[name], manifest.seed, limit_s=limit_s)

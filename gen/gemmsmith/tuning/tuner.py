@@ -68,7 +68,7 @@ def stage(
     winners = {
         role: Winner(config.family, config.knobs, config.workspace_bytes(spec, device), config.smem_bytes(spec))
         for role, config in configs.items()
-        for spec in [problem.spec(role)]
+        for spec in [problem.spec(role).real]
     }
     hashes = {name: source_hash(text) for name, text in sources.items()}
     return Manifest(
