@@ -12,17 +12,16 @@
 
 namespace gemmsmith {
 
+// A bit for each cell of that table, row after row.
+HOST_DEVICE inline unsigned embedded_signs(bool conjugate_a, bool conjugate_b) {
+  return conjugate_b << 1 | (conjugate_a == conjugate_b) << 2 | conjugate_a << 3;
+}
+
 template <bool kIsA>
 struct Embedding {
   bool k_major;
-  int64_t ld;      // floats from one stored row to the next
-  unsigned signs;  // B's, by the table above, row after row
-
-  template <typename P>
-  HOST_DEVICE Embedding(const P& p, bool k_major)
-      : k_major(k_major),
-        ld(kIsA ? p.lda() : p.ldb()),
-        signs(p.conjugate_b << 1 | (p.conjugate_a == p.conjugate_b) << 2 | p.conjugate_a << 3) {}
+  int64_t ld;  // floats from one stored row to the next
+  unsigned signs;
 
   HOST_DEVICE int64_t index(int line, int k) const {
     if (kIsA) return k_major ? line * ld + k : (k >> 1) * ld + 2 * int64_t(line) + (k & 1);

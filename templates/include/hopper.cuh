@@ -40,9 +40,9 @@ struct Barrier {
   }
 };
 
-// Copies a box to the same place in the first kBlocks blocks of the cluster, or with 1 to this block.
+// Copies a box to the same place in the kBlocks blocks of the cluster that `mask` names, or with 1 to this block.
 template <int kBlocks>
-__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
+__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z, uint16_t mask) {
   if constexpr (kBlocks == 1) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5}], [%2];"
@@ -51,7 +51,7 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done,
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4, %5}], [%2], %6;"
                  ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),
-                 "h"(uint16_t((1 << kBlocks) - 1)) : "memory");
+                 "h"(mask) : "memory");
   }
 }
 __device__ inline void prefetch_map(const CUtensorMap& map) {
@@ -103,10 +103,10 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The leading 16 bits of two floats, rounded: x in the low half of the word and y in the high half.
+// The leading 16 bits of two floats, rounded and kept finite: x in the low half of the word and y in the high half.
 __device__ inline uint32_t leading_bits(float x, float y) {
   uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x), "f"(y));
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x), "f"(y));
   return pair;
 }
 

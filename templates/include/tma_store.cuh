@@ -7,7 +7,8 @@
 
 namespace gemmsmith {
 
-template <typename P, int kWidth>
+// Until the outputs need those registers, they hold the epilogue's operand number kHeld, a 16-bit matrix.
+template <typename P, int kWidth, int kHeld = -1>
 struct TmaStore {
   using Format = typename P::Format;
   static constexpr int kPanels = kWidth / 64;
@@ -19,7 +20,33 @@ struct TmaStore {
   uint32_t pairs[kPanels][16];
   bool halved;  // the epilogue made one output of two sums, which leaves half of the panels
 
-  __device__ __forceinline__ void begin(const P& p, const Tile& part, float (&sums)[kWidth / 2]) {
+  // Asks for what the epilogue of the tile that is being summed will read. The tile before must have been stored.
+  __device__ __forceinline__ void fetch(const P& p, const Tile& next, int first_row) {
+    const int lane = in_place(threadIdx.x) % 32, top = next.row + first_row;
+    const int column = min(next.column + lane * (kWidth / 32), p.n() - 1);
+    if (p.bias) prefetch(p.bias + column);
+    if constexpr (P::kInputs > 0) {
+      if (!p.activate) return;
+      P::each_input([&](auto input) {
+        using Operand = decltype(input);
+        if constexpr (Operand::kNumber == kHeld) {
+#pragma unroll
+          for (int i = 0; i < 4 * kPanels; ++i) {
+            const int row = min(top + i % 4 * 4 + lane / 8, p.m() - 1), left = next.column + i / 4 * 64 + lane % 8 * 8;
+            const uint4 x = __ldg(reinterpret_cast<const uint4*>(Operand::at(p, next.batch, row, min(left, p.n() - 8))));
+            uint32_t* to = pairs[i / 4] + i % 4 * 4;
+            to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
+          }
+        } else {
+#pragma unroll 1
+          for (int i = 0; i < (Operand::kByRow ? 16 : 1); ++i)
+            prefetch(Operand::at(p, next.batch, min(top + i, p.m() - 1), column >> P::kPaired));
+        }
+      });
+    }
+  }
+
+  __device__ __forceinline__ void begin(const P& p, const Tile& part, float (&sums)[kWidth / 2], Staging& staging) {
     tile = part, halved = p.halves();
     if (P::kBias && p.bias) {
 #pragma unroll
@@ -29,7 +56,7 @@ struct TmaStore {
       }
     }
     if constexpr (P::kActivation) {
-      if (p.activate) return activate(p, sums);
+      if (p.activate) return activate(p, sums, staging);
     }
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) pairs[i / 16][i % 16] = Format::narrow_pair(sums[2 * i], sums[2 * i + 1]);
@@ -61,11 +88,42 @@ struct TmaStore {
   __device__ __forceinline__ float2 activated(const P& p, const float (&sums)[kWidth / 2], int i) const {
     const float* x = sums + 2 * i;
     InputValues<P, 2 - P::kPaired> operands;
-    operands.load_all(p, tile.batch, min(row_of(i), p.m() - 1), min(column_of(i), p.n() - 2) >> P::kPaired);
+    operands.load_all(p, tile.batch, min(row_of(i), p.m() - 1), min(column_of(i), p.n() - 2) >> P::kPaired, kHeld);
+    if constexpr (kHeld >= 0) {
+      P::each_input([&](auto input) {
+        if constexpr (decltype(input)::kNumber == kHeld) {
+          const auto held = same_bits<Run<typename decltype(input)::Value, 2>>(pairs[i / 16][i % 16]);
+          operands.values[0][kHeld] = float(held.values[0]), operands.values[1][kHeld] = float(held.values[1]);
+        }
+      });
+    }
     return {P::activation(x, operands.values[0]), P::kPaired ? 0.f : P::activation(x + 1, operands.values[!P::kPaired])};
   }
 
-  __device__ __forceinline__ void activate(const P& p, const float (&sums)[kWidth / 2]) {
+  // From the order in which `fetch` loaded it, to that of the sums.
+  __device__ __forceinline__ void arrange_held(Staging& staging) {
+    const int lane = in_place(threadIdx.x) % 32;
+    if (lane == 0) tma_store_wait();
+#pragma unroll
+    for (auto& panel : pairs) {
+      __syncwarp();  // the panel before has left
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = 4 * i + lane / 8;
+        staging.rows[row][lane % 8 ^ row % 8] = {panel[4 * i], panel[4 * i + 1], panel[4 * i + 2], panel[4 * i + 3]};
+      }
+      __syncwarp();  // this one is staged
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t x[4];
+        load_matrices<false>(x, shared_address(&staging.rows[lane % 16][(2 * i + lane / 16) ^ lane % 8]));
+        for (int j = 0; j < 4; ++j) panel[4 * i + j] = x[j];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void activate(const P& p, const float (&sums)[kWidth / 2], Staging& staging) {
+    if constexpr (kHeld >= 0) arrange_held(staging);
     if (p.sums) {
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) {

@@ -17,6 +17,7 @@ FAMILIES: dict[str, type[Config]] = {
     if issubclass(member, Config) and hasattr(member, "family")
 }
 TENSOR_FAMILIES = frozenset(name for name, member in FAMILIES.items() if member.tensor_cores)
+LATER_KNOBS = {"gemv": ("swap_ab",), "wgmma": ("stage_split",)}  # a record that lacks one of these means 0
 
 
 def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) -> dict[Config, float]:
@@ -37,10 +38,10 @@ def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) 
 
 def current_knobs(family: str, knobs: dict[str, int]) -> dict[str, int]:
     """Stored knobs under today's names. In format 1, wgmma's `direct` was 0 for no operand, 1 for A and 2 for B."""
-    if family != "wgmma" or "direct" not in knobs:
-        return {**knobs, "swap_ab": knobs.get("swap_ab", 0)} if family == "gemv" else knobs
-    renamed = {**knobs, "register_split": int(knobs["direct"] > 0), "swap_ab": int(knobs["direct"] == 2)}
-    return {name: renamed[name] for name in FAMILIES[family].choices() if name in renamed}
+    if family == "wgmma" and "direct" in knobs:
+        renamed = {**knobs, "register_split": int(knobs["direct"] > 0), "swap_ab": int(knobs["direct"] == 2)}
+        knobs = {name: renamed[name] for name in FAMILIES[family].choices() if name in renamed}
+    return knobs | {name: knobs.get(name, 0) for name in LATER_KNOBS.get(family, ())}
 
 
 class StoredConfig:

@@ -37,7 +37,7 @@ class Mma(OnTensorCores):
         return tiling.Tile(self.block_m, self.block_n, block_k(spec))
 
     def sum_registers(self, spec: KernelSpec) -> int:
-        return self.warp_m * self.warp_n // 32 * (2 if spec.passes == 3 else 1)
+        return self.warp_m * self.warp_n // 32 * min(spec.passes, 2)
 
     def faults(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if not 2 <= self.warps <= 8:
@@ -46,7 +46,7 @@ class Mma(OnTensorCores):
             yield "the registers would spill"
         if not spec.scaled and self.promote_steps != 2:
             yield "16-bit types are not promoted"
-        if spec.passes == 3 and self.promote_steps > 1 and device.capability != 90:
+        if spec.passes > 1 and self.promote_steps > 1 and device.capability != 90:
             yield "only Hopper's accumulator was measured to be exact enough for two steps"
         plan = self.packing(spec, device)
         if (plan.a.in_panels and self.block_m % 64) or (plan.b.in_panels and self.block_n % 64):

@@ -1,5 +1,6 @@
 """How the tensor-core families prepare their operands, and the workspace that this takes."""
 
+import enum
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,19 +8,24 @@ from typing import NamedTuple
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div
+from gemmsmith.families.repair import Repair
 from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec, Operand, Size, tile_count
+from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec, Operand, Size
 from gemmsmith.targets.device import GIB, Device
 
-PATCH = 128  # marks are kept in squares of this many outputs
 SLAB_STEP = 256
 SLAB_AXES = ("batch", "m", "n")
 MANY_ROWS = 1 << 22  # a kernel with dynamic rows keeps its workspace within the limit at least up to here
 
 
 def block_k(spec: KernelSpec) -> int:
-    """The terms in 128 packed bytes."""
-    return 32 if spec.passes == 3 else 64
+    """The terms in 128 packed bytes of the wider operand."""
+    return 32 if spec.passes > 1 else 64
+
+
+def block_bytes(spec: KernelSpec, operand: Operand) -> int:
+    """A line's share of a k-block."""
+    return 2 * block_k(spec) * spec.halves(operand)
 
 
 def staging_bytes(warp_n: int) -> int:
@@ -27,11 +33,26 @@ def staging_bytes(warp_n: int) -> int:
     return 8 * (next(span for span in (128, 64, 32) if warp_n % span == 0) + 8) * 4
 
 
+class Route(enum.Enum):
+    """How an operand reaches the tensor cores. include/workspace.cuh has the same names."""
+
+    IN_PLACE = "InPlace"
+    PACKED = "Packed"
+    SPLIT_IN_REGISTERS = "SplitInRegisters"
+    SPLIT_IN_STAGES = "SplitInStages"
+
+
 class Side(NamedTuple):
     k_major: bool  # as stored
     aligned: bool  # its rows are sure to start on 16-byte boundaries, so that TMA can read it where it lies
-    packed: bool
+    route: Route
     in_panels: bool  # the tensor cores may have to read it across its lines, 64 at a time
+    element_bytes: int
+    block_bytes: int
+
+    @property
+    def packed(self) -> bool:
+        return self.route is Route.PACKED
 
 
 @dataclass(frozen=True)
@@ -39,7 +60,8 @@ class Packing:
     spec: KernelSpec
     device: Device
     slices: int
-    unpacked: str | None = None  # the float32 operand, "a" or "b", that the multiplying kernel splits in registers
+    unpacked: str | None = None  # what the multiplying kernel splits: "a" or "b" in registers, or "ab" in its stages
+    tile: tuple[int, int] = (128, 128)  # a block's rows and columns, which matter only for any shape
 
     @property
     def block_k(self) -> int:
@@ -63,20 +85,35 @@ class Packing:
 
     def _side(self, name: str, operand: Operand, k_major: bool, lines: Size) -> Side:
         row = self.spec.k if k_major else lines
-        whole_rows = row.fixed and row.lo * self.spec.element_bytes % 16 == 0
+        size = ELEMENT_BYTES[operand.format]
+        whole_rows = row.fixed and row.lo * size % 16 == 0
         aligned = operand.strides == "aligned" or (operand.strides == "dense" and whole_rows)
-        packed = name != self.unpacked and (self.spec.scaled or not aligned)
-        return Side(k_major, aligned, packed, not packed and (not k_major or self.spec.any_shape))
+        if name in (self.unpacked or ""):
+            route = Route.SPLIT_IN_REGISTERS if name == self.unpacked else Route.SPLIT_IN_STAGES
+        else:
+            route = Route.PACKED if self.spec.scaled or not aligned else Route.IN_PLACE
+        in_panels = route is Route.IN_PLACE and (not k_major or self.spec.any_shape)
+        return Side(k_major, aligned, route, in_panels, size, block_bytes(self.spec, operand))
+
+    @functools.cached_property
+    def repair(self) -> Repair:
+        return Repair.of(self.spec, self.device, self.tile)
 
     def _bytes_for(self, slab: Shape) -> int:
         """Mirrors lay_out in include/workspace.cuh."""
-        counts = [self.a.packed * slab.a_count * slab.m, self.b.packed * slab.b_count * slab.n]
-        sizes = [lines * self.slices * self.slice_terms // self.block_k * 128 for lines in counts]
-        sizes.append(tiling.partial_bytes(slab, self.slices))
-        if self.spec.scaled:
-            patches = tile_count(slab, PATCH, PATCH)
-            sizes += [*(lines * self.slices * 8 for lines in counts), patches * PATCH * PATCH // 8, patches * 4]
-        return sum(ceil_div(size, 256) * 256 for size in sizes)
+
+        def paged(sizes: list[int]) -> int:
+            return sum(ceil_div(size, 256) * 256 for size in sizes)
+
+        sides = [(self.a, slab.a_count * slab.m * self.slices), (self.b, slab.b_count * slab.n * self.slices)]
+        steps = self.slice_terms // self.block_k
+        blocks = [side.packed * lines * steps * side.block_bytes for side, lines in sides]
+        multiplying = paged([*blocks, tiling.partial_bytes(slab, self.slices)])
+        if not self.spec.scaled:
+            return multiplying
+        repairing, marks = self.repair.bytes_for(slab)
+        noted = [lines * 8 for side, lines in sides if side.route is not Route.SPLIT_IN_REGISTERS]
+        return max(multiplying, repairing) + paged(noted + marks)
 
     def _largest_slab(self, slab: Shape, axes: tuple[str, ...]) -> Shape:
         """Mirrors largest_slab in include/pipeline.cuh."""
@@ -107,6 +144,12 @@ class Packing:
         return self._bytes_for(self.slab)
 
     def faults(self) -> Iterator[str]:
+        for name in self.unpacked or "":
+            operand = getattr(self.spec, name)
+            if self.spec.halves(operand) == 1:
+                yield "only full float32 is split"
+            if self.spec.embedded and (name == "b" or operand.transposed is not False):
+                yield "only packing can embed this complex operand"
         if self.spec.any_shape:  # its slabs are as small as they can be, and unaligned rows are copied without TMA
             return
         if self.workspace_bytes > self.limit_bytes:
@@ -125,7 +168,7 @@ class Packing:
         for side, elements in sides:
             held_terms = 32768 if side.k_major else 8192 if self.device.capability == 90 else 1024
             surveyed = spec.scaled and self.slice_terms > held_terms  # and so read twice
-            traffic_bytes = elements * (spec.element_bytes * (1 + surveyed) + 128 // self.block_k)
+            traffic_bytes = elements * (side.element_bytes * (1 + surveyed) + side.block_bytes // self.block_k)
             total_us += side.packed * (tiling.LAUNCH_US * (1 + 2 * surveyed) + traffic_bytes / self.device.bytes_per_us)
         return total_us
 
@@ -135,13 +178,20 @@ packing = functools.lru_cache(maxsize=256)(Packing)
 
 class OnTensorCores(tiling.Tiled):
     tensor_cores = True
+    block_m: int
+    block_n: int
 
     @property
     def unpacked(self) -> str | None:
         return None
 
+    @property
+    def block(self) -> tuple[int, int]:
+        """Its rows and columns of C."""
+        return self.block_m, self.block_n
+
     def packing(self, spec: KernelSpec, device: Device) -> Packing:
-        return packing(spec, device, self.slices(spec, device), self.unpacked)
+        return packing(spec, device, self.slices(spec, device), self.unpacked, self.block if spec.any_shape else (0, 0))
 
     def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
         return self.packing(spec, device).workspace_bytes

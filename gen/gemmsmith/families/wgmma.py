@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div, knob
-from gemmsmith.families.packing import OnTensorCores, block_k, staging_bytes
+from gemmsmith.families.packing import OnTensorCores, block_bytes, block_k, staging_bytes
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
@@ -37,6 +37,7 @@ class Wgmma(OnTensorCores):
     register_split: int = knob(0, 1, default=0, coarse=True)
     swap_ab: int = knob(0, 1, default=0, coarse=True)
     overlap: int = knob(0, 1, default=0)  # whether a tile is stored while the next one is summed
+    stage_split: int = knob(0, 1, default=0, coarse=True)  # whether both operands are split in shared memory
 
     @classmethod
     def suits(cls, spec: KernelSpec, device: Device) -> bool:
@@ -47,13 +48,35 @@ class Wgmma(OnTensorCores):
         choices = super().narrowed(spec, device)
         if spec.any_shape or spec.shape.narrow_side <= 64:
             choices["raster"] = (tiling.DEFAULT_RASTER,)
-        if spec.passes == 3:
+        if spec.passes < 3 or spec.any_shape:
+            choices["stage_split"] = (0,)
+        if spec.passes > 1:
             return choices | {"block_n": (32, 64, 96, 128), "promote_every": tuple(LEAST_K_FOR_PROMOTION)}
         return choices | {"register_split": (0,), "swap_ab": (0,), "promote_every": (8, 16) if spec.scaled else (0,)}
 
     @property
     def unpacked(self) -> str | None:
-        return "ab"[self.swap_ab] if self.register_split else None
+        return "ab"[self.swap_ab] if self.register_split else "ab" if self.stage_split else None
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return (self.block_n, self.block_m) if self.swap_ab else (self.block_m, self.block_n)
+
+    def stage_bytes(self, spec: KernelSpec) -> tuple[int, int]:
+        """Of the left operand and the right one."""
+        left, right = (spec.b, spec.a) if self.swap_ab else (spec.a, spec.b)
+        return self.block_m * block_bytes(spec, left), self.block_n * block_bytes(spec, right)
+
+    def cluster_shape(self, spec: KernelSpec) -> tuple[int, int]:
+        """Its blocks along the left operand and the right one. A pair shares B, unless that has half of A's bytes."""
+        if self.cluster == 4:
+            return 2, 2
+        return (1, self.cluster) if spec.halves(spec.a) > spec.halves(spec.b) and not self.unpacked else (self.cluster, 1)
+
+    def held_operand(self, spec: KernelSpec) -> int | None:
+        """The epilogue's operand that is loaded ahead, into the registers in which the finished tile will wait."""
+        wholes = (i for i, x in enumerate(spec.epilogue.operands) if x.axes.endswith("mn") and x.dtype.endswith("16"))
+        return next(wholes, None) if self.stores_by_tma(spec) and not spec.epilogue.paired else None
 
     def stores_by_tma(self, spec: KernelSpec) -> bool:
         return bool(self.overlap) and not spec.scaled
@@ -71,15 +94,19 @@ class Wgmma(OnTensorCores):
 
     def tile(self, spec: KernelSpec) -> tiling.Tile:
         """A cluster's."""
-        left, right = self.block_m * self.cluster, self.block_n
+        down, across = self.cluster_shape(spec)
+        left, right = self.block_m * down, self.block_n * across
         return tiling.Tile(*((right, left) if self.swap_ab else (left, right)), block_k(spec))
 
     def resident_tiles(self, spec: KernelSpec, device: Device) -> int:
         return device.units // self.cluster
 
     def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
-        if self.overlap and (self.register_split or spec.precision == "tf32" or (spec.scaled and spec.epilogue.graph)):
+        crowded = spec.precision == "tf32" or spec.epilogue.graph if spec.scaled else spec.element_bytes > 2
+        if self.overlap and (self.unpacked or crowded):
             yield "no registers are free to hold a finished tile"
+        if self.stage_split and (self.register_split or spec.any_shape or self.block_n > self.block_m):
+            yield "a splitting warpgroup takes both operands, in aligned rows, and leaves registers for no wider tile"
         if self.swap_ab > self.register_split:
             yield "swapping A and B only serves to split B in registers"
         yield from super().violations(spec, device)
@@ -88,15 +115,14 @@ class Wgmma(OnTensorCores):
         seen, tile = self.oriented(spec), tiling.Tile(self.block_m, self.block_n, block_k(spec))
         if self.oversized("block_m", seen.m) or self.oversized("block_n", max(seen.n, 64)):
             yield "the tile is larger than the problem needs"
-        if self.cluster > ceil_div(seen.m, self.block_m):
-            yield "the cluster is taller than the problem"
+        down, across = self.cluster_shape(spec)
+        if down > ceil_div(seen.m, self.block_m) or across > ceil_div(seen.n, self.block_n):
+            yield "the cluster is larger than the problem"
         yield from tiling.split_waste(seen, self.split_k, tile, 4 * device.units)
-        yield from tiling.raster_waste(seen, self.raster, self.block_m * self.cluster, self.block_n)
+        yield from tiling.raster_waste(seen, self.raster, self.block_m * down, self.block_n * across)
 
     def faults(self, spec: KernelSpec, device: Device) -> Iterator[str]:
-        if self.register_split and spec.passes == 1:
-            yield "only full float32 is split"
-        if spec.passes == 3:
+        if spec.passes > 1:
             k = spec.k.hi if spec.any_shape else spec.k.typical
             if k < LEAST_K_FOR_PROMOTION.get(self.promote_every, k + 1):
                 yield f"promoting every {self.promote_every} k-blocks is too inexact at this k"
@@ -115,7 +141,7 @@ class Wgmma(OnTensorCores):
             if self.overlap and (spec.shape.n % (8 * sums) or self.block_n % (64 * sums)):
                 yield "TMA stores panels of 64 columns, to rows that start on 16-byte boundaries"
         plan = self.packing(spec, device)
-        if not self.register_split and plan.b.in_panels and self.block_n % 64:
+        if plan.b.in_panels and self.block_n % 64:
             yield "B is read in panels of 64 columns"
         yield from plan.faults()
 
@@ -127,12 +153,15 @@ class Wgmma(OnTensorCores):
         if self.register_split:  # the warps' own instructions set the pace
             stalls = 1 + 0.06 / every + ring_stalls
             tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
+        elif self.stage_split:  # and here the splitting warps'
+            tensor_us = blocks * (1 + ring_stalls) * (0.55 + self.block_m * self.block_n / 65e3)
         else:
             flops = 2 * self.block_m * self.block_n * plan.slice_terms * spec.passes
             feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
             stalls = 1 + PROMOTION_STALLS.get(every, 0) + ring_stalls
             tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
-        stage_bytes = (self.block_m + self.block_n / self.cluster) * 128
+        (left, right), (down, across) = self.stage_bytes(spec), self.cluster_shape(spec)
+        stage_bytes = left / across + right / down
         loading_us = blocks * max(stage_bytes / 65e3, 0.9 / self.stages)
         hidden = self.overlap * (0.3 if not spec.scaled or (every == 1 and blocks >= 16) else -0.1)
         storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
@@ -140,7 +169,7 @@ class Wgmma(OnTensorCores):
         return plan.estimate_us + max(waves * tile_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
 
     def smem_bytes(self, spec: KernelSpec) -> int:
-        ring = self.stages * ((self.block_m + self.block_n) * 128 + 16)
+        ring = self.stages * (sum(self.stage_bytes(spec)) + 16 + self.stage_split * (4 * (self.block_m + self.block_n) + 12))
         if self.stores_by_tma(spec):
             staging = TMA_STAGING_BYTES
         else:

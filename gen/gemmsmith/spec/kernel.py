@@ -91,7 +91,7 @@ class KernelSpec:
         dtype_b: str | None = None,
         out_dtype: str | None = None,
     ) -> "KernelSpec":
-        """A spec for dense operands. B and C are in A's `dtype` by default. The size that `dynamic` names is a range."""
+        """A spec for dense operands. B and C default to A's `dtype`. The size that `dynamic` names is a range."""
         given = zip(AXES, (batch, m, n, k), strict=True)
         sizes = {axis: Range(typical=size) if axis == dynamic else Fixed(size) for axis, size in given}
         a, b = Operand(dtype, transpose_a, shared_a), Operand(dtype_b or dtype, transpose_b, shared_b)
