@@ -27,7 +27,7 @@ using c10::DispatchKeySet;
 constexpr DispatchKeySet kBelowHook(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 
 // An operator's arguments. serving/sites.py has the same names.
-enum class Form { kPlain, kPlainOut, kAdding, kAddingOut, kAddingInPlace, kOnlyCounted };
+enum class Form { kPlain, kPlainOut, kAdding, kAddingOut, kAddingInPlace, kTyped, kTypedOut, kOnlyCounted };
 
 struct Site {
   c10::OperatorHandle op;
@@ -42,6 +42,7 @@ struct Operands {
   const Tensor &a, &b;
   const Tensor *addend = nullptr, *out = nullptr;
   const Scalar *beta = nullptr, *alpha = nullptr;
+  const at::ScalarType* out_dtype = nullptr;
 };
 
 Decisions& decisions = *static_cast<Decisions*>(std::calloc(1, sizeof(Decisions)));  // zeros, and never freed
@@ -100,6 +101,7 @@ C10_NOINLINE void ask_python(const Site& site, const Operands& x, int64_t below,
   decision = {};
   torch::jit::Stack stack{reinterpret_cast<int64_t>(&decision), site.index, below, no_tf32, x.a, x.b};
   stack.insert(stack.end(), {optional(x.addend), optional(x.out), optional(x.beta), optional(x.alpha)});
+  stack.push_back(optional(x.out_dtype));
   ask.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
   if (decision.launch) decision.allocator = at::empty({0}, x.a.options()).storage().allocator();  // it may be plugged in
 }
@@ -117,7 +119,7 @@ bool decide(const Site& site, DispatchKeySet below, const Operands& x, Decision&
   const auto kernel = reinterpret_cast<int64_t>(kernel_below(site, below).boxed_kernel_func_.getFunctor());
 
   Key key;
-  key.add(site.block << 8 | site.index);
+  key.add(site.block << 16 | (x.out_dtype ? int(*x.out_dtype) : 0) << 8 | site.index);
   key.add(kernel);
   key.add(threads << 32 | precision << 16 | no_tf32 << 8 | overlaps(x) << 4 | kind_of(x.beta) << 2 | kind_of(x.alpha));
   if (!add_tensor(key, &x.a) || !add_tensor(key, &x.b) || !add_tensor(key, x.addend) || !add_tensor(key, x.out))
@@ -155,7 +157,7 @@ C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Opera
       const int64_t sizes[] = {call.batch, call.m, call.n};
       const auto shape = c10::IntArrayRef(sizes).slice(3 - x.a.dim(), x.b.dim());  // B may be a vector
       const DispatchKeySet backend(below.highestPriorityTypeId());
-      c = at::detail::empty_generic(shape, allocator, backend, x.a.scalar_type(), {});
+      c = at::detail::empty_generic(shape, allocator, backend, x.out_dtype ? *x.out_dtype : x.a.scalar_type(), {});
     }
     if (decision.workspace_bytes) workspace = allocator->allocate(decision.workspace_bytes);
     if (decision.copies_a) a = copy_of(x.a, call.transpose_a, call.shared_a, call.lda, call.a_step);
@@ -168,6 +170,8 @@ C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Opera
 
   call.a = (a.defined() ? a : x.a).const_data_ptr();
   call.b = (b.defined() ? b : x.b).const_data_ptr();
+  call.conjugate_a = !a.defined() && x.a.is_conj();  // a copy holds the conjugated values
+  call.conjugate_b = !b.defined() && x.b.is_conj();
   if (decision.takes_bias) call.bias = (bias.defined() ? bias : *x.addend).const_data_ptr();
   call.c = c.mutable_data_ptr();
   call.workspace = workspace.get();
@@ -204,6 +208,7 @@ class Product {
 
 using In = const Tensor&;
 using Scale = const Scalar&;
+using Dtype = at::ScalarType;
 
 // A kernel may be unregistered while another thread runs it, so each starts by copying its site.
 template <typename Signature, auto kOperands>
@@ -245,6 +250,8 @@ Operands plain_out(In a, In b, In out) { return {a, b, nullptr, &out}; }
 Operands adding(In c, In a, In b, Scale beta, Scale alpha) { return {a, b, &c, nullptr, &beta, &alpha}; }
 Operands adding_out(In c, In a, In b, Scale beta, Scale alpha, In out) { return {a, b, &c, &out, &beta, &alpha}; }
 Operands adding_in_place(In c, In a, In b, Scale beta, Scale alpha) { return {a, b, &c, &c, &beta, &alpha}; }
+Operands typed(In a, In b, const Dtype& dtype) { return {a, b, nullptr, nullptr, nullptr, nullptr, &dtype}; }
+Operands typed_out(In a, In b, const Dtype& dtype, In out) { return {a, b, nullptr, &out, nullptr, nullptr, &dtype}; }
 
 template <typename Signature, auto kOperands>
 torch::CppFunction unboxed(const Site& site) {
@@ -258,6 +265,8 @@ torch::CppFunction kernel_for(Form form, const Site& site) {
     case Form::kAdding: return unboxed<Tensor(In, In, In, Scale, Scale), adding>(site);
     case Form::kAddingOut: return unboxed<Tensor&(In, In, In, Scale, Scale, Tensor&), adding_out>(site);
     case Form::kAddingInPlace: return unboxed<Tensor&(Tensor&, In, In, Scale, Scale), adding_in_place>(site);
+    case Form::kTyped: return unboxed<Tensor(In, In, Dtype), typed>(site);
+    case Form::kTypedOut: return unboxed<Tensor&(In, In, Dtype, Tensor&), typed_out>(site);
     default: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingHook>(site));
   }
 }

@@ -67,7 +67,7 @@ def test_every_flag_is_a_keyword(request_of, tmp_path):
 @pytest.mark.parametrize(
     ("a", "b", "options", "cause"),
     [
-        (torch.empty(8, 16), torch.empty(16, 4).half(), {}, "differ in dtype"),
+        (torch.empty(8, 16), torch.empty(16, 4).half(), {}, "CPU target .* not float32 x float16 to float32"),
         (torch.empty(8, 16).double(), torch.empty(16, 4).double(), {}, "unknown dtype 'float64'"),
         (torch.empty(0, 16), "16x4", {}, "must be positive"),
         (torch.tensor(1.0), "16x4", {}, "0 dimensions"),

@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 from module_support import EACH_ONCE, UNIT, assert_sums, exact, normal
+from torch.utils.flop_counter import FlopCounterMode
 
 from gemmsmith.artifact.loading import import_apart
 from gemmsmith.artifact.sources import folder_sources

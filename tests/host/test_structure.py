@@ -17,9 +17,13 @@ import gemmsmith
 from cases import Case, build_cases, code_of, described, random_case, structured
 from gemmsmith.artifact.export import export
 from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.campaigns.jobs import workload_jobs
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.codegen.build import build_all
 from gemmsmith.families import ranked_configs
+from gemmsmith.serving.catalogue import Catalogue
+from gemmsmith.serving.offers import NOT_TUNED, choose
+from gemmsmith.serving.workload import read_workload
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 from gemmsmith.tracing.programs import read_function
@@ -141,6 +145,20 @@ def test_use_takes_a_symmetric_winner_only_for_a_true_transpose_and_a_triangle_n
         results = [x @ other.T for other in (x.clone(), shifted, x, shifted)]
     assert (stats.hits, stats.misses) == (1, 3)
     assert_close(results, [x.double() @ other.double().T for other in (x, shifted, x, shifted)])
+
+
+def test_a_recorded_gram_matrix_is_tuned_as_symmetric_and_its_winner_counts_for_it_alone(tmp_path):
+    x, y, bias = normal("cpu", (72, 40), (72, 40), (72,))
+    with gemmsmith.record(tmp_path / "workload.json"):
+        x @ x.T, x @ y.T, torch.addmm(bias, x, x.T), x[:1] @ x[:1].T, x.T @ x, x[:50].T @ x[:50]
+    jobs = {str(job.problem): job for job in workload_jobs(read_workload(tmp_path / "workload.json"))}
+    gram, plain, covariance = "72x40 @ (72x40).T, symmetric", "72x40 @ (72x40).T", "(72x40).T @ 72x40, symmetric"
+    assert set(jobs) == {gram, plain, covariance, f"{plain} + bias", "1x40 @ (1x40).T"}
+    assert jobs[covariance].problem.dynamic_inner
+
+    plant(emit(tmp_path / "tuned", "72x40", "72x40", backward=False, transpose_b=True, result="symmetric"), "cpu")
+    offers, cpu = Catalogue([tmp_path / "tuned"], False).offers, probe.describe(torch.device("cpu"))
+    assert [name for name, job in jobs.items() if choose(offers, job.usages[0].product, cpu) != NOT_TUNED] == [gram]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from gemmsmith.campaigns import table
@@ -23,9 +25,9 @@ def read(tmp_path, content):
 
 def meanings(tmp_path, content, *flags):
     rows = table_of(tmp_path, content, *flags).rows
-    return [
-        " ".join([str(row.problem), *row.problem.kind_flags()[:2]]) if row.problem else row.obstacle for row in rows
-    ]
+    bare = [row.problem and replace(row.problem, bias=False) for row in rows]
+    pairs = zip(rows, bare, strict=True)
+    return [" ".join([str(row.problem), *one.kind_flags()]) if one else row.obstacle for row, one in pairs]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +112,7 @@ GemmStridedBatchedTunableOp_BFloat16_NN,nn_4_2_6_B_3_ld_4_6_4
 GemmTunableOp_float_TT,tt_7_3_5,Default,inf
 GemmTunableOp_float_TN,tn_5_3_7_ld_7_7_5
 GemmTunableOp_c10::complex<float>_NN,nn_2_2_2_ld_2_2_2
+GemmTunableOp_c10::complex<double>_NN,nn_2_2_2_ld_2_2_2
 ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,tn_16_16_16_ld_16_16_16_rw_0_bias_None
 GemmTunableOp_float_NN,nn_7_3"""
 
@@ -121,7 +124,8 @@ def test_tunableop_rows_are_column_major(tmp_path):
         "2x4 @ (6x4).T + bias --dtype float16",
         "3x2x6 @ 3x6x4 --dtype bfloat16",
         "(5x3).T @ (7x5).T",
-        "there are no kernels for c10::complex<float>",
+        "2x2 @ 2x2 --dtype complex64",
+        "there are no kernels for complex128",
         "there are no kernels for scaled FP8 products",
         "it is not a whole row for mm, addmm or bmm",
     ]
@@ -144,11 +148,22 @@ def test_a_table_of_sizes_is_read_as_linear_layers(tmp_path):
     ]
     assert meanings(tmp_path, "\n".join(rows)) == [
         "2x6 @ (4x6).T + bias --dtype bfloat16",
-        "the result is float32, and the kernels keep the operands' bfloat16",
+        "2x6 @ (4x6).T --dtype bfloat16 --out-dtype float32",
         "there are no kernels for quantised or shuffled operands (bpreshuffle)",
         "K is '4.096', which is not a whole number",
     ]
     assert "B is N x K" in table_of(tmp_path, "M,N,K\n2,4,6").notes[0]
+
+
+def test_each_operand_and_the_result_may_have_a_dtype_of_its_own(tmp_path):
+    rows = "a,b,dtype,dtype-a,dtype_b,out_dtype\n2x6,6x4,,,bf16\n2x6,6x4,fp16,,,fp32\n2x6,6x4,fp16,tf32,,fp16"
+    assert meanings(tmp_path, rows) == [
+        "2x6 @ 6x4 --dtype-a float32 --dtype-b bfloat16",
+        "2x6 @ 6x4 --dtype float16 --out-dtype float32",
+        "2x6 @ 6x4 --dtype-a float32 --dtype-b float16 --out-dtype float16 --precision tf32",
+    ]
+    with pytest.raises(InputError, match="row 5: there are no kernels for float16 x bfloat16"):
+        table_of(tmp_path, rows + "\n2x6,6x4,,fp16,bf16")
 
 
 def test_the_cutlass_profilers_products_are_read_once(tmp_path):
@@ -160,6 +175,9 @@ def test_the_cutlass_profilers_products_are_read_once(tmp_path):
         "CUTLASS,gemm,one,2,4,6,tf32:row,tf32:row,f32:row,0,1",
         "CUTLASS,gemm,one,2,4,6,f32:row,f32:row,f32:row,1,1",
         "CUTLASS,gemm,one,2,4,6,s8:row,s8:column,s32:row,0,1",
+        "CUTLASS,gemm,one,2,4,6,f16:row,f16:row,f32:row,0,1",
+        "CUTLASS,gemm,one,2,4,6,cf32:row,cf32:row,cf32:row,0,1",
+        "CUTLASS,gemm,one,2,4,6,f16:row,s8:row,f16:row,0,1",
         "CUTLASS,spgemm,one,2,4,6,f16:row,f16:row,f16:row,0,1",
     ]
     assert meanings(tmp_path, "\n".join(rows)) == [
@@ -167,6 +185,9 @@ def test_the_cutlass_profilers_products_are_read_once(tmp_path):
         "(3x6x2).T @ 3x6x4 --dtype bfloat16",
         "2x6 @ 6x4 --precision tf32",
         "beta is 1, which adds a whole matrix",
+        "there are no kernels for s8",
+        "2x6 @ 6x4 --dtype float16 --out-dtype float32",
+        "2x6 @ 6x4 --dtype complex64",
         "there are no kernels for s8",
         "it is a spgemm, not a gemm",
     ]

@@ -16,6 +16,8 @@ SYNONYMS = {
     **dict.fromkeys(("act", "actfn", "activationfn", "activationfunction"), "activation"),
     **dict.fromkeys(("batchcount", "batchsize"), "batch"),
     **dict.fromkeys(("datatype", "indtype"), "dtype"),
+    **{spelling.format(side): f"dtype_{side}" for spelling in ("{}dtype", "{}type") for side in "ab"},
+    **dict.fromkeys(("outputdtype", "resultdtype", "dtypeout", "dtypec", "cdtype", "ctype"), "out_dtype"),
 }
 ACTIVATION_SYNONYMS = {"": None, "none": None, "identity": None, "swish": "silu"}
 SWITCHES = ("transpose_a", "transpose_b", "bias", "dynamic_rows", "dynamic_inner")
@@ -60,14 +62,16 @@ class Columns:
 def keywords(row: dict[str, str], dtype: str | None = None, precision: str = "full") -> dict[str, Any]:
     """Problem's, but for the shapes. The arguments stand in for empty cells."""
     activation = re.sub("[_ ]", "-", row["activation"].lower())
+    a, b = (row[column] or row["dtype"] or dtype or "float32" for column in ("dtype_a", "dtype_b"))
     return {
         **{column: truth(column, row[column]) for column in SWITCHES},
-        **arithmetic(row["dtype"] or dtype or "float32", row["precision"].lower() or precision),
+        **arithmetic(a, b, row["out_dtype"], row["precision"].lower() or precision),
         "activation": ACTIVATION_SYNONYMS.get(activation, activation),
     }
 
 
-def arithmetic(dtype: str, precision: str = "full") -> dict[str, Any]:
-    """Other tools count tf32 as a type."""
-    name = dtype_name(dtype)
-    return {"dtype": "float32", "precision": name} if name == "tf32" else {"dtype": name, "precision": precision}
+def arithmetic(a: str, b: str = "", result: str = "", precision: str = "full") -> dict[str, Any]:
+    """From cells, of which all but A's may be empty. Other tools count tf32 as a type."""
+    names = {"dtype": dtype_name(a), "dtype_b": dtype_name(b or a), "out_dtype": dtype_name(result) if result else None}
+    precision = "tf32" if "tf32" in (names["dtype"], names["dtype_b"]) else precision
+    return {field: "float32" if name == "tf32" else name for field, name in names.items()} | {"precision": precision}

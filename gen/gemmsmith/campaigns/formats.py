@@ -4,13 +4,14 @@ import re
 from typing import Any
 
 from gemmsmith.campaigns.columns import SWITCHES, Columns, arithmetic, heading, keywords
-from gemmsmith.campaigns.sheet import Lines, Table, dtype_name, truth, whole_number
+from gemmsmith.campaigns.sheet import Lines, Table, truth, whole_number
 from gemmsmith.errors import InputError
 from gemmsmith.spec.kernel import ELEMENT_BYTES
 from gemmsmith.spec.problem import Problem, as_used
 
-COMMON_COLUMNS = ("name", "dtype", "precision", "activation", *SWITCHES)
-SIZE_COLUMNS = ("m", "n", "k", "b", "batch", "outdtype", "scaleAB", "bpreshuffle", "q_dtype_w", *COMMON_COLUMNS)
+FORMATS = ("dtype", "dtype_a", "dtype_b", "out_dtype")
+COMMON_COLUMNS = ("name", *FORMATS, "precision", "activation", *SWITCHES)
+SIZE_COLUMNS = ("m", "n", "k", "b", "batch", "scaleAB", "bpreshuffle", "q_dtype_w", *COMMON_COLUMNS)
 CUTLASS_COLUMNS = ("m", "n", "k", "a", "b", "c", "d", "batch", "alpha", "beta", "OperationKind", "gemm_kind")
 CUTLASS_LAYOUTS = {"row": False, "t": False, "column": True, "n": True}  # whether it is transposed, to torch
 TUNABLE_OPERATOR = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched)TunableOp_(.+)_([NT][NT])")
@@ -18,8 +19,8 @@ TUNABLE_SIZES = re.compile(r"([nt][nt])_#_#_#(?:_B_#)?(?:_ld_#_#_#)?".replace("#
 
 
 def product(batch: int, m: int, n: int, k: int, kind: dict[str, Any]) -> Problem:
-    if kind["dtype"] not in ELEMENT_BYTES:
-        raise InputError(f"there are no kernels for {kind['dtype'][:40]}")
+    if odd := [name for name in map(kind.get, FORMATS) if name is not None and name not in ELEMENT_BYTES]:
+        raise InputError(f"there are no kernels for {odd[0][:40]}")
     stack = (batch,) * (batch != 1)
     return Problem(as_used((*stack, m, k), kind["transpose_a"]), as_used((*stack, k, n), kind["transpose_b"]), **kind)
 
@@ -68,7 +69,7 @@ def read_sizes(lines: Lines, dtype: str | None, precision: str) -> Table:
     columns = Columns(lines, SIZE_COLUMNS)
     layout = "B is stored as the transpose_b column says" if columns.has("transpose_b") else "as F.linear, B is N x K"
     table = Table(notes=[f"rows are read as row-major A[M,K] @ B[K,N]; {layout}", *columns.notes()])
-    if not columns.has("dtype") and not dtype:
+    if not (columns.has("dtype") or columns.has("dtype_a", "dtype_b") or dtype):
         table.notes.append("there is no dtype column and no --dtype, so float32 is assumed")
     for number, cells in columns.body:
         with table.tolerating(number, sizes_label(columns, cells)):
@@ -79,10 +80,9 @@ def read_sizes(lines: Lines, dtype: str | None, precision: str) -> Table:
             marks += ["q_dtype_w"] * (row["q_dtype_w"].lower() not in ("", "none", "nan"))
             if marks:
                 raise InputError(f"there are no kernels for quantised or shuffled operands ({marks[0]})")
-            if dtype and kind["dtype"] != arithmetic(dtype)["dtype"]:
-                raise InputError(f"it is in {kind['dtype'][:40]}, and --dtype asks for {dtype}")
+            if dtype and (own := arithmetic(row["dtype"] or dtype)["dtype"]) != arithmetic(dtype)["dtype"]:
+                raise InputError(f"it is in {own[:40]}, and --dtype asks for {dtype}")
             problem = product(*sizes_of(row | {"batch": row["batch"] or row["b"]}), kind)
-            check_result_type(problem, row["outdtype"])
             table.add(number, problem, row["name"] or None)
     return table
 
@@ -103,8 +103,6 @@ def read_cutlass(lines: Lines) -> Table:
             if row["gemm_kind"].lower() not in ("", "gemm", "universal"):
                 raise InputError(f"there are no kernels for gemm_kind {row['gemm_kind'][:40]}")
             (a_type, _, a_layout), (b_type, _, b_layout) = (row[side].lower().partition(":") for side in "ab")
-            if a_type != b_type:
-                raise InputError(f"A is {a_type[:40]} and B is {b_type[:40]}, and the kernels take one type")
             if not {a_layout, b_layout} <= set(CUTLASS_LAYOUTS):
                 raise InputError("A and B must each be type:row or type:column")
             if not re.fullmatch(r"(-?0(\.0*)?)?", row["beta"]):
@@ -112,12 +110,6 @@ def read_cutlass(lines: Lines) -> Table:
             if not re.fullmatch(r"(1(\.0*)?)?", row["alpha"]):
                 raise InputError(f"alpha is {row['alpha'][:40]}, and the kernels do not scale")
             kind = {"transpose_a": CUTLASS_LAYOUTS[a_layout], "transpose_b": CUTLASS_LAYOUTS[b_layout]}
-            problem = product(*sizes_of(row), {**kind, **arithmetic(a_type)})
-            check_result_type(problem, (row["d"] or row["c"]).partition(":")[0])
-            table.add(number, problem)
+            formats = arithmetic(a_type, b_type, (row["d"] or row["c"]).partition(":")[0])
+            table.add(number, product(*sizes_of(row), kind | formats))
     return table
-
-
-def check_result_type(problem: Problem, cell: str) -> None:
-    if cell and arithmetic(cell)["dtype"] != problem.dtype:
-        raise InputError(f"the result is {dtype_name(cell)[:40]}, and the kernels keep the operands' {problem.dtype}")

@@ -54,8 +54,6 @@ def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bo
     from gemmsmith.tracing.problem_file import read_problem_file  # these import torch
     from gemmsmith.tracing.programs import read_program_file
 
-    if dtype == "complex64":
-        check_cast(dtype)
     try:
         problem, model = read_problem_file(path)
     except InputError:
@@ -63,6 +61,8 @@ def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bo
         return program.parts[0].problem, program
     if dtype and problem.dtype not in ("float32", dtype):
         raise InputError(f"--dtype {dtype} contradicts {path}, which computes {problem} in {problem.dtype}")
+    if dtype and dtype != problem.dtype:
+        check_cast(dtype)
     return replace(problem, dtype=dtype or problem.dtype, precision=precision, dynamic_rows=dynamic_rows), model
 
 

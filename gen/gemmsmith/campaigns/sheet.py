@@ -17,6 +17,8 @@ DTYPES = {
     **dict.fromkeys(("float", "fp32", "f32"), "float32"),
     **dict.fromkeys(("half", "fp16", "f16"), "float16"),
     **dict.fromkeys(("double", "fp64", "f64"), "float64"),
+    **dict.fromkeys(("cfloat", "cf32", "c64", "c10::complex<float>"), "complex64"),
+    **dict.fromkeys(("cdouble", "cf64", "c128", "c10::complex<double>"), "complex128"),
     "bf16": "bfloat16",
 }
 

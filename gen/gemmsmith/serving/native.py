@@ -21,7 +21,7 @@ SOURCES = TEMPLATES / "hook"
 TORCH = Path(torch.__file__).parent
 DECIDE = (
     "decide(int answer, int site, int kernel_below, bool no_tf32,"
-    " Tensor a, Tensor b, Tensor? addend, Tensor? out, Scalar? beta, Scalar? alpha) -> ()"
+    " Tensor a, Tensor b, Tensor? addend, Tensor? out, Scalar? beta, Scalar? alpha, ScalarType? out_dtype) -> ()"
 )
 
 
@@ -76,7 +76,8 @@ class NativeHook:
 
     @hidden_from_dynamo
     def decide(self, answer: int, index: int, kernel_below: int, no_tf32: bool, *given: Any) -> None:
-        site, x = SITES[index], Operands(*given) if given[2] is not None else Operands(*given[:4])
+        site, x = SITES[index], Operands(*given)
+        x = x._replace(beta=1, alpha=1) if x.addend is None else x
         if not (product := describe(site, x, "cuda" if x.a.is_cuda else "cpu", no_tf32)):
             return
         decision, (tally, launch) = Decision.from_address(answer), self.server.decide(site, product, x, kernel_below)

@@ -10,12 +10,13 @@ from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Manifest, edited_sources
 from gemmsmith.runtime.selector import Entry, Kernel, Region, Shape, select
 from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
-from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec
+from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec, is_scaled
 from gemmsmith.targets.device import Device
 
 NOT_TUNED, ANOTHER_DEVICE = "not tuned", "tuned on another device"
 EDITED, STRIDED = "edited since it was measured", "an operand is strided or broadcast"
 LIBRARY_LOSES = "no kernel for any shape is faster here"
+NOT_AN_OPERATOR = "torch has no operator in these formats: only its module runs it"
 
 # Another model of GPU must be this alike in size, and the win this large after every known difference is taken off.
 LEAST_LIKENESS, FLEET_MARGIN = 0.8, 1.2
@@ -44,17 +45,16 @@ class Offer:
         """Fixed sizes go first, libraries last, and among equals the faster."""
         return len(self.spec.ranges), -(self.entries[0].regions[0].speedup or 0)
 
-    def computes(self, product: Signature, shape: Shape, mirrored: bool = False) -> bool:
-        """`mirrored` says that B is the transpose of A's own memory."""
+    def computes(self, product: Signature, shape: Shape) -> bool:
         spec = self.spec
-        if spec.result.triangular or (spec.result.structure == "symmetric" and not mirrored):
+        if spec.result.triangular or (spec.result.structure == "symmetric" and not product.symmetric):
             return False
-        if (spec.dtype, self.device.kind) != (product.dtype, product.device) or spec.epilogue.graph:
+        if (spec.formats, self.device.kind) != (product.formats, product.device) or spec.epilogue.graph:
             return False
         if spec.any_shape:
             return spec.epilogue.bias or not product.bias
         return (
-            self.entries[0].kernel.computes(shape, product.dtype)
+            self.entries[0].kernel.computes(shape, product.formats)
             # A single line is the same memory in both layouts.
             and (spec.a.transposed == product.transpose_a or 1 in (product.m, product.k))
             and (spec.b.transposed == product.transpose_b or 1 in (product.k, product.n))
@@ -91,7 +91,7 @@ class Pick(NamedTuple):
         device, outputs = self.offer.device, product.batch * product.m * product.n
         moved = 2 * copied_elements + (2 * product.scaled + 3 * product.addend) * outputs
         cost_us = passes * PASS_US + moved * ELEMENT_BYTES[product.dtype] / device.bytes_per_us
-        on_tensor_cores = (product.dtype, product.precision) != ("float32", "full")
+        on_tensor_cores = not is_scaled(product.dtype) or product.precision != "full"
         peak = device.tensor_flops_per_unit_us if on_tensor_cores else device.ffma_flops_per_unit_us
         if product.flops / (device.units * peak) * (1 - 1 / self.ratio) > SURE * cost_us:  # torch is never that quick
             return None
@@ -106,6 +106,7 @@ def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
         source, speed, spec = folder / (role + manifest.device.suffix), winner.speed, manifest.problem.spec(role)
         changed = any(name == source.name or name in headers for name in edited)
         objection = "never measured" if speed is None else EDITED if changed else speed.objection
+        objection = NOT_AN_OPERATOR if spec.mixed and spec.scaled else objection
         sizes = winner.faster_sizes
         bounds = tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis in spec.ranges)
         region = Region(bounds, speed.sustained_ratio if speed else None)
@@ -146,16 +147,16 @@ class Measures:
         return self.__dict__.setdefault(name, getattr(self.shape, name))  # type: ignore[no-any-return]
 
 
-def picks(offers: Iterable[Offer], product: Signature, shape: Shape, mirrored: bool = False) -> Iterator[Pick | str]:
+def picks(offers: Iterable[Offer], product: Signature, shape: Shape) -> Iterator[Pick | str]:
     """For each offer that computes the product, its kernel or why it declines."""
     for offer in offers:
-        if not offer.computes(product, shape, mirrored):
+        if not offer.computes(product, shape):
             continue
         if offer.spec.precision != product.precision:
             yield "tuned at another precision than torch is set to"
         elif offer.objection:
             yield offer.objection
-        elif choice := select(offer.entries, cast(Shape, Measures(shape)), product.dtype, offer.device.arch):
+        elif choice := select(offer.entries, cast(Shape, Measures(shape)), product.formats, offer.device.arch):
             yield Pick(offer, choice.entry.name, choice.kernel, choice.region.speedup or 1.0)
         else:
             yield LIBRARY_LOSES if offer.spec.any_shape else "not measured to be faster at this size"

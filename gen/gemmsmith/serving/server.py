@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.runtime.cache import cached_library
-from gemmsmith.runtime.kernel import Launcher, Plan, is_mirrored, is_readable
+from gemmsmith.runtime.kernel import Launcher, Plan, is_addressable, is_readable
 from gemmsmith.runtime.selector import Kernel, Shape, row_stride
 from gemmsmith.serving.catalogue import Menu
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Pick, main_reason, picks
@@ -102,8 +102,8 @@ class Server:
             return "x @ x.T must be exactly symmetric, which needs `gemmsmith upgrade`"
         bias = x.addend if product.bias else None
         copies = (
-            not (plan.a.in_place and is_readable(a)),
-            not (plan.b.in_place and is_readable(b)),
+            not plan.a.reads(a),
+            not plan.b.reads(b),
             bias is not None and not (bias.is_contiguous() and is_readable(bias)),
         )
         # torch too copies what does not lie in rows.
@@ -121,7 +121,7 @@ class Server:
         a, b = matrices(x)
         reasons = []
         shape = Shape.of(a.shape, a.stride(), b.shape, b.stride())
-        for pick in picks(menu.of_width(product.n), product, shape, a.data_ptr() == b.data_ptr() and is_mirrored(a, b)):
+        for pick in picks(menu.of_width(product.n), product, shape):
             outcome = pick if isinstance(pick, str) else self.prepare(pick, product, x)
             if not isinstance(outcome, str):
                 return outcome
@@ -140,7 +140,7 @@ class Server:
     def serve(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
         """What templates/hook/hook.cpp does, some tens of microseconds slower."""
         below = f"aten/{site.overload}/{product.device.upper()}" in torch.library._impls
-        layouts = [(y.stride(), is_readable(y)) for y in x[:3] if y is not None]
+        layouts = [(y.stride(), is_addressable(y), y.is_conj()) for y in x[:3] if y is not None]
         mirrored = x.a.data_ptr() == x.b.data_ptr()
         key = (site, product, *layouts, mirrored, x.a.get_device(), torch.get_num_threads(), below)
         if (decision := self.decisions.get(key)) is None:
@@ -160,12 +160,13 @@ class Server:
 
     def launch(self, launch: Launch, product: Signature, x: Operands) -> Tensor | None:
         """None if memory is short. Then nothing has been written."""
-        a, b, addend, out, beta, alpha = x
+        a, b, addend, out, beta, alpha, _ = x
         added = addend if product.addend else None
         with torch._C._profiler._RecordFunctionFast(launch.name), torch._C._AutoDispatchBelowADInplaceOrView():
             try:
                 apart = out is None or (added is not None and added.data_ptr() == out.data_ptr())
-                c = a.new_empty((*a.shape[:-1], *b.shape[a.ndim - 1 :])) if apart or out is None else out
+                shape, dtype = (*a.shape[:-1], *b.shape[a.ndim - 1 :]), launch.launcher.out_dtype
+                c = torch.empty(shape, dtype=dtype, device=a.device) if apart or out is None else out
                 launch.launcher.queue(launch.plan, *matrices(x), c, addend if product.bias else None, False, None)
             except torch.OutOfMemoryError:
                 return None

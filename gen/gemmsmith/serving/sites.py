@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.kernel import is_readable
+from gemmsmith.runtime.kernel import is_mirrored, is_readable
 from gemmsmith.runtime.selector import row_stride
 from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
@@ -31,7 +31,9 @@ class Form(enum.IntEnum):
     ADDING = 2
     ADDING_OUT = 3
     ADDING_IN_PLACE = 4
-    ONLY_COUNTED = 5
+    TYPED = 5  # with out_dtype
+    TYPED_OUT = 6
+    ONLY_COUNTED = 7
 
 
 class Site(NamedTuple):
@@ -49,22 +51,25 @@ class Site(NamedTuple):
 RANKS = {"mm": (2, 2), "bmm": (3, 3), "addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 PLAIN = {"": Form.PLAIN, ".out": Form.PLAIN_OUT}
 ADDING = {"": Form.ADDING, ".out": Form.ADDING_OUT, "_": Form.ADDING_IN_PLACE}
+TYPED = {".dtype": Form.TYPED, ".dtype_out": Form.TYPED_OUT}
+WIDENINGS = ((torch.float16, torch.float32), (torch.bfloat16, torch.float32))
+TYPED_ON = ("cuda",)  # elsewhere torch refuses out_dtype
 NO_KERNELS = "no kernels for this dtype or precision"
 ONLY_COUNTED = (
     *((name, (1, 1), 0, "a dot product of two vectors") for name in ("dot", "vdot")),
     *((f"_addmm_activation{end}", (2, 2), 1, "torch fuses it with an activation") for end in PLAIN),
     *((f"{name}{end}", (2, 2), 0, NO_KERNELS) for name in ("_int_mm", "_scaled_mm") for end in PLAIN),
     *(
-        (f"{name}{end}", RANKS[name], int("add" in name), "the result has a dtype of its own")
-        for name in ("mm", "bmm", "addmm", "baddbmm")
-        for end in (".dtype", ".dtype_out")
+        (f"{name}{end}", RANKS[name], 1, "it adds to a result with a dtype of its own")
+        for name in ("addmm", "baddbmm")
+        for end in TYPED
     ),
 )
 SITES = (
     *(
         Site(name + end, form, ranks, int("add" in name))
         for name, ranks in RANKS.items()
-        for end, form in (ADDING if "add" in name else PLAIN).items()
+        for end, form in (ADDING if "add" in name else PLAIN | TYPED).items()
     ),
     *(Site(overload, Form.ONLY_COUNTED, *rest) for overload, *rest in ONLY_COUNTED),  # type: ignore[arg-type]
 )
@@ -79,15 +84,22 @@ class Operands(NamedTuple):
     out: Tensor | None = None
     beta: Any = 1
     alpha: Any = 1
+    out_dtype: torch.dtype | None = None
 
     @classmethod
     def of(cls, site: Site, arguments: tuple[Any, ...], options: dict[str, Any]) -> "Operands":
         a, b = arguments[site.first : site.first + 2]
         if site.form is Form.ONLY_COUNTED:
             return cls(a, b)
+        if site.form in TYPED.values():
+            return cls(a, b, out=options.get("out"), out_dtype=arguments[2])
         addend = arguments[0] if site.first else None
         out = addend if site.form is Form.ADDING_IN_PLACE else options.get("out")
         return cls(a, b, addend, out, options.get("beta", 1), options.get("alpha", 1))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def torch_precision(device_type: str) -> str:
@@ -115,27 +127,31 @@ def layout_of(shape: Sizes, strides: Sizes) -> tuple[bool, bool]:
 def signature_of(
     site: Site,
     device: str,
-    dtype: str,
+    dtypes: tuple[str, str],
     precision: str,
     obstacle: str | None,
     extras: tuple[bool, ...],
     *geometry: Sizes,
 ) -> Signature:
-    (a, a_strides, b, b_strides), (bias, addend, scaled) = geometry, extras
+    (a, a_strides, b, b_strides), (bias, addend, scaled, mirrored), (dtype, out_dtype) = geometry, extras, dtypes
+    wide, mixed = dtype in ("float32", "complex64"), out_dtype != dtype
     (transpose_a, padded_a), (transpose_b, padded_b) = layout_of(a, a_strides), layout_of(b, b_strides)
     batch, m, n, k = a[0] if len(a) == 3 else 1, a[-2], b[-1], a[-1]
-    if dtype not in ELEMENT_BYTES or precision not in PRECISIONS or (device == "cpu" and dtype != "float32"):
+    precisions = PRECISIONS if dtype == "float32" else ("full",)
+    if dtype not in ELEMENT_BYTES or precision not in precisions or (device == "cpu" and not wide):
         obstacle = NO_KERNELS
     elif 0 in (batch, m, n, k):
         obstacle = "the product is empty"
     elif max(batch, m, n, k) > MAX_SIZE:
         obstacle = "the product is too large"
-    elif (addend or scaled) and (dtype != "float32" or batch * m * n * k < LEAST_WORK_FOR_A_PASS):
+    elif (addend or scaled) and (not wide or batch * m * n * k < LEAST_WORK_FOR_A_PASS):
         obstacle = SCALED_OR_ADDED  # a 16-bit result would be rounded twice
     operator = "addmm" if bias else "bmm" if len(a) == 3 else "mm"
     via = "" if site.operator in ("mm", "bmm", "addmm") else site.operator
     kind, layouts = (operator, device, dtype, precision), (transpose_a, transpose_b)
-    return Signature(*kind, batch, m, n, k, *layouts, obstacle, addend, scaled, padded_a or padded_b, via)
+    called = (obstacle, addend, scaled, padded_a or padded_b, via)
+    symmetric = mirrored and m > 1 and transpose_a != transpose_b and not (bias or mixed or obstacle)
+    return Signature(*kind, batch, m, n, k, *layouts, *called, out_dtype if mixed else None, symmetric)
 
 
 def can_receive(out: Tensor, x: Operands, result: Sizes) -> bool:
@@ -150,7 +166,7 @@ def can_receive(out: Tensor, x: Operands, result: Sizes) -> bool:
 
 def describe(site: Site, x: Operands, device: str, no_tf32: bool = False) -> Signature | None:
     """None for a call that is no product. torch has the right error for that."""
-    a, b, addend, out, beta, alpha = x
+    a, b, addend, out, beta, alpha, out_dtype = x
     a_shape, a_strides, b_shape, b_strides, dtype = a.shape, a.stride(), b.shape, b.stride(), a.dtype
     if (len(a_shape), len(b_shape)) != site.ranks:
         return None
@@ -162,9 +178,11 @@ def describe(site: Site, x: Operands, device: str, no_tf32: bool = False) -> Sig
     if a_shape[-1] != b_shape[-2] or (len(a_shape) == 3 and a_shape[0] != b_shape[0]):
         return None
 
-    obstacle, where = site.obstacle, a.device
-    for other in (b, addend, out):
-        if other is not None and not site.obstacle and (other.dtype is not dtype or other.device != where):
+    obstacle, where, made = site.obstacle, a.device, out_dtype or dtype
+    if out_dtype and (device not in TYPED_ON or (made is not dtype and (dtype, made) not in WIDENINGS)):
+        return None
+    for other, wanted in ((b, dtype), (addend, dtype), (out, made)):
+        if other is not None and not site.obstacle and (other.dtype is not wanted or other.device != where):
             return None
     if HAS_NAMES and any(any(getattr(other, "names", ())) for other in x[:4]):
         obstacle = "an operand has named dimensions"
@@ -181,6 +199,8 @@ def describe(site: Site, x: Operands, device: str, no_tf32: bool = False) -> Sig
         row = site.ranks[1] > 1 and given[-1:] == result[-1:] and addend.numel() == result[-1]
         bias = row and alpha == 1 == beta and (out is None or out.data_ptr() != addend.data_ptr())
         adds = beta != 0 and not bias  # with beta = 0 the addend is not read, so its NaNs do not spread
-    precision = torch_precision(device) if dtype is torch.float32 and not no_tf32 else "full"
-    name, extras = str(dtype).removeprefix("torch."), (bias, adds, alpha != 1)
-    return signature_of(site, device, name, precision, obstacle, extras, a_shape, a_strides, b_shape, b_strides)
+    settable = dtype is torch.float32 or (dtype is torch.complex64 and device == "cuda")
+    precision = torch_precision(device) if settable and not no_tf32 else "full"
+    mirrored = site.ranks[1] > 1 and a.data_ptr() == b.data_ptr() and is_mirrored(a, b)
+    names, extras = (dtype_name(dtype), dtype_name(made)), (bias, adds, alpha != 1, mirrored)
+    return signature_of(site, device, names, precision, obstacle, extras, a_shape, a_strides, b_shape, b_strides)

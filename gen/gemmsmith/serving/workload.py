@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.runtime.selector import Formats, Shape
+from gemmsmith.spec.kernel import KernelSpec, spell_formats
 from gemmsmith.spec.problem import Problem, arithmetic_name, as_used, check_choice
 
 FORMAT = 2
@@ -36,6 +36,12 @@ class Signature:
     scaled: bool = False  # alpha is not 1
     padded: bool = False  # an operand has gaps between its rows or matrices, or one matrix for the whole batch
     via: str = ""  # the operator that was called, if it is none of the three
+    out_dtype: str | None = None  # if it is not the operands'
+    symmetric: bool = False  # B is the transpose of A's own memory, and a kernel can make use of that
+
+    @property
+    def formats(self) -> Formats:
+        return self.dtype, self.dtype, self.out_dtype or self.dtype
 
     @property
     def bias(self) -> bool:
@@ -43,7 +49,7 @@ class Signature:
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return (8 if self.dtype.startswith("complex") else 2) * self.batch * self.m * self.n * self.k
 
     @property
     def shape(self) -> Shape:
@@ -61,13 +67,15 @@ class Signature:
             dynamic_rows=dynamic == "m",
             dynamic_inner=dynamic == "k",
             bias=self.bias,
+            result="symmetric" if self.symmetric else "full",
+            out_dtype=self.out_dtype,
         )
 
     def __str__(self) -> str:
         spec = KernelSpec.of(self.m, self.n, self.k, self.batch, self.transpose_a, self.transpose_b)
-        kind = arithmetic_name(self.dtype, self.precision)
+        kind = arithmetic_name(spell_formats(*self.formats), self.precision)
         text = f"{'alpha * ' * self.scaled}{spec}{' + bias' * self.bias}{' + addend' * self.addend} in {kind}"
-        return text + ", padded" * self.padded + f", by {self.via}" * bool(self.via)
+        return text + ", symmetric" * self.symmetric + ", padded" * self.padded + f", by {self.via}" * bool(self.via)
 
 
 @dataclass(frozen=True)

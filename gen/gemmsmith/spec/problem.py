@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from gemmsmith.errors import InputError
@@ -13,6 +13,7 @@ from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS, STRUCTURES, KernelS
 
 ROLES = ("forward", "grad_a", "grad_b")
 MAX_RANK = 16
+REAL_FORMATS = tuple(name for name in ELEMENT_BYTES if name != "complex64")
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,8 @@ class Problem:
         a, b = as_used(self.a, self.transpose_a), as_used(self.b, self.transpose_b)
         if self.epilogue:
             return "does not go with a bias or an activation"
-        if min(len(a), len(b)) < 2:
-            return "needs matrices, not a vector"
-        if self.lowered.m != a[-2]:
-            return "does not go with a stack times one matrix: give B the same leading sizes"
+        if obstacle := obstacle_to_halving(a, b):
+            return obstacle
         if self.result == "symmetric" and as_used(a, True) != b:
             return f"needs a B of the shape of A's transpose, but the product is {spell(a)} @ {spell(b)}"
         return "does not go with dynamic rows" if self.result == "symmetric" and self.dynamic_rows else None
@@ -198,6 +197,14 @@ class Problem:
         return f"{self.activation}({text})" if self.activation else f"{text}, then {self.chain}" if self.chain else text
 
 
+def obstacle_to_halving(a: Sequence[int], b: Sequence[int]) -> str | None:
+    """Why a kernel cannot multiply only a triangle of the product of these shapes, as used."""
+    if min(len(a), len(b)) < 2:
+        return "needs matrices, not a vector"
+    folded = lower(a, b).m != a[-2]
+    return "does not go with a stack times one matrix: give B the same leading sizes" if folded else None
+
+
 def check_formats(a: str, b: str | None = None, result: str | None = None) -> tuple[str, str, str]:
     """All three, if there are kernels for them. B is like A by default, and the result like the wider operand."""
     b = a if b is None else b
@@ -217,7 +224,7 @@ def check_formats(a: str, b: str | None = None, result: str | None = None) -> tu
 def check_cast(dtype: str) -> None:
     """For a dtype that stands in for those of a whole function or model."""
     if check_formats(dtype)[0] == "complex64":
-        raise InputError("a real function cannot be cast to complex64: for a complex product, give its two shapes")
+        raise InputError("a whole function cannot be cast to complex64: for a complex product, give its two shapes")
 
 
 def arithmetic_name(arithmetic: str, precision: str) -> str:

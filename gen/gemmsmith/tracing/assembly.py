@@ -10,8 +10,8 @@ from gemmsmith.artifact.model import Method
 from gemmsmith.artifact.program import Program
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
-from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS
-from gemmsmith.spec.problem import check_choice
+from gemmsmith.spec.kernel import PRECISIONS
+from gemmsmith.spec.problem import REAL_FORMATS, check_choice
 from gemmsmith.tracing.calls import CHECK, LAYER, PRODUCT, RANK, Call, values_in
 from gemmsmith.tracing.constructor import Name, lists_of, statements
 from gemmsmith.tracing.fusion import Fusion
@@ -77,7 +77,7 @@ def assemble(
 
 def no_product(subject: Subject, modes: Modes) -> InputError:
     if subject.odd_dtypes:
-        kinds = ", ".join(ELEMENT_BYTES)
+        kinds = ", ".join(REAL_FORMATS) + ", or complex64 in one product alone" * ("complex64" in subject.odd_dtypes)
         return InputError(f"{subject.name} multiplies {subject.odd_dtypes[0]} matrices, and the kernels take {kinds}")
     seen = ", ".join(operators(modes.runs)[:12]) or "no operator"
     return InputError(f"{subject.name} holds no matrix product to generate: it runs {seen}")

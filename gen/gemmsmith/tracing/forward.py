@@ -18,16 +18,17 @@ from gemmsmith.tracing.terms import Term, as_columns, call, contraction, product
 
 # Views that hold at any size are repeated as they were written.
 TRANSPOSES = {"numpy_T": ".T", "mT": ".mT", "matrix_H": ".T", "mH": ".mT", "adjoint": ".mT"}
+CONJUGATES = {"_conj", "matrix_H", "mH", "adjoint"}
 PERMUTATIONS = {"t", "transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis"}
 REGROUPINGS = {"flatten", "squeeze", "unsqueeze"}
 RESHAPES = {"reshape", "view", "reshape_as", "view_as", "unflatten"}
-COPIES = {"contiguous", "clone", "alias", "to", "_to_copy", "type_as"}
+COPIES = {"contiguous", "clone", "alias", "to", "_to_copy", "type_as", "resolve_conj"}
 EXPANSIONS = {"expand", "expand_as", "broadcast_to"}
 MATMULS = {"matmul", "linalg_matmul", "mm", "bmm", "mv", "dot"}
 PRODUCTS = MATMULS | {"linear", "addmm", "einsum", "tensordot", "inner", "outer"}
 ARITHMETIC = {"add", "add_", "mul", "mul_", "sigmoid"}  # a bias, and silu spelled out
 CONSTANTS = {"lift_fresh", "scalar_tensor", "detach_"}  # they get no term, so the operator that uses one is named
-VIEWS = {*TRANSPOSES, *PERMUTATIONS, *REGROUPINGS, *RESHAPES, *COPIES}
+VIEWS = {*TRANSPOSES, *CONJUGATES, *PERMUTATIONS, *REGROUPINGS, *RESHAPES, *COPIES}
 
 
 def is_activation(operator: str) -> bool:
@@ -82,7 +83,11 @@ class Reader(Watcher):
 
     def view(self, operator: str, given: dict[str, Any], result: Tensor) -> Term:
         term, *arguments = self.term(given["self"], operator), *list(given.values())[1:]
-        if operator in COPIES:  # of an operand, the kernels copy what they must
+        if operator in CONJUGATES and result.is_complex():
+            if term.operands:
+                raise self.refuse(operator, "on the product")
+            term = replace(term, text=term.text + ".conj()")
+        if operator in COPIES or operator == "_conj":  # of an operand, the kernels copy what they must
             if operator == "contiguous" and term.operands and not term.tensor.is_contiguous():
                 return replace(term, text=term.text + ".contiguous()", tensor=term.tensor.contiguous())
             return term

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemmsmith.runtime.shapes import lower
+from gemmsmith.spec.problem import obstacle_to_halving
 from gemmsmith.tracing.calls import CHECK, PRODUCT, RANK, Call, Formula, Value, is_transpose, leaves, users
 from gemmsmith.tracing.terms import layout
 
@@ -90,8 +90,7 @@ def triangles(product: Call, calls: Sequence[Call]) -> Iterator[Head]:
     half = {"triu": "upper", "tril": "lower"}.get(cut.operator)
     if not half or others or cut.with_grad != product.with_grad or any(leaves((cut.args[1:], cut.kwargs))):
         return
-    shapes = a.example.shape, b.example.shape
-    if cut.args[:1] == (product.result,) and min(map(len, shapes)) > 1 and lower(*shapes).m == shapes[0][-2]:
+    if cut.args[:1] == (product.result,) and not obstacle_to_halving(a.example.shape, b.example.shape):
         yield Head((product, cut), (cut.result,), a, (b,), (None,), triangle=half)
 
 

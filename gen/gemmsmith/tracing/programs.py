@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from gemmsmith.artifact.model import Method
 from gemmsmith.artifact.program import Program
 from gemmsmith.errors import InputError
-from gemmsmith.spec.kernel import ELEMENT_BYTES
-from gemmsmith.spec.problem import check_choice
+from gemmsmith.spec.problem import check_cast
 from gemmsmith.tracing.arguments import Arguments, is_literal, is_reserved
 from gemmsmith.tracing.assembly import Construction, assemble
 from gemmsmith.tracing.constructor import as_it_stands, called_layers, follow_arguments, lists_of, with_modules
@@ -31,7 +30,7 @@ def read_program_file(
 ) -> Program:
     """With a `dtype`, the model and its floating-point inputs are cast to it, as KernelBench's evaluator does."""
     if dtype:
-        check_choice("dtype", dtype, ELEMENT_BYTES)
+        check_cast(dtype)
     with executed(path) as names:
         file = ModelFile(names)
 

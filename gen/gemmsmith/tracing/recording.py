@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from gemmsmith.errors import InputError
-from gemmsmith.spec.kernel import ELEMENT_BYTES
+from gemmsmith.spec.problem import REAL_FORMATS
 from gemmsmith.tracing import products
 from gemmsmith.tracing.calls import (
     CHECK,
@@ -158,7 +158,7 @@ class Recorder(TorchFunctionMode):
     def restated(self, operator: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = [self.meta(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
         function(*mapped(self.meta, args), **mapped(self.meta, kwargs))  # torch's own errors
-        if odd := [dtype_name(x.dtype) for x in tensors if dtype_name(x.dtype) not in ELEMENT_BYTES]:
+        if odd := [dtype_name(x.dtype) for x in tensors if dtype_name(x.dtype) not in REAL_FORMATS]:
             self.odd_dtypes += odd
             return None
         if len({x.dtype for x in tensors}) > 1:
@@ -170,7 +170,7 @@ class Recorder(TorchFunctionMode):
             inspect.signature(method).bind(*args, **kwargs)
         except TypeError:  # such as out=
             return None
-        if "out" in kwargs or not all(x.numel() for x in tensors):
+        if "out" in kwargs or "out_dtype" in kwargs or not all(x.numel() for x in tensors):
             return None
         with self:
             return method(*args, **kwargs)

@@ -179,7 +179,8 @@ class Harness:
             for family, _ in cases:
                 self._draw(family, 0)
                 self._check_structure(launcher)
-        self._check_conjugates(launcher, inputs.REPAIRED, Output.PRODUCT)
+        if all(verdict.passed for verdict in verdicts):
+            self._check_conjugates(launcher, inputs.REPAIRED, Output.PRODUCT)
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
 

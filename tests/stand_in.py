@@ -1,0 +1,25 @@
+"""Puts a function of two tensors through the harness in a kernel's place, on the CPU."""
+
+import pytest
+import torch
+
+from gemmsmith.runtime.convention import CONVENTION
+from gemmsmith.tuning import harness
+
+
+def judged(spec, product):
+    """The whole contract's verdicts. It raises Rejection as for a kernel."""
+
+    class StandIn:
+        version, workspace = CONVENTION, None
+
+        def __init__(self, kernel, library):
+            pass
+
+        def __call__(self, a, b, c, *others):
+            c.copy_(product(a, b))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(harness, "GuardedLauncher", StandIn)
+        patch.setattr(harness, "GUARD_BYTES", 64)
+        return harness.Harness(spec, 0, torch.device("cpu")).judge(None)
