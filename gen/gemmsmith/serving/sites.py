@@ -6,6 +6,7 @@ mv arrives as addmv, and addbmm as one addmm_ a matrix.
 import enum
 import functools
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -148,10 +149,10 @@ def signature_of(
         obstacle = SCALED_OR_ADDED  # a 16-bit result would be rounded twice
     operator = "addmm" if bias else "bmm" if len(a) == 3 else "mm"
     via = "" if site.operator in ("mm", "bmm", "addmm") else site.operator
-    kind, layouts = (operator, device, dtype, precision), (transpose_a, transpose_b)
-    called = (obstacle, addend, scaled, padded_a or padded_b, via)
+    kind, padded = (operator, device, dtype, precision), padded_a or padded_b
     symmetric = mirrored and m > 1 and transpose_a != transpose_b and not (bias or mixed or obstacle)
-    return Signature(*kind, batch, m, n, k, *layouts, *called, out_dtype if mixed else None, symmetric)
+    product = Signature(*kind, batch, m, n, k, transpose_a, transpose_b, obstacle, addend, scaled, padded, via)
+    return replace(product, out_dtype=out_dtype if mixed else None, symmetric=symmetric)
 
 
 def can_receive(out: Tensor, x: Operands, result: Sizes) -> bool:
