@@ -77,7 +77,7 @@ class Device:
     def check_serves(self, problem: Problem) -> None:
         if self.kind == "cpu" and (problem.arithmetic not in ("float32", "complex64") or problem.precision != "full"):
             asked = arithmetic_name(problem.arithmetic, problem.precision)
-            raise InputError(f"the CPU target does float32 and complex64 at full precision only, not {asked}")
+            raise InputError(f"the CPU target does float32 at full precision only, real or complex, not {asked}")
         if self.kind == "cuda" and self.capability < 75:
             raise InputError(f"{self.name} is {self.arch}, and the kernels need sm_75 or later")
 
