@@ -40,9 +40,9 @@ struct Barrier {
   }
 };
 
-// Copies a box to the same place in the kBlocks blocks of the cluster that `mask` names, or with 1 to this block.
+// Copies a box to the same place in the first kBlocks blocks of the cluster, or with 1 to this block.
 template <int kBlocks>
-__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z, uint16_t mask) {
+__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
   if constexpr (kBlocks == 1) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5}], [%2];"
@@ -51,7 +51,7 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done,
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4, %5}], [%2], %6;"
                  ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),
-                 "h"(mask) : "memory");
+                 "h"(uint16_t((1 << kBlocks) - 1)) : "memory");
   }
 }
 __device__ inline void prefetch_map(const CUtensorMap& map) {

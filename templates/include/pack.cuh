@@ -151,6 +151,7 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
       to[quad] = held[i];
     }
   }
+  if (P::kScaled && plan.team >= 32) lossy = __reduce_add_sync(~0u, lossy) * (member % 32 == 0);
   if (lossy) atomicAdd(&line.lossy, lossy);
 }
 

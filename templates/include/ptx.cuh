@@ -18,12 +18,6 @@ __device__ inline void prefetch(const void* address) { asm volatile("prefetch.gl
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-__device__ inline unsigned rank_in_cluster() {
-  unsigned rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
 // Where a shared variable lies in another block of the cluster.
 __device__ inline uint32_t address_in_block(const void* pointer, int rank) {
   uint32_t address;

@@ -52,23 +52,19 @@ struct Queue {
     if (status != cudaSuccess && !failure) failure = cudaGetErrorString(status);
   }
 
-  // Grants a kernel the most shared memory that it will ask for. Returns how many clusters of it the device holds.
-  template <auto kKernel, int kCluster = 1>
+  // Grants a kernel the most shared memory that it will ask for. Returns how many such blocks the device holds.
+  template <auto kKernel>
   int prepare(int threads, int smem_bytes) {
-    static thread_local int known_device = -1, clusters = 0;
+    static thread_local int known_device = -1, blocks = 0;
     if (known_device != device && !failure) {
       int units = 0, each = 0;
       check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, smem_bytes));
       check(cudaDeviceGetAttribute(&units, cudaDevAttrMultiProcessorCount, device));
       check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, threads, smem_bytes));
-      clusters = units * each / kCluster;
-      if constexpr (kCluster > 2) {  // a group of multiprocessors may have a pair left over
-        const cudaLaunchConfig_t config = {dim3(clusters * kCluster), dim3(threads), size_t(smem_bytes)};
-        check(cudaOccupancyMaxActiveClusters(&clusters, kKernel, &config));
-      }
+      blocks = units * each;
       known_device = failure ? -1 : device;
     }
-    return clusters;
+    return blocks;
   }
 
   template <auto kKernel, typename... Arguments>

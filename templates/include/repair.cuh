@@ -134,6 +134,8 @@ struct Repair {
 
   // The last block of kFanIn to arrive adds their sums, leaves them in the first one's place, and goes on for them all.
   __device__ __forceinline__ void add_slices() const {
+    constexpr int kMost = P::kRepairSlices == kAny || P::kRepairSlices > kFanIn ? kFanIn : P::kRepairSlices;
+    constexpr int kUnroll = kMost > 4 ? 2 : 4;
     uint32_t* arrivals = w.marks.arrivals + int64_t(patch()) * slices(w);
     for (int apart = 1; apart < slices(w); apart *= kFanIn) {
       const int group = slice() / (apart * kFanIn), groups = ceil_div(slices(w), apart * kFanIn);
@@ -145,12 +147,12 @@ struct Repair {
       arrivals += groups;
       const Tile corner = this->corner();
       float* const sums = sums_of(leader);
-#pragma unroll 2
+#pragma unroll kUnroll
       for (int first = 4 * in_place(threadIdx.x); first < kOutputs; first += 4 * kRepairThreads) {
         const unsigned mask = marks_of_four(first);
-        float4 parts[kFanIn] = {};  // all asked for before the first is added
+        float4 parts[kMost] = {};  // all asked for before the first is added
 #pragma unroll
-        for (int i = 0; i < kFanIn; ++i)
+        for (int i = 0; i < kMost; ++i)
           if (mask && i < members) parts[i] = __ldcg(reinterpret_cast<float4*>(sums + int64_t(i * apart) * kOutputs + first));
         float x[4] = {};
 #pragma unroll

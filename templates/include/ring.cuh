@@ -12,6 +12,7 @@ constexpr int kPanelBytes = 64 * 128;
 template <int kStages>
 struct RingPlace {
   int stage = 0, parity = 0;
+  __device__ int previous() const { return (stage ? stage : kStages) - 1; }
   __device__ void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
@@ -39,24 +40,21 @@ __device__ inline uint64_t descriptor(const uint8_t* stage, int step) {
   return ((shared_address(stage) & 0x3ffff) / 16 | kNextPanel | kNextEightRows | kSwizzle) + step * (kStepBytes / 16);
 }
 
-// Loads this block's share of k-block `block` of kLines lines, for all kSharers blocks that need them. Those
-// are kApart from each other in the cluster.
-template <typename Side, int kLines, int kSharers, int kApart>
+// Loads this block's share of k-block `block` of kLines lines, for all kSharers blocks that need them.
+template <typename Side, int kLines, int kSharers>
 __device__ inline void load_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
                                   int block, uint8_t* to, Barrier& full) {
   constexpr int kSide = Feed<Side>::kBlockValues;
-  const int rank = blockIdx.x / kApart % kSharers, matrix = Side::matrix(p, tile);
-  const uint16_t sharers = (1 | 1 << kApart) << (rank_in_cluster() - rank * kApart);
-  static_assert(kSharers <= 2);
+  const int rank = blockIdx.x % kSharers, matrix = Side::matrix(p, tile);
   const int value = Feed<Side>::first_value(p, tile) + block * kSide;
   if constexpr (Feed<Side>::kKMajor) {
     const int first = rank * (kLines / kSharers);
-    tma_load<kSharers>(to + first * Side::kBlockBytes, map, full, value, line + first, matrix, sharers);
+    tma_load<kSharers>(to + first * Side::kBlockBytes, map, full, value, line + first, matrix);
   } else {
     const int first = rank * (kSide / kSharers);
 #pragma unroll
     for (int panel = 0; panel < kLines; panel += kSide)
-      tma_load<kSharers>(to + (panel + first) * 128, map, full, line + panel, value + first, matrix, sharers);
+      tma_load<kSharers>(to + (panel + first) * 128, map, full, line + panel, value + first, matrix);
   }
 }
 

@@ -18,13 +18,14 @@ struct TmaStore {
 
   Tile tile;  // with the warp's own first row
   uint32_t pairs[kPanels][16];
+  uint4 bias;  // of the columns' eight that has this lane's number
   bool halved;  // the epilogue made one output of two sums, which leaves half of the panels
 
   // Asks for what the epilogue of the tile that is being summed will read. The tile before must have been stored.
   __device__ __forceinline__ void fetch(const P& p, const Tile& next, int first_row) {
     const int lane = in_place(threadIdx.x) % 32, top = next.row + first_row;
     const int column = min(next.column + lane * (kWidth / 32), p.n() - 1);
-    if (p.bias) prefetch(p.bias + column);
+    if (p.bias) bias = __ldg(reinterpret_cast<const uint4*>(p.bias + min(next.column + 8 * lane, p.n() - 8)));
     if constexpr (P::kInputs > 0) {
       if (!p.activate) return;
       P::each_input([&](auto input) {
@@ -48,12 +49,9 @@ struct TmaStore {
 
   __device__ __forceinline__ void begin(const P& p, const Tile& part, float (&sums)[kWidth / 2], Staging& staging) {
     tile = part, halved = p.halves();
-    if (P::kBias && p.bias) {
-#pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) {
-        const auto bias = load_run<2>(p.bias + min(column_of(i), p.n() - 2));
-        sums[2 * i] += Format::widen(bias.values[0]), sums[2 * i + 1] += Format::widen(bias.values[1]);
-      }
+    if constexpr (P::kBias) {
+      if (threadIdx.x % 32 == 0) tma_store_wait();
+      if (p.bias) add_bias(sums, staging);
     }
     if constexpr (P::kActivation) {
       if (p.activate) return activate(p, sums, staging);
@@ -100,10 +98,25 @@ struct TmaStore {
     return {P::activation(x, operands.values[0]), P::kPaired ? 0.f : P::activation(x + 1, operands.values[!P::kPaired])};
   }
 
+  // ldmatrix hands each lane its two columns of an eight.
+  __device__ __forceinline__ void add_bias(float (&sums)[kWidth / 2], Staging& staging) const {
+    const int lane = in_place(threadIdx.x) % 32;
+    uint4* eights = staging.rows[0];
+    __syncwarp();  // the last panel has left
+    eights[lane] = bias;
+    __syncwarp();  // the bias is staged
+#pragma unroll
+    for (int i = 0; i < kWidth / 32; ++i) {
+      uint32_t x[4];
+      load_matrices<false>(x, shared_address(eights + 4 * i + lane / 8));
+#pragma unroll
+      for (int j = 0; j < 16; ++j) sums[16 * i + j] += Format::widen(x[j / 4] >> j % 2 * 16);
+    }
+  }
+
   // From the order in which `fetch` loaded it, to that of the sums.
   __device__ __forceinline__ void arrange_held(Staging& staging) {
     const int lane = in_place(threadIdx.x) % 32;
-    if (lane == 0) tma_store_wait();
 #pragma unroll
     for (auto& panel : pairs) {
       __syncwarp();  // the panel before has left

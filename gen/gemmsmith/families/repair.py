@@ -22,7 +22,8 @@ class Repair(NamedTuple):
         """A kernel for any shape is taken to be for products as thin as its `tile`."""
         m, n = tile if spec.any_shape else (spec.shape.m, spec.shape.n)
         thin = 32 if min(m, n) <= 32 else 64 if min(m, n) < 128 else 128
-        repair = cls(*((thin, 128) if m <= n else (128, thin)), device.units * (1 if spec.ranges else 2))
+        sides = (16, 256) if m <= min(n, 16) else (thin, 128) if m <= n else (128, thin)
+        repair = cls(*sides, device.units * (1 if spec.ranges else 2))
         return repair._replace(fixed_slices=repair.slices(spec.shape)) if spec.k.fixed else repair
 
     def slices(self, shape: Shape) -> int:

@@ -16,7 +16,7 @@ RANGE_MARGIN = 1.5  # at that very k some shapes fail it, and only a fixed k is 
 PROMOTION_STALLS = {1: 0.08, 2: 0.015, 4: 0.02}  # as a share of the time, with both operands packed
 TMA_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the store, with 16-bit outputs
 SWAPPED_STAGING_BYTES = 32 * 20 * 4  # and with A and B swapped
-SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
+SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 22, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,6 @@ class Wgmma(OnTensorCores):
 
     def cluster_shape(self, spec: KernelSpec) -> tuple[int, int]:
         """Its blocks along the left operand and the right one. A pair shares B, unless that has half of A's bytes."""
-        if self.cluster == 4:
-            return 2, 2
         return (1, self.cluster) if spec.halves(spec.a) > spec.halves(spec.b) and not self.unpacked else (self.cluster, 1)
 
     def held_operand(self, spec: KernelSpec) -> int | None:
