@@ -74,16 +74,17 @@ struct Screen {
   }
 };
 
-template <int kStep, typename P>
+// A whole warp calls it. With a kStep of 1, each kLanes lanes have neighbouring fours of one word, and mark them as one.
+template <int kStep, int kLanes, typename P>
 __device__ inline void mark(const P& p, const Workspace& w, int batch, unsigned row, unsigned column, unsigned mask) {
 #pragma unroll
   for (int i = 0; i < (kStep == 1 ? 1 : 4); ++i, column += kStep) {
-    const unsigned bits = kStep == 1 ? mask : mask >> i & 1;  // four neighbours share a word
-    if (!bits) continue;
+    unsigned bits = (kStep == 1 ? mask : mask >> i & 1) << column % 32;
+    for (int distance = 1; kStep == 1 && distance < kLanes; distance *= 2) bits |= __shfl_xor_sync(~0u, bits, distance);
+    if (!bits || (kStep == 1 && threadIdx.x % kLanes)) continue;
     constexpr unsigned kRows = P::kPatchM, kColumns = P::kPatchN;
     const int patch = (batch * ceil_div(p.m(), kRows) + row / kRows) * ceil_div(p.n(), kColumns) + column / kColumns;
-    atomicOr(w.marks.bits + int64_t(patch) * kPatchWords<P> + (row % kRows * kColumns + column % kColumns) / 32,
-             bits << column % 32);
+    atomicOr(w.marks.bits + int64_t(patch) * kPatchWords<P> + (row % kRows * kColumns + column % kColumns) / 32, bits);
     w.marks.flags[patch] = 1;
   }
 }

@@ -64,6 +64,7 @@ __device__ inline void store_matrices(void* to, const uint32_t* x) {
                ::"r"(shared_address(to)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
 }
 __device__ inline void show_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void show_memory_to_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 __device__ inline void tma_store(const CUtensorMap& map, const void* from, int x, int y, int z) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
                "cp.async.bulk.commit_group;" ::"l"(&map), "r"(shared_address(from)), "r"(x), "r"(y), "r"(z) : "memory");

@@ -82,6 +82,31 @@ __device__ inline unsigned begin_packing(const Workspace& w, const Packing& plan
   return after_survey ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
+template <typename Format, int kCount>
+__device__ __forceinline__ uint32_t peak_of(const typename Format::Quad (&quads)[kCount]) {
+  float x[4 * kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) Format::widen(quads[i], x + 4 * i);
+  return finite_peak(x);
+}
+
+// Packs quad number `quad` of a line. Returns how many of its values lost bits.
+template <typename Side>
+__device__ __forceinline__ int put_quad(uint2* line, unsigned quad, typename Side::Source::Quad values, float scale) {
+  if constexpr (Side::P::kScaled) {
+    float x[4];
+    uint2 hi, lo;
+    Side::Source::Format::widen(values, x);
+    const int lossy = convert(x[0], x[1], scale, hi.x, lo.x) + convert(x[2], x[3], scale, hi.y, lo.y);
+    if (Side::kSplit) line[quad / 8 * 16 + quad % 8] = hi, line[quad / 8 * 16 + quad % 8 + 8] = lo;
+    else line[quad] = hi;
+    return lossy;
+  } else {
+    line[quad] = values;
+    return 0;
+  }
+}
+
 template <typename Side, Job kJob, int kHold>
 __global__ void __launch_bounds__(kMostThreads<Side, kHold>)
 pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
@@ -113,12 +138,7 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
     if (active) peak = __ldcg(&line.peak);
   } else if constexpr (P::kScaled) {
     __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32];
-#pragma unroll
-    for (const auto& quad : held) {
-      float x[4];
-      Format::widen(quad, x);
-      peak = max(peak, max(max(magnitude(x[0]), magnitude(x[1])), max(magnitude(x[2]), magnitude(x[3]))));
-    }
+    peak = peak_of<Format>(held);
 #pragma unroll
     for (int distance = 16; distance; distance /= 2)
       if (distance < plan.team) peak = max(peak, __shfl_xor_sync(~0u, peak, distance));
@@ -140,16 +160,7 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
   for (int i = 0; i < kHold; ++i) {
     const unsigned quad = first_quad + i * plan.team;
     if (!active || quad >= quads) break;
-    if constexpr (P::kScaled) {
-      float x[4];
-      uint2 hi, lo;
-      Format::widen(held[i], x);
-      lossy += convert(x[0], x[1], scale, hi.x, lo.x) + convert(x[2], x[3], scale, hi.y, lo.y);
-      if (Side::kSplit) to[quad / 8 * 16 + quad % 8] = hi, to[quad / 8 * 16 + quad % 8 + 8] = lo;
-      else to[quad] = hi;
-    } else {
-      to[quad] = held[i];
-    }
+    lossy += put_quad<Side>(to, quad, held[i], scale);
   }
   if (P::kScaled && plan.team >= 32) lossy = __reduce_add_sync(~0u, lossy) * (member % 32 == 0);
   if (lossy) atomicAdd(&line.lossy, lossy);
@@ -202,9 +213,7 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
   } else if constexpr (P::kScaled) {
     __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32][32], block_peaks[32];
     const bool leads = active && member == 0 && rank == 0;
-#pragma unroll
-    for (const float x : held) peak = max(peak, magnitude(x));
-    warp_peaks[warp][lane] = peak;
+    warp_peaks[warp][lane] = peak = finite_peak(held);
     if (leads && kJob == Job::kPack) line.lossy = 0;
     __syncthreads();  // the warps' peaks are in, and the count is zero before anyone adds to it
     for (int i = 0; i < plan.team; ++i) peak = max(peak, warp_peaks[warp - member + i][lane]);
@@ -270,7 +279,7 @@ struct Packer {
   int blocks() const {
     const int matrices = Side::matrices(p) * p.slices(), lines = Side::source(p, 0).lines;
     const int pieces = ceil_div(p.steps() * (kRows ? P::kStepK / 4 : 1), plan.cluster * plan.team * plan.hold);
-    if (kRows) return ceil_div(matrices * lines * pieces, plan.threads / plan.team);
+    if (kRows) return ceil_div(Side::lines_beforehand(p) * pieces, plan.threads / plan.team);
     return matrices * pieces * ceil_div(lines, plan.threads / plan.team) * plan.cluster;
   }
 

@@ -55,6 +55,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   parts.a.doubt_each = doubt_each<SideA<P>>(whole), parts.b.doubt_each = doubt_each<SideB<P>>(whole);
   const bool ready_a = keep_in<SideA<P>>(call.packed_a, whole, parts.a) && call.reuse_a;
   const bool ready_b = keep_in<SideB<P>>(call.packed_b, whole, parts.b) && call.reuse_b;
+  if (SideA<P>::kMeanwhile ? ready_a : ready_b) parts.progress = nullptr;
   Queue queue(call);
   for (int64_t batch = 0; batch < whole.batch(); batch += slab.batch())
     for (int64_t row = 0; row < whole.m(); row += slab.m())

@@ -8,21 +8,23 @@
 
 namespace gemmsmith {
 
-constexpr int kRepairThreads = 256, kChainTerms = 256, kFanIn = 8;
+constexpr int kChainTerms = 256, kFanIn = 8;
 
 template <typename P>
 struct Repair {
   static constexpr int kRows = P::kPatchM, kColumns = P::kPatchN, kOutputs = kRows * kColumns;
-  static constexpr int kThreadM = kOutputs > 8192 ? 8 : 4, kThreadN = kOutputs / kRepairThreads / kThreadM;
-  static constexpr int kTerms = kOutputs > 8192 ? 8 : 16;
+  // Sizes at run time leave registers for only half as many sums.
+  static constexpr bool kFixed = kArch == 900 && P::kBatch != kAny && P::kM != kAny && P::kN != kAny && P::kK != kAny;
+  static constexpr int kThreadM = kOutputs == 4096 ? 4 : kOutputs > 8192 && kFixed && !P::kComplex ? 16 : 8;
+  static constexpr int kThreadN = kOutputs == 4096 ? 4 : 8, kTerms = kOutputs == 4096 ? 16 : 8;
   static constexpr int kMostSparseMarks = kOutputs / 256;  // past this many, the whole patch is cheaper
   using Dense = FfmaTile<kRows, kColumns, kTerms, kThreadM, kThreadN, 8>;
-  static_assert(Dense::kThreads == kRepairThreads);
+  static constexpr int kThreads = Dense::kThreads, kBlocks = kThreads == 128 || (kFixed && kOutputs == 4096) ? 2 : 1;
 
   struct Shared {
     union {
       typename Dense::Shared tile;
-      float chains[kRepairThreads / 32][2][kChainTerms];
+      float chains[kThreads / 32][2][kChainTerms];
     };
     uint32_t marks[kPatchWords<P>];
     int found[kMostSparseMarks], found_count;
@@ -51,7 +53,7 @@ struct Repair {
   __device__ __forceinline__ unsigned run(unsigned part) const {
     if (threadIdx.x == 0) shared.found_count = 0, shared.part = part;
     __syncthreads();  // the list is empty
-    for (int word = in_place(threadIdx.x); word < kPatchWords<P>; word += kRepairThreads) {
+    for (int word = in_place(threadIdx.x); word < kPatchWords<P>; word += kThreads) {
       uint32_t bits = shared.marks[word] = __ldcg(w.marks.bits + int64_t(patch()) * kPatchWords<P> + word);
       for (int slot = bits ? atomicAdd(&shared.found_count, __popc(bits)) : 0; bits && slot < kMostSparseMarks;
            bits &= bits - 1)
@@ -107,7 +109,7 @@ struct Repair {
   }
 
   __device__ __forceinline__ void sum_listed() const {
-    for (int i = threadIdx.x / 32; i < shared.found_count; i += kRepairThreads / 32) {
+    for (int i = threadIdx.x / 32; i < shared.found_count; i += kThreads / 32) {
       const int output = shared.found[i];
       if (P::kPaired && output % 2) continue;  // its neighbour's warp sums both
       float x[4] = {sum_one(output)};
@@ -135,7 +137,7 @@ struct Repair {
   // The last block of kFanIn to arrive adds their sums, leaves them in the first one's place, and goes on for them all.
   __device__ __forceinline__ void add_slices() const {
     constexpr int kMost = P::kRepairSlices == kAny || P::kRepairSlices > kFanIn ? kFanIn : P::kRepairSlices;
-    constexpr int kUnroll = kMost > 4 ? 2 : 4;
+    constexpr int kUnroll = (kThreads == 128 ? 32 : 16) / (kMost > 4 ? 8 : 4);
     uint32_t* arrivals = w.marks.arrivals + int64_t(patch()) * slices(w);
     for (int apart = 1; apart < slices(w); apart *= kFanIn) {
       const int group = slice() / (apart * kFanIn), groups = ceil_div(slices(w), apart * kFanIn);
@@ -148,7 +150,7 @@ struct Repair {
       const Tile corner = this->corner();
       float* const sums = sums_of(leader);
 #pragma unroll kUnroll
-      for (int first = 4 * in_place(threadIdx.x); first < kOutputs; first += 4 * kRepairThreads) {
+      for (int first = 4 * in_place(threadIdx.x); first < kOutputs; first += 4 * kThreads) {
         const unsigned mask = marks_of_four(first);
         float4 parts[kMost] = {};  // all asked for before the first is added
 #pragma unroll
@@ -164,18 +166,13 @@ struct Repair {
   }
 };
 
-// With sizes at run time, or before Hopper, it needs more than the 128 registers that two blocks would leave it.
 template <typename P>
-constexpr int kRepairBlocks =
-    kArch == 900 && P::kBatch != kAny && P::kM != kAny && P::kN != kAny && P::kK != kAny && !P::kComplex ? 2 : 1;
-
-template <typename P>
-__global__ void __launch_bounds__(kRepairThreads, kRepairBlocks<P>) repair(const P p, const Workspace w) {
+__global__ void __launch_bounds__(Repair<P>::kThreads, Repair<P>::kBlocks) repair(const P p, const Workspace w) {
   __shared__ typename Repair<P>::Shared shared;
   await_previous();
   const unsigned slices = Repair<P>::slices(w), parts = patch_count(p) * slices;
   bool any = false;
-  for (unsigned part = blockIdx.x + threadIdx.x * gridDim.x; part < parts; part += kRepairThreads * gridDim.x)
+  for (unsigned part = blockIdx.x + threadIdx.x * gridDim.x; part < parts; part += Repair<P>::kThreads * gridDim.x)
     any |= __ldcg(w.marks.flags + part / slices);
   if (!__syncthreads_or(any)) return;
 #pragma unroll 1
@@ -185,8 +182,8 @@ __global__ void __launch_bounds__(kRepairThreads, kRepairBlocks<P>) repair(const
 
 template <typename P>
 void queue_repair(Queue& queue, const P& p, const Workspace& w) {
-  const int blocks = min(int(patch_count(p) * w.repair_slices), queue.prepare<repair<P>>(kRepairThreads, 0));
-  queue.launch<repair<P>>({blocks, kRepairThreads}, p, w);
+  const int blocks = min(int(patch_count(p) * w.repair_slices), queue.prepare<repair<P>>(Repair<P>::kThreads, 0));
+  queue.launch<repair<P>>({blocks, Repair<P>::kThreads}, p, w);
 }
 
 }  // namespace gemmsmith

@@ -8,8 +8,17 @@ namespace gemmsmith {
 
 constexpr float kSmallestNormalHalf = 0x1p-14f;
 
-// Its bits, or 0 for Inf and NaN, which are the same under any scale.
-__device__ inline uint32_t magnitude(float x) { return fabsf(x) < INFINITY ? __float_as_uint(x) & 0x7fffffff : 0; }
+// The bits of the largest magnitude but for Inf and NaN, which are the same under any scale. Dropping the sign and
+// adding one to the exponent makes those two the least.
+template <int kCount>
+__device__ __forceinline__ uint32_t finite_peak(const float (&x)[kCount]) {
+  constexpr uint32_t kZero = 1 << 24;
+  uint32_t peak = kZero;
+#pragma unroll
+  for (const float value : x) peak = max(peak, 2 * __float_as_uint(value) + kZero);
+  return (peak - kZero) / 2;
+}
+
 __device__ inline float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
 // A line is multiplied twice by 2^half_shift, which brings its peak into [2^13, 2^15). Two equal steps reach every

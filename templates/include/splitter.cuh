@@ -32,11 +32,11 @@ struct RunningScale {
   // A NaN counts as an overflow, since it hides its neighbours' sizes.
   __device__ bool overflows(int peak) const { return !(__int_as_float(peak) * scale < 0x1p15f); }
 
-  // Brings a new peak to about 2^12, so that it seldom has to be done again. Returns the factor for the sums, which is
+  // Brings a new finite peak to about 2^12, so that it seldom has to be done again. Returns the factor for the sums, which is
   // never 0, since one of them may be an Inf.
-  __device__ float shrink(int finite_peak) {
+  __device__ float shrink(int peak) {
     const int before = __float_as_int(scale);
-    if (overflows(finite_peak)) scale = power_of_two(max(-114, (127 + 12 - (finite_peak >> 23)) & ~1));
+    if (overflows(peak)) scale = power_of_two(max(-114, (127 + 12 - (peak >> 23)) & ~1));
     return __int_as_float(max(1, __float_as_int(scale) - before + __float_as_int(1.f)));
   }
 
@@ -45,14 +45,6 @@ struct RunningScale {
   // Lossy values are not counted one by one: if the least is lossy under the last scale, all terms count.
   __device__ bool lossy() const { return any() && __uint_as_float(least) * scale < kSmallestNormalHalf; }
 };
-
-template <int kCount>
-__device__ inline int finite_peak(const float (&x)[kCount]) {
-  uint32_t peak = 0;
-#pragma unroll
-  for (const float value : x) peak = max(peak, magnitude(value));
-  return peak;
-}
 
 // A warp has 16 lines, and each four lanes share two neighbours among them.
 template <bool kKMajor>

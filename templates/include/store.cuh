@@ -119,7 +119,7 @@ struct StagedStore {
             for (int j = 0; j < 4; ++j)
               doubted |= unsigned(!can_stand(staging.rows[i][offset + j * kStep], trust, columns[j])) << j;
             if (P::kPaired) doubted |= (doubted & 5) << 1 | (doubted & 10) >> 1;  // a pair is repaired as one
-            if (row < p.m()) mark<kStep>(p, w, tile.batch, row, column, doubted & out.mask);
+            mark<kStep, kSwapped ? 4 : 8>(p, w, tile.batch, row, column, row < p.m() ? doubted & out.mask : 0);
           }
         }
       }

@@ -10,7 +10,7 @@
 namespace gemmsmith {
 
 // How an operand reaches the tensor cores.
-enum class Route { kInPlace, kPacked, kSplitInRegisters, kSplitInStages };
+enum class Route { kInPlace, kPacked, kPackedMeanwhile, kSplitInRegisters, kSplitInStages };
 
 // What is learnt about one slice of one line.
 struct alignas(8) Line {
@@ -38,7 +38,10 @@ struct Workspace {
   Marks marks;
   float* repaired;  // [patch][slice][row][column], in the place of the blocks and partials, which are dead by then
   int repair_slices;
+  uint32_t* progress;  // of packing meanwhile: the lines taken, then those done of each kProgressLines. Null if all are
 };
+
+constexpr int kProgressLines = 64;
 
 template <typename P>
 constexpr int kPatchWords = P::kPatchM * P::kPatchN / 32;
@@ -65,7 +68,8 @@ struct Side {
   using P = Problem;
   using Source = std::conditional_t<kIsA, typename P::A, typename P::B>;
   static constexpr Route kRoute = kIsA ? P::kRouteA : P::kRouteB;
-  static constexpr bool kPacked = kRoute == Route::kPacked, kHasLines = P::kScaled && kRoute != Route::kSplitInRegisters;
+  static constexpr bool kMeanwhile = kRoute == Route::kPackedMeanwhile, kPacked = kRoute == Route::kPacked || kMeanwhile;
+  static constexpr bool kHasLines = P::kScaled && kRoute != Route::kSplitInRegisters;
   static constexpr bool kSplit = P::kPasses > 1 && sizeof(typename Source::Element) == 4;  // it has lo halves
   static constexpr int kBlockBytes = P::kStepK * 2 * (1 + kSplit);                         // a line's share of a k-block
 
@@ -76,7 +80,12 @@ struct Side {
   HOST_DEVICE static Packed packed(const Workspace& w) { return kIsA ? w.a : w.b; }
   HOST_DEVICE static int64_t step(const P& p) { return kIsA ? p.a_step() : p.b_step(); }
   HOST_DEVICE static int matrices(const P& p) { return step(p) ? p.batch() : 1; }
-  static int64_t lines(const P& p) { return int64_t(matrices(p)) * p.slices() * source(p, 0).lines; }
+  HOST_DEVICE static int64_t lines(const P& p) { return int64_t(matrices(p)) * p.slices() * source(p, 0).lines; }
+  static int lines_beforehand(const P& p) {
+    if constexpr (kMeanwhile) return int(std::min<int64_t>(lines(p), P::kLinesBeforehand));
+    else return int(lines(p));
+  }
+  static int64_t progress_bytes(const P& p) { return kMeanwhile * 4 * (1 + ceil_div(int(lines(p)), kProgressLines)); }
   static int64_t block_bytes(const P& p) { return whole_pages(kPacked * lines(p) * p.steps() * kBlockBytes); }
   static int64_t line_bytes(const P& p) { return whole_pages(kHasLines * lines(p) * sizeof(Line)); }
 
@@ -138,6 +147,7 @@ int64_t lay_out(const P& p, void* memory, Workspace& w) {
     take(w.a.lines, SideA<P>::line_bytes(p)), take(w.b.lines, SideB<P>::line_bytes(p));
     const int64_t before = bytes;
     take(w.marks.bits, patches * kPatchWords<P> * 4), take(w.marks.flags, patches * 4), take(w.marks.arrivals, parts * 4);
+    take(w.progress, SideA<P>::progress_bytes(p) + SideB<P>::progress_bytes(p));  // cleared with the marks
     w.marks.bytes = bytes - before;
   }
   return bytes;

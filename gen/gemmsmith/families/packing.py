@@ -13,7 +13,9 @@ from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec, Operand, Size
 from gemmsmith.targets.device import GIB, Device
 
+PROGRESS_LINES = 64
 SLAB_STEP = 256
+LONGEST_HELD_ROW = 32768  # terms; a longer one is read twice
 SLAB_AXES = ("batch", "m", "n")
 MANY_ROWS = 1 << 22  # a kernel with dynamic rows keeps its workspace within the limit at least up to here
 
@@ -38,6 +40,7 @@ class Route(enum.Enum):
 
     IN_PLACE = "InPlace"
     PACKED = "Packed"
+    PACKED_MEANWHILE = "PackedMeanwhile"
     SPLIT_IN_REGISTERS = "SplitInRegisters"
     SPLIT_IN_STAGES = "SplitInStages"
 
@@ -52,7 +55,7 @@ class Side(NamedTuple):
 
     @property
     def packed(self) -> bool:
-        return self.route is Route.PACKED
+        return self.route in (Route.PACKED, Route.PACKED_MEANWHILE)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Packing:
     slices: int
     unpacked: str | None = None  # what the multiplying kernel splits: "a" or "b" in registers, or "ab" in its stages
     tile: tuple[int, int] = (128, 128)  # a block's rows and columns, which matter only for any shape
+    meanwhile: str | None = None  # the operand that is packed, for the most part, by the multiplying kernel
 
     @property
     def block_k(self) -> int:
@@ -90,6 +94,8 @@ class Packing:
         aligned = operand.strides == "aligned" or (operand.strides == "dense" and whole_rows)
         if name in (self.unpacked or ""):
             route = Route.SPLIT_IN_REGISTERS if name == self.unpacked else Route.SPLIT_IN_STAGES
+        elif name == self.meanwhile:
+            route = Route.PACKED_MEANWHILE
         else:
             route = Route.PACKED if self.spec.scaled or not aligned else Route.IN_PLACE
         in_panels = route is Route.IN_PLACE and (not k_major or self.spec.any_shape)
@@ -113,7 +119,8 @@ class Packing:
             return multiplying
         repairing, marks = self.repair.bytes_for(slab)
         noted = [lines * 8 for side, lines in sides if side.route is not Route.SPLIT_IN_REGISTERS]
-        return max(multiplying, repairing) + paged(noted + marks)
+        progress = [4 + 4 * ceil_div(n, PROGRESS_LINES) for side, n in sides if side.route is Route.PACKED_MEANWHILE]
+        return max(multiplying, repairing) + paged(noted + marks + progress)
 
     def _largest_slab(self, slab: Shape, axes: tuple[str, ...]) -> Shape:
         """Mirrors largest_slab in include/pipeline.cuh."""
@@ -166,7 +173,8 @@ class Packing:
         if spec.result.structure == "symmetric" and self.a.packed and self.b.packed:
             sides.pop()  # A's packed copy serves as B's
         for side, elements in sides:
-            held_terms = 32768 if side.k_major else 8192 if self.device.capability == 90 else 1024
+            elements //= 2 if side.route is Route.PACKED_MEANWHILE else 1  # it slows the tiles beside it
+            held_terms = LONGEST_HELD_ROW if side.k_major else 8192 if self.device.capability == 90 else 1024
             surveyed = spec.scaled and self.slice_terms > held_terms  # and so read twice
             traffic_bytes = elements * (side.element_bytes * (1 + surveyed) + side.block_bytes // self.block_k)
             total_us += side.packed * (tiling.LAUNCH_US * (1 + 2 * surveyed) + traffic_bytes / self.device.bytes_per_us)
@@ -190,8 +198,12 @@ class OnTensorCores(tiling.Tiled):
         """Its rows and columns of C."""
         return self.block_m, self.block_n
 
+    def meanwhile(self, spec: KernelSpec) -> str | None:
+        return None
+
     def packing(self, spec: KernelSpec, device: Device) -> Packing:
-        return packing(spec, device, self.slices(spec, device), self.unpacked, self.block if spec.any_shape else (0, 0))
+        block = self.block if spec.any_shape else (0, 0)
+        return packing(spec, device, self.slices(spec, device), self.unpacked, block, self.meanwhile(spec))
 
     def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
         return self.packing(spec, device).workspace_bytes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div, knob
-from gemmsmith.families.packing import OnTensorCores, block_bytes, block_k, staging_bytes
+from gemmsmith.families.packing import LONGEST_HELD_ROW, PROGRESS_LINES, OnTensorCores, block_bytes, block_k, staging_bytes
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
@@ -38,6 +38,7 @@ class Wgmma(OnTensorCores):
     swap_ab: int = knob(0, 1, default=0, coarse=True)
     overlap: int = knob(0, 1, default=0)  # whether a tile is stored while the next one is summed
     stage_split: int = knob(0, 1, default=0, coarse=True)  # whether both operands are split in shared memory
+    pack_meanwhile: int = knob(0, 1, default=0, coarse=True)  # whether one is packed while tiles are summed
 
     @classmethod
     def suits(cls, spec: KernelSpec, device: Device) -> bool:
@@ -50,6 +51,8 @@ class Wgmma(OnTensorCores):
             choices["raster"] = (tiling.DEFAULT_RASTER,)
         if spec.passes < 3 or spec.any_shape:
             choices["stage_split"] = (0,)
+        if not spec.scaled or spec.any_shape:
+            choices["pack_meanwhile"] = (0,)
         if spec.passes > 1:
             return choices | {"block_n": (32, 64, 96, 128), "promote_every": tuple(LEAST_K_FOR_PROMOTION)}
         return choices | {"register_split": (0,), "swap_ab": (0,), "promote_every": (8, 16) if spec.scaled else (0,)}
@@ -61,6 +64,22 @@ class Wgmma(OnTensorCores):
     @property
     def block(self) -> tuple[int, int]:
         return (self.block_n, self.block_m) if self.swap_ab else (self.block_m, self.block_n)
+
+    def meanwhile(self, spec: KernelSpec) -> str | None:
+        """The larger of the operands whose lines are contiguous."""
+        if not self.pack_meanwhile:
+            return None
+        shape = spec.shape
+        a, b = shape.a_elements * (not shape.transpose_a), shape.b_elements * (shape.transpose_b and not spec.embedded)
+        return "b" if b > a else "a" if a else None
+
+    def lines_beforehand(self, spec: KernelSpec, device: Device) -> int:
+        """Those of that operand which the first wave of tiles reads."""
+        (rows, columns, _), wave = self.tile(spec), self.resident_tiles(spec, device)
+        height = min(self.raster, ceil_div(spec.shape.m, rows))
+        across = ceil_div(wave, height)
+        down = ceil_div(across, ceil_div(spec.shape.n, columns)) * height
+        return ceil_div(down * rows if self.meanwhile(spec) == "a" else across * columns, PROGRESS_LINES) * PROGRESS_LINES
 
     def stage_bytes(self, spec: KernelSpec) -> tuple[int, int]:
         """Of the left operand and the right one."""
@@ -105,6 +124,12 @@ class Wgmma(OnTensorCores):
             yield "no registers are free to hold a finished tile"
         if self.stage_split and (self.register_split or spec.any_shape or self.block_n > self.block_m):
             yield "a splitting warpgroup takes both operands, in aligned rows, and leaves registers for no wider tile"
+        if self.pack_meanwhile and (self.unpacked or self.overlap or self.block_m != 128 or self.split_k != 1):
+            yield "packing meanwhile takes registers from two summing warpgroups, and whole lines"
+            return
+        if self.pack_meanwhile and not (spec.scaled and spec.k.hi <= LONGEST_HELD_ROW and self.meanwhile(spec)):
+            yield "only contiguous lines that are scaled, and read once, are packed meanwhile"
+            return
         if self.swap_ab > self.register_split:
             yield "swapping A and B only serves to split B in registers"
         yield from super().violations(spec, device)
@@ -116,6 +141,10 @@ class Wgmma(OnTensorCores):
         down, across = self.cluster_shape(spec)
         if down > ceil_div(seen.m, self.block_m) or across > ceil_div(seen.n, self.block_n):
             yield "the cluster is larger than the problem"
+        if side := self.meanwhile(spec):
+            lines = (spec.shape.a_elements if side == "a" else spec.shape.b_elements) // spec.shape.k
+            if spec.result.structure == "symmetric" or 2 * self.lines_beforehand(spec, device) > lines:
+                yield "the first tiles need most of the packed lines"
         yield from tiling.split_waste(seen, self.split_k, tile, 4 * device.units)
         yield from tiling.raster_waste(seen, self.raster, self.block_m * down, self.block_n * across)
 
