@@ -59,6 +59,7 @@ constexpr int kMostThreads = known_or<Side>({Side::Source::kKMajor && kHold < 16
 
 __device__ inline void clear_share(const Marks& marks) {
   const int64_t first = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, stride = int64_t(gridDim.x) * blockDim.x;
+#pragma unroll 1
   for (int64_t i = first; i < marks.bytes / 16; i += stride) reinterpret_cast<uint4*>(marks.bits)[i] = {};
 }
 
