@@ -12,7 +12,7 @@ from gemmsmith.families.base import Config
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.runtime.selector import Kernel
 from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
-from gemmsmith.spec.kernel import STRUCTURES, Fixed, KernelSpec, Operand, Range
+from gemmsmith.spec.kernel import STRUCTURES, Fixed, KernelSpec, Operand, Range, Result
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import Device
 
@@ -44,6 +44,24 @@ def structured(spec, seed):
     return replace(spec, m=side, n=side, a=a, b=replace(a, transposed=not a.transposed))
 
 
+MIXED = [
+    ("float32", "bfloat16", "float32"),
+    ("float16", "float32", "float32"),
+    ("complex64",) * 3,
+    ("bfloat16", "bfloat16", "float32"),
+    ("bfloat16", "float32", "bfloat16"),
+    ("float32", "float32", "float16"),
+    ("complex64",) * 3,
+]
+
+
+def in_other_formats(spec, seed):
+    """The spec with mixed or complex formats, in turn."""
+    a, b, result = MIXED[seed % len(MIXED)]
+    formats = {"a": replace(spec.a, format=a), "b": replace(spec.b, format=b), "result": Result(result)}
+    return replace(spec, **formats, precision="full", epilogue=Epilogue(spec.epilogue.bias))
+
+
 def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 12000, 40000), varied=None):
     draw = random.Random(f"{family} {seed}")
     dtype, precision = KINDS[0 if family == "cpu" else seed % len(KINDS)]
@@ -64,14 +82,14 @@ def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 1200
         target = cramped if draw.random() < 0.3 else device
         whole = draw.random() < 0.6
         if legal := [
-            one for one in FAMILIES[family].legal(spec, target) if not whole or getattr(one, "split_k", 1) == 1
+            one for one in FAMILIES[family].legal(spec.real, target) if not whole or getattr(one, "split_k", 1) == 1
         ]:
             return Case(spec, draw.choice(legal), target)
 
 
 def wgmma_case(spec, device, **knobs):
-    config = FAMILIES["wgmma"](**{"promote_every": int(spec.dtype == "float32")} | knobs)
-    assert list(config.violations(spec, device)) == []
+    config = FAMILIES["wgmma"](**{"promote_every": int(spec.scaled)} | knobs)
+    assert list(config.violations(spec.real, device)) == []
     return Case(spec, config, device)
 
 

@@ -13,13 +13,13 @@ constexpr int kChainTerms = 256, kFanIn = 8;
 template <typename P>
 struct Repair {
   static constexpr int kRows = P::kPatchM, kColumns = P::kPatchN, kOutputs = kRows * kColumns;
-  // Sizes at run time leave registers for only half as many sums.
+  // Sizes at run time leave registers for only half as many sums a thread.
   static constexpr bool kFixed = kArch == 900 && P::kBatch != kAny && P::kM != kAny && P::kN != kAny && P::kK != kAny;
   static constexpr int kThreadM = kOutputs == 4096 ? 4 : kOutputs > 8192 && kFixed && !P::kComplex ? 16 : 8;
   static constexpr int kThreadN = kOutputs == 4096 ? 4 : 8, kTerms = kOutputs == 4096 ? 16 : 8;
   static constexpr int kMostSparseMarks = kOutputs / 256;  // past this many, the whole patch is cheaper
   using Dense = FfmaTile<kRows, kColumns, kTerms, kThreadM, kThreadN, 8>;
-  static constexpr int kThreads = Dense::kThreads, kBlocks = kThreads == 128 || (kFixed && kOutputs == 4096) ? 2 : 1;
+  static constexpr int kThreads = Dense::kThreads, kBlocks = kThreads == 256 ? 1 + (kFixed && kOutputs == 4096) : 2;
 
   struct Shared {
     union {

@@ -21,6 +21,7 @@ def allocate(size_bytes, content=None):
 
 def operand(count, dtype, generator):
     """Zeros, tiny values and one Inf, so that some patches are repaired one output at a time and some whole."""
+    count, dtype = (2 * count, "float32") if dtype == "complex64" else (count, dtype)
     values = generator.standard_normal(count).astype(np.float32)
     values[generator.random(count) < 0.9] *= 2.0**-40
     values[count // 2] = np.inf
@@ -28,12 +29,12 @@ def operand(count, dtype, generator):
     return allocate(stored.nbytes, stored)
 
 
-def launch(fields, path, dtype, call):
-    generator, size = np.random.default_rng(0), 4 if dtype == "float32" else 2
+def launch(fields, path, formats, call):
+    generator, size = np.random.default_rng(0), {"float32": 4, "complex64": 8}.get(formats[2], 2)
     batch, m, n, k = (call[name] for name in ("batch", "m", "n", "k"))
-    call["a"] = operand((1 if call["shared_a"] else batch) * m * k, dtype, generator)
-    call["b"] = operand((1 if call["shared_b"] else batch) * n * k, dtype, generator)
-    call["bias"], call["activate"], call["symmetric"] = operand(n, dtype, generator), 1, m == n
+    call["a"] = operand((1 if call["shared_a"] else batch) * m * k, formats[0], generator)
+    call["b"] = operand((1 if call["shared_b"] else batch) * n * k, formats[1], generator)
+    call["bias"], call["activate"], call["symmetric"] = operand(n, formats[2], generator), 1, m == n
     call["c"], call["sums"] = allocate(batch * m * n * size), allocate(batch * m * n * size)
 
     def packed():

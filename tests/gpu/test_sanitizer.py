@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import build_cases, call_for, random_case, structured, wgmma_case
+from cases import build_cases, call_for, in_other_formats, random_case, structured, wgmma_case
 from gemmsmith.families import FAMILIES
 from gemmsmith.runtime.convention import Call
 from gemmsmith.runtime.selector import Shape
@@ -25,6 +25,7 @@ def jobs(tmp_path_factory):
     families = [name for name, kind in FAMILIES.items() if kind.suits(KernelSpec.of(1, 1, 1), device)]
     cases = [random_case(family, seed, device, 200, (100, 700)) for family in families for seed in (0, 1, 2, 4)]
     cases += [random_case(family, seed, device, 300, (100,), structured) for family in families[:2] for seed in (0, 1)]
+    cases += [random_case(one, seed, device, 150, (300,), in_other_formats) for one in families for seed in (0, 2)]
     if "wgmma" in families:
         of, any_shape = KernelSpec.of, KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
         cases += [
@@ -34,10 +35,12 @@ def jobs(tmp_path_factory):
             wgmma_case(of(261, 133, 300), device, register_split=1),
             wgmma_case(of(261, 132, 301), device, register_split=1, swap_ab=1),
             wgmma_case(of(261, 136, 200, dtype="bfloat16", bias=True), device, overlap=1),
+            wgmma_case(of(261, 132, 300), device, stage_split=1, stages=5),
+            wgmma_case(of(17_000, 125, 9), device, pack_meanwhile=1, cluster=1, block_n=32),
             wgmma_case(any_shape.at(Shape(1, 133, 133, 1101)), device, split_k=0, register_split=1),  # without TMA
         ]
     libraries = build_cases(cases, tmp_path_factory.mktemp("sanitized"))
-    return [(str(path), case.spec.dtype, call_for(case.spec)) for case, path in zip(cases, libraries, strict=True)]
+    return [(str(path), case.spec.formats, call_for(case.spec)) for case, path in zip(cases, libraries, strict=True)]
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cases import Case, build_cases, described, random_case, wgmma_case
+from cases import MIXED, Case, build_cases, described, in_other_formats, random_case, wgmma_case
 from gemmsmith.families import ranked_configs
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import inputs
@@ -20,7 +20,7 @@ def failures(case, library, where):
     for other in sizes:
         Harness(spec.at(spec.shape._replace(**other)), 1, where).check(library)
     accuracy = Harness(spec, 1, where).judge(library)
-    assert len(accuracy.verdicts) >= (22 if spec.dtype == "float32" else 14)
+    assert len(accuracy.verdicts) >= (22 if set(spec.formats) == {"float32"} else 14)
     return [f"{spec!r} with {case.config}: {verdict}" for verdict in accuracy.failures]
 
 
@@ -31,6 +31,30 @@ def test_random_cases(target, family, tmp_path):
         cases = [random_case(family, seed, device, 150, (20, 200, 1500)) for seed in range(8)]
     else:
         cases = [random_case(family, seed, device) for seed in range(GPU_CASES[family])]
+    libraries = build_cases(cases, tmp_path)
+    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+
+
+@pytest.mark.parametrize(("target", "family"), EVERY_FAMILY[1:])
+def test_random_cases_in_mixed_and_complex_formats(target, family, tmp_path):
+    where, device = described(target, family)
+    cases = [random_case(family, seed, device, 500, (100, 600, 3000), in_other_formats) for seed in range(len(MIXED))]
+    libraries = build_cases(cases, tmp_path)
+    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+
+
+@pytest.mark.parametrize("target", ["cuda"])
+def test_operands_split_in_stages_or_packed_meanwhile(target, tmp_path):
+    where, device = described(target, "wgmma")
+    of, stages, meanwhile = KernelSpec.of, {"stage_split": 1, "stages": 5}, {"pack_meanwhile": 1, "raster": 1}
+    cases = [
+        wgmma_case(of(260, 132, 9000, batch=3, shared_b=True), device, **stages, split_k=11, promote_every=4),
+        wgmma_case(of(132, 201, 40, 90, True, True, bias=True, activation="gelu"), device, **stages, block_n=96),
+        wgmma_case(of(100, 60, 700, dynamic="m"), device, **stages, block_m=64, block_n=32, cluster=1),
+        wgmma_case(of(3001, 1030, 301, batch=3, transpose_b=True), device, **meanwhile),
+        wgmma_case(of(9000, 700, 130, dynamic="m", bias=True), device, **meanwhile),
+        wgmma_case(of(300, 30001, 260, transpose_b=True, dtype_b="bfloat16"), device, pack_meanwhile=1),
+    ]
     libraries = build_cases(cases, tmp_path)
     assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
 

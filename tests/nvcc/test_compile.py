@@ -41,6 +41,8 @@ PICKS = {
     "wgmma-slabs": ("wgmma", of(1024, 2048, 2048, batch=400, shared_a=True)),
     "wgmma-bfloat16": ("wgmma", of(4096, 4096, 4096, dtype="bfloat16")),
     "wgmma-symmetric": ("wgmma", of(4096, 4096, 8192, transpose_b=True, structure="symmetric")),
+    "wgmma-mixed": ("wgmma", of(4096, 4096, 4096, dtype_b="bfloat16")),
+    "wgmma-complex": ("wgmma", of(4096, 4096, 4096, transpose_a=True, dtype="complex64")),
     "mma": ("mma", of(4096, 4096, 4096)),
     "simt": ("simt", of(4096, 4096, 4096)),
     "gemv": ("gemv", of(64, 1, 1 << 20, transpose_b=True)),
@@ -70,11 +72,12 @@ def check(case, folder):
 
     # Anything else that is exported could be confused with its namesake in another kernel's library.
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", build.library], text=True)
-    assert set(symbols.split()) == {"gemmsmith_convention", "gemmsmith_launch", "gemmsmith_workspace_bytes"}
+    exported = ["convention", "launch", "workspace_bytes", *["packed_bytes"] * case.config.tensor_cores]
+    assert set(symbols.split()) == {f"gemmsmith_{name}" for name in exported}
 
     library, call = Library(str(build.library)), Call(**call_for(case.spec))
     assert library.version == CONVENTION
-    assert library.workspace_bytes(ctypes.byref(call)) == case.config.workspace_bytes(case.spec, case.device), case
+    assert library.workspace_bytes(ctypes.byref(call)) == case.config.workspace_bytes(case.spec.real, case.device), case
     return build
 
 

@@ -173,7 +173,6 @@ class Packing:
         if spec.result.structure == "symmetric" and self.a.packed and self.b.packed:
             sides.pop()  # A's packed copy serves as B's
         for side, elements in sides:
-            elements //= 2 if side.route is Route.PACKED_MEANWHILE else 1  # it slows the tiles beside it
             held_terms = LONGEST_HELD_ROW if side.k_major else 8192 if self.device.capability == 90 else 1024
             surveyed = spec.scaled and self.slice_terms > held_terms  # and so read twice
             traffic_bytes = elements * (side.element_bytes * (1 + surveyed) + side.block_bytes // self.block_k)

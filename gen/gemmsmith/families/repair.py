@@ -21,9 +21,10 @@ class Repair(NamedTuple):
     def of(cls, spec: KernelSpec, device: Device, tile: tuple[int, int]) -> "Repair":
         """A kernel for any shape is taken to be for products as thin as its `tile`."""
         m, n = tile if spec.any_shape else (spec.shape.m, spec.shape.n)
-        thin = 32 if min(m, n) <= 32 else 64 if min(m, n) < 128 else 128
+        roomy = not spec.ranges and not spec.embedded and device.capability == 90  # in registers
+        thin = 32 if min(m, n) <= 32 else 128 if min(m, n) >= 128 and roomy else 64
         sides = (16, 256) if m <= min(n, 16) else (thin, 128) if m <= n else (128, thin)
-        repair = cls(*sides, device.units * (1 if spec.ranges else 2))
+        repair = cls(*sides, device.units * (2 if roomy or thin == 64 else 1))
         return repair._replace(fixed_slices=repair.slices(spec.shape)) if spec.k.fixed else repair
 
     def slices(self, shape: Shape) -> int:

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div, knob
-from gemmsmith.families.packing import LONGEST_HELD_ROW, PROGRESS_LINES, OnTensorCores, block_bytes, block_k, staging_bytes
+from gemmsmith.families.packing import (
+    LONGEST_HELD_ROW,
+    PROGRESS_LINES,
+    OnTensorCores,
+    block_bytes,
+    block_k,
+    staging_bytes,
+)
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
@@ -13,7 +20,11 @@ from gemmsmith.targets.device import Device
 # From which k on a promotion interval keeps the accuracy contract.
 LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
 RANGE_MARGIN = 1.5  # at that very k some shapes fail it, and only a fixed k is checked by itself
-PROMOTION_STALLS = {1: 0.08, 2: 0.015, 4: 0.02}  # as a share of the time, with both operands packed
+# As a share of the time with both operands packed, by passes and interval.
+PROMOTION_STALLS = {(3, 1): 0.08, (3, 2): 0.025, (3, 4): 0.015, (2, 1): 0.2, (2, 2): 0.09, (2, 4): 0.03}
+WIDEST_STAGE_SPLIT = 512  # each tile splits its lines anew, so with more tiles packing is sooner done
+SQUARE_WAVE_LINES = 3200  # about the fewest rows and columns that a wave can read
+LEAST_OUTPUTS_MEANWHILE = 1 << 21
 TMA_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the store, with 16-bit outputs
 SWAPPED_STAGING_BYTES = 32 * 20 * 4  # and with A and B swapped
 SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 22, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
@@ -49,9 +60,9 @@ class Wgmma(OnTensorCores):
         choices = super().narrowed(spec, device)
         if spec.any_shape or spec.shape.narrow_side <= 64:
             choices["raster"] = (tiling.DEFAULT_RASTER,)
-        if spec.passes < 3 or spec.any_shape:
+        if spec.passes < 3 or spec.any_shape or spec.shape.wide_side > WIDEST_STAGE_SPLIT:
             choices["stage_split"] = (0,)
-        if not spec.scaled or spec.any_shape:
+        if not spec.scaled or spec.any_shape or spec.shape.outputs < LEAST_OUTPUTS_MEANWHILE:
             choices["pack_meanwhile"] = (0,)
         if spec.passes > 1:
             return choices | {"block_n": (32, 64, 96, 128), "promote_every": tuple(LEAST_K_FOR_PROMOTION)}
@@ -73,13 +84,19 @@ class Wgmma(OnTensorCores):
         a, b = shape.a_elements * (not shape.transpose_a), shape.b_elements * (shape.transpose_b and not spec.embedded)
         return "b" if b > a else "a" if a else None
 
-    def lines_beforehand(self, spec: KernelSpec, device: Device) -> int:
-        """Those of that operand which the first wave of tiles reads."""
+    def wave_lines(self, spec: KernelSpec, device: Device) -> tuple[int, int]:
+        """The rows and columns that the first wave of tiles reads."""
         (rows, columns, _), wave = self.tile(spec), self.resident_tiles(spec, device)
         height = min(self.raster, ceil_div(spec.shape.m, rows))
         across = ceil_div(wave, height)
-        down = ceil_div(across, ceil_div(spec.shape.n, columns)) * height
-        return ceil_div(down * rows if self.meanwhile(spec) == "a" else across * columns, PROGRESS_LINES) * PROGRESS_LINES
+        return ceil_div(across, ceil_div(spec.shape.n, columns)) * height * rows, across * columns
+
+    def lines_beforehand(self, spec: KernelSpec, device: Device) -> int:
+        return ceil_div(self.wave_lines(spec, device)[self.meanwhile(spec) == "b"], PROGRESS_LINES) * PROGRESS_LINES
+
+    def share_beforehand(self, spec: KernelSpec, device: Device) -> float:
+        elements = spec.shape.a_elements if self.meanwhile(spec) == "a" else spec.shape.b_elements
+        return self.lines_beforehand(spec, device) * spec.shape.k / elements
 
     def stage_bytes(self, spec: KernelSpec) -> tuple[int, int]:
         """Of the left operand and the right one."""
@@ -88,7 +105,9 @@ class Wgmma(OnTensorCores):
 
     def cluster_shape(self, spec: KernelSpec) -> tuple[int, int]:
         """Its blocks along the left operand and the right one. A pair shares B, unless that has half of A's bytes."""
-        return (1, self.cluster) if spec.halves(spec.a) > spec.halves(spec.b) and not self.unpacked else (self.cluster, 1)
+        return (
+            (1, self.cluster) if spec.halves(spec.a) > spec.halves(spec.b) and not self.unpacked else (self.cluster, 1)
+        )
 
     def held_operand(self, spec: KernelSpec) -> int | None:
         """The epilogue's operand that is loaded ahead, into the registers in which the finished tile will wait."""
@@ -141,10 +160,14 @@ class Wgmma(OnTensorCores):
         down, across = self.cluster_shape(spec)
         if down > ceil_div(seen.m, self.block_m) or across > ceil_div(seen.n, self.block_n):
             yield "the cluster is larger than the problem"
-        if side := self.meanwhile(spec):
-            lines = (spec.shape.a_elements if side == "a" else spec.shape.b_elements) // spec.shape.k
-            if spec.result.structure == "symmetric" or 2 * self.lines_beforehand(spec, device) > lines:
-                yield "the first tiles need most of the packed lines"
+        if self.stage_split and seen.wide_side > WIDEST_STAGE_SPLIT:
+            yield "too many tiles would split each line"
+        if self.pack_meanwhile and (
+            seen.outputs < LEAST_OUTPUTS_MEANWHILE
+            or spec.result.structure == "symmetric"
+            or self.share_beforehand(spec, device) > 0.5
+        ):
+            yield "the first tiles need most of the packed lines"
         yield from tiling.split_waste(seen, self.split_k, tile, 4 * device.units)
         yield from tiling.raster_waste(seen, self.raster, self.block_m * down, self.block_n * across)
 
@@ -177,15 +200,17 @@ class Wgmma(OnTensorCores):
         waves = ceil_div(spec.tiles(rows, columns) * plan.slices, self.resident_tiles(spec, device))
         every = next(every for every, least_k in self.promotions(spec) if spec.shape.k >= least_k)
         blocks, ring_stalls = plan.slice_terms / step, 0.15 / self.stages
+        if every == 4 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
+            ring_stalls += 0.03  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
         if self.register_split:  # the warps' own instructions set the pace
             stalls = 1 + 0.06 / every + ring_stalls
             tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
         elif self.stage_split:  # and here the splitting warps'
-            tensor_us = blocks * (1 + ring_stalls) * (0.55 + self.block_m * self.block_n / 65e3)
+            tensor_us = blocks * (1 + ring_stalls) * (0.85 + self.block_m * self.block_n / 60e3)
         else:
             flops = 2 * self.block_m * self.block_n * plan.slice_terms * spec.passes
             feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
-            stalls = 1 + PROMOTION_STALLS.get(every, 0) + ring_stalls
+            stalls = 1 + PROMOTION_STALLS.get((spec.passes, every), 0) + ring_stalls
             tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
         (left, right), (down, across) = self.stage_bytes(spec), self.cluster_shape(spec)
         stage_bytes = left / across + right / down
@@ -193,10 +218,21 @@ class Wgmma(OnTensorCores):
         hidden = self.overlap * (0.3 if not spec.scaled or (every == 1 and blocks >= 16) else -0.1)
         storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
         tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + 0.5 + storing_us
-        return plan.estimate_us + max(waves * tile_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
+        busy_us = max(waves * tile_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
+        return plan.estimate_us + busy_us - (self.hidden_packing_us(spec, device, waves) if self.pack_meanwhile else 0)
+
+    def hidden_packing_us(self, spec: KernelSpec, device: Device, waves: int) -> float:
+        """Packing slows the tiles beside it. Low bands of tiles let more of A wait, but read B more often."""
+        shape, (rows, columns), terms_us = spec.shape, self.wave_lines(spec, device), 4 / device.bytes_per_us
+        elements = shape.a_elements if self.meanwhile(spec) == "a" else shape.b_elements
+        extra_lines = max(0, rows + min(columns, shape.n) - SQUARE_WAVE_LINES)
+        return (
+            1.2 * (1 - self.share_beforehand(spec, device)) * elements - waves * extra_lines * shape.k / 4
+        ) * terms_us
 
     def smem_bytes(self, spec: KernelSpec) -> int:
-        ring = self.stages * (sum(self.stage_bytes(spec)) + 16 + self.stage_split * (4 * (self.block_m + self.block_n) + 12))
+        shrinking = self.stage_split * (4 * (self.block_m + self.block_n) + 12)
+        ring = self.stages * (sum(self.stage_bytes(spec)) + 16 + shrinking)
         if self.stores_by_tma(spec):
             staging = TMA_STAGING_BYTES
         else:
