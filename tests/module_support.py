@@ -8,15 +8,18 @@ import sys
 import uuid
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from gemmsmith.runtime.product import no_shortcut
 from support import arch_of
 
 M, N, K = 203, 141, 270
 UNIT = 2.0**-24  # one float32 rounding
 EACH_ONCE = {"forward": 1, "grad_a": 1, "grad_b": 1}
+PATHS = ("native", "ctypes")
 
 expects_general = pytest.mark.filterwarnings("ignore:.*slower general kernel")
 
@@ -102,6 +105,18 @@ def warnings_of(module):
         warnings.simplefilter("always")
         yield messages
     messages += [str(warning.message) for warning in caught if warning.filename == module.__file__]
+
+
+@contextlib.contextmanager
+def on_path(path, module):
+    """Within the block, the module or fused folder takes that one of PATHS."""
+    with contextlib.ExitStack() as stack:
+        if path == "native":
+            assert module.go_native()
+        else:
+            for shortcuts in (part._product.shortcuts for part in getattr(module, "_parts", [module])):
+                stack.enter_context(mock.patch.dict(shortcuts, dict.fromkeys(shortcuts, no_shortcut)))
+        yield module
 
 
 def folder_of(module):

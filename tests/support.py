@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,10 @@ import pytest
 import torch
 
 import gemmsmith
+from gemmsmith.artifact.sources import native_build
 from gemmsmith.cli import main
 from gemmsmith.reports.page import write_report
+from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.kernel_set import architecture
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.spec.problem import Problem, parse_shape
@@ -40,7 +43,14 @@ def fresh(module):
     """The module with no launch counted and no warning given yet."""
     module.launches.clear()
     module._kernels.warned.clear()
+    module._native.forget()
     return module
+
+
+def seed_native(cache):
+    """Gives another cache the native path of modules, which is slow to compile."""
+    entry = cached_library(*native_build()).parents[1]
+    shutil.copytree(entry, cache / entry.name)
 
 
 def module_maker(tmp_path_factory):

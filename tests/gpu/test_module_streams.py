@@ -7,6 +7,7 @@ import pytest
 import torch
 from module_support import (
     EACH_ONCE,
+    PATHS,
     K,
     M,
     N,
@@ -15,6 +16,7 @@ from module_support import (
     folder_of,
     forcing_repair,
     normal,
+    on_path,
     ragged,
     run_python,
     same_bits,
@@ -30,14 +32,15 @@ KERNELS = {"tuned": (M, EACH_ONCE), "general": (M + 1, {"general": 3})}  # rows,
 both_kernels = pytest.mark.parametrize(("rows", "launches"), KERNELS.values(), ids=KERNELS)
 
 
-@pytest.fixture
-def module(make_module):
+@pytest.fixture(params=PATHS)
+def module(request, make_module):
     """With every kernel loaded already: the driver waits for the device when it loads one."""
     module = ragged(make_module, "cuda")
     for rows, _ in KERNELS.values():
         step(module, *inputs(rows))
     torch.cuda.synchronize()
-    return fresh(module)
+    with on_path(request.param, fresh(module)):
+        yield module
 
 
 def inputs(rows=M, seed=0):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import gemmsmith
-from support import PROGRAM
+from support import PROGRAM, seed_native
 
 dask, distributed, psutil = map(pytest.importorskip, ("dask", "distributed", "psutil"))
 
@@ -43,6 +43,7 @@ def test_a_lost_worker_costs_only_a_retry(tmp_path):
         address, workers = cluster.scheduler_address, []
         for name in ("doomed", "survivor"):
             (home := tmp_path / name).mkdir()
+            seed_native(home / "cache")
             command = [sys.executable, "-m", "dask", "worker", address, "--nthreads=1", "--no-nanny", "--no-dashboard"]
             command += ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0"]
             environment = os.environ | {"TMPDIR": str(home), "GEMMSMITH_CACHE": str(home / "cache")}

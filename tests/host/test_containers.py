@@ -19,7 +19,7 @@ from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.selector import Kernel
 from gemmsmith.serving.native import hook_recipe
 from serving_support import plant
-from support import PROGRAM, ROOT, cli, emit, needs_nvcc
+from support import PROGRAM, ROOT, cli, emit, needs_nvcc, seed_native
 
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 JOB = """
@@ -31,7 +31,7 @@ for x in (a, a[:7], a[:24].T):
     torch.testing.assert_close(module.matmul(x, b), x @ b)
 with gemmsmith.use(sys.argv[1]) as stats:
     a @ b
-print(dict(module.launches), stats.hits)
+print(dict(module.launches), stats.hits, module.go_native())
 """
 FIRST_CALL = "import torch, product; product.matmul(torch.ones(40, 24), torch.ones(24, 56))"
 
@@ -67,6 +67,7 @@ def image(environment):
         plant(emit(root / "tuned", "40x24", "24x56", backward=False), "cpu")
         hook = cached_library(*hook_recipe()).parents[1]  # it is slow to compile, and other tests need it too
         shutil.copytree(hook, root / "built" / hook.name)
+        seed_native(root / "built")
         result = cli("build", root / "tuned", "--json", env=os.environ | {"GEMMSMITH_CACHE": str(root / "built")})
         assert result.returncode == 0, result.stderr
         shutil.copytree(json.loads(result.stdout)["cache"], root / "kernels")
@@ -82,7 +83,7 @@ def test_another_user_with_another_cpu_and_no_compiler_runs_from_the_built_cache
     ]
     command = [sys.executable, "-c", JOB, "tuned/product"]
     result = contained(mounts, command, image, GEMMSMITH_CACHE=image / "kernels", PATH="", CXX="", HOME="/nonexistent")
-    assert (result.stdout, result.stderr) == ("{'forward': 1, 'general': 2} 1\n", "")
+    assert (result.stdout, result.stderr) == ("{'forward': 1, 'general': 2} 1 True\n", "")
 
 
 def test_a_full_read_only_cache_serves_beside_another_compiler(image):

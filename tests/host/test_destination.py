@@ -79,10 +79,10 @@ def test_the_users_files_among_ours_come_along_and_are_never_overwritten(tmp_pat
     emit(tmp_path)
     assert (winner / "runtime" / "mine.py").read_text() == "mine"
 
-    (winner / "runtime" / "layer.py").write_text("mine too")
+    (winner / "include" / "elementwise.h").write_text("mine too")
     before = contents(tmp_path)
-    with pytest.raises(InputError, match=r"layer\.py is not gemmsmith's"):
-        tuner.emit(Request(Problem((8, 16), (16, 24), bias=True), "demo", tmp_path, force=True), "cpu")
+    with pytest.raises(InputError, match=r"elementwise\.h is not gemmsmith's"):
+        tuner.emit(Request(Problem((8, 16), (16, 24), activation="relu"), "demo", tmp_path, force=True), "cpu")
     assert contents(tmp_path) == before
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from module_support import (
     EACH_ONCE,
+    PATHS,
     K,
     M,
     N,
@@ -13,6 +14,7 @@ from module_support import (
     exact,
     expects_general,
     normal,
+    on_path,
     operands,
     ragged,
     warnings_of,
@@ -22,9 +24,10 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 
-@pytest.fixture
-def module(make_module, device):
-    return ragged(make_module, device)
+@pytest.fixture(params=PATHS)
+def module(request, make_module, device):
+    with on_path(request.param, ragged(make_module, device)) as module:
+        yield module
 
 
 @pytest.mark.parametrize(("for_a", "for_b"), [(True, False), (False, True), (True, True)])

@@ -66,6 +66,7 @@ def test_a_row_has_the_same_bits_in_any_batch(module, device, repaired):
 def test_nothing_is_compiled_after_the_first_call(module, device, monkeypatch):
     module = import_anew(folder_of(module))
     module.matmul(*normal(device, (3, K), (K, N)))
+    module.go_native()
     monkeypatch.setattr(subprocess, "Popen", lambda command, **options: pytest.fail(f"ran {command}"))
     for rows in ROWS:
         check_with_gradients(module.matmul, *normal(device, (rows, K), (K, N)))

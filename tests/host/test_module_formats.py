@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from module_support import EACH_ONCE, UNIT, assert_sums, exact, normal
+from module_support import EACH_ONCE, PATHS, UNIT, assert_sums, exact, normal, on_path
 from torch.utils.flop_counter import FlopCounterMode
 
 from gemmsmith.artifact.loading import import_apart
@@ -37,14 +37,20 @@ def untuned(tmp_path_factory):
     return written
 
 
+@pytest.fixture(params=PATHS)
+def path(request):
+    return request.param
+
+
 @pytest.fixture(params=MIXED.values(), ids=MIXED)
-def mixed(request, device, make_module, untuned):
+def mixed(request, path, device, make_module, untuned):
     """The module of x @ weight.T + bias, and those three."""
     names = [str(dtype).removeprefix("torch.") for dtype in request.param]
     kind = dict(zip(("dtype", "dtype_b", "out_dtype"), names, strict=True), transpose_b=True, bias=True)
     module = fresh(untuned(**kind)) if device == "cpu" else make_module(device, f"{M}x{K}", f"{N}x{K}", **kind)
     given = zip(normal(device, (M, K), (N, K), (N,)), request.param, strict=True)
-    return module, *(x.to(dtype).requires_grad_() for x, dtype in given)
+    with on_path(path, module):
+        yield module, *(x.to(dtype).requires_grad_() for x, dtype in given)
 
 
 def test_a_kernel_takes_its_own_formats_and_one_in_float32_all_real_ones():
@@ -116,8 +122,9 @@ def test_a_mixed_module_refuses_other_dtypes_unless_autocast_is_on(mixed, device
 
 
 @pytest.fixture
-def complex_module(device, make_module):
-    return make_module(device, f"{K}x{K}", f"{K}x{K}", dtype="complex64", bias=True)
+def complex_module(path, device, make_module):
+    with on_path(path, make_module(device, f"{K}x{K}", f"{K}x{K}", dtype="complex64", bias=True)) as module:
+        yield module
 
 
 def complex_normal(device, *shapes):

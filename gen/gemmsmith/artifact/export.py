@@ -85,7 +85,8 @@ def exported_program(folder: Path, fusion: Fusion) -> str:
 
 
 def kernel_sources(folder: Path, manifest: Manifest) -> dict[str, str]:
-    return {name: read_source(folder / name) for name in manifest.sources if not name.endswith(".py")}
+    names = (name for name in manifest.sources if not (name.endswith(".py") or name.startswith("runtime/")))
+    return {name: read_source(folder / name) for name in names}
 
 
 def wiring_values(manifest: Manifest) -> dict[str, object]:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.other_sizes import other_sizes
-from gemmsmith.codegen.paste import copied
-from gemmsmith.codegen.render import backward_source, general_spec, headers, readable_source, render
+from gemmsmith.codegen.paste import copied, native_files
+from gemmsmith.codegen.render import backward_source, general_spec, header, headers, readable_source, render
 from gemmsmith.families import FAMILIES, general_config
 from gemmsmith.families.base import Config
 from gemmsmith.runtime.any_shape import REGIONS
-from gemmsmith.runtime.code import LOCAL_INCLUDE
+from gemmsmith.runtime.code import LOCAL_INCLUDE, code_of
+from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
 
@@ -36,8 +37,15 @@ def folder_sources(
 
     values = {"problem": problem, "device": device, "roles": list(configs), "command": command, "model": model}
     interface, runtime = (render(f"module/{x}.py.j2", any_shape=bool(carried), **values) for x in ("init", "runtime"))
-    modules = {f"runtime/{file}": text for file, text in sorted(({"__init__.py": runtime} | copied(runtime)).items())}
+    files = {"__init__.py": runtime} | copied(runtime) | native_files()
+    modules = {f"runtime/{file}": text for file, text in sorted(files.items())}
     return {"__init__.py": interface} | kernels | included | modules
+
+
+def native_build() -> tuple[str, str, tuple[str, ...]]:
+    """For the build cache: the native path of the folders that are written today."""
+    files = {f"runtime/{file}": text for file, text in native_files().items()}
+    return native_recipe(code_of(NATIVE_SOURCE, lambda name: files.get(name) or header(name)))
 
 
 def from_above(line: re.Match[str]) -> str:

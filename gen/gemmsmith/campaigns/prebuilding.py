@@ -14,7 +14,8 @@ from gemmsmith.codegen.build import read_build, require_compiler
 from gemmsmith.errors import InputError
 from gemmsmith.runtime import cache
 from gemmsmith.runtime.cache_location import writable_cache
-from gemmsmith.runtime.code import read_code
+from gemmsmith.runtime.code import code_of, read_code, reader
+from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe, python_headers
 from gemmsmith.runtime.selector import Kernel
 from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
 from gemmsmith.serving.builds import all_builds
@@ -69,6 +70,12 @@ def record_needs(record: Record, folder: Path, asked: Sequence[str]) -> list[Nee
     ]
 
 
+def native_needs(folder: Path) -> list[Need]:
+    """Folders of one release all have the same."""
+    sources = [home / NATIVE_SOURCE for home, record in records_in(folder).items() if NATIVE_SOURCE in record.sources]
+    return [Need(Build(*native_recipe(code_of(NATIVE_SOURCE, reader(x.parents[1])))), str(x)) for x in sources]
+
+
 def prebuild(
     folders: Sequence[Path], asked: Sequence[str], jobs: int | None, progress: Callable[[str, int, int], None]
 ) -> Outcome:
@@ -76,12 +83,14 @@ def prebuild(
     outcome, needs, found = Outcome(writable_cache()), list[Need](), set[str]()
     for folder in folders:
         try:
-            arch, more = folder_needs(folder, asked)
+            (arch, more), native = folder_needs(folder, asked), native_needs(folder)
         except (InputError, OSError, UnicodeError) as error:
             outcome.fail(str(error) if isinstance(error, InputError) else f"{folder} is damaged: {error}", 2)
             continue
         found.add(arch)
-        needs += more
+        needs += more + (native if python_headers() else [])
+        if native and not python_headers():
+            outcome.warnings.append("modules will be slower to call without Python's headers: install python3-dev")
         if not targets(arch, asked, False):
             outcome.warnings.append(f"{folder} is for {arch}, which --arch leaves out, so its winners are not built")
         if any(need.format_1 for need in more):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
+NATIVE = Path(__file__).parents[1] / "templates" / "module" / "native"
 
 
 class Pasted(NamedTuple):
@@ -26,6 +27,11 @@ def copied(importer: str) -> dict[str, str]:
                 copies[f"{name}.py"] = original.replace("\nfrom gemmsmith.runtime.", "\nfrom .")
                 texts.append(copies[f"{name}.py"])
     return copies
+
+
+def native_files() -> dict[str, str]:
+    """By file name, the C++ that lies beside the copies."""
+    return {path.name: path.read_text(encoding="utf-8") for path in NATIVE.iterdir() if path.suffix in (".cc", ".h")}
 
 
 def paste(*parts: str, excerpted: tuple[str, ...] = ()) -> Pasted:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -10,10 +11,12 @@ from pathlib import Path
 from gemmsmith.artifact.kinds import Record
 from gemmsmith.artifact.manifest import Environment, Manifest, read_manifest, source_hash
 from gemmsmith.artifact.measurement import Speed
-from gemmsmith.artifact.sources import folder_sources, recorded_configs
+from gemmsmith.artifact.sources import folder_sources, native_build, recorded_configs
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports import figures
 from gemmsmith.reports.reproduction import Difference, Finding, Outcome, Reproduction, Rerun, check_tolerance
+from gemmsmith.runtime.cache import find_library
+from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import USABLE_MEMORY, Device
 from gemmsmith.tuning import tasks
@@ -85,10 +88,14 @@ def differences(manifest: Record, device: Device, environment: Environment) -> l
 @contextlib.contextmanager
 def scratch_cache() -> Iterator[Path]:
     """An empty kernel cache for this process and its workers, so that no earlier build stands in for the sources."""
-    before = os.environ.get("GEMMSMITH_CACHE")
+    before, native = os.environ.get("GEMMSMITH_CACHE"), None
+    with contextlib.suppress(OSError):
+        native = find_library(*native_build())  # it is no kernel, and slow to build
     with tempfile.TemporaryDirectory(prefix="gemmsmith-") as scratch:
         os.environ["GEMMSMITH_CACHE"] = str(Path(scratch, "cache"))
         try:
+            if native:
+                shutil.copytree(native.parents[1], writable_cache() / native.parents[1].name)
             yield Path(scratch)
         finally:
             if before is None:

@@ -9,6 +9,16 @@ from torch import Tensor
 from gemmsmith.runtime.product import is_plain, is_traced, is_transformed
 
 
+class Lining(NamedTuple):
+    """How an operand becomes what the kernel reads."""
+
+    expanded: Sequence[int]
+    shape: tuple[int, ...]
+
+    def apply(self, x: Tensor) -> Tensor:
+        return x if x.shape == self.shape else x.expand(self.expanded).reshape(self.shape)
+
+
 class Activation(NamedTuple):
     """Gradients come in one order: the sums', and then each operand's."""
 
@@ -25,10 +35,8 @@ class Activation(NamedTuple):
     def needed(self, wanted: Sequence[bool]) -> set[str | int]:
         return {one for needs, asked in zip(self.needs, wanted, strict=True) if asked for one in needs or ()}
 
-    def lined_up(
-        self, operands: Sequence[Tensor], axes: str, shape: Sequence[int], like: Tensor
-    ) -> list[Tensor] | None:
-        """The operands as the kernel reads them, or None if one does not fit it.
+    def linings(self, operands: Sequence[Tensor], axes: str, shape: Sequence[int], like: Tensor) -> list[Lining] | None:
+        """One for each operand, or None if one does not fit the kernel.
 
         The result has `shape`, and `axes` says for each of its dimensions whether that is part of b, m or n.
         """
@@ -42,8 +50,7 @@ class Activation(NamedTuple):
                 merged[axis] *= sizes[-1]
                 if size != 1 and size != sizes[-1]:
                     return None
-            target = tuple(merged.values())
-            lined.append(x if x.shape == target else x.expand(sizes).reshape(target))
+            lined.append(Lining(sizes, tuple(merged.values())))
         return lined
 
     def gradients(

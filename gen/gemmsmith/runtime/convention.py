@@ -42,12 +42,15 @@ def addresses(places: Sequence[int]) -> "ctypes.Array[ctypes.c_void_p]":
 
 
 class Library:
-    """The entry points of a compiled source. Both take a pointer to a Call."""
+    """The entry points of a compiled source. All take a pointer to a Call."""
 
     def __init__(self, path: str) -> None:
         functions = ctypes.CDLL(path)
         self.launch, self.workspace_bytes = functions.gemmsmith_launch, functions.gemmsmith_workspace_bytes
         self.launch.restype, self.workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64  # null, or why it failed
+        self.packed_bytes = getattr(functions, "gemmsmith_packed_bytes", None)  # only where something is packed
+        if self.packed_bytes:
+            self.packed_bytes.restype = ctypes.c_int64
         self.version: int = functions.gemmsmith_convention() if hasattr(functions, "gemmsmith_convention") else 1
         if self.version > CONVENTION:
             raise RuntimeError(f"{path} has calling convention {self.version}, and this caller knows {CONVENTION}")

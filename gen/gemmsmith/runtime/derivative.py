@@ -39,6 +39,11 @@ class Derivative:
         self.dtypes = [kernels.dtypes["forward"][2], *(getattr(torch, dtype) for dtype in dtypes)]
         self.libraries: dict[str, Library] = {}
 
+    def library(self, arch: str) -> Library:
+        if arch not in self.libraries:
+            self.libraries[arch] = Library(str(self.kernels.build(self.source, (), arch)))
+        return self.libraries[arch]
+
     def __call__(
         self, grad: Tensor, kept: Tensor | None, operands: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
@@ -48,8 +53,6 @@ class Derivative:
             columns = grad.shape[-1] * (2 if self.paired and index == 0 else 1)
             into[index] = grad.new_empty((*grad.shape[:-1], columns), dtype=self.dtypes[index])
         if grad.numel() and any(x is not None for x in into):
-            if (arch := architecture(grad.get_device())) not in self.libraries:
-                self.libraries[arch] = Library(str(self.kernels.build(self.source, (), arch)))
-            queue_derivative(self.libraries[arch], grad, kept, operands, into)
+            queue_derivative(self.library(architecture(grad.get_device())), grad, kept, operands, into)
             self.kernels.launches["backward"] += 1
         return [[*into, grad][same] if asked else None for same, asked in zip(self.same_as, wanted, strict=True)]

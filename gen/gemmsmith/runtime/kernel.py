@@ -1,15 +1,17 @@
 """Calls one compiled kernel."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemmsmith.runtime.convention import ALIGNMENT_BYTES, Call, Library, addresses
 from gemmsmith.runtime.selector import Kernel, Strides, lies_transposed, row_stride
+
+Lend = Callable[[int, Tensor, Tensor], Sequence[Any]]  # see packed.py
 
 
 class Reading(NamedTuple):
@@ -39,6 +41,10 @@ class Reading(NamedTuple):
         in_place = strides != "dense" or (ld, step) == copy
         return cls(dtype, transposed, shared, *((ld, step) if in_place else copy), in_place)
 
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return (self.step, 1, self.ld) if self.transposed else (self.step, self.ld, 1)
+
     def reads(self, x: Tensor) -> bool:
         """Whether `x` needs no copy. If it is lazily conjugated, the call must say so."""
         return self.in_place and is_addressable(x)
@@ -49,8 +55,7 @@ class Reading(NamedTuple):
             return x
         if self.shared:
             x = x[0]
-        strides = (self.step, 1, self.ld) if self.transposed else (self.step, self.ld, 1)
-        return torch.empty_strided(x.shape, strides[-x.ndim :], dtype=self.dtype, device=x.device).copy_(x)
+        return torch.empty_strided(x.shape, self.strides[-x.ndim :], dtype=self.dtype, device=x.device).copy_(x)
 
 
 def is_addressable(x: Tensor) -> bool:
@@ -132,30 +137,34 @@ class Launcher(Library):
         activate: bool,
         sums: Tensor | None,
         operands: Sequence[Tensor] = (),
+        lend: Lend | None = None,
     ) -> None:
         index, call = plan.device_index, Call.from_buffer_copy(plan.call)
         if index >= 0:
             if index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
-                    return self.queue(plan, a, b, c, bias, activate, sums, operands)
+                    return self.queue(plan, a, b, c, bias, activate, sums, operands, lend)
             call.stream = torch._C._cuda_getCurrentRawStream(index)
         call.symmetric = plan.mirrored and bias is None and a.data_ptr() == b.data_ptr()
 
         # Copies and workspace are dropped on return: torch reuses their memory only behind this stream's work.
-        a, b = plan.a.arrange(a), plan.b.arrange(b)
-        call.a, call.b, call.c, call.activate = a.data_ptr(), b.data_ptr(), c.data_ptr(), activate
-        call.conjugate_a, call.conjugate_b = a.is_conj(), b.is_conj()
+        x, y = plan.a.arrange(a), plan.b.arrange(b)
+        call.a, call.b, call.c, call.activate = x.data_ptr(), y.data_ptr(), c.data_ptr(), activate
+        call.conjugate_a, call.conjugate_b = x.is_conj(), y.is_conj()
         if bias is not None:
             bias = dense(bias, self.out_dtype)
             call.bias = bias.data_ptr()
         if operands:
-            operands = [dense(x) for x in operands]
-            table = addresses([x.data_ptr() for x in operands])
+            operands = [dense(one) for one in operands]
+            table = addresses([one.data_ptr() for one in operands])
             call.operands = ctypes.addressof(table)
         if sums is not None:
             call.sums = sums.data_ptr()
         if plan.workspace_bytes:
             workspace = self.allocate(plan.workspace_bytes, c)
             call.workspace = workspace.data_ptr()
+        loans = lend(ctypes.addressof(call), a, b) if lend else ()
         if failure := self.launch(ctypes.byref(call)):
             raise RuntimeError(f"a matmul kernel could not be launched: {failure.decode()}")
+        for loan in loans:
+            loan.filled = True

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.kernel import Launcher, Plan
+from gemmsmith.runtime.kernel import Launcher, Lend, Plan
 from gemmsmith.runtime.selector import Choice, Entry, Formats, Kernel, Shape, select
 from gemmsmith.runtime.shapes import MAX_SIZE, spell
 
@@ -39,6 +39,7 @@ class Route(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype  # of the result
+    lend: Lend | None
 
 
 class KernelSet:
@@ -75,6 +76,7 @@ class KernelSet:
         self.routes: dict[tuple[object, ...], Route] = {}
         self.warned: set[str] = set()
         self.say = warn
+        self.lender: Callable[[Launcher, Plan, Tensor, Tensor], Lend | None] | None = None  # once weights stay packed
         self.otherwise = otherwise  # does in place what only the winner's kernel does, where that is asked for
 
     def choose(self, a: Tensor, b: Tensor, role: str, others: Iterable[Entry]) -> Choice | None:
@@ -112,28 +114,18 @@ class KernelSet:
         keep: bool = False,
         operands: Sequence[Tensor] = (),
         halved: bool = False,
+        inference: bool = False,
     ) -> list[Tensor]:
         """a @ b for two matrices or two equal stacks, then with `keep` the same before the activation.
 
         The activation takes `operands`, and with `halved` makes one output of two sums.
+        An eager call that records nothing says `inference`, and may then use weights that stay packed.
         """
-        layouts = a.shape, b.shape, a.stride(), b.stride()
-        key = (role, layouts, a.dtype, b.dtype, a.get_device(), torch.get_num_threads())
-        route = self.routes.get(key)
-        if route is None:
-            if 0 in (*a.shape[:-1], b.shape[-1]):
-                c = self.empty_result(a, b, role)
-                c = c.new_empty((*a.shape[:-1], b.shape[-1] // 2)) if halved else c
-                return [c, *[self.empty_result(a, b, role)] * keep]
-            if len(self.routes) >= MOST_ROUTES:
-                self.routes.clear()
-            route = self.routes[key] = self.find_route(a, b, role)
-
-        name, launcher, plan, shape, strides, dtype = route
-        if dtype is not self.dtypes[role][2]:
-            self.warn("dtype", f"autocast asks for {dtype}, but these kernels were tuned for {self.dtype}")
-        elif name == "general" and name not in self.warned and a.numel():
-            self.warn(name, self.explain_general(a, b, role))
+        if not (route := self.route(a, b, role)):
+            c = self.empty_result(a, b, role)
+            c = c.new_empty((*a.shape[:-1], b.shape[-1] // 2)) if halved else c
+            return [c, *[self.empty_result(a, b, role)] * keep]
+        name, launcher, plan, shape, strides, dtype, lend = route
         if role in self.swapped:
             a, b = b.mT, a.mT
         if halved:
@@ -141,12 +133,28 @@ class KernelSet:
         else:  # new_empty_strided would first copy a conjugated A
             c = torch.empty_strided(shape, strides, dtype=launcher.out_dtype, device=a.device)
         sums = c.new_empty(shape) if keep else None
-        launcher.queue(plan, a, b, c, bias, activate, sums, operands)
+        launcher.queue(plan, a, b, c, bias, activate, sums, operands, lend if inference else None)
         self.launches[name] += 1
         if activate and self.otherwise and name == "general":
             self.otherwise(c)
         results = [c] if sums is None else [c, sums]
         return results if dtype is launcher.out_dtype else [result.to(dtype) for result in results]
+
+    def route(self, a: Tensor, b: Tensor, role: str) -> Route | None:
+        """None if the result is empty. Warns of a slow one."""
+        layouts = a.shape, b.shape, a.stride(), b.stride()
+        key = (role, layouts, a.dtype, b.dtype, a.get_device(), torch.get_num_threads())
+        if (route := self.routes.get(key)) is None:
+            if 0 in (*a.shape[:-1], b.shape[-1]):
+                return None
+            if len(self.routes) >= MOST_ROUTES:
+                self.routes.clear()
+            route = self.routes[key] = self.find_route(a, b, role)
+        if route.dtype is not self.dtypes[role][2]:
+            self.warn("dtype", f"autocast asks for {route.dtype}, but these kernels were tuned for {self.dtype}")
+        elif route.name == "general" and route.name not in self.warned and a.numel():
+            self.warn(route.name, self.explain_general(a, b, role))
+        return route
 
     def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
         if max(*a.shape, *b.shape) > MAX_SIZE:
@@ -157,7 +165,8 @@ class KernelSet:
         launcher = self.launcher(kernel, entry.name == role, architecture(a.get_device()))
         plan = launcher.plan(b.mT, a.mT) if role in self.swapped else launcher.plan(a, b)
         name = role if entry.name == role else "general"
-        return Route(name, launcher, plan, *self.result_layout(a, b, role), self.result_dtype(a, role))
+        lend = self.lender(launcher, plan, a, b) if self.lender and role == "forward" and a.numel() else None
+        return Route(name, launcher, plan, *self.result_layout(a, b, role), self.result_dtype(a, role), lend)
 
     def launcher(self, kernel: Kernel, tuned: bool, arch: str) -> Launcher:
         """The winners are built together, since a training step needs them all. Any other is built for its call."""

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
-from gemmsmith.runtime.activation import Activation
+from gemmsmith.runtime.activation import Activation, Lining
 from gemmsmith.runtime.product import (
     Product,
     as_matrices,
@@ -41,7 +42,7 @@ class Layer:
     """
 
     def __init__(self, product: Product, activation: Activation = NO_ACTIVATION) -> None:
-        self.product, self.activation = product, activation
+        self.product, self.activation, self.shortcuts = product, activation, product.shortcuts
         operands = "".join(f", Tensor p{index}" for index in range(len(activation.operands)))
         self.operator = self.define_operator(
             f"(Tensor a, Tensor b, Tensor? bias, bool keep, SymInt[]? shape{operands})"
@@ -51,11 +52,27 @@ class Layer:
         self.entry = define_entry(product.namespace, "linear", schema, self.entered)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not is_dynamo_compiling() and (y := self.shortcuts["linear"](x, weight, bias)) is not None:
+            return y
         if isinstance(weight, Tensor) and weight.ndim != 2:
             raise ValueError(f"expected a weight of out_features x in_features, got {spell(weight.shape)}")
         return self.apply(x, weight.mT if isinstance(weight, Tensor) else weight, bias)
 
     def apply(self, a: Tensor, b: Tensor, bias: Tensor | None, *operands: Tensor) -> Tensor:
+        if not is_dynamo_compiling() and (y := self.shortcuts["layer"](a, b, bias, *operands)) is not None:
+            return y
+        a, b, bias, shape, linings = self.fit(a, b, bias, operands)
+        if linings is None:
+            sums = self.product.multiply(a, b, "forward")
+            return self.activation.forward(reshaped(sums if bias is None else sums + bias, shape), *operands)
+        lined = [lining.apply(x) for lining, x in zip(linings, operands, strict=True)]
+        c: Tensor = (self.entry if torch.compiler.is_compiling() else self.dispatch)(a, b, bias, shape or None, *lined)
+        return c.view(()) if shape == () else c  # an operator would take an empty list for one of tensors
+
+    def fit(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, operands: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor | None, Sizes, list[Lining] | None]:
+        """What the kernel takes, and the final shape of what it writes. With no linings, it is to write only a @ b."""
         admitted = self.product.admit(a, b) if bias is None else self.product.admit(a, b, bias)
         a, b, bias = admitted[0], admitted[1], None if bias is None else admitted[2]
         shape, rows, columns = None, a.ndim > 1, b.ndim > 1
@@ -63,24 +80,16 @@ class Layer:
             a, b, shape = as_matrices(a, b)
         self.check_columns(b, bias)
         if self.activation.by_matrix and shape is not None and not (rows and columns and shape[-2] == a.shape[-2]):
-            return self.activation.forward(reshaped(self.product.multiply(a, b, "forward"), shape))
-        if operands or self.activation.operands or self.activation.paired:
-            if len(operands) != len(self.activation.operands) or not all(isinstance(x, Tensor) for x in operands):
-                raise TypeError(f"expected {len(self.activation.operands)} tensors after the bias")
-            whole: tuple[int, ...] = (a.shape[0], b.shape[1]) if shape is None else shape
-            result = (*whole[:-1], whole[-1] // 2) if self.activation.paired else whole
-            axes = "mb"[a.ndim - 2] * (len(whole) - rows - columns) + "m" * rows + "n" * columns
-            lined = (
-                self.activation.lined_up(operands, axes, result, a) if a.dtype is self.product.kernels.dtype else None
-            )
-            if lined is None:
-                sums = self.product.multiply(a, b, "forward")
-                return self.activation.forward(reshaped(sums if bias is None else sums + bias, shape), *operands)
-            operands, shape = tuple(lined), None if shape is None else result
-        c: Tensor = (self.entry if torch.compiler.is_compiling() else self.dispatch)(
-            a, b, bias, shape or None, *operands
-        )
-        return c.view(()) if shape == () else c  # an operator would take an empty list for one of tensors
+            return a, b, bias, shape, None
+        if not (operands or self.activation.operands or self.activation.paired):
+            return a, b, bias, shape, []
+        if len(operands) != len(self.activation.operands) or not all(isinstance(x, Tensor) for x in operands):
+            raise TypeError(f"expected {len(self.activation.operands)} tensors after the bias")
+        whole: tuple[int, ...] = (a.shape[0], b.shape[1]) if shape is None else shape
+        result = (*whole[:-1], whole[-1] // 2) if self.activation.paired else whole
+        axes = "mb"[a.ndim - 2] * (len(whole) - rows - columns) + "m" * rows + "n" * columns
+        linings = self.activation.linings(operands, axes, result, a) if a.dtype is self.product.kernels.dtype else None
+        return a, b, bias, shape if shape is None or linings is None else result, linings
 
     def entered(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor) -> Tensor:
         self.check(a, b, bias, operands)
@@ -90,8 +99,7 @@ class Layer:
         if is_transformed():
             return self.unfused(a, b, bias, shape, *operands)
         wanted = self.wanted(a, b, bias, operands) if torch.is_grad_enabled() else []
-        keep = any(wanted) and "sums" in self.activation.needed(wanted)
-        if keep and self.activation.paired and not wanted[0]:  # autograd then saves less than both sums
+        if (keep := self.keeps_sums(wanted)) is None:
             return self.unfused(a, b, bias, shape, *operands)
         results: list[Tensor]
         if is_traced() or not all(x is None or is_plain(x) for x in (a, b, bias, *operands)):
@@ -99,11 +107,16 @@ class Layer:
         elif any(wanted):
             results = self.eager(*behind_nodes(a, b), bias, keep, shape, *operands)
         else:
-            results = self.run(a, b, bias, keep, shape, *operands)
+            results = self.run(a, b, bias, keep, shape, *operands, inference=True)
         return results[0]
 
     def wanted(self, a: Tensor, b: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[bool]:
         return [a.requires_grad or b.requires_grad or is_trained(bias), *map(is_trained, operands)]
+
+    def keeps_sums(self, wanted: Sequence[bool]) -> bool | None:
+        """None where autograd, on the unfused layer, saves less than both sums of a pair."""
+        keep = any(wanted) and "sums" in self.activation.needed(wanted)
+        return None if keep and self.activation.paired and not wanted[0] else keep
 
     def unfused(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor) -> Tensor:
         return reshaped(self.activation.forward(self.unfused_sums(a, b, bias), *operands), shape)
@@ -134,9 +147,17 @@ class Layer:
         return *a.shape[:-1], b.shape[-1] // 2 if self.activation.paired else b.shape[-1]
 
     def run(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, keep: bool, shape: Sizes, *operands: Tensor
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        keep: bool,
+        shape: Sizes,
+        *operands: Tensor,
+        inference: bool = False,
     ) -> list[Tensor]:
-        c, *sums = self.product.kernels.run(a, b, "forward", bias, True, keep, operands, self.activation.paired)
+        halved = self.activation.paired
+        c, *sums = self.product.kernels.run(a, b, "forward", bias, True, keep, operands, halved, inference)
         return [reshaped(c, shape), *sums]
 
     def remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from gemmsmith.runtime.kernel_set import KernelSet
@@ -16,6 +17,12 @@ from gemmsmith.runtime.shapes import lower
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+Shortcut = Callable[..., Tensor | None]  # a function's result by the native path, or None: see native.py
+
+
+def no_shortcut(*arguments: object) -> None:
+    return None
 
 
 def is_plain(x: Tensor) -> bool:
@@ -117,10 +124,11 @@ def define_entry(namespace: str, name: str, schema: str, dispatch: Callable[...,
 
 
 class Product:
-    """A differentiable product, with three ways in. Each call takes the cheapest that is correct for it."""
+    """A differentiable product, with four ways in. Each call takes the cheapest that is correct for it."""
 
     def __init__(self, kernels: KernelSet) -> None:
         self.kernels = kernels
+        self.shortcuts: dict[str, Shortcut] = dict.fromkeys((*kernels.dtypes, "matmul", "layer", "linear"), no_shortcut)
         # Named by content, so that saved graphs find their operator again; numbered, so that copies can coexist.
         content = hashlib.sha256(repr((kernels.kernels, kernels.swapped)).encode()).hexdigest()[:12]
         names = (f"gemmsmith_{content}_{copy}" for copy in itertools.count())
@@ -130,6 +138,8 @@ class Product:
         self.entry = define_entry(self.namespace, "matmul", "(Tensor a, Tensor b, str role) -> Tensor", self.entered)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if not is_dynamo_compiling() and (c := self.shortcuts["matmul"](a, b)) is not None:
+            return c
         a, b = self.admit(a, b)
         if a.ndim == 2 and b.ndim == 2 and a.shape[1] == b.shape[0]:
             return self.multiply(a, b, "forward")
@@ -172,8 +182,8 @@ class Product:
         return TypeError(f"expected {wanted[0]} tensors, got {next(x for x in given if x is not wanted[0])}")
 
     def multiply(self, a: Tensor, b: Tensor, role: str) -> Tensor:
-        c: Tensor = self.entry(a, b, role) if torch.compiler.is_compiling() else self.dispatch(a, b, role)
-        return c
+        c: Tensor | None = self.entry(a, b, role) if torch.compiler.is_compiling() else self.shortcuts[role](a, b)
+        return self.dispatch(a, b, role) if c is None else c
 
     def entered(self, a: Tensor, b: Tensor, role: str) -> Tensor:
         self.check_matrices(a, b, role)
@@ -189,7 +199,7 @@ class Product:
         elif (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
             c = self.eager(*behind_nodes(a, b), role)
         else:
-            c = self.kernels.run(a, b, role)[0]
+            c = self.kernels.run(a, b, role, inference=True)[0]
         return c
 
     def gradients(self, ctx: Any, a: Any, b: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:

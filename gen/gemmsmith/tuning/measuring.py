@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -53,9 +54,16 @@ def torch_triangle(a: Tensor, b: Tensor, structure: str) -> Tensor:
     return (a @ b).triu() if structure == "upper" else (a @ b).tril()
 
 
+def import_for_timing(folder: Path) -> ModuleType:
+    module = import_folder(folder)
+    if hasattr(module, "go_native"):  # older folders have no native path
+        module.go_native()
+    return module
+
+
 def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed: int) -> Speed:
     """Whole calls through the folder's module, beside torch's."""
-    module, spec = import_folder(folder), problem.spec(role)
+    module, spec = import_for_timing(folder), problem.spec(role)
     dtypes = dtypes_of(spec)
     torch.manual_seed(seed)
     ours: Callable[[], object]
@@ -90,7 +98,7 @@ def measure(where: torch.device, folder: Path, problem: Problem, role: str, seed
 def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
     """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
     tuned = problem.spec(role)
-    kernels = import_folder(folder)._kernels
+    module = import_for_timing(folder)
 
     def is_faster(size: int) -> bool:
         spec = resized(tuned, size)
@@ -99,9 +107,10 @@ def faster_sizes(where: torch.device, folder: Path, problem: Problem, role: str)
         bias = a.new_ones(spec.shape.n, dtype=dtypes_of(spec)[2]) if spec.epilogue.bias else None
         operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
         others = draw_operands(spec, result_shape(spec)[1:], torch.Generator(where))
-        chained = (False, others, spec.epilogue.paired) if spec.epilogue.chain else ()  # older folders know no chains
         rivals = (
-            partial(kernels.run, *operands, role, bias, True, *chained),
+            partial(module._layer.apply, a, b, bias, *others)
+            if spec.epilogue or spec.result.triangular
+            else partial(module._product.multiply, *operands, role),
             partial(torch_triangle, a, b, spec.result.structure)
             if spec.result.triangular
             else partial(torch_layer, a, b, bias, spec, others),

@@ -15,6 +15,7 @@ from gemmsmith.artifact.loading import import_file, import_folder
 from gemmsmith.artifact.manifest import read_source, source_hash
 from gemmsmith.artifact.measurement import Speed
 from gemmsmith.tuning.bench import Bench
+from gemmsmith.tuning.measuring import import_for_timing
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.speed import speed_of
 
@@ -22,6 +23,7 @@ from gemmsmith.tuning.speed import speed_of
 class Rivals:
     def __init__(self, bench: Bench, folder: Path) -> None:
         fusion, text = read_fusion(folder), read_source(folder / REFERENCE)
+        self.folder = folder
         self.tf32 = any(part.problem.precision == "tf32" for part in fusion.program.parts)
         self.backward = all(len(part.kernels) > 1 for part in fusion.manifests(folder).values())
         self.where, self.seed = bench.cleared("tf32" if self.tf32 else "full"), fusion.seed
@@ -61,6 +63,7 @@ class Rivals:
 
     def beside(self, rival: Callable[..., object]) -> Speed:
         """Forward calls, with no gradients, in the mode in which a Model is built."""
+        import_for_timing(self.folder)
         return speed_of(partial(self.ours, *self.inputs()), partial(rival, *self.inputs()), self.where)
 
 
