@@ -14,9 +14,12 @@ from gemmsmith.spec.problem import check_choice
 from gemmsmith.targets import probe
 
 STUDIES = {
-    study.__name__: study
-    for study in (studies.training, studies.hard_inputs, studies.host_time, exports.exported, rivals.rivals)
-} | {
+    "training": studies.training,
+    "hard_inputs": studies.hard_inputs,
+    "packed_weights": studies.packed_weights,
+    "host_time": studies.host_time,
+    "exported": exports.exported,
+    "rivals": rivals.rivals,
     "untuned": any_shape.untuned,
     "unseen": any_shape.unseen,
     "boundaries": any_shape.boundaries,

@@ -1,4 +1,4 @@
-"""The headline modules beside the other ways to a fast float32 product: TunableOp, torch.compile and Triton."""
+"""The headline modules beside the other ways to a fast float32 product: TunableOp, torch.compile, Triton, flashlib."""
 
 import sys
 import tempfile
@@ -17,10 +17,10 @@ from torch.cuda import tunable
 from benchmarks.problems import HEADLINE, SHAPES
 from benchmarks.studies import GPU, error, operands, times_us
 from benchmarks.table import print_head, print_row
-from gemmsmith.artifact.loading import load
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports.figures import duration
 from gemmsmith.targets import timing
+from gemmsmith.tuning.measuring import import_for_timing
 
 Pair = tuple[Tensor, Tensor]
 Call = Callable[[], Tensor]
@@ -46,7 +46,7 @@ def plain(a: Tensor, b: Tensor) -> Call:
 
 
 def from_folder(folder: Path, a: Tensor, b: Tensor) -> Call:
-    return partial(load(folder).matmul, a, b)
+    return partial(import_for_timing(folder).matmul, a, b)
 
 
 def with_tunable_op(scratch: Path, a: Tensor, b: Tensor) -> Call:
@@ -103,6 +103,13 @@ def with_triton(precision: str, a: Tensor, b: Tensor) -> Call:
     best = min(times, key=times.__getitem__)
     note(f"Triton {precision} chose {best}, of {', '.join(f'{time_us:.0f}' for time_us in times.values())} µs")
     return calls[best]
+
+
+def with_flashlib(a: Tensor, b: Tensor) -> Call:
+    """It takes matrices only."""
+    import flashlib
+
+    return lambda: flashlib.gemm_fp16_x3_kahan(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
 
 
 @contextmanager
@@ -168,6 +175,7 @@ def rivals(tuned: Path) -> None:
                 "TunableOp": partial(with_tunable_op, Path(scratch)),
                 "torch.compile": with_compile,
                 **{f"Triton {precision}": partial(with_triton, precision) for precision in PRECISIONS},
+                "flashlib fp16_x3_kahan": with_flashlib,
                 "gemmsmith": partial(from_folder, tuned / name),
             }
             compare(name, makers, *pair)

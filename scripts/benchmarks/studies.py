@@ -1,4 +1,4 @@
-"""Measurements of finished modules: training, hard inputs, host time and exported files."""
+"""Measurements of finished modules: training, hard inputs, packed weights and host time."""
 
 import statistics
 import tempfile
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,9 +20,12 @@ from gemmsmith.reports.figures import duration
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.tuning import inputs, tuner
+from gemmsmith.tuning.measuring import import_for_timing
 from gemmsmith.tuning.request import Request
 
 GPU = torch.device("cuda", 0)
+DEEP = Problem((256, 65536), (65536, 384))  # few outputs, each a long sum
+MASKS = {"finfo.min": torch.finfo(torch.float32).min, "-inf": -torch.inf}
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -49,7 +53,7 @@ def training(tuned: Path) -> None:
     print_head(torch.cuda.get_device_name(), headings)
     ratios = []
     for name in HEADLINE:
-        problem, rivals = SHAPES[name].problem, (torch.matmul, load(tuned / name).matmul)
+        problem, rivals = SHAPES[name].problem, (torch.matmul, import_for_timing(tuned / name).matmul)
         for family, draw in (("normal", torch.randn), ("uniform", torch.rand)):
             a, b = operands(problem, draw)
             grad = draw(problem.lowered.result, device=GPU)
@@ -66,18 +70,45 @@ def training(tuned: Path) -> None:
     print_row("geometric mean", "normal", "", forward_mean, "", both_mean, "", "")
 
 
+def emitted(problem: Problem) -> ModuleType:
+    """A module of the cost model's picks, on its native path."""
+    with tempfile.TemporaryDirectory() as out:
+        return import_for_timing(tuner.emit(Request(problem, out=Path(out)), probe.describe(GPU).arch))
+
+
+def masked(value: float) -> inputs.Recipe:
+    return lambda draw: draw.normal().masked_fill(draw.term > draw.line, value)
+
+
 def hard_inputs(tuned: Path) -> None:
-    """What repair costs on square, for each input family of the contract."""
-    print_head(torch.cuda.get_device_name(), ("inputs", "time", "to normal inputs", "to torch's time"))
-    module, problem = load(tuned / "square"), SHAPES["square"].problem
-    a, b = (x.detach() for x in operands(problem))
-    generator, normal_us = torch.Generator(GPU).manual_seed(0), 0.0
-    for family in inputs.FAMILIES:
-        inputs.fill(a[None], family.a, generator)
-        inputs.fill(b.mT[None], family.b, generator)
-        torch_us, own_us = times_us(partial(torch.matmul, a, b), partial(module.matmul, a, b), rounds=4)
-        normal_us = normal_us or own_us
-        print_row(family.name, duration(own_us), f"{own_us / normal_us:.2f}", f"{own_us / torch_us:.2f}")
+    """What repair costs: the speed-up on each input family of the contract, and on causal masks."""
+    problems = [SHAPES[name].problem for name in ("square", "medium", "few_rows")] + [DEEP]
+    modules = [load(tuned / "square"), *map(emitted, problems[1:])]
+    pairs = [[x.detach() for x in operands(problem)] for problem in problems]
+    masks = [inputs.Family(f"mask of {name}", masked(value)) for name, value in MASKS.items()]
+    print_head(torch.cuda.get_device_name(), ("inputs", *map(str, problems)))
+    generator = torch.Generator(GPU).manual_seed(0)
+    for family in (*inputs.FAMILIES, *masks):
+        cells = []
+        for module, (a, b) in zip(modules, pairs, strict=True):
+            inputs.fill(a[None], family.a, generator)
+            inputs.fill(b.mT[None], family.b, generator)
+            torch_us, own_us = times_us(partial(torch.matmul, a, b), partial(module.matmul, a, b), rounds=4)
+            cells.append(f"{torch_us / own_us:.2f}x")
+        print_row(family.name, *cells)
+
+
+def packed_weights(tuned: Path) -> None:
+    """Inference with B packed on every call, and with B given to keep_packed."""
+    modules = {SHAPES[name].problem: load(tuned / name) for name in HEADLINE}
+    modules |= {one: emitted(one) for one in (Problem((rows, 4096), (4096, 4096), False, True) for rows in (512, 1024))}
+    print_head(torch.cuda.get_device_name(), ("product", "packed on every call", "speed-up", "kept packed", "speed-up"))
+    for problem, module in modules.items():
+        a, b = (x.detach() for x in operands(problem))
+        module.keep_packed(weight := b.clone())
+        assert torch.equal(module.matmul(a, weight), module.matmul(a, b))
+        torch_us, *ours_us = times_us(partial(torch.matmul, a, b), *(partial(module.matmul, a, x) for x in (b, weight)))
+        print_row(problem, *(text for own_us in ours_us for text in (duration(own_us), f"{torch_us / own_us:.2f}x")))
 
 
 def host_time(tuned: Path) -> None:
@@ -91,8 +122,7 @@ def host_time(tuned: Path) -> None:
         return (time.perf_counter() - start) * 1e4
 
     problem = Problem((64, 64), (64, 64))
-    with tempfile.TemporaryDirectory() as out:
-        module = load(tuner.emit(Request(problem, out=Path(out)), probe.describe(GPU).arch))
+    module = emitted(problem)
     (a, b), grad = operands(problem), torch.randn(64, 64, device=GPU)
     uses: dict[str, Callable[[Any], timing.Rival]] = {
         "no gradients": lambda multiply: partial(multiply, a.detach(), b.detach()),

@@ -1,7 +1,7 @@
 // The elementwise part of a layer's gradients, in one sweep over memory.
-// The call's A is the gradient of C, and B what the forward kernel kept: its sums or its result. C receives the gradient
-// of the sums. `operands` holds the epilogue's operands, and then where each one's gradient goes, element by element.
-// Any address but A's may be null, if no gradient that is wanted needs it.
+// The call's A is the gradient of C, and B what the forward kernel kept: its sums or its result. C receives the
+// gradient of the sums. `operands` holds the epilogue's operands, and then where each one's gradient goes, element by
+// element. Any address but A's may be null, if no gradient that is wanted needs it.
 #pragma once
 #include <type_traits>
 

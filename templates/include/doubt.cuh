@@ -7,8 +7,8 @@
 
 namespace gemmsmith {
 
-// One lossy value of a split operand moves a scaled sum by at most 12 * 2^-24, which is 2^-36 times a partner below 2^15,
-// and the dropped lo*lo. One with no lo half moves it by less than 2^-10, which is 2^-25 times such a partner.
+// One lossy value of a split operand moves a scaled sum by at most 12 * 2^-24, which is 2^-36 times a partner below
+// 2^15, and the dropped lo*lo. One with no lo half moves it by less than 2^-10, which is 2^-25 times such a partner.
 // At worst, all together may move it by a quarter of what k roundings usually do, max(16, sqrt(k)) * 2^-24, or at
 // TF32's precision by an eighth of one TF32 rounding.
 template <typename Side>
@@ -74,7 +74,7 @@ struct Screen {
   }
 };
 
-// A whole warp calls it. With a kStep of 1, each kLanes lanes have neighbouring fours of one word, and mark them as one.
+// A whole warp calls it. With a kStep of 1, each kLanes lanes have neighbouring fours of one word, and mark as one.
 template <int kStep, int kLanes, typename P>
 __device__ inline void mark(const P& p, const Workspace& w, int batch, unsigned row, unsigned column, unsigned mask) {
 #pragma unroll

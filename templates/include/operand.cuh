@@ -83,7 +83,8 @@ struct EmbeddedOperand {
       const auto term = [&](float value, int column) {
         return embedding().signed_as(value, kKMajor ? odd : column, kKMajor ? column : odd);
       };
-      return Quad{term(odd ? x.y : x.x, 0), term(odd ? x.x : x.y, 1), term(odd ? x.w : x.z, 0), term(odd ? x.z : x.w, 1)};
+      return Quad{term(odd ? x.y : x.x, 0), term(odd ? x.x : x.y, 1),
+                  term(odd ? x.w : x.z, 0), term(odd ? x.z : x.w, 1)};
     });
   }
 

@@ -35,9 +35,10 @@ struct PackerMeanwhile {
   // Until TMA may load the `count` lines from `line` on of the tile's matrix.
   __device__ void await(const Tile& tile, int line, int count) const {
     if (!w.progress) return;
-    const int each = Side::source(p, 0).lines, origin = Side::slice(p, tile) * each, end = origin + min(line + count, each);
+    const int each = Side::source(p, 0).lines, origin = Side::slice(p, tile) * each;
+    const int end = origin + min(line + count, each), lines = int(Side::lines(p));
     for (int part = max(origin + line, P::kLinesBeforehand) / kProgressLines; part * kProgressLines < end; ++part)
-      while (load_acquiring(w.progress + 1 + part) < min(kProgressLines, int(Side::lines(p)) - part * kProgressLines)) {}
+      while (load_acquiring(w.progress + 1 + part) < min(kProgressLines, lines - part * kProgressLines)) {}
     show_memory_to_tma();
   }
 
@@ -50,7 +51,8 @@ struct PackerMeanwhile {
   __device__ void prefetch_line(unsigned index) const {
     const unsigned each = Side::source(p, 0).lines;
     constexpr int kTerms = 128 / sizeof(typename Format::Element);
-    for (int k = lane() * kTerms; k < p.k(); k += 32 * kTerms) prefetch_to_l2(Side::source(p, index / each).at(index % each, k));
+    for (int k = lane() * kTerms; k < p.k(); k += 32 * kTerms)
+      prefetch_to_l2(Side::source(p, index / each).at(index % each, k));
   }
 
   // It is read twice, the second time from L2.
@@ -61,7 +63,8 @@ struct PackerMeanwhile {
     typename Format::Quad held[kHold];
     const auto fetch = [&](auto load, int first) {
 #pragma unroll
-      for (int i = 0; i < kHold; ++i) held[i] = load(source.at(index % each, 4 * (first + 32 * i)), p.k() - 4 * (first + 32 * i));
+      for (int i = 0; i < kHold; ++i)
+        held[i] = load(source.at(index % each, 4 * (first + 32 * i)), p.k() - 4 * (first + 32 * i));
     };
     uint32_t peak = 0;
 #pragma unroll 1

@@ -1,7 +1,7 @@
 // The whole call of a tensor-core kernel: pack, multiply, add the slices, repair.
 #pragma once
 #include "doubt.cuh"
-#include "pack.cuh"
+#include "packer.cuh"
 #include "repair.cuh"
 
 namespace gemmsmith {

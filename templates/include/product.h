@@ -80,12 +80,14 @@ struct Product : Spec, Inputs<Spec::kInputs> {
         symmetric(call.symmetric && !Spec::kComplex),
         conjugate_a(call.conjugate_a),
         conjugate_b(call.conjugate_b),
-        given{int(call.batch),   int(call.m),     int(kParts * call.n), int(kParts * call.k), kParts * call.lda,
-              kParts * call.ldb, kParts * call.n, kParts * call.a_step, kParts * call.b_step, kParts * call.m * call.n} {}
+        given{int(call.batch), int(call.m), int(kParts * call.n), int(kParts * call.k),
+              kParts * call.lda, kParts * call.ldb, kParts * call.n,
+              kParts * call.a_step, kParts * call.b_step, kParts * call.m * call.n} {}
 
   // Null, or why the call cannot be made.
   static const char* refusal(const Call& call) {
-    return Spec::kComplex && (call.n > 1e9 || call.k > 1e9) ? "a complex n or k is past the limit of 1000000000" : nullptr;
+    const bool too_long = Spec::kComplex && (call.n > 1e9 || call.k > 1e9);
+    return too_long ? "a complex n or k is past the limit of 1000000000" : nullptr;
   }
 
   // Whether this call makes one output of two sums. An index into the sums, shifted by it, is one into C.

@@ -1,6 +1,6 @@
 // Sums the marked outputs again in plain float32, without waiting for the host.
-// A block takes one slice of k of one patch. Each slice is one chain of fused multiply-adds, and the slices are added in
-// a fixed tree, so an output's bits depend neither on the marks around it nor on which block ends first.
+// A block takes one slice of k of one patch. Each slice is one chain of fused multiply-adds, and the slices are added
+// in a fixed tree, so an output's bits depend neither on the marks around it nor on which block ends first.
 #pragma once
 #include "ffma.cuh"
 #include "ptx.cuh"
@@ -155,7 +155,8 @@ struct Repair {
         float4 parts[kMost] = {};  // all asked for before the first is added
 #pragma unroll
         for (int i = 0; i < kMost; ++i)
-          if (mask && i < members) parts[i] = __ldcg(reinterpret_cast<float4*>(sums + int64_t(i * apart) * kOutputs + first));
+          if (mask && i < members)
+            parts[i] = __ldcg(reinterpret_cast<float4*>(sums + int64_t(i * apart) * kOutputs + first));
         float x[4] = {};
 #pragma unroll
         for (const float4& part : parts) x[0] += part.x, x[1] += part.y, x[2] += part.z, x[3] += part.w;

@@ -107,8 +107,8 @@ static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, in
 template <typename Side>
 CUtensorMap operand_map(Queue& queue, const Feed<Side>& feed, int lines, int sharers) {
   if (feed.kKMajor)
-    return tensor_map(queue, feed.data, {feed.length, feed.lines, feed.matrices, feed.pitch, feed.step}, lines / sharers,
-                      Side::kBlockBytes);
+    return tensor_map(queue, feed.data, {feed.length, feed.lines, feed.matrices, feed.pitch, feed.step},
+                      lines / sharers, Side::kBlockBytes);
   return tensor_map(queue, feed.data, {feed.lines, feed.length, feed.matrices, feed.pitch, feed.step},
                     feed.kBlockValues / sharers);
 }

@@ -32,8 +32,8 @@ struct RunningScale {
   // A NaN counts as an overflow, since it hides its neighbours' sizes.
   __device__ bool overflows(int peak) const { return !(__int_as_float(peak) * scale < 0x1p15f); }
 
-  // Brings a new finite peak to about 2^12, so that it seldom has to be done again. Returns the factor for the sums, which is
-  // never 0, since one of them may be an Inf.
+  // Brings a new finite peak to about 2^12, so that it seldom has to be done again. Returns the factor for the sums,
+  // which is never 0, since one of them may be an Inf.
   __device__ float shrink(int peak) {
     const int before = __float_as_int(scale);
     if (overflows(peak)) scale = power_of_two(max(-114, (127 + 12 - (peak >> 23)) & ~1));

@@ -25,7 +25,8 @@ struct StageSplitter {
     for (int i = 0; i < 4; ++i) {
       uint32_t hi[4], lo[4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) to_halves({x[8 * i + 2 * j] * line.scale, x[8 * i + 2 * j + 1] * line.scale}, hi[j], lo[j]);
+      for (int j = 0; j < 4; ++j)
+        to_halves({x[8 * i + 2 * j] * line.scale, x[8 * i + 2 * j + 1] * line.scale}, hi[j], lo[j]);
       *reinterpret_cast<uint4*>(panel + (row ^ i * 16)) = {hi[0], hi[1], hi[2], hi[3]};
       *reinterpret_cast<uint4*>(panel + (row ^ (i + 4) * 16)) = {lo[0], lo[1], lo[2], lo[3]};
     }
@@ -36,7 +37,8 @@ struct StageSplitter {
   __device__ void note(const typename Side::P& p, const Workspace& w, const Tile& tile, int number) const {
     const int lines = Side::source(p, 0).lines;
     const uint32_t peak = line.any() ? __float_as_uint(power_of_two(13 - 2 * line.half_shift())) : 0;
-    if (number < lines) Side::packed(w).lines[int64_t(Side::slice(p, tile)) * lines + number] = {peak, line.lossy() * p.steps() * 32};
+    if (number < lines)
+      Side::packed(w).lines[int64_t(Side::slice(p, tile)) * lines + number] = {peak, line.lossy() * p.steps() * 32};
   }
 };
 

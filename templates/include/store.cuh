@@ -7,7 +7,8 @@ namespace gemmsmith {
 // The sums are 16 x kWidth of C, or with A and B swapped kWidth x 16. They go through shared memory a panel at a time.
 template <typename P, int kWidth>
 struct StagedStore {
-  static constexpr bool kSplitsA = P::kRouteA == Route::kSplitInRegisters, kSwapped = P::kRouteB == Route::kSplitInRegisters;
+  static constexpr bool kSplitsA = P::kRouteA == Route::kSplitInRegisters;
+  static constexpr bool kSwapped = P::kRouteB == Route::kSplitInRegisters;
   static constexpr int kRows = kSwapped ? 32 : 8, kPad = kSwapped ? 4 : 8;
   static constexpr int kColumns = kSwapped ? 16 : kWidth % 128 == 0 ? 128 : kWidth % 64 == 0 ? 64 : 32;
   static constexpr int kPanels = 16 * kWidth / (kRows * kColumns), kRowLanes = kColumns / 4;

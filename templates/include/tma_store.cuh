@@ -34,7 +34,8 @@ struct TmaStore {
 #pragma unroll
           for (int i = 0; i < 4 * kPanels; ++i) {
             const int row = min(top + i % 4 * 4 + lane / 8, p.m() - 1), left = next.column + i / 4 * 64 + lane % 8 * 8;
-            const uint4 x = __ldg(reinterpret_cast<const uint4*>(Operand::at(p, next.batch, row, min(left, p.n() - 8))));
+            const auto* from = Operand::at(p, next.batch, row, min(left, p.n() - 8));
+            const uint4 x = __ldg(reinterpret_cast<const uint4*>(from));
             uint32_t* to = pairs[i / 4] + i % 4 * 4;
             to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
           }
@@ -73,7 +74,8 @@ struct TmaStore {
         store_matrices(&staging.rows[lane % 16][(2 * i + lane / 16) ^ lane % 8], pairs[panel] + 4 * i);
       show_to_tma();
       __syncwarp();  // this one is staged
-      if (lane == 0) tma_store(map, staging.rows, (tile.column >> (P::kPaired && halved)) + 64 * panel, tile.row, tile.batch);
+      if (lane == 0)
+        tma_store(map, staging.rows, (tile.column >> (P::kPaired && halved)) + 64 * panel, tile.row, tile.batch);
     }
   }
 
@@ -95,7 +97,8 @@ struct TmaStore {
         }
       });
     }
-    return {P::activation(x, operands.values[0]), P::kPaired ? 0.f : P::activation(x + 1, operands.values[!P::kPaired])};
+    return {P::activation(x, operands.values[0]),
+            P::kPaired ? 0.f : P::activation(x + 1, operands.values[!P::kPaired])};
   }
 
   // ldmatrix hands each lane its two columns of an eight.
@@ -150,7 +153,8 @@ struct TmaStore {
         // A row's four lanes hold outputs l and 4 + l of an eight, and must end up with 2l and 2l + 1.
         const int from = i / 2 * 4 + i % 2, lane = threadIdx.x % 4;
         const uint32_t mine = Format::narrow_pair(activated(p, sums, from).x, activated(p, sums, from + 2).x);
-        const uint32_t even = __shfl_sync(~0u, mine, lane % 2 * 2, 4), odd = __shfl_sync(~0u, mine, lane % 2 * 2 + 1, 4);
+        const uint32_t even = __shfl_sync(~0u, mine, lane % 2 * 2, 4);
+        const uint32_t odd = __shfl_sync(~0u, mine, lane % 2 * 2 + 1, 4);
         pairs[i / 16][i % 16] = __byte_perm(even, odd, lane < 2 ? 0x5410 : 0x7632);
       } else {
         const float2 y = activated(p, sums, i);

@@ -68,10 +68,11 @@ struct Side {
   using P = Problem;
   using Source = std::conditional_t<kIsA, typename P::A, typename P::B>;
   static constexpr Route kRoute = kIsA ? P::kRouteA : P::kRouteB;
-  static constexpr bool kMeanwhile = kRoute == Route::kPackedMeanwhile, kPacked = kRoute == Route::kPacked || kMeanwhile;
+  static constexpr bool kMeanwhile = kRoute == Route::kPackedMeanwhile;
+  static constexpr bool kPacked = kRoute == Route::kPacked || kMeanwhile;
   static constexpr bool kHasLines = P::kScaled && kRoute != Route::kSplitInRegisters;
   static constexpr bool kSplit = P::kPasses > 1 && sizeof(typename Source::Element) == 4;  // it has lo halves
-  static constexpr int kBlockBytes = P::kStepK * 2 * (1 + kSplit);                         // a line's share of a k-block
+  static constexpr int kBlockBytes = P::kStepK * 2 * (1 + kSplit);  // a line's share of a k-block
 
   HOST_DEVICE static Source source(const P& p, int matrix) {
     if constexpr (kIsA) return p.operand_a(matrix);
@@ -89,7 +90,9 @@ struct Side {
   static int64_t block_bytes(const P& p) { return whole_pages(kPacked * lines(p) * p.steps() * kBlockBytes); }
   static int64_t line_bytes(const P& p) { return whole_pages(kHasLines * lines(p) * sizeof(Line)); }
 
-  __device__ static int slice(const P& p, const Tile& tile) { return (step(p) ? tile.batch : 0) * p.slices() + tile.slice; }
+  __device__ static int slice(const P& p, const Tile& tile) {
+    return (step(p) ? tile.batch : 0) * p.slices() + tile.slice;
+  }
 
   // Which of its matrices a tile reads. Each slice of a packed operand is a matrix of its own.
   __device__ static int matrix(const P& p, const Tile& tile) {
@@ -146,7 +149,8 @@ int64_t lay_out(const P& p, void* memory, Workspace& w) {
     bytes = std::max(bytes, parts * P::kPatchM * P::kPatchN * 4);
     take(w.a.lines, SideA<P>::line_bytes(p)), take(w.b.lines, SideB<P>::line_bytes(p));
     const int64_t before = bytes;
-    take(w.marks.bits, patches * kPatchWords<P> * 4), take(w.marks.flags, patches * 4), take(w.marks.arrivals, parts * 4);
+    take(w.marks.bits, patches * kPatchWords<P> * 4), take(w.marks.flags, patches * 4);
+    take(w.marks.arrivals, parts * 4);
     take(w.progress, SideA<P>::progress_bytes(p) + SideB<P>::progress_bytes(p));  // cleared with the marks
     w.marks.bytes = bytes - before;
   }

@@ -110,14 +110,14 @@ def test_aligned_16_bit_operands_need_no_workspace():
 @pytest.mark.parametrize(
     ("spec", "choices"),
     [
-        (KernelSpec.of(512, 512, 512), {None, "a", "b"}),
+        (KernelSpec.of(512, 512, 512), {None, "a", "b", "ab"}),
         (KernelSpec.of(512, 512, 510), {None, "b"}),
         (KernelSpec.of(510, 512, 512, transpose_a=True, transpose_b=True, dynamic="k"), {None}),
         (KernelSpec.of(512, 510, 512, transpose_a=True, dynamic="k"), {None, "a"}),
         (KernelSpec.of(512, 512, 512, precision="tf32"), {None}),
     ],
 )
-def test_only_an_operand_with_aligned_rows_is_split_in_registers(spec, choices):
+def test_only_an_operand_with_aligned_rows_is_split_by_the_multiplying_kernel(spec, choices):
     assert {config.unpacked for config in FAMILIES["wgmma"].legal(spec, HOPPER)} == choices
 
 

@@ -85,7 +85,7 @@ def test_the_check_covers_both_modes_and_every_gradient(folder, bench):
     agreements, untuned = whole_tasks.check(bench, folder)
     gradients = [f"gradient of input {place}" for place in range(1, 5)]
     assert [one.name for one in agreements] == ["result", "result in training", *gradients] and not untuned
-    assert all(one.passed and 0 < one.error < 2 * one.torch_error for one in agreements)
+    assert all(one.passed and 0 < one.error < 2 * one.torch_error for one in agreements), agreements
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 // C = 8205x5921 @ (2949x5921).T in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=1
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=1 stage_split=0 pack_meanwhile=0
 // Command:  gemmsmith tune 8205x2949 2949x5921 --name irregular --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -11,11 +11,11 @@
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
-//     each output. An output that is too small for that bound, or that met an Inf or NaN, is marked.
+//     each output. An output that is too small for that bound is marked.
 //  4. Repair. Marked outputs are summed again in plain float32, without waiting for the host.
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
-// other warpgroups sums 64 rows of the tile with wgmma. The blocks of a cluster lie along M and share their B tile.
+// other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
 
 #include "include/float32.cuh"
 #include "include/pipeline.cuh"
@@ -27,31 +27,32 @@ namespace {
 
 // ---- Problem
 
-struct Spec {
-  using Format = Float32;
-  using Element = Format::Element;
+struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int kBatch = 1, kM = 8205, kN = 2949, kK = 5921;
   static constexpr int64_t kLda = 5921, kLdb = 5921, kLdc = 2949;
   static constexpr int64_t kAStep = 0, kBStep = 0, kCStep = 0;
   static constexpr bool kTransposeA = false, kTransposeB = true;
-  static constexpr bool kStrided = false, kBias = false, kActivation = false, kPaired = false;
+  static constexpr bool kComplex = false, kStrided = false, kBias = false, kActivation = false, kPaired = false;
   static constexpr int kInputs = 0;
   static constexpr Structure kStructure = Structure::kFull;
 };
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 128, kStages = 6, kCluster = 1;
+constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
+constexpr int kClusterM = 1, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
 // The k-blocks that the tensor cores sum by themselves.
 constexpr int kPromoteEvery = 4;
 
 struct Plan : Spec {
-  static constexpr int kTileM = kBlockM * kCluster, kTileN = kBlockN, kStepK = 32;
+  static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 4, kSplitK = 1;
   static constexpr int kPasses = 3;
-  static constexpr bool kScaled = true, kPackA = true, kPackB = true;
+  static constexpr bool kScaled = true;
+  static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kPacked;
+  static constexpr int kPatchM = 128, kPatchN = 128, kRepairSlices = 1, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
 using Problem = Tiled<Plan>;
@@ -66,7 +67,7 @@ using Sums = float[kBlockN / 2];  // a thread's share of 64 x kBlockN
 
 // A stage is refilled only after every summing warp of the cluster has read it.
 struct alignas(1024) Shared {
-  uint8_t left[kStages][kBlockM * 128], right[kStages][kBlockN * 128];
+  uint8_t left[kStages][kBlockM * Left::kBlockBytes], right[kStages][kBlockN * Right::kBlockBytes];
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
@@ -92,12 +93,12 @@ __device__ __forceinline__ void wgmma(Sums& d, uint64_t a, uint64_t b, bool accu
         "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
         "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
         "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
-      : "r"(int(accumulate)), "l"(b), "l"(a), "n"(int(!Feed<Left>::kKMajor)), "n"(int(!Feed<Right>::kKMajor)));
+      : "r"(int(accumulate)), "l"(b), "l"(a), "n"(int(kAcrossLines<Left>)), "n"(int(kAcrossLines<Right>)));
 }
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
-  tile.row += blockIdx.x % kCluster * kBlockM;
+  tile.row += blockIdx.x % kClusterM * kBlockM, tile.column += blockIdx.x % kClusterN * kBlockN;
   return tile;
 }
 
@@ -110,22 +111,21 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, S
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
-      full.arrive_expecting((kBlockM + kBlockN) * 128);
-      load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.row, block, left, full);
-      load_share<Right, kBlockN, kCluster>(p, maps.right, tile, tile.column, block, right, full);
+      full.arrive_expecting(sizeof(shared.left[0]) + sizeof(shared.right[0]));
+      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full);
+      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
     }
   }
 }
 
-// Runs `count` k-blocks through the tensor cores and waits for them. issue(multiply, i) starts number i, and
-// meanwhile(i) is what the warp does while that one runs.
+// Starts k-blocks `first` to before `end` of a run. issue(multiply, i) starts number i, and meanwhile(i) is what the
+// warp does while that one runs.
 template <typename Issue, typename Meanwhile>
-__device__ __forceinline__ void run_blocks(Shared& shared, Place& place, int group, int count, Issue issue,
-                                           Meanwhile meanwhile) {
-  int previous = 0;
+__device__ __forceinline__ void start_blocks(Shared& shared, Place& place, int group, int first, int end, Issue issue,
+                                             Meanwhile meanwhile) {
 #pragma unroll 1
-  for (int i = 0; i < count; ++i, place.advance()) {
-    const uint8_t *a = shared.left[place.stage] + group * kPanelBytes, *b = shared.right[place.stage];
+  for (int i = first; i < end; ++i, place.advance()) {
+    const uint8_t *a = shared.left[place.stage] + group * 64 * Left::kBlockBytes, *b = shared.right[place.stage];
     const auto multiply = [&](Sums& sums, int a_step, int b_step, bool accumulate) {
       wgmma(sums, descriptor<Left>(a, a_step), descriptor<Right>(b, b_step), accumulate);
     };
@@ -134,12 +134,14 @@ __device__ __forceinline__ void run_blocks(Shared& shared, Place& place, int gro
     issue(multiply, i);
     wgmma_commit();
     wgmma_wait<1>();
-    if (i > 0) release<kCluster>(shared.empty[previous]);
-    previous = place.stage;
+    if (i > 0) release<kCluster>(shared.empty[place.previous()]);
     meanwhile(i);
   }
+}
+
+__device__ __forceinline__ void end_run(Shared& shared, const Place& place) {
   wgmma_wait<0>();
-  release<kCluster>(shared.empty[previous]);
+  release<kCluster>(shared.empty[place.previous()]);
 }
 
 // store(i, count) sends off part i of `count` of the tile before. Its sums are in `total` until the first promotion.
@@ -154,20 +156,20 @@ __device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place
     const int count = min(every, blocks - first);
     const auto issue = [&](auto multiply, int i) {
       multiply(correction, 2, 0, first + i > 0), multiply(correction, 3, 1, true);  // lo * hi
-      multiply(correction, 0, 2, true), multiply(correction, 1, 3, true);           // hi * lo
-      multiply(run, 0, 0, i > 0), multiply(run, 1, 1, true);                        // hi * hi
+      multiply(correction, 0, 2, true), multiply(correction, 1, 3, true);  // hi * lo
+      multiply(run, 0, 0, i > 0), multiply(run, 1, 1, true);  // hi * hi
     };
     pin(run), pin(correction);
-    run_blocks(shared, place, group, count, issue, [&](int i) {
+    start_blocks(shared, place, group, 0, count, issue, [&](int i) {
       if (first == 0) store(i, min(every, blocks));
     });
-    pin(run), pin(correction);
+    end_run(shared, place), pin(run), pin(correction);
     if (first == 0) clear(total), pin(total);  // the pin keeps this a branch
 #pragma unroll
     for (int i = 0; i < kBlockN / 2; ++i) total[i] += run[i];
   }
 #pragma unroll
-  for (int i = 0; i < kBlockN / 2; ++i) total[i] = fmaf(correction[i], 1.f / 2048, total[i]);
+  for (int i = 0; i < kBlockN / 2; ++i) total[i] = corrected(total[i], correction[i]);
 }
 
 // A summing warp's whole work.
@@ -219,8 +221,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
   const Feed<Left> left(p, w);
   const Maps maps = {
-      operand_map(queue, left, kBlockM, 1),
-      operand_map(queue, Feed<Right>(p, w), kBlockN, kCluster),
+      operand_map(queue, left, kBlockM, kClusterN),
+      operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
   const int clusters = min(p.tiles(), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
@@ -234,6 +236,14 @@ extern "C" int gemmsmith_convention() { return kConvention; }
 extern "C" int64_t gemmsmith_workspace_bytes(const Call* call) {
   using namespace gemmsmith;
   return workspace_bytes(largest_slab(Problem(*call)));
+}
+
+// The bytes in which an operand (0 for A, 1 for B) can stay packed, or 0. Calls with the same `layout` can share them.
+extern "C" int64_t gemmsmith_packed_bytes(const Call* call, int64_t operand, int64_t* layout) {
+  using namespace gemmsmith;
+  const Problem p(*call);
+  *layout = 4 * p.slices() + Spec::kComplex * (call->conjugate_a + 2 * call->conjugate_b);
+  return operand ? kept_bytes<SideB<Problem>>(p) : kept_bytes<SideA<Problem>>(p);
 }
 
 // Returns null, or the reason for a failure.

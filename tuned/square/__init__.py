@@ -4,6 +4,7 @@
     c = ModelNew()(...)   # the tuned problem on its stored operands
     which(a, b)           # "tuned" or "general": the kernel that matmul(a, b) runs
     launches              # how often each kernel has run
+    keep_packed(w)        # for inference: packs a weight once, and again when it has changed
 
 It needs torch, and a compiler until its kernels are in the cache.
 """
@@ -68,15 +69,23 @@ def which(a: Tensor, b: Tensor) -> str:
     return _product.which(a, b)
 
 
-def _on_gpu(*tensors: Tensor) -> list[Tensor]:
+def _on_gpu(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Moves CPU tensors to the GPU that holds the others, or else to the current one."""
-    gpus = [x.device for x in tensors if x.is_cuda]
-    return [x.to(gpus[0] if gpus else "cuda") if x.is_cpu else x for x in tensors]
+    for x in tensors:
+        if x.is_cpu:
+            gpus = [one.device for one in tensors if one.is_cuda]
+            return tuple([one.to(gpus[0] if gpus else "cuda") if one.is_cpu else one for one in tensors])
+    return tensors
 
 
 class ModelNew(torch.nn.Module):
     """4096x4096 @ 4096x4096"""
 
     def forward(self, A: Tensor, B: Tensor) -> Tensor:
-        A, B = _on_gpu(A, B)
-        return matmul(A, B)
+        if A.is_cpu or B.is_cpu:
+            A, B = _on_gpu(A, B)
+        return _product.matmul(A, B)
+
+
+_native = _runtime.Native(_runtime.code_of("runtime/native.cc", _read), _product)
+keep_packed, drop_packed, go_native = _native.keep_packed, _native.drop_packed, _native.go_native

@@ -92,14 +92,19 @@ struct Input {
   static constexpr int kNumber = kIndex;
   static constexpr bool kByRow = kAxes & kAlongM;
 
-  // Its values for kCount neighbouring outputs, of which the first is at a multiple of kCount.
-  template <int kCount, int kInputs>
-  DEVICE static void load(const Inputs<kInputs>& from, int batch, int row, int column, float (*to)[kInputs]) {
+  template <int kInputs>
+  DEVICE static const Value* at(const Inputs<kInputs>& from, int batch, int row, int column) {
     int64_t index = kAxes & kAlongBatch ? from.first_batch + batch : 0;
     if (kAxes & kAlongM) index = index * from.rows + from.first_row + row;
     if (kAxes & kAlongN) index = index * from.columns + from.first_column + column;
+    return static_cast<const Value*>(from.inputs[kIndex]) + index;
+  }
+
+  // Its values for kCount neighbouring outputs, of which the first is at a multiple of kCount.
+  template <int kCount, int kInputs>
+  DEVICE static void load(const Inputs<kInputs>& from, int batch, int row, int column, float (*to)[kInputs]) {
     constexpr int kLoaded = kAxes & kAlongN ? kCount : 1;
-    const auto run = load_run<kLoaded>(static_cast<const Value*>(from.inputs[kIndex]) + index);
+    const auto run = load_run<kLoaded>(at(from, batch, row, column));
     for (int i = 0; i < kCount; ++i) to[i][kIndex] = float(run.values[i % kLoaded]);
   }
 };
@@ -112,11 +117,12 @@ struct InputValues {
   // Loads the operands that vary by row, or else the others. Output i is at column + i * kStep, if bit i of `mask` is
   // set. `together` says that all are there, side by side and aligned.
   template <bool kByRow, int kStep = 1>
-  DEVICE void load(const P& p, int batch, int row, int column, unsigned mask, bool together) {
+  DEVICE void load(const P& p, int batch, int row, int column, unsigned mask, bool together, int skipped = -1) {
     if constexpr (P::kInputs > 0) {
       P::each_input([&](auto input) {
         using Operand = decltype(input);
-        if (Operand::kByRow != kByRow || (kMayBeNull && !p.inputs[Operand::kNumber])) return;
+        if (Operand::kByRow != kByRow || Operand::kNumber == skipped) return;
+        if (kMayBeNull && !p.inputs[Operand::kNumber]) return;
         if (together) return Operand::template load<kCount>(p, batch, row, column, values);
         for (int i = 0; i < kCount; ++i)
           if (mask >> i & 1) Operand::template load<1>(p, batch, row, column + i * kStep, values + i);
@@ -124,8 +130,8 @@ struct InputValues {
     }
   }
 
-  DEVICE void load_all(const P& p, int batch, int row, int column) {
-    load<false>(p, batch, row, column, 0, true), load<true>(p, batch, row, column, 0, true);
+  DEVICE void load_all(const P& p, int batch, int row, int column, int skipped = -1) {
+    load<false>(p, batch, row, column, 0, true), load<true>(p, batch, row, column, 0, true, skipped);
   }
 };
 

@@ -22,6 +22,14 @@ HOST_DEVICE constexpr int ceil_div(int size, int step) { return int((unsigned(si
 template <typename Number>
 HOST_DEVICE constexpr Number known_or(Number known, Number given) { return known == kAny ? given : known; }
 
+template <typename A, typename B, typename C>
+struct Formats {
+  using FormatA = A;
+  using FormatB = B;
+  using Format = C;  // also of the bias
+  using Element = typename C::Element;
+};
+
 // Which of C's entries are multiplied, where the call allows it. Of a symmetric C, those of the lower triangle.
 enum class Structure { kFull, kSymmetric, kUpper, kLower };
 
@@ -45,12 +53,16 @@ struct Inputs<0> {
   Inputs(const Call&, int64_t) {}
 };
 
+// A complex product is seen as a real one with twice the columns and terms: see embedding.h.
 template <typename Spec>
 struct Product : Spec, Inputs<Spec::kInputs> {
   using Element = typename Spec::Element;
-  const Element *a, *b, *bias;
+  static constexpr int kParts = 1 + Spec::kComplex;
+  const typename Spec::FormatA::Element* a;
+  const typename Spec::FormatB::Element* b;
+  const Element* bias;
   Element *c, *sums;
-  bool activate, symmetric;
+  bool activate, symmetric, conjugate_a, conjugate_b;
   int diagonal = 0;  // the column in which row 0 meets it, since this may be a part of C
   struct {
     int batch, m, n, k;
@@ -59,15 +71,24 @@ struct Product : Spec, Inputs<Spec::kInputs> {
 
   explicit Product(const Call& call)
       : Inputs<Spec::kInputs>(call, call.n >> Spec::kPaired),
-        a(static_cast<const Element*>(call.a)),
-        b(static_cast<const Element*>(call.b)),
+        a(static_cast<decltype(a)>(call.a)),
+        b(static_cast<decltype(b)>(call.b)),
         bias(static_cast<const Element*>(call.bias)),
         c(static_cast<Element*>(call.c)),
         sums(static_cast<Element*>(call.sums)),
         activate(call.activate),
-        symmetric(call.symmetric),
-        given{int(call.batch), int(call.m), int(call.n), int(call.k), call.lda,
-              call.ldb,        call.n,      call.a_step, call.b_step, call.m * call.n} {}
+        symmetric(call.symmetric && !Spec::kComplex),
+        conjugate_a(call.conjugate_a),
+        conjugate_b(call.conjugate_b),
+        given{int(call.batch), int(call.m), int(kParts * call.n), int(kParts * call.k),
+              kParts * call.lda, kParts * call.ldb, kParts * call.n,
+              kParts * call.a_step, kParts * call.b_step, kParts * call.m * call.n} {}
+
+  // Null, or why the call cannot be made.
+  static const char* refusal(const Call& call) {
+    const bool too_long = Spec::kComplex && (call.n > 1e9 || call.k > 1e9);
+    return too_long ? "a complex n or k is past the limit of 1000000000" : nullptr;
+  }
 
   // Whether this call makes one output of two sums. An index into the sums, shifted by it, is one into C.
   HOST_DEVICE bool halves() const { return Spec::kPaired && activate; }

@@ -1,14 +1,16 @@
 """The one way to compile: self-contained sources to shared libraries, side by side."""
 
+import atexit
 import contextlib
 import errno
 import os
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,20 @@ NEARLY_FULL_BYTES = 32 << 20
 class Compiled(NamedTuple):
     binary: bytes | None  # None if the compiler failed
     log: str
+
+
+class Aside(threading.Thread):
+    """Compiles beside the program, whose end it does not delay. It then stops its compilers and clears up."""
+
+    def __init__(self, work: Callable[[], None], name: str) -> None:
+        super().__init__(target=work, name=name, daemon=True)
+        self.abandoned = False
+        self.start()
+        atexit.register(self.abandon)
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self.join(1)
 
 
 def usable_cores() -> int:
@@ -57,6 +73,8 @@ def compile_all(
                 running[stack.enter_context(contextlib.closing(run(waiting[0])))] = waiting[0]
                 waiting.popleft()
             time.sleep(0.01)
+            if getattr(threading.current_thread(), "abandoned", False):
+                raise InterruptedError("the program has ended")
             for job in list(running):
                 if compiled := next(job):
                     job.close()

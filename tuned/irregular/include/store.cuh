@@ -7,7 +7,8 @@ namespace gemmsmith {
 // The sums are 16 x kWidth of C, or with A and B swapped kWidth x 16. They go through shared memory a panel at a time.
 template <typename P, int kWidth>
 struct StagedStore {
-  static constexpr bool kSplitsA = P::kScaled && !P::kPackA, kSwapped = P::kScaled && !P::kPackB;
+  static constexpr bool kSplitsA = P::kRouteA == Route::kSplitInRegisters;
+  static constexpr bool kSwapped = P::kRouteB == Route::kSplitInRegisters;
   static constexpr int kRows = kSwapped ? 32 : 8, kPad = kSwapped ? 4 : 8;
   static constexpr int kColumns = kSwapped ? 16 : kWidth % 128 == 0 ? 128 : kWidth % 64 == 0 ? 64 : 32;
   static constexpr int kPanels = 16 * kWidth / (kRows * kColumns), kRowLanes = kColumns / 4;
@@ -92,11 +93,11 @@ struct StagedStore {
       [[maybe_unused]] Trust rows, columns[4];
       [[maybe_unused]] Screen screen;
       if constexpr (P::kScaled) {
-        rows = kSplitsA ? split[panel % 2] : trust_of(row_lines[kSwapped ? panel : panel % 2], w);
+        rows = kSplitsA ? split[panel % 2] : trust_of(row_lines[kSwapped ? panel : panel % 2], w.a);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           if constexpr (kSwapped) columns[j] = from_lane(split[j % 2], 2 * offset + j / 2 * 4);
-          else columns[j] = trust_of(column_lines[panel / 2][j], w);
+          else columns[j] = trust_of(column_lines[panel / 2][j], w.b);
       }
 #pragma unroll kUnroll
       for (int first_row = 0; first_row < kRows; first_row += 32 / kRowLanes) {
@@ -119,7 +120,7 @@ struct StagedStore {
             for (int j = 0; j < 4; ++j)
               doubted |= unsigned(!can_stand(staging.rows[i][offset + j * kStep], trust, columns[j])) << j;
             if (P::kPaired) doubted |= (doubted & 5) << 1 | (doubted & 10) >> 1;  // a pair is repaired as one
-            if (row < p.m()) mark<kStep>(p, w, tile.batch, row, column, doubted & out.mask);
+            mark<kStep, kSwapped ? 4 : 8>(p, w, tile.batch, row, column, row < p.m() ? doubted & out.mask : 0);
           }
         }
       }

@@ -4,13 +4,13 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from .kernel import Launcher, Plan
-from .selector import Choice, Entry, Kernel, Shape, select
+from .kernel import Launcher, Lend, Plan
+from .selector import Choice, Entry, Formats, Kernel, Shape, select
 from .shapes import MAX_SIZE, spell
 
 MOST_ROUTES = 4096  # remembered at once; with dynamic rows there is no end to them
@@ -38,12 +38,15 @@ class Route(NamedTuple):
     plan: Plan
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    dtype: torch.dtype  # of the result
+    lend: Lend | None
 
 
 class KernelSet:
     """`kernels` holds "general" and a kernel for each tuned role: "forward", "grad_a" and "grad_b".
 
     What no winner takes goes to `any_shape`, and only then to the portable kernel. Users see both as "general".
+    `dtype` is A's, and also B's and the result's unless those are given.
     """
 
     def __init__(
@@ -58,8 +61,13 @@ class KernelSet:
         warn: Callable[[str], None],
         any_shape: Iterable[Entry] = (),
         otherwise: Callable[[Tensor], object] | None = None,
+        dtype_b: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> None:
         self.arch, self.dtype, self.kernels, self.tune_flags, self.build = arch, dtype, kernels, tune_flags, build
+        a, b, c = dtype, dtype_b or dtype, out_dtype or dtype
+        self.dtypes = {"forward": (a, b, c), "grad_a": (c, b, a), "grad_b": (a, c, b)}  # two operands and a result
+        self.mixed = not a == b == c
         self.device_type = "cpu" if arch == "cpu" else "cuda"
         self.swapped = swapped  # gradients of transposed operands: computed as (b.T @ a.T).T, in the operand's layout
         self.launches: Counter[str] = Counter()
@@ -68,6 +76,7 @@ class KernelSet:
         self.routes: dict[tuple[object, ...], Route] = {}
         self.warned: set[str] = set()
         self.say = warn
+        self.lender: Callable[[Launcher, Plan, Tensor, Tensor], Lend | None] | None = None  # once weights stay packed
         self.otherwise = otherwise  # does in place what only the winner's kernel does, where that is asked for
 
     def choose(self, a: Tensor, b: Tensor, role: str, others: Iterable[Entry]) -> Choice | None:
@@ -75,11 +84,16 @@ class KernelSet:
         if role in self.swapped:
             a, b = b.mT, a.mT
         winner = [Entry(role, self.kernels[role], self.arch)] if role in self.kernels else []
-        shape, dtype = Shape.of(a.shape, a.stride(), b.shape, b.stride()), str(a.dtype).removeprefix("torch.")
-        return select([*winner, *others], shape, dtype, self.arch if a.is_meta else architecture(a.get_device()))
+        shape = Shape.of(a.shape, a.stride(), b.shape, b.stride())
+        formats = cast(Formats, tuple(str(x)[len("torch.") :] for x in (a.dtype, b.dtype, self.result_dtype(a, role))))
+        return select([*winner, *others], shape, formats, self.arch if a.is_meta else architecture(a.get_device()))
 
     def is_tuned(self, a: Tensor, b: Tensor, role: str) -> bool:
         return self.choose(a, b, role, ()) is not None
+
+    def result_dtype(self, a: Tensor, role: str) -> torch.dtype:
+        """Autocast changes it, unless the module names a format for each tensor."""
+        return self.dtypes[role][2] if self.mixed else a.dtype
 
     def result_layout(self, a: Tensor, b: Tensor, role: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Shape and strides."""
@@ -88,7 +102,7 @@ class KernelSet:
         return (*a.shape[:-2], m, n), strides[-a.ndim :]
 
     def empty_result(self, a: Tensor, b: Tensor, role: str) -> Tensor:
-        return a.new_empty_strided(*self.result_layout(a, b, role))
+        return a.new_empty_strided(*self.result_layout(a, b, role), dtype=self.result_dtype(a, role))
 
     def run(
         self,
@@ -100,40 +114,47 @@ class KernelSet:
         keep: bool = False,
         operands: Sequence[Tensor] = (),
         halved: bool = False,
+        inference: bool = False,
     ) -> list[Tensor]:
         """a @ b for two matrices or two equal stacks, then with `keep` the same before the activation.
 
         The activation takes `operands`, and with `halved` makes one output of two sums.
+        An eager call that records nothing says `inference`, and may then use weights that stay packed.
         """
-        dtype = a.dtype
-        key = (role, a.shape, b.shape, a.stride(), b.stride(), dtype, b.dtype, a.get_device(), torch.get_num_threads())
-        route = self.routes.get(key)
-        if route is None:
-            if 0 in (*a.shape[:-1], b.shape[-1]):
-                c = a.new_empty((*a.shape[:-1], b.shape[-1] // 2)) if halved else self.empty_result(a, b, role)
-                return [c, *[self.empty_result(a, b, role)] * keep]
-            if len(self.routes) >= MOST_ROUTES:
-                self.routes.clear()
-            route = self.routes[key] = self.find_route(a, b, role)
-
-        name, launcher, plan, shape, strides = route
-        if dtype is not self.dtype:
-            self.warn("dtype", f"autocast asks for {dtype}, but these kernels were tuned for {self.dtype}")
-        elif name == "general" and name not in self.warned and a.numel():
-            self.warn(name, self.explain_general(a, b, role))
+        if not (route := self.route(a, b, role)):
+            c = self.empty_result(a, b, role)
+            c = c.new_empty((*a.shape[:-1], b.shape[-1] // 2)) if halved else c
+            return [c, *[self.empty_result(a, b, role)] * keep]
+        name, launcher, plan, shape, strides, dtype, lend = route
         if role in self.swapped:
             a, b = b.mT, a.mT
         if halved:
-            c = a.new_empty((*shape[:-1], shape[-1] // 2), dtype=plan.a.dtype)
-        else:
-            c = a.new_empty_strided(shape, strides, dtype=plan.a.dtype)
+            c = a.new_empty((*shape[:-1], shape[-1] // 2), dtype=launcher.out_dtype)
+        else:  # new_empty_strided would first copy a conjugated A
+            c = torch.empty_strided(shape, strides, dtype=launcher.out_dtype, device=a.device)
         sums = c.new_empty(shape) if keep else None
-        launcher.queue(plan, a, b, c, bias, activate, sums, operands)
+        launcher.queue(plan, a, b, c, bias, activate, sums, operands, lend if inference else None)
         self.launches[name] += 1
         if activate and self.otherwise and name == "general":
             self.otherwise(c)
         results = [c] if sums is None else [c, sums]
-        return results if dtype is plan.a.dtype else [result.to(dtype) for result in results]
+        return results if dtype is launcher.out_dtype else [result.to(dtype) for result in results]
+
+    def route(self, a: Tensor, b: Tensor, role: str) -> Route | None:
+        """None if the result is empty. Warns of a slow one."""
+        layouts = a.shape, b.shape, a.stride(), b.stride()
+        key = (role, layouts, a.dtype, b.dtype, a.get_device(), torch.get_num_threads())
+        if (route := self.routes.get(key)) is None:
+            if 0 in (*a.shape[:-1], b.shape[-1]):
+                return None
+            if len(self.routes) >= MOST_ROUTES:
+                self.routes.clear()
+            route = self.routes[key] = self.find_route(a, b, role)
+        if route.dtype is not self.dtypes[role][2]:
+            self.warn("dtype", f"autocast asks for {route.dtype}, but these kernels were tuned for {self.dtype}")
+        elif route.name == "general" and route.name not in self.warned and a.numel():
+            self.warn(route.name, self.explain_general(a, b, role))
+        return route
 
     def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
         if max(*a.shape, *b.shape) > MAX_SIZE:
@@ -143,7 +164,9 @@ class KernelSet:
         entry, _, kernel = choice
         launcher = self.launcher(kernel, entry.name == role, architecture(a.get_device()))
         plan = launcher.plan(b.mT, a.mT) if role in self.swapped else launcher.plan(a, b)
-        return Route(role if entry.name == role else "general", launcher, plan, *self.result_layout(a, b, role))
+        name = role if entry.name == role else "general"
+        lend = self.lender(launcher, plan, a, b) if self.lender and role == "forward" and a.numel() else None
+        return Route(name, launcher, plan, *self.result_layout(a, b, role), self.result_dtype(a, role), lend)
 
     def launcher(self, kernel: Kernel, tuned: bool, arch: str) -> Launcher:
         """The winners are built together, since a training step needs them all. Any other is built for its call."""

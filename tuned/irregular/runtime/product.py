@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from .kernel_set import KernelSet
@@ -16,6 +17,12 @@ from .shapes import lower
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+Shortcut = Callable[..., Tensor | None]  # a function's result by the native path, or None: see native.py
+
+
+def no_shortcut(*arguments: object) -> None:
+    return None
 
 
 def is_plain(x: Tensor) -> bool:
@@ -117,10 +124,11 @@ def define_entry(namespace: str, name: str, schema: str, dispatch: Callable[...,
 
 
 class Product:
-    """A differentiable product, with three ways in. Each call takes the cheapest that is correct for it."""
+    """A differentiable product, with four ways in. Each call takes the cheapest that is correct for it."""
 
     def __init__(self, kernels: KernelSet) -> None:
         self.kernels = kernels
+        self.shortcuts: dict[str, Shortcut] = dict.fromkeys((*kernels.dtypes, "matmul", "layer", "linear"), no_shortcut)
         # Named by content, so that saved graphs find their operator again; numbered, so that copies can coexist.
         content = hashlib.sha256(repr((kernels.kernels, kernels.swapped)).encode()).hexdigest()[:12]
         names = (f"gemmsmith_{content}_{copy}" for copy in itertools.count())
@@ -130,6 +138,8 @@ class Product:
         self.entry = define_entry(self.namespace, "matmul", "(Tensor a, Tensor b, str role) -> Tensor", self.entered)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if not is_dynamo_compiling() and (c := self.shortcuts["matmul"](a, b)) is not None:
+            return c
         a, b = self.admit(a, b)
         if a.ndim == 2 and b.ndim == 2 and a.shape[1] == b.shape[0]:
             return self.multiply(a, b, "forward")
@@ -141,10 +151,13 @@ class Product:
         return "tuned" if self.kernels.is_tuned(a, b, "forward") else "general"
 
     def admit(self, *operands: Tensor) -> tuple[Tensor, ...]:
-        """Refuses what the kernels cannot take. Under autocast, rounds the operands as torch would."""
-        device_type, dtype = self.kernels.device_type, self.kernels.dtype
-        autocast, device = torch.is_autocast_enabled(device_type), None
-        for x in operands:
+        """Refuses an A, B or bias that the kernels cannot take.
+
+        Under autocast, rounds them as torch would, or to their own formats in a module that names one for each.
+        """
+        device_type, dtypes = self.kernels.device_type, self.kernels.dtypes["forward"][: len(operands)]
+        autocast, device = torch.is_autocast_enabled(device_type) and not dtypes[0].is_complex, None
+        for x, dtype in zip(operands, dtypes, strict=True):
             if not isinstance(x, Tensor):
                 raise TypeError(f"expected tensors, got {type(x).__name__}")
             if not ((x.is_cuda if device_type == "cuda" else x.is_cpu) or x.is_meta):
@@ -156,15 +169,24 @@ class Product:
             if x.layout is not torch.strided or x.is_nested:
                 raise TypeError("expected dense tensors, got a sparse or nested one")
             if x.dtype is not dtype and not (autocast and x.is_floating_point() and x.dtype is not torch.float64):
-                raise TypeError(f"expected {dtype} tensors, got {x.dtype}")
-        return tuple([x.to(torch.get_autocast_dtype(device_type)) for x in operands]) if autocast else operands
+                raise self.wrong_dtypes("forward", *operands)
+        if not autocast:
+            return operands
+        rounded = dtypes if self.kernels.mixed else [torch.get_autocast_dtype(device_type)] * len(operands)
+        return tuple([x.to(dtype) for x, dtype in zip(operands, rounded, strict=True)])
+
+    def wrong_dtypes(self, role: str, *operands: Tensor) -> TypeError:
+        wanted, given = self.kernels.dtypes[role][: len(operands)], [getattr(x, "dtype", None) for x in operands]
+        if self.kernels.mixed:
+            return TypeError(f"expected {', '.join(map(str, wanted))} in that order, got {', '.join(map(str, given))}")
+        return TypeError(f"expected {wanted[0]} tensors, got {next(x for x in given if x is not wanted[0])}")
 
     def multiply(self, a: Tensor, b: Tensor, role: str) -> Tensor:
-        c: Tensor = self.entry(a, b, role) if torch.compiler.is_compiling() else self.dispatch(a, b, role)
-        return c
+        c: Tensor | None = self.entry(a, b, role) if torch.compiler.is_compiling() else self.shortcuts[role](a, b)
+        return self.dispatch(a, b, role) if c is None else c
 
     def entered(self, a: Tensor, b: Tensor, role: str) -> Tensor:
-        self.check_matrices(a, b)
+        self.check_matrices(a, b, role)
         c: Tensor = (self.transformable if has_tangent(a, b) else self.dispatch)(a, b, role)
         return c
 
@@ -177,12 +199,14 @@ class Product:
         elif (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
             c = self.eager(*behind_nodes(a, b), role)
         else:
-            c = self.kernels.run(a, b, role)[0]
+            c = self.kernels.run(a, b, role, inference=True)[0]
         return c
 
     def gradients(self, ctx: Any, a: Any, b: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of the three roles are the same three roles, so every order runs on the tuned kernels."""
         role, grad_a, grad_b = ctx.role, None, None
+        if grad.is_complex():
+            a, b = (x if x is None else x.conj() for x in (a, b))
         if b is not None and role == "grad_b":
             grad_a = self.multiply(b, grad.mT, "grad_a").mT
         elif b is not None:
@@ -211,14 +235,15 @@ class Product:
         a, b, shape = as_matrices(a, b)
         return self.dispatch(a, b, role).reshape(shape), 0
 
-    def check_matrices(self, a: Tensor, b: Tensor) -> None:
+    def check_matrices(self, a: Tensor, b: Tensor, role: str) -> None:
         """The operators can be called directly, so they trust nothing."""
         if a.ndim not in (2, 3) or a.ndim != b.ndim or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
             raise ValueError(f"expected two matrices or equal stacks that multiply, got {a.shape} and {b.shape}")
-        if a.dtype is not b.dtype or a.device != b.device:
+        if (a.dtype is not b.dtype and not self.kernels.mixed) or a.device != b.device:
             raise TypeError(f"expected one dtype and device, got {a.dtype} on {a.device} and {b.dtype} on {b.device}")
-        if a.dtype not in AUTOCAST_DTYPES:
-            raise TypeError(f"expected {self.kernels.dtype} tensors, got {a.dtype}")
+        cast = not self.kernels.mixed and a.dtype in AUTOCAST_DTYPES and self.kernels.dtype in AUTOCAST_DTYPES
+        if not cast and (a.dtype, b.dtype) != self.kernels.dtypes[role][:2]:
+            raise self.wrong_dtypes(role, a, b)
         if a.device.type not in (self.kernels.device_type, "meta"):
             raise ValueError(f"expected {self.kernels.device_type} tensors, got one on {a.device}")
 
@@ -227,7 +252,7 @@ class Product:
 
         @torch.library.custom_op(f"{self.namespace}::product", mutates_args=(), device_types=self.kernels.device_type)
         def operator(a: Tensor, b: Tensor, role: str) -> Tensor:
-            self.check_matrices(a, b)
+            self.check_matrices(a, b, role)
             refuse_tangents()
             return self.kernels.run(a, b, role)[0]
 

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 # What a kernel takes from one stored row or matrix to the next: no gaps, any multiple of 16 bytes, or any stride.
 Strides = Literal["dense", "aligned", "any"]
+Formats = tuple[str, str, str]  # of A, B and the result
 ENDLESS = 1 << 62  # the upper bound of a region that has none
 
 
@@ -128,15 +129,22 @@ class Kernel(NamedTuple):
     shared_a: bool | None = None
     shared_b: bool | None = None
     strides: Strides = "dense"
+    dtype_b: str | None = None  # with `out_dtype`, given only where the three differ; `dtype` is then A's
+    out_dtype: str | None = None
 
-    def computes(self, shape: Shape, dtype: str) -> bool:
-        """Whether it can, if need be from copies of the operands in its own layout, or in float32."""
+    @property
+    def formats(self) -> Formats:
+        return self.dtype, self.dtype_b or self.dtype, self.out_dtype or self.dtype
+
+    def computes(self, shape: Shape, dtype: str | Formats) -> bool:
+        """Whether it can, if need be from copies of the operands in its own layout, or of real ones in float32."""
+        asked = (dtype,) * 3 if isinstance(dtype, str) else dtype
         return (
             self.m in (shape.m, None)
             and self.k in (shape.k, None)
             and self.n in (shape.n, None)
             and self.batch in (shape.batch, None)
-            and self.dtype in (dtype, "float32")
+            and (self.formats == asked or (self.formats == ("float32",) * 3 and "complex64" not in asked))
             and (shape.shared_a or not self.shared_a)
             and (shape.shared_b or not self.shared_b)
         )
@@ -166,7 +174,7 @@ class Choice(NamedTuple):
     kernel: Kernel  # the one to build
 
 
-def select(entries: Iterable[Entry], shape: Shape, dtype: str, arch: str) -> Choice | None:
+def select(entries: Iterable[Entry], shape: Shape, dtype: str | Formats, arch: str) -> Choice | None:
     """The first entry that can compute the product, and has it in one of its regions."""
     known: dict[str, int] = {}
     for entry in entries:

@@ -2,7 +2,6 @@
 // Outputs travel in fours: columns `column + i * kStep` of one row. Bit i of a mask says that number i is meant.
 #pragma once
 #include "elementwise.h"
-#include "float32.cuh"
 #include "queue.cuh"
 #include "tiles.cuh"
 #include "triangle.cuh"

@@ -40,12 +40,17 @@ __global__ void __launch_bounds__(256) clear_other_half(const P p) {
   for (int row = upper ? max(top, column + 1) : top; row < end; ++row) c[row * p.ldc()] = 0;
 }
 
-template <typename P>
+// With kAlsoWhole, a symmetric C is mirrored even if both halves were multiplied.
+template <bool kAlsoWhole = false, typename P>
 void queue_other_half(Queue& queue, const P& p) {
-  if constexpr (P::kStructure == Structure::kSymmetric) {
-    if (p.skips()) queue_mirror(queue, p, p.c);
-  } else if constexpr (P::kStructure != Structure::kFull) {
-    if (p.skips()) queue.launch<clear_other_half<P>>({p.batch() * ceil_div(p.m(), 32) * ceil_div(p.n(), 256), 256}, p);
+  if constexpr (P::kStructure == Structure::kUpper || P::kStructure == Structure::kLower) {
+    const int blocks = p.batch() * ceil_div(p.m(), 32) * ceil_div(p.n(), 256);
+    if (p.skips()) return queue.launch<clear_other_half<P>>({blocks, 256}, p);
+  }
+  if constexpr (kAlsoWhole || P::kStructure == Structure::kSymmetric) {
+    if (!p.symmetric || (p.activate && (P::kInputs || P::kPaired))) return;
+    queue_mirror(queue, p, p.c);
+    if (P::kActivation && p.sums) queue_mirror(queue, p, p.sums);
   }
 }
 

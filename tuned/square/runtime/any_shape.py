@@ -6,6 +6,7 @@ from .code import Reader, code_of
 from .selector import Entry, Kernel, Region
 
 REGIONS = "any_shape/regions.json"
+STATED = ("dtype", "dtype_b", "out_dtype", "strides")  # of a Kernel
 
 
 def any_shape_entries(read: Reader) -> list[Entry]:
@@ -13,7 +14,7 @@ def any_shape_entries(read: Reader) -> list[Entry]:
     return [
         Entry(
             listed["source"],
-            Kernel(code_of(f"any_shape/{listed['source']}", read), listed["dtype"], strides=listed["strides"]),
+            Kernel(code_of(f"any_shape/{listed['source']}", read), **{x: listed[x] for x in STATED if x in listed}),
             listed["arch"],
             tuple(Region(tuple(map(tuple, bounds))) for bounds in listed["regions"]),
         )

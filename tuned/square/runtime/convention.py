@@ -6,7 +6,7 @@ A version only appends fields, so a kernel of an earlier one can still be called
 import ctypes
 from collections.abc import Sequence
 
-CONVENTION = 3
+CONVENTION = 4
 ALIGNMENT_BYTES = 16  # of every address in a call
 MOST_OPERANDS = 8  # of an epilogue, beside the bias
 
@@ -25,6 +25,9 @@ FIELDS = (
     ("int64_t", ("a_step", "b_step"), "and from one matrix to the next: 0 where there is only one"),
     ("int64_t", ("symmetric",), "B is A's transpose and there is no bias, so C must equal its own transpose"),
     ("void* const*", ("operands",), "the addresses of the epilogue's operands, in the host's memory (since version 3)"),
+    ("int64_t", ("conjugate_a", "conjugate_b"), "of complex operands (this and all below: since version 4)"),
+    ("void*", ("packed_a", "packed_b"), "null, or gemmsmith_packed_bytes in which that operand stays packed"),
+    ("int64_t", ("reuse_a", "reuse_b"), "an earlier call has packed the same values there, in the same layout"),
 )
 
 
@@ -39,12 +42,15 @@ def addresses(places: Sequence[int]) -> "ctypes.Array[ctypes.c_void_p]":
 
 
 class Library:
-    """The entry points of a compiled source. Both take a pointer to a Call."""
+    """The entry points of a compiled source. All take a pointer to a Call."""
 
     def __init__(self, path: str) -> None:
         functions = ctypes.CDLL(path)
         self.launch, self.workspace_bytes = functions.gemmsmith_launch, functions.gemmsmith_workspace_bytes
         self.launch.restype, self.workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64  # null, or why it failed
+        self.packed_bytes = getattr(functions, "gemmsmith_packed_bytes", None)  # only where something is packed
+        if self.packed_bytes:
+            self.packed_bytes.restype = ctypes.c_int64
         self.version: int = functions.gemmsmith_convention() if hasattr(functions, "gemmsmith_convention") else 1
         if self.version > CONVENTION:
             raise RuntimeError(f"{path} has calling convention {self.version}, and this caller knows {CONVENTION}")

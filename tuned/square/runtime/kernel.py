@@ -1,15 +1,17 @@
 """Calls one compiled kernel."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .convention import ALIGNMENT_BYTES, Call, Library, addresses
 from .selector import Kernel, Strides, lies_transposed, row_stride
+
+Lend = Callable[[int, Tensor, Tensor], Sequence[Any]]  # see packed.py
 
 
 class Reading(NamedTuple):
@@ -39,19 +41,31 @@ class Reading(NamedTuple):
         in_place = strides != "dense" or (ld, step) == copy
         return cls(dtype, transposed, shared, *((ld, step) if in_place else copy), in_place)
 
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return (self.step, 1, self.ld) if self.transposed else (self.step, self.ld, 1)
+
+    def reads(self, x: Tensor) -> bool:
+        """Whether `x` needs no copy. If it is lazily conjugated, the call must say so."""
+        return self.in_place and is_addressable(x)
+
     def arrange(self, x: Tensor) -> Tensor:
         """`x`, or a copy that the kernel can read."""
-        if self.in_place and is_readable(x):
+        if self.reads(x):
             return x
         if self.shared:
             x = x[0]
-        strides = (self.step, 1, self.ld) if self.transposed else (self.step, self.ld, 1)
-        return torch.empty_strided(x.shape, strides[-x.ndim :], dtype=self.dtype, device=x.device).copy_(x)
+        return torch.empty_strided(x.shape, self.strides[-x.ndim :], dtype=self.dtype, device=x.device).copy_(x)
+
+
+def is_addressable(x: Tensor) -> bool:
+    """torch negates lazily, and has zeros with no memory behind them."""
+    return not (x.data_ptr() % ALIGNMENT_BYTES or x.is_neg() or x._is_zerotensor())
 
 
 def is_readable(x: Tensor) -> bool:
-    """torch negates lazily, and has zeros with no memory behind them."""
-    return not (x.data_ptr() % ALIGNMENT_BYTES or x.is_neg() or x._is_zerotensor())
+    """Whether its memory holds its very values."""
+    return is_addressable(x) and not x.is_conj()
 
 
 def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -62,6 +76,8 @@ def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def is_mirrored(a: Tensor, b: Tensor) -> bool:
     """Whether B has the shape and strides of A's transpose, so that at A's address it is that transpose."""
+    if a.dtype is not b.dtype or a.is_complex():  # the real product that stands for a complex one is not symmetric
+        return False
     strides = zip(a.shape, a.stride(), b.mT.stride(), strict=True)
     return a.shape[-2] == b.shape[-1] and all(size == 1 or ours == theirs for size, ours, theirs in strides)
 
@@ -83,7 +99,7 @@ class Launcher(Library):
     def __init__(self, kernel: Kernel, library: Path | str) -> None:
         super().__init__(str(library))
         self.kernel = kernel if self.version > 1 else kernel._replace(strides="dense")  # strides came with version 2
-        self.dtype = getattr(torch, kernel.dtype)
+        self.dtype, self.dtype_b, self.out_dtype = (getattr(torch, name) for name in kernel.formats)
 
     def allocate(self, size_bytes: int, beside: Tensor) -> Tensor:
         return beside.new_empty(size_bytes, dtype=torch.uint8)
@@ -91,7 +107,7 @@ class Launcher(Library):
     def plan(self, a: Tensor, b: Tensor) -> Plan:
         kernel, index = self.kernel, a.get_device()
         x = Reading.of(a, self.dtype, kernel.transpose_a, kernel.shared_a, kernel.strides)
-        y = Reading.of(b, self.dtype, kernel.transpose_b, kernel.shared_b, kernel.strides)
+        y = Reading.of(b, self.dtype_b, kernel.transpose_b, kernel.shared_b, kernel.strides)
         call = Call(device=max(index, 0), threads=torch.get_num_threads(), batch=a.shape[0] if a.ndim == 3 else 1)
         call.m, call.n, call.k = a.shape[-2], b.shape[-1], a.shape[-1]
         call.transpose_a, call.shared_a, call.lda, call.a_step = x.transposed, x.shared, x.ld, x.step
@@ -121,29 +137,34 @@ class Launcher(Library):
         activate: bool,
         sums: Tensor | None,
         operands: Sequence[Tensor] = (),
+        lend: Lend | None = None,
     ) -> None:
         index, call = plan.device_index, Call.from_buffer_copy(plan.call)
         if index >= 0:
             if index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
-                    return self.queue(plan, a, b, c, bias, activate, sums, operands)
+                    return self.queue(plan, a, b, c, bias, activate, sums, operands, lend)
             call.stream = torch._C._cuda_getCurrentRawStream(index)
         call.symmetric = plan.mirrored and bias is None and a.data_ptr() == b.data_ptr()
 
         # Copies and workspace are dropped on return: torch reuses their memory only behind this stream's work.
-        a, b = plan.a.arrange(a), plan.b.arrange(b)
-        call.a, call.b, call.c, call.activate = a.data_ptr(), b.data_ptr(), c.data_ptr(), activate
+        x, y = plan.a.arrange(a), plan.b.arrange(b)
+        call.a, call.b, call.c, call.activate = x.data_ptr(), y.data_ptr(), c.data_ptr(), activate
+        call.conjugate_a, call.conjugate_b = x.is_conj(), y.is_conj()
         if bias is not None:
-            bias = dense(bias, self.dtype)
+            bias = dense(bias, self.out_dtype)
             call.bias = bias.data_ptr()
         if operands:
-            operands = [dense(x) for x in operands]
-            table = addresses([x.data_ptr() for x in operands])
+            operands = [dense(one) for one in operands]
+            table = addresses([one.data_ptr() for one in operands])
             call.operands = ctypes.addressof(table)
         if sums is not None:
             call.sums = sums.data_ptr()
         if plan.workspace_bytes:
             workspace = self.allocate(plan.workspace_bytes, c)
             call.workspace = workspace.data_ptr()
+        loans = lend(ctypes.addressof(call), a, b) if lend else ()
         if failure := self.launch(ctypes.byref(call)):
             raise RuntimeError(f"a matmul kernel could not be launched: {failure.decode()}")
+        for loan in loans:
+            loan.filled = True

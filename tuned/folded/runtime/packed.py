@@ -1,0 +1,154 @@
+"""Keeps the packed copies of weights that the user has named, for calls that record no gradient.
+
+A mark belongs to a weight's memory. So it holds for every view, goes when that memory does, and is in no pickle.
+"""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .convention import Call
+from .kernel import Launcher, Lend, Plan
+from .kernel_set import KernelSet
+from .native_build import hidden_from_dynamo
+from .product import is_plain
+
+MOST_GROWTH = 8  # the copies of a weight may be this many times its size. Beyond that, they make way for the next
+
+Weights = Iterable[Tensor | torch.nn.Module]
+
+
+class Slot(NamedTuple):
+    """An operand of one kind of call."""
+
+    side: int  # 0 for A, 1 for B
+    size_bytes: int
+    extent_bytes: int
+    form: tuple[object, ...]  # the same wherever one copy serves
+
+
+@dataclass
+class Packing:
+    memory: Tensor
+    versions: list[int]
+    filled: bool = False  # its launch has been queued
+
+
+@dataclass
+class Marked:
+    """The weights in one storage: by their bytes within it, tensors that share only their version counters."""
+
+    counters: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    copies: dict[tuple[object, ...], Packing] = field(default_factory=dict)
+
+
+def storage_key(x: Tensor) -> int:
+    key: int = torch._C._storage_address(x)  # type: ignore[attr-defined]
+    return key
+
+
+def extent_bytes(x: Tensor) -> int:
+    return x.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)))
+
+
+def weights_in(given: Weights) -> Iterator[Tensor]:
+    for one in given:
+        if isinstance(one, torch.nn.Module):
+            yield from (x for x in (*one.parameters(), *one.buffers()) if x.ndim > 1 and is_plain(x))
+        elif isinstance(one, Tensor) and is_plain(one):
+            yield one
+        else:
+            raise TypeError(f"expected modules, or dense tensors with memory of their own, got {type(one).__name__}")
+
+
+class Packed:
+    def __init__(self, kernels: KernelSet) -> None:
+        self.kernels = kernels
+        self.marked: dict[int, Marked] = {}
+
+    def keep(self, given: Weights) -> None:
+        weights = list(weights_in(given))
+        for x in weights:
+            if x.is_inference():
+                raise ValueError("an inference tensor does not count its changes: make weights outside inference_mode")
+            if x.device.type != self.kernels.device_type:
+                raise ValueError(f"expected {self.kernels.device_type} weights, got one on {x.device}: move it first")
+        if self.kernels.lender is None:
+            self.kernels.lender = self.lender
+            register_optimizer_step_post_hook(self.stepped)
+        for x in weights:
+            if (key := storage_key(x)) not in self.marked:
+                weakref.finalize(x.untyped_storage(), self.marked.pop, key, None)
+            with torch.inference_mode(False):
+                counter = x.detach()
+                counter.data = x.new_empty(0)
+            marked, start = self.marked.setdefault(key, Marked()), int(x.storage_offset()) * x.itemsize
+            marked.counters[start, start + extent_bytes(x)] = counter
+            marked.copies.clear()
+
+    def drop(self, given: Weights) -> None:
+        for x in weights_in(given):
+            self.marked.pop(storage_key(x), None)
+
+    def stepped(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        """torch's fused optimisers leave the version counter alone, and so does any that writes to `.data`."""
+        if not torch.compiler.is_compiling() and self.marked:
+            for x in (x for group in optimizer.param_groups for x in group["params"] if is_plain(x)):
+                if marked := self.marked.get(storage_key(x)):
+                    marked.copies.clear()
+
+    def lender(self, launcher: Launcher, plan: Plan, a: Tensor, b: Tensor) -> Lend | None:
+        if not launcher.packed_bytes:
+            return None
+        slots, layout = [], ctypes.c_int64()
+        for side, x in enumerate((a, b)):
+            if size_bytes := launcher.packed_bytes(ctypes.byref(plan.call), ctypes.c_int64(side), ctypes.byref(layout)):
+                slots.append(
+                    Slot(side, size_bytes, extent_bytes(x), (launcher, side, layout.value, x.shape, x.stride()))
+                )
+        return functools.partial(self.lend, slots) if slots else None
+
+    @hidden_from_dynamo
+    def lend(self, slots: list[Slot], address: int, *operands: Tensor) -> list[Packing]:
+        """Points the Call at `address` to the copies that it is to fill or to reuse.
+
+        Each stream has its own. A CUDA graph gets none, since nothing here runs when it is replayed.
+        """
+        loans = []
+        for slot in slots:
+            if not (marked := self.marked.get(storage_key(x := operands[slot.side]))):
+                continue
+            call = Call.from_address(address)
+            if call.symmetric or x.is_inference() or (x.is_cuda and torch._C._cuda_isCurrentStreamCapturing()):
+                continue
+            key = (slot.form, x.data_ptr(), x.dtype, x.is_conj(), x.is_neg(), call.conjugate_a, call.stream)
+            versions = [x._version, *[counter._version for counter in marked.counters.values()]]
+            copy = marked.copies.get(key)
+            if not (copy and copy.filled and copy.versions == versions):
+                if not (copy := self.allocate(marked, slot, x, versions)):
+                    continue
+                marked.copies[key] = copy
+            if slot.side:
+                call.packed_b, call.reuse_b = copy.memory.data_ptr(), copy.filled
+            else:
+                call.packed_a, call.reuse_a = copy.memory.data_ptr(), copy.filled
+            loans.append(copy)
+        return loans
+
+    def allocate(self, marked: Marked, slot: Slot, x: Tensor, versions: list[int]) -> Packing | None:
+        """None if `x` only shares a storage with the weights. No copy is written twice: a thread may be reading it."""
+        start = int(x.storage_offset()) * x.itemsize
+        if not any(first <= start and start + slot.extent_bytes <= end for first, end in marked.counters):
+            return None
+        current = {key: copy for key, copy in list(marked.copies.items()) if copy.versions[1:] == versions[1:]}
+        held_bytes = sum(len(copy.memory) for copy in current.values())
+        room_bytes = MOST_GROWTH * max(slot.size_bytes, sum(end - first for first, end in marked.counters))
+        marked.copies = current if held_bytes < room_bytes else {}
+        return Packing(torch.empty(slot.size_bytes, dtype=torch.uint8, device=x.device), versions)

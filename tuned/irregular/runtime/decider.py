@@ -1,0 +1,178 @@
+"""Decides each kind of call for the native path. A decision may depend only on what is in shortcut.h's Key."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .activation import Activation, Lining
+from .convention import Call
+from .decisions import Copy, Decision, Gradients, Launch, Operator, Place, Sizes, Sweep, View, address
+from .derivative import Derivative
+from .kernel_set import architecture
+from .layer import NO_ACTIVATION, Layer, is_trained
+from .native_build import hidden_from_dynamo
+from .product import Product, Shortcut, as_matrices
+from .shapes import lower
+
+
+class Spy:
+    """Stands for a tensor, to learn which operator a function gives it to."""
+
+    @classmethod
+    def __torch_function__(cls, packet: Any, types: Any, args: Any, kwargs: Any = None) -> Operator:
+        schema, spies = packet.default._schema, sum(isinstance(x, cls) for x in args)
+        others = [(kwargs or {}).get(x.name, x.default_value) for x in schema.arguments[len(args) :]]
+        return Operator(schema.name, spies > 1, [*args[spies:], *others])
+
+
+def slope(activation: Activation, like: Tensor) -> dict[str, Any]:
+    """The fields of Gradients that say how the activation's derivative is computed."""
+    if isinstance(derivative := activation.backward, Derivative):
+        arch, kinds = architecture(like.get_device()), (derivative.same_as, derivative.dtypes, derivative.paired)
+        return {"by_sweep": Sweep("backward", lambda: address(derivative.library(arch).launch), Place.of(like), *kinds)}
+    if derivative is None or activation is NO_ACTIVATION:
+        return {"native": derivative is not None}
+    with torch._C._EnableTorchFunction():
+        return {"by_operator": derivative(Spy(), Spy(), (), (True,))[0]}
+
+
+def records(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(map(is_trained, tensors))
+
+
+def matrix_views(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> list[View]:
+    """From `a` and `b` to what as_matrices has made of them."""
+    stack = lower(a.shape, b.shape).stack
+    return [
+        View.of(given, (*stack, *made.shape[1:]) if stack else given.shape, made.shape)
+        for given, made in ((a, x), (b, y))
+    ]
+
+
+class Decider:
+    """Each method takes the arguments of a function, and raises and warns as that would. None leaves the call to it."""
+
+    def __init__(self, product: Product, layer: Layer | None) -> None:
+        self.product, self.kernels, self.fused = product, product.kernels, layer
+        self.shortcuts: dict[str, Shortcut] = {}  # those that ask this
+
+    def by_name(self) -> dict[str, Callable[..., Decision | None]]:
+        roles = {role: lambda a, b, role=role: self.multiply(a, b, role) for role in self.kernels.dtypes}
+        return {**roles, "matmul": self.matmul, "layer": self.layer, "linear": self.linear}
+
+    def multiply(self, a: Tensor, b: Tensor, role: str) -> Decision | None:
+        if role != "forward" and records(a, b):
+            return None
+        return self.bare([], (a, b), a, b, (*a.shape[:-1], b.shape[-1]), role)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Decision | None:
+        if torch.is_autocast_enabled(self.kernels.device_type):
+            return None
+        x, y, shape = as_matrices(*self.product.admit(a, b))
+        return self.bare(matrix_views(a, b, x, y), (a, b), x, y, shape, "forward")
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Decision | None:
+        if weight.ndim != 2 or not (decision := self.layer(x, weight.mT, bias)):
+            return None
+        views = [view._replace(transposed=index == 1) for index, view in enumerate(decision.views)]
+        return decision._replace(views=views)
+
+    def bare(
+        self, views: list[View], given: Sequence[Tensor], a: Tensor, b: Tensor, shape: Sizes, role: str
+    ) -> Decision | None:
+        if not (a.numel() and b.numel()):
+            return None
+        launch, gradients = self.launch((a, b), role, shape), None
+        if records(a, b):
+            ctx = SimpleNamespace(role=role, strides=(a.stride(), b.stride()))
+            matrices = (*a.shape[:-1], b.shape[-1])
+
+            def in_python(grads: Any, saved: Any, for_bias: bool) -> Sequence[Tensor | None]:
+                (grad,), (x, y) = grads, saved
+                return () if grad is None else self.product.gradients(ctx, x, y, grad.reshape(matrices))
+
+            saves = b.requires_grad, a.requires_grad
+            gradients = self.gradients("TunedMatmulBackward", in_python, saves, (True, True), matrices, *ctx.strides)
+        return self.decision(views, given, (a, b), launch, gradients)
+
+    def layer(self, a: Tensor, b: Tensor, bias: Tensor | None, *operands: Tensor) -> Decision | None:
+        if not (layer := self.fused) or torch.is_autocast_enabled(self.kernels.device_type):
+            return None
+        x, y, _, shape, linings = layer.fit(a, b, bias, operands)
+        if linings is None or not (x.numel() and y.numel()):
+            return None
+        if self.kernels.otherwise and not self.kernels.is_tuned(x, y, "forward"):
+            return None
+        lined = list(map(Lining.apply, linings, operands))
+        wanted = layer.wanted(x, y, bias, lined) if torch.is_grad_enabled() else []
+        if (keep := layer.keeps_sums(wanted)) is None:
+            return None
+        taken = (x, y, bias, *lined)
+        launch = self.launch(taken, "forward", layer.result_shape(x, y) if shape is None else shape, keep)
+        views = [View.of(one, *lining) for one, lining in zip(operands, linings, strict=True)]
+        gradients = self.layer_gradients(layer, keep, *taken) if any(wanted) else None
+        return self.decision(
+            [*matrix_views(a, b, x, y), View(), *views], (a, b, bias, *operands), taken, launch, gradients
+        )
+
+    def layer_gradients(self, layer: Layer, keep: bool, a: Any, b: Any, bias: Any, *operands: Any) -> Gradients:
+        saves: list[bool] = []
+        ctx = SimpleNamespace(needs_input_grad=(a.requires_grad, b.requires_grad), set_materialize_grads=bool)
+        ctx.save_for_backward = lambda *tensors: saves.extend(x is not None for x in tensors)
+        layer.remember(ctx, (a, b, bias, keep, None, *operands), [a])
+
+        def in_python(grads: Any, saved: Any, for_bias: bool) -> Sequence[Tensor | None]:
+            asked = SimpleNamespace(**vars(ctx) | {"needs_input_grad": (None, None, for_bias)})
+            found = layer.gradients(asked, grads, *saved)
+            return *found[:3], *found[5:]
+
+        of_sums, *of_operands = (needs is not None for needs in layer.activation.needs)
+        differentiable = [of_sums] * 3 + of_operands
+        found = self.gradients("TunedLayerBackward", in_python, saves, differentiable, ctx.matrices, *ctx.strides)
+        return found._replace(operand_shapes=ctx.shapes[1:], **slope(layer.activation, a))
+
+    def gradients(self, name: str, in_python: Any, *fields: Any) -> Gradients:
+        shortcuts = self.shortcuts
+        return Gradients(name, hidden_from_dynamo(in_python), shortcuts["grad_a"], shortcuts["grad_b"], *fields)
+
+    def launch(self, taken: Sequence[Any], role: str, shape: Sizes, keep: bool = False) -> Launch:
+        """A layer takes more than A and B."""
+        (a, b, *others), swapped = taken, role in self.kernels.swapped
+        route = self.kernels.route(a, b, role)
+        assert route, "empty products stay with Python"
+        name, launcher, plan, matrices, strides, dtype, lend = route
+        readings = (plan.b, plan.a) if swapped else (plan.a, plan.b)
+        copies = [Copy.of(reading, x, swapped) for reading, x in zip(readings, (a, b), strict=True)]
+        call = Call.from_buffer_copy(plan.call)
+        conjugated = [x.is_conj() and not copy.needed for x, copy in zip((a, b), copies, strict=True)]
+        call.activate, (call.conjugate_a, call.conjugate_b) = bool(others), conjugated[:: -1 if swapped else 1]
+        bias, *operands = others or [None]
+        copies += [Copy() if bias is None else Copy.dense(bias, launcher.out_dtype)]
+        copies += [Copy.dense(x, x.dtype) for x in operands]
+        return Launch(
+            name=sys.intern(name),
+            lend=None if records(*taken) else lend,
+            place=Place.of(a),
+            entry=address(launcher.launch),
+            call=bytes(call),
+            workspace_bytes=plan.workspace_bytes,
+            swapped=swapped,
+            mirrored=plan.mirrored and bias is None,
+            copies=copies,
+            shape=shape,
+            strides=strides if swapped else (),
+            sums_shape=matrices if keep else (),
+            written_dtype=launcher.out_dtype,
+            dtype=dtype,
+        )
+
+    def decision(
+        self, views: list[View], given: Sequence[Any], taken: Sequence[Any], launch: Launch, gradients: Gradients | None
+    ) -> Decision:
+        moved = any(x is not None and x.data_ptr() != y.data_ptr() for x, y in zip(given, taken, strict=True))
+        needed = gradients or moved or any(copy.needed for copy in launch.copies)
+        return Decision(views if needed else [], launch, gradients)
