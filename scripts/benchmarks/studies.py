@@ -1,5 +1,6 @@
 """Measurements of finished modules: training, hard inputs, packed weights and host time."""
 
+import operator
 import statistics
 import tempfile
 import time
@@ -7,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,10 +70,10 @@ def training(tuned: Path) -> None:
     print_row("geometric mean", "normal", "", forward_mean, "", both_mean, "", "")
 
 
-def emitted(problem: Problem) -> ModuleType:
+def emitted(problem: Problem, family: str | None = None) -> ModuleType:
     """A module of the cost model's picks, on its native path."""
     with tempfile.TemporaryDirectory() as out:
-        return import_for_timing(tuner.emit(Request(problem, out=Path(out)), probe.describe(GPU).arch))
+        return import_for_timing(tuner.emit(Request(problem, out=Path(out), family=family), probe.describe(GPU).arch))
 
 
 def masked(value: float) -> inputs.Recipe:
@@ -83,7 +83,7 @@ def masked(value: float) -> inputs.Recipe:
 def hard_inputs(tuned: Path) -> None:
     """What repair costs: the speed-up on each input family of the contract, and on causal masks."""
     problems = [SHAPES[name].problem for name in ("square", "medium", "few_rows")] + [DEEP]
-    modules = [load(tuned / "square"), *map(emitted, problems[1:])]
+    modules = [load(tuned / "square"), *(emitted(problem, "wgmma") for problem in problems[1:])]
     pairs = [[x.detach() for x in operands(problem)] for problem in problems]
     masks = [inputs.Family(f"mask of {name}", masked(value)) for name, value in MASKS.items()]
     print_head(torch.cuda.get_device_name(), ("inputs", *map(str, problems)))
@@ -112,25 +112,26 @@ def packed_weights(tuned: Path) -> None:
 
 
 def host_time(tuned: Path) -> None:
-    """Wall time to issue one call at 64x64x64, while the GPU keeps up."""
+    """Wall time to issue one call. They are too few to fill the device's queue."""
 
     def issue_us(call: timing.Rival) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(100):
+        for _ in range(50):
             call()
-        return (time.perf_counter() - start) * 1e4
+        return (time.perf_counter() - start) * 1e6 / 50
 
-    problem = Problem((64, 64), (64, 64))
-    module = emitted(problem)
-    (a, b), grad = operands(problem), torch.randn(64, 64, device=GPU)
-    uses: dict[str, Callable[[Any], timing.Rival]] = {
-        "no gradients": lambda multiply: partial(multiply, a.detach(), b.detach()),
-        "recorded for gradients": lambda multiply: partial(multiply, a, b),
-        "forward and backward": lambda multiply: partial(step, multiply, a, b, grad),
-    }
-    print_head(torch.cuda.get_device_name(), ("call", "ours", "torch", "difference"))
-    for name, use in uses.items():
-        rounds = [(issue_us(use(module.matmul)), issue_us(use(torch.matmul))) for _ in range(30)]
-        own_us, torch_us = map(statistics.median, zip(*rounds, strict=True))
-        print_row(name, duration(own_us), duration(torch_us), duration(own_us - torch_us))
+    print_head(torch.cuda.get_device_name(), ("product", "call", "ours", "torch", "difference"))
+    for size in (64, 512):
+        problem = Problem((size, size), (size, size))
+        module, (a, b), grad = emitted(problem), operands(problem), torch.randn(size, size, device=GPU)
+        uses: dict[str, tuple[Callable[..., object], tuple[Tensor, ...]]] = {
+            "no gradients": (operator.call, (a.detach(), b.detach())),
+            "recorded for gradients": (operator.call, (a, b)),
+            "forward and backward": (step, (a, b, grad)),
+        }
+        for name, (use, given) in uses.items():
+            rivals = [partial(use, multiply, *given) for multiply in (module.matmul, torch.matmul)]
+            rounds = [list(map(issue_us, rivals)) for _ in range(30)]
+            own_us, torch_us = map(statistics.median, zip(*rounds, strict=True))
+            print_row(problem, name, duration(own_us), duration(torch_us), duration(own_us - torch_us))
