@@ -1,6 +1,7 @@
 """A module's native path computes what its ctypes path does, and is built without getting in the way."""
 
 import gc
+import itertools
 import os
 import shutil
 import threading
@@ -211,6 +212,49 @@ def by_torch(*inputs):
     return torch.autograd.grad(functional.gelu(functional.linear(*(wide := exact(*inputs)))).sum(), wide[0])[0]
 
 
+class Stop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("function", ["matmul", "layer"])
+def test_no_upstream_gradient_gives_none_and_a_resized_operand_is_refused(layer, device, path, function):
+    (a, b), multiply = normal(device, (M, K), (K, N), grad=True), getattr(layer, function)
+    with on_path(path, layer):
+        Stop.apply(multiply(a, b)).sum().backward()
+        assert a.grad is None and b.grad is None
+        c = multiply(a, b.requires_grad_(False))
+        b.data = b.data[:, :8].clone()
+        with pytest.raises(ValueError, match="sizes that multiply"):
+            torch.autograd.grad(c.sum(), a)
+
+
+def test_an_epilogues_operand_that_has_other_data_by_backward_is_refused(tmp_path):
+    shapes = (5, 8), (8, 8), (5, 8)
+    module = import_anew(emit_fused(tmp_path, function=lambda x, weight, gate: x @ weight * gate, shapes=shapes))
+    for path, change in itertools.product(PATHS, (lambda x: x[:1].clone(), torch.Tensor.half)):
+        x, weight, gate = normal("cpu", *shapes)
+        with on_path(path, module):
+            y = module.fused(x.requires_grad_(), weight, gate)
+            gate.data = change(gate.data)
+            with pytest.raises(ValueError, match=r"was saved as torch.float32 \[5, 8\]"):
+                y.sum().backward()
+
+
+def test_the_profiler_sees_a_native_call(make_module):
+    module = ragged(make_module, "cpu")
+    assert module.go_native()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        module.matmul(*operands("cpu"))
+    assert "TunedMatmul" in {event.name for event in profile.events()}
+
+
 def test_compiled_autograd_takes_the_nodes(layer, device):
     assert layer.go_native()
     inputs = normal(device, (M, K), (N, K), (N,), grad=True)
@@ -263,7 +307,7 @@ def test_only_a_tight_loop_waits_for_the_build_and_a_failed_one_is_not_repeated(
 ):
     log, module, x = compiler(command), import_anew(tiny), torch.ones(4, 4)
     monkeypatch.setitem(type(module._native).meanwhile.__globals__, "LOOP_S", float("inf"))
-    for _ in range(10):
+    for _ in range(LOOP_CALLS - 2):
         module.matmul(x, x)
     assert not (log.exists() or is_native(module))
     for _ in range(3 * LOOP_CALLS):
@@ -286,6 +330,22 @@ def test_slow_loops_go_on_beside_one_build_for_all_modules(tiny, compiler, tmp_p
     for module in modules * LOOP_CALLS:
         module.matmul(x, x)
     assert all(map(is_native, modules)) and len(log.read_text().split()) == 1
+
+
+def test_a_fork_during_the_build_costs_neither_side_the_native_path(tiny, compiler, tmp_path):
+    log = compiler(f'until [ -e {tmp_path}/go ]; do sleep 0.01; done; cp "$REAL" kernel.so')
+    script = f"""
+import os, sys, time, product
+product._native.build.start()
+while not os.path.exists({str(log)!r}): time.sleep(0.01)
+time.sleep(0.1)
+if not os.fork(): sys.exit()
+os.wait()
+forked = os.fork()
+open("{tmp_path}/go", "w").close()
+assert product.go_native() and not (forked and os.wait()[1])
+"""
+    run_python(script, tiny.parent)
 
 
 def test_a_program_that_ends_takes_the_build_and_its_files_along(tiny, compiler):

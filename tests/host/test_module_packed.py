@@ -65,6 +65,13 @@ def optimise(layer, **options):
     torch.optim.SGD([layer.weight], lr=0.1, **options).step()
 
 
+def optimise_compiled(layer):
+    layer.weight.grad = torch.ones_like(layer.weight)
+    optimiser = torch.optim.AdamW([layer.weight], lr=0.1, fused=True)
+    torch.compiler.reset()
+    torch.compile(lambda: optimiser.step(), backend="eager")()
+
+
 def in_inference_mode(layer):
     with torch.inference_mode():
         layer.weight.neg_()
@@ -81,6 +88,7 @@ CHANGES = {
     "swap": lambda layer: torch.utils.swap_tensors(layer.weight, torch.nn.Parameter(-layer.weight)),
     "optimiser": optimise,
     "fused_optimiser": lambda layer: optimise(layer, fused=True),
+    "compiled_optimiser": optimise_compiled,
 }
 
 
@@ -95,6 +103,33 @@ def test_a_change_is_seen_by_a_call_on_the_weights_data(module, layer, x):
     module.linear(x, layer.weight.data)
     layer.weight.neg_()
     assert same_bits(*(module.linear(x, weight) for weight in (layer.weight.data, layer.weight.clone())))
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_a_change_to_either_of_two_tied_weights_is_seen(module, layer, x, changed):
+    tied = module.Linear(device=x.device)
+    tied.weight.data = layer.weight.data
+    module.keep_packed(tied)
+    layer(x), tied(x)
+    (layer, tied)[changed].weight.neg_()
+    assert is_current(module, layer, x) and is_current(module, tied, x)
+
+
+def test_dropping_a_weight_keeps_its_neighbour_packed(module, x):
+    dropped, kept = torch.ones(2, N + 3, K, device=x.device)[:, :N]
+    module.keep_packed(dropped, kept)
+    module.drop_packed(dropped)
+    for weight in (dropped, kept):
+        module.linear(x, weight)
+        weight.data.zero_()
+    assert not module.matmul(x, dropped.T).any() and module.matmul(x, kept.T).any()
+
+
+def test_a_copy_that_would_be_mostly_padding_is_not_kept(make_module):
+    module, (x, weight) = ragged(make_module, "cpu"), normal("cpu", (512, 2, 16), (512, 16, 16))
+    module.keep_packed(weight)
+    before = len(copies(module))
+    assert same_bits(module.matmul(x, weight), module.matmul(x, weight.clone())) and len(copies(module)) == before
 
 
 def test_other_rows_and_layouts_of_a_weight_give_the_same_bits(module, layer, x):

@@ -55,8 +55,8 @@ def compile_all(
 
     def run(source: str) -> Generator[Compiled | None, None, None]:
         """Yields None while the compiler runs, and then the outcome."""
-        with tempfile.TemporaryDirectory(dir=within, ignore_cleanup_errors=True) as scratch:
-            folder, deadline = Path(scratch), time.monotonic() + COMPILE_LIMIT_S
+        folder, deadline = Path(tempfile.mkdtemp(dir=within)), time.monotonic() + COMPILE_LIMIT_S
+        try:  # a TemporaryDirectory would be removed by any fork that exits meanwhile
             (folder / name).write_text(source, encoding="utf-8")
             with (
                 (folder / "log").open("wb") as log,
@@ -65,6 +65,8 @@ def compile_all(
                 while (status := process.poll()) is None and time.monotonic() < deadline:
                     yield None
             yield outcome(folder, status)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     waiting, running = deque(sources), dict[Generator[Compiled | None, None, None], str]()
     with contextlib.ExitStack() as stack:

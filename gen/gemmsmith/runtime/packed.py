@@ -21,6 +21,7 @@ from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.runtime.product import is_plain
 
 MOST_GROWTH = 8  # the copies of a weight may be this many times its size. Beyond that, they make way for the next
+MOST_PADDING, SMALL_BYTES = 4, 1 << 20  # a copy is not kept if it is this many times the operand's size, and not small
 
 Weights = Iterable[Tensor | torch.nn.Module]
 
@@ -43,9 +44,12 @@ class Packing:
 
 @dataclass
 class Marked:
-    """The weights in one storage: by their bytes within it, tensors that share only their version counters."""
+    """The weights in one storage: tensors that share only their version counters, by the weights' bytes and identities.
 
-    counters: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    Weights that are tied through `.data` have the same bytes, and a counter each.
+    """
+
+    counters: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
     copies: dict[tuple[object, ...], Packing] = field(default_factory=dict)
 
 
@@ -56,6 +60,11 @@ def storage_key(x: Tensor) -> int:
 
 def extent_bytes(x: Tensor) -> int:
     return x.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)))
+
+
+def byte_range(x: Tensor) -> tuple[int, int]:
+    start = int(x.storage_offset()) * x.itemsize
+    return start, start + extent_bytes(x)
 
 
 def weights_in(given: Weights) -> Iterator[Tensor]:
@@ -72,6 +81,7 @@ class Packed:
     def __init__(self, kernels: KernelSet) -> None:
         self.kernels = kernels
         self.marked: dict[int, Marked] = {}
+        self.stale = False  # after a compiled optimiser's step, which cannot say what it has changed
 
     def keep(self, given: Weights) -> None:
         weights = list(weights_in(given))
@@ -89,17 +99,22 @@ class Packed:
             with torch.inference_mode(False):
                 counter = x.detach()
                 counter.data = x.new_empty(0)
-            marked, start = self.marked.setdefault(key, Marked()), int(x.storage_offset()) * x.itemsize
-            marked.counters[start, start + extent_bytes(x)] = counter
+            marked = self.marked.setdefault(key, Marked())
+            marked.counters = marked.counters | {(*byte_range(x), id(x)): counter}
             marked.copies.clear()
 
     def drop(self, given: Weights) -> None:
         for x in weights_in(given):
-            self.marked.pop(storage_key(x), None)
+            if marked := self.marked.get(storage_key(x)):
+                start, end = byte_range(x)
+                marked.counters = {key: one for key, one in marked.counters.items() if key[0] >= end or key[1] <= start}
+                marked.copies.clear()
 
     def stepped(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
         """torch's fused optimisers leave the version counter alone, and so does any that writes to `.data`."""
-        if not torch.compiler.is_compiling() and self.marked:
+        if torch.compiler.is_compiling():
+            self.stale = True
+        elif self.marked:
             for x in (x for group in optimizer.param_groups for x in group["params"] if is_plain(x)):
                 if marked := self.marked.get(storage_key(x)):
                     marked.copies.clear()
@@ -109,7 +124,8 @@ class Packed:
             return None
         slots, layout = [], ctypes.c_int64()
         for side, x in enumerate((a, b)):
-            if size_bytes := launcher.packed_bytes(ctypes.byref(plan.call), ctypes.c_int64(side), ctypes.byref(layout)):
+            size_bytes = launcher.packed_bytes(ctypes.byref(plan.call), ctypes.c_int64(side), ctypes.byref(layout))
+            if 0 < size_bytes <= max(MOST_PADDING * extent_bytes(x), SMALL_BYTES):
                 slots.append(
                     Slot(side, size_bytes, extent_bytes(x), (launcher, side, layout.value, x.shape, x.stride()))
                 )
@@ -121,6 +137,10 @@ class Packed:
 
         Each stream has its own. A CUDA graph gets none, since nothing here runs when it is replayed.
         """
+        if self.stale:
+            for one in list(self.marked.values()):
+                one.copies.clear()
+            self.stale = False
         loans = []
         for slot in slots:
             if not (marked := self.marked.get(storage_key(x := operands[slot.side]))):
@@ -145,10 +165,10 @@ class Packed:
     def allocate(self, marked: Marked, slot: Slot, x: Tensor, versions: list[int]) -> Packing | None:
         """None if `x` only shares a storage with the weights. No copy is written twice: a thread may be reading it."""
         start = int(x.storage_offset()) * x.itemsize
-        if not any(first <= start and start + slot.extent_bytes <= end for first, end in marked.counters):
+        if not any(first <= start and start + slot.extent_bytes <= end for first, end, _ in marked.counters):
             return None
         current = {key: copy for key, copy in list(marked.copies.items()) if copy.versions[1:] == versions[1:]}
         held_bytes = sum(len(copy.memory) for copy in current.values())
-        room_bytes = MOST_GROWTH * max(slot.size_bytes, sum(end - first for first, end in marked.counters))
+        room_bytes = MOST_GROWTH * max(slot.size_bytes, sum(end - first for first, end, _ in marked.counters))
         marked.copies = current if held_bytes < room_bytes else {}
         return Packing(torch.empty(slot.size_bytes, dtype=torch.uint8, device=x.device), versions)

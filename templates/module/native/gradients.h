@@ -110,6 +110,7 @@ struct Gradients {
   std::optional<Operator> by_operator;
   std::optional<Sweep> by_sweep;
   std::vector<Sizes> operand_shapes;
+  std::vector<at::ScalarType> operand_dtypes;
 
   Gradients(const Field& x)
       : name(x["name"].value.cast<std::string>()),
@@ -123,7 +124,8 @@ struct Gradients {
         b_strides(x["b_strides"].list<int64_t>()),
         native(x["native"]),
         by_operator(x["by_operator"].optional<Operator>()),
-        by_sweep(x["by_sweep"].optional<Sweep>()) {
+        by_sweep(x["by_sweep"].optional<Sweep>()),
+        operand_dtypes(x["operand_dtypes"].list<at::ScalarType>()) {
     for (const Field& shape : x["operand_shapes"].list<Field>()) operand_shapes.push_back(shape.list<int64_t>());
   }
 
@@ -132,7 +134,8 @@ struct Gradients {
     if (!(asked & kForB)) saved[0].reset();
     if (!(asked & kForA)) saved[1].reset();
     const bool first_order = !c10::GradMode::is_enabled() && (grads.size() == 1 || !grads[1].defined());
-    if (!native || !first_order || !are_ordinary(grads) || !are_ordinary(saved)) return by_python(grads, saved, asked);
+    if (!native || !first_order || !are_ordinary(grads) || !are_ordinary(saved) || !are_as_saved(saved))
+      return by_python(grads, saved, asked);
     std::vector<Tensor> found(differentiable.size());
     for (size_t i = 0; i < found.size(); ++i) asked &= ~(Asked(!differentiable[i]) << i);
     if (!grads[0].defined() || !asked) return found;
@@ -162,6 +165,15 @@ struct Gradients {
     return found;
   }
 
+  // An operand may have been given other data since.
+  bool are_as_saved(const Tensors& saved) const {
+    for (size_t i = 0; i < operand_shapes.size(); ++i) {
+      const Tensor& x = saved[kKept + 1 + i];
+      if (x.defined() && (x.sizes() != operand_shapes[i] || x.scalar_type() != operand_dtypes[i])) return false;
+    }
+    return true;
+  }
+
   Tensor as_matrices(const Tensor& x) const { return x.sizes() == matrices ? x : x.reshape(matrices); }
 
   static Tensor adjoint(const Tensor& x) {
@@ -171,7 +183,7 @@ struct Gradients {
 
   static Tensor multiply(py::handle role, c10::ArrayRef<Tensor> operands, Tally& tally) {
     const auto decision = Shortcut::behind(role).find(operands);
-    TORCH_CHECK(decision, "a saved tensor came back from its hook in another shape");
+    TORCH_CHECK(decision, "a saved tensor has become empty");
     const Tensor c = decision->launch(operands).c;
     tally.names.push_back(decision->launch.name);  // it is interned, and so outlives the decision
     return c;

@@ -3,6 +3,7 @@
 //
 // One build serves every module. It needs no CUDA header, so the CPU runs the very code that a GPU does.
 
+#include <ATen/record_function.h>
 #include <Python.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -115,6 +116,7 @@ PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) 
 
   Results results;
   {
+    RECORD_FUNCTION("TunedMatmul", c10::ArrayRef<const c10::IValue>());
     Tally tally{shortcut.kernels};
     for (size_t i = 0; i < decision->views.size(); ++i) decision->views[i].apply(x[i]);
     const py::gil_scoped_release no_gil;

@@ -164,6 +164,7 @@ class Layer:
         a, b, bias, keep, _, *operands = inputs
         ctx.role, ctx.matrices = "forward", self.result_shape(a, b)
         ctx.shapes = [(*a.shape[:-1], b.shape[-1]), *(x.shape for x in operands)]
+        ctx.dtypes = [x.dtype for x in operands]
         ctx.set_materialize_grads(False)
         ctx.wanted = self.wanted(a, b, bias, operands)
         needed = self.activation.needed(ctx.wanted)
@@ -183,6 +184,9 @@ class Layer:
         return self.gradients(ctx, grads, a if for_b else None, b if for_a else None, sums, *operands)
 
     def gradients(self, ctx: Any, grads: Any, a: Any, b: Any, kept: Any, *operands: Any) -> tuple[Tensor | None, ...]:
+        for x, shape, dtype in zip(operands, ctx.shapes[1:], ctx.dtypes, strict=True):
+            if x is not None and (x.shape != shape or x.dtype is not dtype):
+                raise ValueError(f"an operand was saved as {dtype} {list(shape)}, and is now {x.dtype} {list(x.shape)}")
         grad, others = None, [None] * len(operands)
         if grads[0] is not None:
             kept = kept if kept is None or kept.shape == ctx.shapes[0] else kept.reshape(ctx.matrices)

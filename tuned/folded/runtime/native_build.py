@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import sysconfig
 import threading
 from collections.abc import Callable
@@ -51,6 +52,7 @@ class NativeBuild:
     def __init__(self, code: str) -> None:
         self.recipe = native_recipe(code)
         self.builder: threading.Thread | None = None
+        self.process = 0  # the builder's: a fork has none of its parent's threads
 
     def load(self) -> ctypes.PyDLL | None:
         with contextlib.suppress(OSError):
@@ -63,7 +65,8 @@ class NativeBuild:
 
     def start(self) -> threading.Thread:
         """Every folder has its own copy of this file, so they know each other's thread by its name."""
-        if self.builder is None:
+        if self.builder is None or self.process != os.getpid():
+            self.process = os.getpid()
             name = f"gemmsmith {cache_root() / entry_key(*self.recipe)}"
             theirs = (thread for thread in threading.enumerate() if thread.name == name and thread.is_alive())
             self.builder = next(theirs, None) or Aside(self.build, name)

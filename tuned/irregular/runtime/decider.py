@@ -133,7 +133,7 @@ class Decider:
         of_sums, *of_operands = (needs is not None for needs in layer.activation.needs)
         differentiable = [of_sums] * 3 + of_operands
         found = self.gradients("TunedLayerBackward", in_python, saves, differentiable, ctx.matrices, *ctx.strides)
-        return found._replace(operand_shapes=ctx.shapes[1:], **slope(layer.activation, a))
+        return found._replace(operand_shapes=ctx.shapes[1:], operand_dtypes=ctx.dtypes, **slope(layer.activation, a))
 
     def gradients(self, name: str, in_python: Any, *fields: Any) -> Gradients:
         shortcuts = self.shortcuts

@@ -102,6 +102,7 @@ class Gradients(NamedTuple):
     by_operator: Operator | None = None
     by_sweep: Sweep | None = None
     operand_shapes: Sequence[Sizes] = ()
+    operand_dtypes: Sequence[torch.dtype] = ()
 
 
 class Decision(NamedTuple):

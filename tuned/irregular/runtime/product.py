@@ -272,11 +272,14 @@ class Product:
             @staticmethod
             def forward(ctx: Any, a: Tensor, b: Tensor, role: str) -> Tensor:
                 ctx.role = role
+                ctx.set_materialize_grads(False)
                 save_operands(ctx, a, b)
                 return product.kernels.run(a, b, role)[0]
 
             @staticmethod
             def backward(ctx: Any, *grads: Any) -> Any:
+                if grads[0] is None:
+                    return None, None, None
                 return *product.gradients(ctx, *wanted_operands(ctx, *ctx.saved_tensors), grads[0]), None
 
         class TransformableMatmul(torch.autograd.Function):

@@ -157,6 +157,8 @@ class KernelSet:
         return route
 
     def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
+        if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:  # a saved tensor may have been given other data
+            raise ValueError(f"expected sizes that multiply, got {spell(a.shape)} @ {spell(b.shape)}")
         if max(*a.shape, *b.shape) > MAX_SIZE:
             raise ValueError(f"expected sizes of at most {MAX_SIZE}, got {spell(a.shape)} @ {spell(b.shape)}")
         choice = self.choose(a, b, role, self.others)

@@ -24,7 +24,7 @@ class Native:
         self.decider, self.packed = Decider(product, layer), Packed(product.kernels)
         self.library: ctypes.PyDLL | None = None
         self.calls, self.since = 0, 0.0
-        product.shortcuts.update(dict.fromkeys(product.shortcuts, self.meanwhile))
+        product.shortcuts.update(matmul=self.meanwhile, layer=self.meanwhile)
 
     def keep_packed(self, *weights: Tensor | torch.nn.Module) -> None:
         """Has calls that record no gradient pack these weights once, and again only when torch has changed them."""
@@ -39,7 +39,7 @@ class Native:
 
     @hidden_from_dynamo
     def meanwhile(self, a: object, *others: object) -> None:
-        """Stands for every shortcut until there are any. A GPU's kernels take long to build too, so it joins them."""
+        """Counts calls until there are shortcuts. A GPU's kernels take long to build too, so it joins them."""
         if not (isinstance(a, Tensor) and is_plain(a)) or is_traced() or is_transformed():
             return
         self.calls += 1
