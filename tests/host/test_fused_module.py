@@ -82,8 +82,8 @@ def test_an_export_holds_each_thing_once_and_leaves_the_references_globals_alone
 
 
 def test_the_check_covers_both_modes_and_every_gradient(device, bench, tmp_path):
-    family = "simt" if device == "cuda" else None  # which sums as torch does, even so few terms
-    agreements, untuned = whole_tasks.check(bench, emit_fused(tmp_path, device, dynamic_rows=True, family=family))
+    shapes = [(2048, 16), *SHAPES[1:]]  # a softmax's error comes from its near ties, and on few rows is mostly luck
+    agreements, untuned = whole_tasks.check(bench, emit_fused(tmp_path, device, dynamic_rows=True, shapes=shapes))
     gradients = [f"gradient of input {place}" for place in range(1, 5)]
     assert [one.name for one in agreements] == ["result", "result in training", *gradients] and not untuned
     assert all(one.passed and 0 < one.error < 2 * one.torch_error for one in agreements), agreements

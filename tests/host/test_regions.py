@@ -77,6 +77,16 @@ def test_regions_keep_the_gains_and_leave_the_losses_to_torch_on_unseen_shapes()
         assert sum(leaf.area.whole.holds(shape) for leaf in leaves) == 1
 
 
+def test_the_fastest_kernel_on_large_products_is_kept_however_few_they_are():
+    def sample(shape, *times_us):
+        return Sample(0, stored(shape), 0.0, (400.0, 10.0), [(time_us, 10.0) for time_us in times_us])
+
+    small = [sample(Shape(1, 100 + i, 3000, 3000), 110.0, 100.0, 101.0) for i in range(50)]
+    timings = fitting.Timings([sample(Shape(1, 4096, 4096, 4096), 100.0, 102.0, 103.0), *small])
+    for ranks in [(0, 0), (1, 1)]:
+        assert 0 in timings.choose([0, 1, 2], fitting.Settings(2, ranks))
+
+
 def test_a_gain_holds_near_the_timed_shapes_and_grows_only_with_arithmetic():
     def served(timed, shape):
         samples = [Sample(0, stored(one), 0.0, (400.0, 10.0), [(100.0, 10.0)]) for one in timed]

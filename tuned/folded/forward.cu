@@ -1,7 +1,7 @@
 // C = 16384x2048 @ 2048x768 in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=2 promote_every=4 raster=1 split_k=1 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=1 split_k=1 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0
 // Command:  gemmsmith tune 16x1024x2048 2048x768 --name folded --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -41,7 +41,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
+constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
 constexpr int kClusterM = 2, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
@@ -73,7 +73,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 199680, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;

@@ -1,7 +1,7 @@
 // C = 16384x768 @ (2048x768).T in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=2 raster=1 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=2 raster=1 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1
 // Command:  gemmsmith tune 16x1024x2048 2048x768 --name folded --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -16,10 +16,12 @@
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
+// Only those lines of A that the first tiles need are packed beforehand. Three warps of each block pack the rest.
 
 #include "include/float32.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
+#include "include/pack_meanwhile.cuh"
 #include "include/store.cuh"
 
 namespace gemmsmith {
@@ -51,7 +53,8 @@ struct Plan : Spec {
   static constexpr int kRaster = 1, kSplitK = 1;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
-  static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kPacked;
+  static constexpr Route kRouteA = Route::kPackedMeanwhile, kRouteB = Route::kPacked;
+  static constexpr int kLinesBeforehand = 1280;
   static constexpr int kPatchM = 128, kPatchN = 128, kRepairSlices = 1, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
@@ -62,6 +65,7 @@ using Problem = Tiled<Plan>;
 using Left = SideA<Problem>;
 using Right = SideB<Problem>;
 using Store = StagedStore<Problem, kBlockN>;
+using Meanwhile = PackerMeanwhile<SideA<Problem>>;
 using Place = RingPlace<kStages>;
 using Sums = float[kBlockN / 2];  // a thread's share of 64 x kBlockN
 
@@ -102,10 +106,11 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
-__device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Shared& shared) {
+__device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
     const Tile tile = my_tile(p, index);
+    Meanwhile{p, w}.await(tile, tile.row, kBlockM);
 #pragma unroll 1
     for (int block = 0; block < p.steps(); ++block, place.advance()) {
       Barrier& full = shared.full[place.stage];
@@ -197,11 +202,12 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
   await_previous();
 
   if (warp / 4 == kGroups) {
-    if constexpr (kGroups == 2) shrink_registers<24>();
-    if (threadIdx.x % 128 == 0) load_tiles(p, maps, shared);
+    if constexpr (kGroups == 2) shrink_registers<72>();
+    if (warp % 4) Meanwhile{p, w}.pack();
+    else if (threadIdx.x % 128 == 0) load_tiles(p, w, maps, shared);
     __syncwarp();
   } else {
-    if constexpr (kGroups == 2) grow_registers<240>();
+    if constexpr (kGroups == 2) grow_registers<216>();
     sum_tiles(p, w, shared, warp);
   }
   if (kCluster > 1) cluster_arrive(), cluster_wait();  // and until its last signal

@@ -1,7 +1,7 @@
 // C = 8205x5921 @ (2949x5921).T in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=1 stage_split=0 pack_meanwhile=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1
 // Command:  gemmsmith tune 8205x2949 2949x5921 --name irregular --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -16,10 +16,12 @@
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
+// Only those lines of A that the first tiles need are packed beforehand. Three warps of each block pack the rest.
 
 #include "include/float32.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
+#include "include/pack_meanwhile.cuh"
 #include "include/store.cuh"
 
 namespace gemmsmith {
@@ -40,7 +42,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 // ---- Config
 
 constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
-constexpr int kClusterM = 1, kClusterN = 1, kCluster = kClusterM * kClusterN;
+constexpr int kClusterM = 2, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
 // The k-blocks that the tensor cores sum by themselves.
@@ -48,10 +50,11 @@ constexpr int kPromoteEvery = 4;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
-  static constexpr int kRaster = 4, kSplitK = 1;
+  static constexpr int kRaster = 8, kSplitK = 1;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
-  static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kPacked;
+  static constexpr Route kRouteA = Route::kPackedMeanwhile, kRouteB = Route::kPacked;
+  static constexpr int kLinesBeforehand = 2048;
   static constexpr int kPatchM = 128, kPatchN = 128, kRepairSlices = 1, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
@@ -62,6 +65,7 @@ using Problem = Tiled<Plan>;
 using Left = SideA<Problem>;
 using Right = SideB<Problem>;
 using Store = StagedStore<Problem, kBlockN>;
+using Meanwhile = PackerMeanwhile<SideA<Problem>>;
 using Place = RingPlace<kStages>;
 using Sums = float[kBlockN / 2];  // a thread's share of 64 x kBlockN
 
@@ -102,10 +106,11 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
-__device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Shared& shared) {
+__device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
     const Tile tile = my_tile(p, index);
+    Meanwhile{p, w}.await(tile, tile.row, kBlockM);
 #pragma unroll 1
     for (int block = 0; block < p.steps(); ++block, place.advance()) {
       Barrier& full = shared.full[place.stage];
@@ -144,13 +149,11 @@ __device__ __forceinline__ void end_run(Shared& shared, const Place& place) {
   release<kCluster>(shared.empty[place.previous()]);
 }
 
-// store(i, count) sends off part i of `count` of the tile before. Its sums are in `total` until the first promotion.
-template <typename StorePart>
-__device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place& place, int group, Sums& total,
-                                         StorePart store) {
+__device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place& place, int group, Sums& total) {
   const int blocks = p.steps(), every = kPromoteEvery;
   Sums run, correction;
   begin_unset(run), begin_unset(correction);
+  clear(total);
 #pragma unroll 1
   for (int first = 0; first < blocks; first += every) {
     const int count = min(every, blocks - first);
@@ -160,11 +163,8 @@ __device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place
       multiply(run, 0, 0, i > 0), multiply(run, 1, 1, true);  // hi * hi
     };
     pin(run), pin(correction);
-    start_blocks(shared, place, group, 0, count, issue, [&](int i) {
-      if (first == 0) store(i, min(every, blocks));
-    });
+    start_blocks(shared, place, group, 0, count, issue, [](int) {});
     end_run(shared, place), pin(run), pin(correction);
-    if (first == 0) clear(total), pin(total);  // the pin keeps this a branch
 #pragma unroll
     for (int i = 0; i < kBlockN / 2; ++i) total[i] += run[i];
   }
@@ -177,19 +177,13 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Place place;
   Store out = {};
   Sums total = {};
-  bool waiting = false;  // whether the tile before has yet to be stored
-  const auto store = [&](int part, int parts) {
-    const int each = ceil_div(Store::kPanels, parts), first = part * each;
-    if (waiting && first < Store::kPanels) out.store(p, w, total, shared.staging[warp], first, first + each);
-  };
   for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
-    sum_tile(p, shared, place, warp / 4, total, store);
+    sum_tile(p, shared, place, warp / 4, total);
     Tile tile = my_tile(p, index);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
-    waiting = true;
+    out.store(p, w, total, shared.staging[warp]);
   }
-  store(0, 1);
 }
 
 __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
@@ -208,11 +202,12 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
   await_previous();
 
   if (warp / 4 == kGroups) {
-    if constexpr (kGroups == 2) shrink_registers<24>();
-    if (threadIdx.x % 128 == 0) load_tiles(p, maps, shared);
+    if constexpr (kGroups == 2) shrink_registers<72>();
+    if (warp % 4) Meanwhile{p, w}.pack();
+    else if (threadIdx.x % 128 == 0) load_tiles(p, w, maps, shared);
     __syncwarp();
   } else {
-    if constexpr (kGroups == 2) grow_registers<240>();
+    if constexpr (kGroups == 2) grow_registers<216>();
     sum_tiles(p, w, shared, warp);
   }
   if (kCluster > 1) cluster_arrive(), cluster_wait();  // and until its last signal

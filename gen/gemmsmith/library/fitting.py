@@ -27,6 +27,7 @@ DOUBT_COST = 8.0  # of serving a shape that only ties with torch
 LOSS_COST = 150.0  # in validation, of serving a shape that loses
 SURE = 1.04  # no shape in a region that is served was timed or predicted below this ratio
 ARITHMETIC_INTENSITY = 1024  # from which on a product is limited by arithmetic
+LARGE_SIZE = 2048  # of m, n and k
 KERNEL_COST = 0.0005  # a shape: each kernel must be compiled by every user
 
 
@@ -111,9 +112,15 @@ class Timings(Costs):
             self.filled[key] = Costs(timed + others, times_us[:count], times_us[count:-2], times_us[-2:])
         return self.filled[key]
 
+    def best_on_large(self, allowed: Sequence[int]) -> list[int]:
+        """Large products are a small share of the shapes, but most of a model's time."""
+        large = [row for row in self.known if min(self.shapes[row].narrow_side, self.shapes[row].k) >= LARGE_SIZE]
+        return [allowed[np.log(self.device_us[np.ix_(allowed, large)]).sum(1).argmin()]] if large else []
+
     def choose(self, allowed: Sequence[int], settings: Settings, kept: Sequence[int] = ()) -> list[int]:
         costs = (self.module_cost[allowed] + self.serving_cost(settings.margin, allowed).clip(None, 0))[:, self.known]
-        picks = regions.cover(costs, settings.kernels, [allowed.index(one) for one in kept], settings.ranks)
+        firsts = [allowed.index(one) for one in kept or self.best_on_large(allowed)]
+        picks = regions.cover(costs, settings.kernels, firsts, settings.ranks)
         return [allowed[pick] for pick in picks]
 
     def fit(self, chosen: Sequence[int], settings: Settings, rows: Rows, density: int = DENSITY) -> list[Leaf]:

@@ -3,7 +3,7 @@
 //
 // Template: cuda/gemv.cu.j2
 // Config:   gemv few=4 thread_lines=8 warps_k=8 unroll=2 split_k=0 swap_ab=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 200 --seed 0
 //
 // A has few lines and stays in cache, while B streams through registers once. A block takes kFew
 // lines of the one and kBlockLines of the other. Its warps divide those lines and k between them, and add up in a
@@ -18,14 +18,14 @@ namespace {
 
 // ---- Problem
 
-struct Spec {
-  using Format = Float32;
-  using Element = Format::Element;
+struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int kBatch = kAny, kM = kAny, kN = kAny, kK = kAny;
   static constexpr int64_t kLda = kAny, kLdb = kAny, kLdc = kAny;
   static constexpr int64_t kAStep = kAny, kBStep = kAny, kCStep = kAny;
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
-  static constexpr bool kStrided = true, kBias = true, kActivation = false;
+  static constexpr bool kComplex = false, kStrided = true, kBias = true, kActivation = false, kPaired = false;
+  static constexpr int kInputs = 0;
+  static constexpr Structure kStructure = Structure::kFull;
 };
 
 // ---- Config
@@ -46,7 +46,8 @@ using Problem = Tiled<Plan>;
 
 // ---- Kernel
 
-using Format = Spec::Format;
+using Few = Spec::FormatA;
+using Many = Spec::FormatB;
 using WarpSums = float[kWarpsK][kFew][kBlockLines];
 static_assert(sizeof(WarpSums) <= 16384, "Gemv.smem_bytes disagrees with WarpSums");
 
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemv_multiply(const Problem p, fl
 #pragma unroll 1
   for (int first_k = tile.slice * slice_terms + warp_k * kWarpTerms + (kAlongK ? lane * 4 : 0); first_k < end_k;
        first_k += kUnroll * kStepTerms) {
-    Format::Quad streamed[kUnroll][kThreadLines];  // all asked for before the first is used
+    Many::Quad streamed[kUnroll][kThreadLines];  // all asked for before the first is used
     many.with_loader<true>([&](auto load) {
 #pragma unroll
       for (int step = 0; step < kUnroll; ++step)
@@ -83,13 +84,13 @@ __global__ void __launch_bounds__(kThreads, 1) gemv_multiply(const Problem p, fl
         const int k = first_k + step * kStepTerms;
         float y[kThreadLines][4];
 #pragma unroll
-        for (int i = 0; i < kThreadLines; ++i) Format::widen(streamed[step][i], y[i]);
+        for (int i = 0; i < kThreadLines; ++i) Many::widen(streamed[step][i], y[i]);
 #pragma unroll
         for (int f = 0; f < kFew; ++f) {
-          const auto* from = few.at(first_few + f, k);
+          const auto from = few.at(first_few + f, k);
           const int count = first_few + f < few.lines ? end_k - k : 0;
           float x[4];
-          Format::widen(few.kKMajor ? load(from, count) : few.gather_quad(from, few.ld, count), x);
+          Few::widen(few.kKMajor ? load(from, count) : gather_quad(few, from, few.offset(1, 0), count), x);
 #pragma unroll
           for (int t = 0; t < 4; ++t)
 #pragma unroll

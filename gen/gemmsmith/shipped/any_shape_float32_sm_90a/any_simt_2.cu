@@ -3,7 +3,7 @@
 //
 // Template: cuda/simt.cu.j2
 // Config:   simt block_m=64 block_n=16 block_k=8 thread_m=4 thread_n=4 unroll=8 raster=8 split_k=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 200 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.
@@ -17,14 +17,14 @@ namespace {
 
 // ---- Problem
 
-struct Spec {
-  using Format = Float32;
-  using Element = Format::Element;
+struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int kBatch = kAny, kM = kAny, kN = kAny, kK = kAny;
   static constexpr int64_t kLda = kAny, kLdb = kAny, kLdc = kAny;
   static constexpr int64_t kAStep = kAny, kBStep = kAny, kCStep = kAny;
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
-  static constexpr bool kStrided = true, kBias = true, kActivation = false;
+  static constexpr bool kComplex = false, kStrided = true, kBias = true, kActivation = false, kPaired = false;
+  static constexpr int kInputs = 0;
+  static constexpr Structure kStructure = Structure::kFull;
 };
 
 // ---- Config

@@ -2,8 +2,8 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: cuda/simt.cu.j2
-// Config:   simt block_m=16 block_n=64 block_k=32 thread_m=4 thread_n=4 unroll=32 raster=8 split_k=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
+// Config:   simt block_m=16 block_n=64 block_k=8 thread_m=4 thread_n=4 unroll=8 raster=8 split_k=0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 200 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.
@@ -17,33 +17,33 @@ namespace {
 
 // ---- Problem
 
-struct Spec {
-  using Format = Float32;
-  using Element = Format::Element;
+struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int kBatch = kAny, kM = kAny, kN = kAny, kK = kAny;
   static constexpr int64_t kLda = kAny, kLdb = kAny, kLdc = kAny;
   static constexpr int64_t kAStep = kAny, kBStep = kAny, kCStep = kAny;
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
-  static constexpr bool kStrided = true, kBias = true, kActivation = false;
+  static constexpr bool kComplex = false, kStrided = true, kBias = true, kActivation = false, kPaired = false;
+  static constexpr int kInputs = 0;
+  static constexpr Structure kStructure = Structure::kFull;
 };
 
 // ---- Config
 
-constexpr int kBlockM = 16, kBlockN = 64, kBlockK = 32;
-constexpr int kThreadM = 4, kThreadN = 4, kUnroll = 32;
-constexpr int kResidentBlocks = 6;
+constexpr int kBlockM = 16, kBlockN = 64, kBlockK = 8;
+constexpr int kThreadM = 4, kThreadN = 4, kUnroll = 8;
+constexpr int kResidentBlocks = 9;
 constexpr bool kPromotes = true;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM, kTileN = kBlockN, kStepK = kBlockK;
-  static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 792;
+  static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 1188;
 };
 using Problem = Tiled<Plan>;
 
 // ---- Kernel
 
 using Block = FfmaTile<kBlockM, kBlockN, kBlockK, kThreadM, kThreadN, kUnroll, kPromotes>;
-static_assert(sizeof(Block::Shared) == 22528, "Simt.smem_bytes disagrees with Shared");
+static_assert(sizeof(Block::Shared) == 5632, "Simt.smem_bytes disagrees with Shared");
 
 __global__ void __launch_bounds__(Block::kThreads, kResidentBlocks) simt_multiply(const Problem p, float* partials) {
   extern __shared__ Block::Shared shared[];

@@ -2,8 +2,8 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 200 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
@@ -13,11 +13,11 @@
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
-//     each output. An output that is too small for that bound, or that met an Inf or NaN, is marked.
+//     each output. An output that is too small for that bound is marked.
 //  4. Repair. Marked outputs are summed again in plain float32, without waiting for the host.
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
-// other warpgroups sums 64 rows of the tile with wgmma. The blocks of a cluster lie along M and share their B tile.
+// other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
 
 #include "include/float32.cuh"
 #include "include/pipeline.cuh"
@@ -30,29 +30,32 @@ namespace {
 
 // ---- Problem
 
-struct Spec {
-  using Format = Float32;
-  using Element = Format::Element;
+struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int kBatch = kAny, kM = kAny, kN = kAny, kK = kAny;
   static constexpr int64_t kLda = kAny, kLdb = kAny, kLdc = kAny;
   static constexpr int64_t kAStep = kAny, kBStep = kAny, kCStep = kAny;
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
-  static constexpr bool kStrided = true, kBias = true, kActivation = false;
+  static constexpr bool kComplex = false, kStrided = true, kBias = true, kActivation = false, kPaired = false;
+  static constexpr int kInputs = 0;
+  static constexpr Structure kStructure = Structure::kFull;
 };
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 128, kStages = 6, kCluster = 1;
+constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
+constexpr int kClusterM = 1, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
 // The k-blocks that the tensor cores sum by themselves.
 __device__ inline int promote_every(int k) { return k >= 1536 ? 4 : k >= 384 ? 2 : 1; }
 
 struct Plan : Spec {
-  static constexpr int kTileM = kBlockM * kCluster, kTileN = kBlockN, kStepK = 32;
+  static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 132;
   static constexpr int kPasses = 3;
-  static constexpr bool kScaled = true, kPackA = false, kPackB = true;
+  static constexpr bool kScaled = true;
+  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
+  static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = kAny, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
 using Problem = Tiled<Plan>;
@@ -67,7 +70,7 @@ using Sums = float[kBlockN / 2];  // a thread's share of 64 x kBlockN
 
 // A stage is refilled only after every summing warp of the cluster has read it.
 struct alignas(1024) Shared {
-  uint8_t left[kStages][kBlockM * 128], right[kStages][kBlockN * 128];
+  uint8_t left[kStages][kBlockM * Left::kBlockBytes], right[kStages][kBlockN * Right::kBlockBytes];
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
@@ -98,7 +101,7 @@ __device__ __forceinline__ void wgmma(Sums& d, const Fragment& a, uint64_t b, bo
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
-  tile.row += blockIdx.x % kCluster * kBlockM;
+  tile.row += blockIdx.x % kClusterM * kBlockM, tile.column += blockIdx.x % kClusterN * kBlockN;
   return tile;
 }
 
@@ -114,9 +117,9 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, S
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       if (kByTma || threadIdx.x % 128 == 0) {
-        full.arrive_expecting((kByTma * kBlockM + kBlockN) * 128);
+        full.arrive_expecting(kByTma * sizeof(shared.left[0]) + sizeof(shared.right[0]));
         if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.row, block, left, full);
-        load_share<Right, kBlockN, kCluster>(p, maps.right, tile, tile.column, block, right, full);
+        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
       }
       if (!kByTma) __syncwarp(), copy_unaligned<Left, kBlockM>(p, tile, tile.row, block, left, full);
     }
@@ -163,7 +166,7 @@ __device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place
     for (int step = 0; step < 2; ++step) {
       wgmma(run, hi[step], descriptor<Right>(shared.right[stage], step), step > 0 || !fresh);
       wgmma(correction, lo[step], descriptor<Right>(shared.right[stage], step), step > 0 || block > 0);
-      wgmma(correction, hi[step], descriptor<Right>(shared.right[stage], step + 2), true);
+      if (Right::kSplit) wgmma(correction, hi[step], descriptor<Right>(shared.right[stage], step + 2), true);
     }
     wgmma_commit();
     if (block > 0) release<kCluster>(shared.empty[previous]);
@@ -172,7 +175,7 @@ __device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place
   wgmma_wait<0>(), pin(run), pin(correction);
   release<kCluster>(shared.empty[previous]);
 #pragma unroll
-  for (int i = 0; i < kBlockN / 2; ++i) total[i] = fmaf(correction[i], 1.f / 2048, total[i] + run[i]);
+  for (int i = 0; i < kBlockN / 2; ++i) total[i] = corrected(total[i] + run[i], correction[i]);
 }
 
 // A summing warp's whole work.
@@ -183,7 +186,7 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
     Splitter<Feed<Left>::kKMajor> splitter(warp);
     sum_tile(p, shared, place, splitter, total);
-    out.split[0] = splitter.trust(0, p.steps(), w), out.split[1] = splitter.trust(1, p.steps(), w);
+    for (int i = 0; i < 2; ++i) out.split[i] = splitter.trust(i, p.steps(), Left::packed(w));
     Tile tile = my_tile(p, index);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
@@ -223,8 +226,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
   const Feed<Left> left(p, w);
   const Maps maps = {
-      !left.aligned() ? CUtensorMap{} : operand_map(queue, left, kBlockM, 1),
-      operand_map(queue, Feed<Right>(p, w), kBlockN, kCluster),
+      !left.aligned() ? CUtensorMap{} : operand_map(queue, left, kBlockM, kClusterN),
+      operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
   const int clusters = min(p.tiles(), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
@@ -238,6 +241,14 @@ extern "C" int gemmsmith_convention() { return kConvention; }
 extern "C" int64_t gemmsmith_workspace_bytes(const Call* call) {
   using namespace gemmsmith;
   return workspace_bytes(largest_slab(Problem(*call)));
+}
+
+// The bytes in which an operand (0 for A, 1 for B) can stay packed, or 0. Calls with the same `layout` can share them.
+extern "C" int64_t gemmsmith_packed_bytes(const Call* call, int64_t operand, int64_t* layout) {
+  using namespace gemmsmith;
+  const Problem p(*call);
+  *layout = 4 * p.slices() + Spec::kComplex * (call->conjugate_a + 2 * call->conjugate_b);
+  return operand ? kept_bytes<SideB<Problem>>(p) : kept_bytes<SideA<Problem>>(p);
 }
 
 // Returns null, or the reason for a failure.

@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int kConvention = 2;
+constexpr int kConvention = 4;
 
 struct Call {
   void *workspace;  // as many bytes as gemmsmith_workspace_bytes asks for
@@ -13,8 +13,12 @@ struct Call {
   int64_t batch, m, n, k;  // batch products of (m, k) @ (k, n)
   int64_t transpose_a, transpose_b;  // A is stored (k, m); B is stored (n, k)
   int64_t shared_a, shared_b;  // one matrix serves the whole batch
-  int64_t activate;  // whether to apply the activation
-  int64_t lda, ldb;  // elements from one stored row to the next (since version 2, like all below)
+  int64_t activate;  // whether to apply the activation, or to keep only a triangle
+  int64_t lda, ldb;  // elements from one stored row to the next (this and all below: since version 2)
   int64_t a_step, b_step;  // and from one matrix to the next: 0 where there is only one
   int64_t symmetric;  // B is A's transpose and there is no bias, so C must equal its own transpose
+  void* const *operands;  // the addresses of the epilogue's operands, in the host's memory (since version 3)
+  int64_t conjugate_a, conjugate_b;  // of complex operands (this and all below: since version 4)
+  void *packed_a, *packed_b;  // null, or gemmsmith_packed_bytes in which that operand stays packed
+  int64_t reuse_a, reuse_b;  // an earlier call has packed the same values there, in the same layout
 };

@@ -1,5 +1,5 @@
 // Values far below their line's peak lose bits in FP16. How many there are bounds the harm to each output, and an
-// output that is too small for that bound, or that met an Inf or NaN, is marked for repair.
+// output that is too small for that bound is marked for repair.
 #pragma once
 #include "ptx.cuh"
 #include "split.cuh"
@@ -7,35 +7,35 @@
 
 namespace gemmsmith {
 
-// Three passes: one lossy value moves a scaled sum by at most 12 * 2^-24, which is 2^-36 times a partner below 2^15,
-// and the dropped lo*lo. At worst, all together may move it by a quarter of what k roundings usually do,
-// max(16, sqrt(k)) * 2^-24.
-// At TF32's precision: it moves the sum by less than 2^-10, which is 2^-25 times a partner below 2^15. All together
-// may move it by an eighth of one TF32 rounding.
-template <typename P>
-float doubt_each(const P& p) { return P::kPasses == 3 ? 48.f / fmaxf(16.f, sqrtf(float(p.k()))) : 16.f; }
+// One lossy value of a split operand moves a scaled sum by at most 12 * 2^-24, which is 2^-36 times a partner below
+// 2^15, and the dropped lo*lo. One with no lo half moves it by less than 2^-10, which is 2^-25 times such a partner.
+// At worst, all together may move it by a quarter of what k roundings usually do, max(16, sqrt(k)) * 2^-24, or at
+// TF32's precision by an eighth of one TF32 rounding.
+template <typename Side>
+float doubt_each(const typename Side::P& p) {
+  return Side::P::kPasses == 1 ? 16.f : (Side::kSplit ? 48.f : 65536.f) / fmaxf(16.f, sqrtf(float(p.k())));
+}
 
 // What the epilogue needs of a line.
 struct Trust {
-  float unscale;  // applied twice; NaN for a packed line that holds an Inf or NaN
+  float unscale;  // applied twice
   float doubt;    // a scaled sum must be at least its two lines' doubts to stand
 };
 
-__device__ inline Trust trust_of(bool all_zero, int half_shift, int lossy, const Workspace& w) {
-  return {power_of_two(-half_shift), all_zero ? -1e30f : lossy * w.doubt_each};  // zeros times anything finite is exact
+__device__ inline Trust trust_of(bool all_zero, int half_shift, int lossy, const Packed& side) {
+  return {power_of_two(-half_shift), all_zero ? -1e30f : lossy * side.doubt_each};  // zeros times anything are exact
 }
 
-__device__ inline Trust trust_of(Line line, const Workspace& w) {
+__device__ inline Trust trust_of(Line line, const Packed& side) {
   line = {in_place(line.peak), in_place(line.lossy)};
-  const Trust trust = trust_of(line.peak == 0, half_shift(line.peak), line.lossy, w);
-  return line.peak < kInfinityBits ? trust : Trust{__uint_as_float(0x7fc00000), 0.f};
+  return trust_of(line.peak == 0, half_shift(line.peak), line.lossy, side);
 }
 
 // The last line stands in for those past the edge.
 template <typename Side>
 __device__ inline Line load_line(const typename Side::P& p, const Workspace& w, const Tile& tile, int line) {
   const int lines = Side::source(p, 0).lines;
-  const Line* from = Side::packed(w).lines + int64_t(Side::matrix(p, tile)) * lines + min(line, lines - 1);
+  const Line* from = Side::packed(w).lines + int64_t(Side::slice(p, tile)) * lines + min(line, lines - 1);
   const uint2 bits = __ldcg(reinterpret_cast<const uint2*>(from));
   return {bits.x, int(bits.y)};
 }
@@ -48,7 +48,10 @@ constexpr float kLargest = 0x1p127f;  // from here up, a result might have been 
 
 __device__ inline float unscaled(float sum, float factor) { return sum * factor * factor; }
 
+// A scaled sum cannot overflow, so its Inf or NaN comes from the operands'. That is the right one, unless it is the NaN
+// of an Inf times a value that was lost.
 __device__ inline bool can_stand(float sum, Trust one, Trust other) {
+  if (!(fabsf(sum) < INFINITY)) return sum == sum || fmaxf(one.doubt, other.doubt) <= 0.f;
   return (fabsf(sum) >= one.doubt + other.doubt) & (fabsf(unscaled(sum, one.unscale * other.unscale)) < kLargest);
 }
 
@@ -71,16 +74,18 @@ struct Screen {
   }
 };
 
-template <int kStep, typename P>
+// A whole warp calls it. With a kStep of 1, each kLanes lanes have neighbouring fours of one word, and mark as one.
+template <int kStep, int kLanes, typename P>
 __device__ inline void mark(const P& p, const Workspace& w, int batch, unsigned row, unsigned column, unsigned mask) {
 #pragma unroll
   for (int i = 0; i < (kStep == 1 ? 1 : 4); ++i, column += kStep) {
-    const unsigned bits = kStep == 1 ? mask : mask >> i & 1;  // four neighbours share a word
-    if (!bits) continue;
-    const int patch = (batch * ceil_div(p.m(), kPatch) + row / kPatch) * ceil_div(p.n(), kPatch) + column / kPatch;
-    atomicOr(w.marks + int64_t(patch) * kPatchWords + (row % kPatch * kPatch + column % kPatch) / 32,
-             bits << column % 32);
-    w.flags[patch] = 1;
+    unsigned bits = (kStep == 1 ? mask : mask >> i & 1) << column % 32;
+    for (int distance = 1; kStep == 1 && distance < kLanes; distance *= 2) bits |= __shfl_xor_sync(~0u, bits, distance);
+    if (!bits || (kStep == 1 && threadIdx.x % kLanes)) continue;
+    constexpr unsigned kRows = P::kPatchM, kColumns = P::kPatchN;
+    const int patch = (batch * ceil_div(p.m(), kRows) + row / kRows) * ceil_div(p.n(), kColumns) + column / kColumns;
+    atomicOr(w.marks.bits + int64_t(patch) * kPatchWords<P> + (row % kRows * kColumns + column % kColumns) / 32, bits);
+    w.marks.flags[patch] = 1;
   }
 }
 

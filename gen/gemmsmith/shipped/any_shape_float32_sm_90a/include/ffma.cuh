@@ -16,7 +16,7 @@ struct Carrier {
   static constexpr int kQuads = ceil_div(kAcross * kDown, kThreads);
 
   const Source source;
-  const typename Source::Element* from;
+  typename Source::Place from;
   const int lines_left;
   typename Source::Quad held[kQuads];
 
@@ -25,7 +25,7 @@ struct Carrier {
   __device__ static bool has_work() { return kAcross * kDown >= kThreads || threadIdx.x < kAcross * kDown; }
 
   __device__ Carrier(Source source, int line, int k)
-      : source(source), from(source.at(line, k) + down(0) * source.ld + across(0)), lines_left(source.lines - line) {}
+      : source(source), from(source.at(line, k) + source.offset(down(0), across(0))), lines_left(source.lines - line) {}
 
   __device__ void fetch(int terms_left) {
     const int across_left = Source::kKMajor ? terms_left : lines_left;
@@ -33,11 +33,11 @@ struct Carrier {
     source.with_loader([&](auto load) {
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) {
-        const auto* at = from + (i * kThreads / kAcross) * source.ld + i * kThreads % kAcross * 4;
+        const auto at = from + source.offset(i * kThreads / kAcross, i * kThreads % kAcross * 4);
         held[i] = load(at, has_work() && down(i) < down_left ? across_left - across(i) : 0);
       }
     });
-    from += Source::kKMajor ? kTerms : kTerms * source.ld;
+    from = from + (Source::kKMajor ? source.offset(0, kTerms) : source.offset(kTerms, 0));
   }
 
   __device__ void deposit(float (&tile)[kTerms][kLines + 4]) const {

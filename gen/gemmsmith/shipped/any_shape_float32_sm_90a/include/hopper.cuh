@@ -64,6 +64,7 @@ __device__ inline void store_matrices(void* to, const uint32_t* x) {
                ::"r"(shared_address(to)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
 }
 __device__ inline void show_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void show_memory_to_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 __device__ inline void tma_store(const CUtensorMap& map, const void* from, int x, int y, int z) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
                "cp.async.bulk.commit_group;" ::"l"(&map), "r"(shared_address(from)), "r"(x), "r"(y), "r"(z) : "memory");
@@ -103,10 +104,10 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The leading 16 bits of two floats, rounded: x in the low half of the word and y in the high half.
+// The leading 16 bits of two floats, rounded and kept finite: x in the low half of the word and y in the high half.
 __device__ inline uint32_t leading_bits(float x, float y) {
   uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x), "f"(y));
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x), "f"(y));
   return pair;
 }
 

@@ -1,9 +1,10 @@
 // From sums to C: through the partial sums of split-K if there are any, then through the epilogue.
 // Outputs travel in fours: columns `column + i * kStep` of one row. Bit i of a mask says that number i is meant.
 #pragma once
-#include "float32.cuh"
+#include "elementwise.h"
 #include "queue.cuh"
 #include "tiles.cuh"
+#include "triangle.cuh"
 
 namespace gemmsmith {
 
@@ -31,6 +32,9 @@ struct Columns {
   void* to;       // in row 0
   int64_t pitch;  // in values
   float bias[4] = {-0.f, -0.f, -0.f, -0.f};  // adding -0 changes no bit
+  int batch, column;
+  InputValues<P, 4 / (1 + P::kPaired)> inputs;  // of those that are the same in all rows
+  static_assert(!P::kPaired || kStep == 1, "a pair is two neighbours");
 
   // For whole sums.
   __device__ Columns(const P& p, int batch, int column, unsigned wanted = 15)
@@ -49,15 +53,19 @@ struct Columns {
     if constexpr (P::kActivation) {
       if (p.sums) write<Format>(p.sums + (at - p.c), x);
       if (p.activate) {
+        auto operands = inputs;
+        operands.template load<true, kStep>(p, batch, row, column >> P::kPaired, outputs(), in_quads);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) x[i] = P::activation(x[i]);
+        for (int i = 0; i < 4 >> P::kPaired; ++i) x[i] = P::activation(x + (i << P::kPaired), operands.values[i]);
+        if constexpr (P::kPaired) return write_pair(p.c + (at - p.c) / 2, x);
       }
     }
     write<Format>(at, x);
   }
 
  private:
-  __device__ Columns(const P& p, bool whole, float* partials, Tile at, unsigned wanted) : p(p), whole(whole) {
+  __device__ Columns(const P& p, bool whole, float* partials, Tile at, unsigned wanted)
+      : p(p), whole(whole), batch(at.batch), column(at.column) {
     const bool aligned = kAligned || (kStep == 1 && p.ldc() % 4 == 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) mask |= unsigned(at.column + (aligned ? 0 : i * kStep) < p.n()) << i;
@@ -71,6 +79,18 @@ struct Columns {
       for (int i = 0; i < 4; ++i)
         if (mask >> i & 1) bias[i] = Format::widen(Format::load(p.bias + at.column + i * kStep));
     }
+    if (P::kInputs && whole && p.activate)
+      inputs.template load<false, kStep>(p, batch, 0, column >> P::kPaired, outputs(), in_quads);
+  }
+
+  // The mask, for what the epilogue makes of the sums.
+  __device__ unsigned outputs() const { return P::kPaired ? (mask & 1) | (mask >> 1 & 2) : mask; }
+
+  __device__ __forceinline__ void write_pair(Element* at, const float (&x)[4]) const {
+    if (in_quads) *reinterpret_cast<Run<Element, 2>*>(at) = {{Format::narrow(x[0]), Format::narrow(x[1])}};
+#pragma unroll
+    for (int i = 0; i < 2 * !kAligned; ++i)
+      if (!in_quads && outputs() >> i & 1) at[i] = Format::narrow(x[i]);
   }
 
   template <typename As>

@@ -35,7 +35,7 @@ HOST_DEVICE constexpr Packing packing_for(int blocks) {
     const int team = least(quads > 256 * 16 ? 512 : 256, greatest(4, wanted));
     return {greatest(team, 256), team, ceil_div(quads, team), 1, false};
   }
-  const int hold = P::kPasses == 3 && blocks > 8 ? 2 : 1, warps = power_of_two_above(ceil_div(blocks, hold));
+  const int hold = P::kPasses > 1 && blocks > 8 ? 2 : 1, warps = power_of_two_above(ceil_div(blocks, hold));
   const int most_blocks = kArch == 900 ? 8 : 1;
   if (!P::kScaled || warps > 16 * most_blocks) return {256, least(warps, 2), hold, 1, P::kScaled};
   const int team = least(warps, warps <= 8 * most_blocks ? 8 : 16);
@@ -57,26 +57,55 @@ HOST_DEVICE constexpr Packing known_or(Packing given) {
 template <typename Side, int kHold>
 constexpr int kMostThreads = known_or<Side>({Side::Source::kKMajor && kHold < 16 ? 256 : 512}).threads;
 
-// A packing kernel clears the marks on its way, unless it has too few blocks to do that quickly.
+__device__ inline void clear_share(const Marks& marks) {
+  const int64_t first = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, stride = int64_t(gridDim.x) * blockDim.x;
+#pragma unroll 1
+  for (int64_t i = first; i < marks.bytes / 16; i += stride) reinterpret_cast<uint4*>(marks.bits)[i] = {};
+}
+
+// For a call with no packing kernel that could do it quickly on its way.
 template <typename P>
-HOST_DEVICE inline bool clears_marks(const P& p, int blocks) { return blocks >= 128 || patch_count(p) <= 32 * blocks; }
+__global__ void clear_marks(const Marks marks) {
+  let_next_start();
+  clear_share(marks);
+}
 
 // Only packing after a survey needs the kernel before it; other packing runs beside that one. One thread waits all
 // the same, so that whoever awaits this kernel has awaited every earlier one. Returns the block's place in the work:
 // packing walks backwards after a survey, whose last reads are still in L2.
 template <typename Side, Job kJob>
-__device__ inline unsigned begin_packing(const typename Side::P& p, const Workspace& w, const Packing& plan) {
+__device__ inline unsigned begin_packing(const Workspace& w, const Packing& plan) {
   const bool after_survey = plan.surveyed && kJob == Job::kPack;
   let_next_start();
   if (after_survey || (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)) await_previous();
   __syncwarp();
-  if (Side::kClearsMarks && kJob == Job::kPack && clears_marks(p, gridDim.x)) {
-    const int64_t first = int64_t(blockIdx.x) * plan.threads + threadIdx.x, stride = int64_t(gridDim.x) * plan.threads;
-    const int64_t patches = patch_count(p);
-    for (int64_t i = first; i < patches * kPatchWords / 4; i += stride) reinterpret_cast<uint4*>(w.marks)[i] = {};
-    for (int64_t i = first; i < patches; i += stride) w.flags[i] = 0;
-  }
+  if (Side::P::kScaled && kJob == Job::kPack) clear_share(w.marks);
   return after_survey ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
+template <typename Format, int kCount>
+__device__ __forceinline__ uint32_t peak_of(const typename Format::Quad (&quads)[kCount]) {
+  float x[4 * kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) Format::widen(quads[i], x + 4 * i);
+  return finite_peak(x);
+}
+
+// Packs quad number `quad` of a line. Returns how many of its values lost bits.
+template <typename Side>
+__device__ __forceinline__ int put_quad(uint2* line, unsigned quad, typename Side::Source::Quad values, float scale) {
+  if constexpr (Side::P::kScaled) {
+    float x[4];
+    uint2 hi, lo;
+    Side::Source::Format::widen(values, x);
+    const int lossy = convert(x[0], x[1], scale, hi.x, lo.x) + convert(x[2], x[3], scale, hi.y, lo.y);
+    if (Side::kSplit) line[quad / 8 * 16 + quad % 8] = hi, line[quad / 8 * 16 + quad % 8 + 8] = lo;
+    else line[quad] = hi;
+    return lossy;
+  } else {
+    line[quad] = values;
+    return 0;
+  }
 }
 
 template <typename Side, Job kJob, int kHold>
@@ -84,7 +113,7 @@ __global__ void __launch_bounds__(kMostThreads<Side, kHold>)
 pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
   using P = typename Side::P;
   const Packing plan = known_or<Side>(given);
-  const unsigned block = begin_packing<Side, kJob>(p, w, plan), quads = p.steps() * (P::kStepK / 4);
+  const unsigned block = begin_packing<Side, kJob>(w, plan), quads = p.steps() * (P::kStepK / 4);
   const unsigned pieces = ceil_div(quads, plan.team * kHold), lines = Side::source(p, 0).lines;
   const int team_bits = __popc(plan.team - 1);
   const unsigned team = block * (plan.threads >> team_bits) + (threadIdx.x >> team_bits);
@@ -94,7 +123,8 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
   const int first_quad = team % pieces * plan.team * kHold + member, first_k = matrix % p.slices() * quads * 4;
   const int terms = active ? min(int(quads * 4), p.k() - first_k) : 0;
 
-  typename P::Format::Quad held[kHold];
+  using Format = typename Side::Source::Format;
+  typename Format::Quad held[kHold];
   source.template with_loader<kJob == Job::kPack>([&](auto load) {
 #pragma unroll
     for (int i = 0; i < kHold; ++i) {
@@ -109,9 +139,7 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
     if (active) peak = __ldcg(&line.peak);
   } else if constexpr (P::kScaled) {
     __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32];
-#pragma unroll
-    for (const float4& x : held)
-      peak = max(peak, max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w))));
+    peak = peak_of<Format>(held);
 #pragma unroll
     for (int distance = 16; distance; distance /= 2)
       if (distance < plan.team) peak = max(peak, __shfl_xor_sync(~0u, peak, distance));
@@ -128,20 +156,14 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
 
   const float scale = power_of_two(half_shift(peak));
   int lossy = 0;
-  uint2* to = reinterpret_cast<uint2*>(Side::packed(w).blocks) + int64_t(index) * p.steps() * 16;
+  uint2* to = reinterpret_cast<uint2*>(Side::packed(w).blocks) + int64_t(index) * p.steps() * (Side::kBlockBytes / 8);
 #pragma unroll
   for (int i = 0; i < kHold; ++i) {
     const unsigned quad = first_quad + i * plan.team;
     if (!active || quad >= quads) break;
-    if constexpr (P::kScaled) {
-      uint2 hi, lo;
-      lossy += convert(held[i].x, held[i].y, scale, hi.x, lo.x) + convert(held[i].z, held[i].w, scale, hi.y, lo.y);
-      if (P::kPasses == 3) to[quad / 8 * 16 + quad % 8] = hi, to[quad / 8 * 16 + quad % 8 + 8] = lo;
-      else to[quad] = hi;
-    } else {
-      to[quad] = held[i];
-    }
+    lossy += put_quad<Side>(to, quad, held[i], scale);
   }
+  if (P::kScaled && plan.team >= 32) lossy = __reduce_add_sync(~0u, lossy) * (member % 32 == 0);
   if (lossy) atomicAdd(&line.lossy, lossy);
 }
 
@@ -149,13 +171,13 @@ template <typename Side, Job kJob, int kHold>
 __global__ void __launch_bounds__(kMostThreads<Side, kHold>, 512 / kMostThreads<Side, kHold>)
 pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
   using P = typename Side::P;
-  using Format = typename P::Format;
-  using Element = typename P::Element;
-  constexpr int kBlockK = P::kStepK;
+  using Format = typename Side::Source::Format;
+  using Element = std::conditional_t<P::kScaled, float, typename Format::Element>;
+  constexpr int kBlockK = P::kStepK, kChunks = Side::kBlockBytes / 16;
   extern __shared__ uint4 transposers[][32][8];  // one a warp: turns a k-block a lane into 128-byte stores
   const Packing plan = known_or<Side>(given);
   const bool clustered = kArch == 900 && plan.cluster > 1;
-  const unsigned block = begin_packing<Side, kJob>(p, w, plan);
+  const unsigned block = begin_packing<Side, kJob>(w, plan);
   const int team_bits = __popc(plan.team - 1);
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, member = warp & (plan.team - 1);
   const unsigned block_lines = plan.threads >> team_bits, cluster_blocks = plan.cluster * plan.team * kHold;
@@ -173,12 +195,17 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
 
   Element held[kHold * kBlockK];
   const auto fetch = [&](auto load) {
-    const Element* from = source.at(strip + lane, first_k);
+    auto from = source.at(strip + lane, first_k);
 #pragma unroll
-    for (int i = 0; i < kHold * kBlockK; ++i, from += source.ld) held[i] = i < terms ? load(from) : Element{};
+    for (int i = 0; i < kHold * kBlockK; ++i, from = from + source.offset(1, 0)) {
+      const auto value = i < terms ? load(from) : typename Format::Element{};
+      if constexpr (P::kScaled) held[i] = Format::widen(value);
+      else held[i] = value;
+    }
   };
-  if (kJob == Job::kPack && source.ld % 32 == 0) fetch([](const Element* from) { return __ldcs(from); });
-  else fetch([](const Element* from) { return __ldg(from); });  // a neighbour needs the rest of the cache line
+  const bool whole_cache_lines = sizeof(typename Format::Element) == 4 && !P::kComplex && source.ld % 32 == 0;
+  if (kJob == Job::kPack && whole_cache_lines) fetch([&](auto from) { return source.template load<true>(from); });
+  else fetch([&](auto from) { return source.load(from); });  // a neighbour needs the rest of the cache line
 
   Line& line = Side::packed(w).lines[first_index + lane];
   uint32_t peak = 0;
@@ -187,9 +214,7 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
   } else if constexpr (P::kScaled) {
     __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32][32], block_peaks[32];
     const bool leads = active && member == 0 && rank == 0;
-#pragma unroll
-    for (const float x : held) peak = max(peak, magnitude(x));
-    warp_peaks[warp][lane] = peak;
+    warp_peaks[warp][lane] = peak = finite_peak(held);
     if (leads && kJob == Job::kPack) line.lossy = 0;
     __syncthreads();  // the warps' peaks are in, and the count is zero before anyone adds to it
     for (int i = 0; i < plan.team; ++i) peak = max(peak, warp_peaks[warp - member + i][lane]);
@@ -222,7 +247,7 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
         lossy += convert(x[0], x[1], scale, hi.x, lo.x) + convert(x[2], x[3], scale, hi.y, lo.y) +
                  convert(x[4], x[5], scale, hi.z, lo.z) + convert(x[6], x[7], scale, hi.w, lo.w);
         table[lane][chunk ^ lane % 8] = hi;
-        if (P::kPasses == 3) table[lane][(chunk + 4) ^ lane % 8] = lo;
+        if (Side::kSplit) table[lane][(chunk + 4) ^ lane % 8] = lo;
       } else {
         const uint2 low = Format::quad_of(x[0], x[1], x[2], x[3]), high = Format::quad_of(x[4], x[5], x[6], x[7]);
         table[lane][chunk ^ lane % 8] = {low.x, low.y, high.x, high.y};
@@ -230,79 +255,15 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
     }
     __syncwarp();  // the table is full
 #pragma unroll
-    for (int i = 0; i < 32; i += 4) {
-      const int row = i + lane / 8;
-      uint4* to = Side::packed(w).blocks + ((first_index + row) * p.steps() + first_block + h) * 8;
-      if (strip + row < source.lines) to[lane % 8] = table[row][lane % 8 ^ row % 8];
+    for (int i = 0; i < 32; i += 32 / kChunks) {
+      const int row = i + lane / kChunks;
+      uint4* to = Side::packed(w).blocks + ((first_index + row) * p.steps() + first_block + h) * kChunks;
+      if (strip + row < source.lines) to[lane % kChunks] = table[row][lane % kChunks ^ row % 8];
     }
     __syncwarp();  // and empty again
   }
   if (lossy) atomicAdd(&line.lossy, lossy);
   if (clustered) cluster_wait();
-}
-
-template <typename Side>
-struct Packer {
-  using P = typename Side::P;
-  static constexpr bool kRows = Side::Source::kKMajor;
-  static constexpr Packing kLongest = known_or<Side>(packing_for<Side>(1 << 20));
-  Queue& queue;
-  const P& p;
-  const Workspace& w;
-  const Packing plan = known_or<Side>(packing_for<Side>(p.steps()));
-
-  int blocks() const {
-    const int matrices = Side::matrices(p) * p.slices(), lines = Side::source(p, 0).lines;
-    const int pieces = ceil_div(p.steps() * (kRows ? P::kStepK / 4 : 1), plan.cluster * plan.team * plan.hold);
-    if (kRows) return ceil_div(matrices * lines * pieces, plan.threads / plan.team);
-    return matrices * pieces * ceil_div(lines, plan.threads / plan.team) * plan.cluster;
-  }
-
-  // Before any of the call's kernels, which then follow each other without a gap.
-  void clear() const {
-    if (Side::kClearsMarks && !clears_marks(p, blocks())) {
-      queue.check(cudaMemsetAsync(w.marks, 0, patch_count(p) * kPatchWords * 4, queue.stream));
-      queue.check(cudaMemsetAsync(w.flags, 0, patch_count(p) * 4, queue.stream));
-    }
-    if (Side::kPacked && plan.surveyed)
-      queue.check(cudaMemsetAsync(Side::packed(w).lines, 0, Side::packed_lines(p) * sizeof(Line), queue.stream));
-  }
-
-  template <Job kJob, int kHold>
-  void launch() const {
-    if constexpr (kRows) {
-      queue.launch<pack_rows<Side, kJob, kHold>>({blocks(), plan.threads}, p, w, plan);
-    } else {
-      constexpr int kBytesAThread = kJob == Job::kPack ? 128 : 0, kMost = kMostThreads<Side, kHold>;
-      queue.prepare<pack_strips<Side, kJob, kHold>>(kMost, kMost * kBytesAThread);
-      const Grid grid = {blocks(), plan.threads, plan.threads * kBytesAThread, plan.cluster};
-      queue.launch<pack_strips<Side, kJob, kHold>>(grid, p, w, plan);
-    }
-  }
-
-  // What a thread holds is a compile-time number. Where k is not, the least of a few kernels that holds enough runs.
-  void pack() const {
-    if constexpr (Side::kPacked) {
-      if constexpr (kLongest.surveyed) {
-        if (plan.surveyed) launch<Job::kSurvey, kLongest.hold>();
-      }
-      if (P::kFixedSlices) return launch<Job::kPack, kLongest.hold>();
-      if constexpr (!P::kFixedSlices) {
-        constexpr int kLeast = kRows ? 4 : 1, kMost = kRows && P::kScaled ? 16 : kLongest.hold;
-        if (plan.hold <= kLeast) launch<Job::kPack, kLeast>();
-        else if (plan.hold <= kLongest.hold) launch<Job::kPack, kLongest.hold>();
-        else launch<Job::kPack, kMost>();
-      }
-    }
-  }
-};
-
-template <typename P>
-void queue_packing(Queue& queue, const P& p, const Workspace& w) {
-  const Packer<SideA<P>> a{queue, p, w};
-  const Packer<SideB<P>> b{queue, p, w};
-  a.clear(), b.clear();
-  b.pack(), a.pack();
 }
 
 }  // namespace gemmsmith

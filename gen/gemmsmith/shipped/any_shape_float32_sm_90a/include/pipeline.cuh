@@ -1,7 +1,7 @@
 // The whole call of a tensor-core kernel: pack, multiply, add the slices, repair.
 #pragma once
 #include "doubt.cuh"
-#include "pack.cuh"
+#include "packer.cuh"
 #include "repair.cuh"
 
 namespace gemmsmith {
@@ -31,52 +31,58 @@ P largest_slab(P p) {
   return p;
 }
 
-// The three passes add hi*lo and lo*hi in one order on both sides of the diagonal, so x @ x.T would differ from its
-// transpose in the last bit. This copies the lower triangle over the upper one, 32 x 32 outputs a block.
-template <typename P>
-__global__ void __launch_bounds__(256) mirror(const P p, float* c) {
-  __shared__ float square[32][33];
-  const unsigned side = ceil_div(p.n(), 32), lane = threadIdx.x % 32;
-  const int top = blockIdx.x / side % side * 32, left = blockIdx.x % side * 32;
-  c += blockIdx.x / side / side * p.c_step();
-  await_previous();
-  if (left > top) return;
-  for (int i = threadIdx.x / 32; i < 32; i += 8)
-    if (top + i < p.n() && left + lane < top + i) square[i][lane] = __ldcg(c + (top + i) * p.ldc() + left + lane);
-  __syncthreads();  // the square is loaded
-  for (int i = threadIdx.x / 32; i < 32; i += 8)
-    if (top + lane < p.n() && left + i < top + lane) c[(left + i) * p.ldc() + top + lane] = square[lane][i];
+// The bytes in which an operand can stay packed from one call to the next, or 0.
+template <typename Side>
+int64_t kept_bytes(const typename Side::P& p) {
+  const bool possible = Side::kPacked && workspace_bytes(p) <= Side::P::kWorkspaceLimitBytes && !packs_once(p);
+  return possible ? Side::block_bytes(p) + Side::line_bytes(p) : 0;
+}
+
+// Has the operand packed into `memory`, if there is any and the call allows it.
+template <typename Side>
+bool keep_in(void* memory, const typename Side::P& p, Packed& packed) {
+  if (!memory || !kept_bytes<Side>(p)) return false;
+  packed.blocks = static_cast<uint4*>(memory);
+  packed.lines = reinterpret_cast<Line*>(static_cast<char*>(memory) + Side::block_bytes(p));
+  return true;
 }
 
 template <typename P, typename Multiply>
 const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   const P whole(call), slab = largest_slab(whole);
-  Workspace w = {};
-  lay_out(slab, call.workspace, w);
-  w.doubt_each = doubt_each(whole);
+  Workspace parts = {};
+  lay_out(slab, call.workspace, parts);
+  parts.a.doubt_each = doubt_each<SideA<P>>(whole), parts.b.doubt_each = doubt_each<SideB<P>>(whole);
+  const bool ready_a = keep_in<SideA<P>>(call.packed_a, whole, parts.a) && call.reuse_a;
+  const bool ready_b = keep_in<SideB<P>>(call.packed_b, whole, parts.b) && call.reuse_b;
+  if (SideA<P>::kMeanwhile ? ready_a : ready_b) parts.progress = nullptr;
   Queue queue(call);
   for (int64_t batch = 0; batch < whole.batch(); batch += slab.batch())
     for (int64_t row = 0; row < whole.m(); row += slab.m())
       for (int64_t column = 0; column < whole.n(); column += slab.n()) {
         const int64_t origin = batch * whole.c_step() + row * whole.ldc() + column;
         P p = whole;
-        p.a = whole.operand_a(batch).at(row, 0), p.b = whole.operand_b(batch).at(column, 0), p.c += origin;
+        p.a = whole.operand_a(batch).from_line(row), p.b = whole.operand_b(batch).from_line(column);
+        p.c += origin >> p.halves();
         if (p.bias) p.bias += column;
         if (p.sums) p.sums += origin;
+        if constexpr (P::kInputs > 0) p.first_batch = batch, p.first_row = row, p.first_column = column >> P::kPaired;
         p.given.batch = least(slab.batch(), whole.batch() - batch);
         p.given.m = least(slab.m(), whole.m() - row), p.given.n = least(slab.n(), whole.n() - column);
+        if (row != column || p.m() < whole.m() || p.n() < whole.n()) p.move_diagonal(int(row - column));
+        if (!p.tiles()) continue;
+        Workspace w = parts;
+        if (packs_once(p)) w.b = w.a;
         queue.follows_kernel = false;  // the slab before must be done with the workspace
-        queue_packing(queue, p, w);
+        queue_packing(queue, p, w, ready_a, ready_b || packs_once(p));
         queue_multiply(queue, p, w);
         queue_reduction(queue, p, w.partials);
         if constexpr (P::kScaled) queue_repair(queue, p, w);
       }
-  if constexpr (P::kPasses == 3 && (P::kM == P::kN || P::kM == kAny || P::kN == kAny)) {
-    const int side = ceil_div(whole.n(), 32);
-    const Grid grid = {whole.batch() * side * side, 256};
-    if (call.symmetric) queue.launch<mirror<P>>(grid, whole, whole.c);
-    if (call.symmetric && P::kActivation && whole.sums) queue.launch<mirror<P>>(grid, whole, whole.sums);
-  }
+  // The three passes add hi*lo and lo*hi in one order on both sides of the diagonal, so x @ x.T would differ from its
+  // transpose in the last bit.
+  constexpr bool kUneven = P::kPasses == 3 && !P::kComplex && (P::kM == P::kN || P::kM == kAny || P::kN == kAny);
+  queue_other_half<kUneven>(queue, whole);
   return queue.failure;
 }
 

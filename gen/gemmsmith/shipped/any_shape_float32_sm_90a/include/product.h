@@ -6,9 +6,11 @@
 
 #ifdef __CUDACC__
 #define HOST_DEVICE __host__ __device__
+#define DEVICE __device__ __forceinline__
 #pragma nv_diag_suppress 177  // the headers hold constants that one kernel or another does not use
 #else
 #define HOST_DEVICE
+#define DEVICE inline
 #endif
 
 namespace gemmsmith {
@@ -20,26 +22,91 @@ HOST_DEVICE constexpr int ceil_div(int size, int step) { return int((unsigned(si
 template <typename Number>
 HOST_DEVICE constexpr Number known_or(Number known, Number given) { return known == kAny ? given : known; }
 
+template <typename A, typename B, typename C>
+struct Formats {
+  using FormatA = A;
+  using FormatB = B;
+  using Format = C;  // also of the bias
+  using Element = typename C::Element;
+};
+
+// Which of C's entries are multiplied, where the call allows it. Of a symmetric C, those of the lower triangle.
+enum class Structure { kFull, kSymmetric, kUpper, kLower };
+
+struct Span {
+  int first, end;
+};
+
+// The operands of an epilogue, for a C of `rows` x `columns`, of which a kernel may be working on a later part.
+template <int kCount>
+struct Inputs {
+  const void* inputs[kCount];
+  int rows, columns, first_batch = 0, first_row = 0, first_column = 0;
+
+  Inputs(const Call& call, int64_t width) : rows(int(call.m)), columns(int(width)) {
+    for (int i = 0; i < kCount; ++i) inputs[i] = call.operands ? call.operands[i] : nullptr;
+  }
+};
+
+template <>
+struct Inputs<0> {
+  Inputs(const Call&, int64_t) {}
+};
+
+// A complex product is seen as a real one with twice the columns and terms: see embedding.h.
 template <typename Spec>
-struct Product : Spec {
+struct Product : Spec, Inputs<Spec::kInputs> {
   using Element = typename Spec::Element;
-  const Element *a, *b, *bias;
+  static constexpr int kParts = 1 + Spec::kComplex;
+  const typename Spec::FormatA::Element* a;
+  const typename Spec::FormatB::Element* b;
+  const Element* bias;
   Element *c, *sums;
-  bool activate;
+  bool activate, symmetric, conjugate_a, conjugate_b;
+  int diagonal = 0;  // the column in which row 0 meets it, since this may be a part of C
   struct {
     int batch, m, n, k;
     int64_t lda, ldb, ldc, a_step, b_step, c_step;
   } given;
 
   explicit Product(const Call& call)
-      : a(static_cast<const Element*>(call.a)),
-        b(static_cast<const Element*>(call.b)),
+      : Inputs<Spec::kInputs>(call, call.n >> Spec::kPaired),
+        a(static_cast<decltype(a)>(call.a)),
+        b(static_cast<decltype(b)>(call.b)),
         bias(static_cast<const Element*>(call.bias)),
         c(static_cast<Element*>(call.c)),
         sums(static_cast<Element*>(call.sums)),
         activate(call.activate),
-        given{int(call.batch), int(call.m), int(call.n), int(call.k), call.lda,
-              call.ldb,        call.n,      call.a_step, call.b_step, call.m * call.n} {}
+        symmetric(call.symmetric && !Spec::kComplex),
+        conjugate_a(call.conjugate_a),
+        conjugate_b(call.conjugate_b),
+        given{int(call.batch), int(call.m), int(kParts * call.n), int(kParts * call.k),
+              kParts * call.lda, kParts * call.ldb, kParts * call.n,
+              kParts * call.a_step, kParts * call.b_step, kParts * call.m * call.n} {}
+
+  // Null, or why the call cannot be made.
+  static const char* refusal(const Call& call) {
+    const bool too_long = Spec::kComplex && (call.n > 1e9 || call.k > 1e9);
+    return too_long ? "a complex n or k is past the limit of 1000000000" : nullptr;
+  }
+
+  // Whether this call makes one output of two sums. An index into the sums, shifted by it, is one into C.
+  HOST_DEVICE bool halves() const { return Spec::kPaired && activate; }
+
+  // Whether this call multiplies only a triangle.
+  HOST_DEVICE bool skips() const {
+    return Spec::kStructure == Structure::kSymmetric ? symmetric : Spec::kStructure != Structure::kFull && activate;
+  }
+
+  // Of the tiles in row number `row` of tiles, those that touch that triangle. Both ends grow with the row.
+  template <int kRows, int kColumns>
+  HOST_DEVICE Span live_tiles(int row) const {
+    const auto within = [&](int64_t column) { return int(column < 0 ? 0 : column < n() ? column : n()); };
+    const int across = ceil_div(n(), kColumns), top = row * kRows, bottom = m() - top < kRows ? m() : top + kRows;
+    if (Spec::kStructure != Structure::kUpper) return {0, ceil_div(within(int64_t(bottom) + diagonal), kColumns)};
+    const int left = within(int64_t(top) + diagonal);
+    return {left < n() ? left / kColumns : across, across};
+  }
 
   HOST_DEVICE int batch() const { return known_or(Spec::kBatch, given.batch); }
   HOST_DEVICE int m() const { return known_or(Spec::kM, given.m); }

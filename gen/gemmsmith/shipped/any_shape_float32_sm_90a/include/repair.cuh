@@ -1,106 +1,190 @@
 // Sums the marked outputs again in plain float32, without waiting for the host.
+// A block takes one slice of k of one patch. Each slice is one chain of fused multiply-adds, and the slices are added
+// in a fixed tree, so an output's bits depend neither on the marks around it nor on which block ends first.
 #pragma once
 #include "ffma.cuh"
+#include "ptx.cuh"
 #include "workspace.cuh"
 
 namespace gemmsmith {
 
-using RepairTile = FfmaTile<kPatch, kPatch, 8, 8, 8, 8>;
-constexpr int kRepairThreads = RepairTile::kThreads;
-constexpr int kMostSparseMarks = 64;  // both ways cost in proportion to k; past this many, the whole patch is cheaper
-constexpr int kChainTerms = 256;
+constexpr int kChainTerms = 256, kFanIn = 8;
 
-// One output by one warp. It loads together, but sums in FfmaTile's order, so that both give the same bits.
 template <typename P>
-__device__ inline float sum_one(const P& p, int batch, int row, int column, float (&staged)[2][kChainTerms]) {
-  const auto a = p.operand_a(batch);
-  const auto b = p.operand_b(batch);
-  const int lane = threadIdx.x % 32;
-  float x[kChainTerms / 32], y[kChainTerms / 32], sum = 0.f;
-  const auto fetch = [&](int first_k) {
-#pragma unroll
-    for (int i = 0; i < kChainTerms / 32; ++i) {
-      const int k = first_k + i * 32 + lane;
-      x[i] = k < p.k() ? __ldg(a.at(row, k)) : 0.f, y[i] = k < p.k() ? __ldg(b.at(column, k)) : 0.f;
-    }
+struct Repair {
+  static constexpr int kRows = P::kPatchM, kColumns = P::kPatchN, kOutputs = kRows * kColumns;
+  // Sizes at run time leave registers for only half as many sums a thread.
+  static constexpr bool kFixed = kArch == 900 && P::kBatch != kAny && P::kM != kAny && P::kN != kAny && P::kK != kAny;
+  static constexpr int kThreadM = kOutputs == 4096 ? 4 : kOutputs > 8192 && kFixed && !P::kComplex ? 16 : 8;
+  static constexpr int kThreadN = kOutputs == 4096 ? 4 : 8, kTerms = kOutputs == 4096 ? 16 : 8;
+  static constexpr int kMostSparseMarks = kOutputs / 256;  // past this many, the whole patch is cheaper
+  using Dense = FfmaTile<kRows, kColumns, kTerms, kThreadM, kThreadN, 8>;
+  static constexpr int kThreads = Dense::kThreads, kBlocks = kThreads == 256 ? 1 + (kFixed && kOutputs == 4096) : 2;
+
+  struct Shared {
+    union {
+      typename Dense::Shared tile;
+      float chains[kThreads / 32][2][kChainTerms];
+    };
+    uint32_t marks[kPatchWords<P>];
+    int found[kMostSparseMarks], found_count;
+    volatile unsigned part;  // kept here, so that nothing that follows from it takes a register while a patch is summed
   };
-  fetch(0);
-#pragma unroll 1
-  for (int first_k = 0; first_k < p.k(); first_k += kChainTerms) {
-#pragma unroll
-    for (int i = 0; i < kChainTerms / 32; ++i) staged[0][i * 32 + lane] = x[i], staged[1][i * 32 + lane] = y[i];
-    fetch(first_k + kChainTerms);
-    __syncwarp();  // all terms are staged
-#pragma unroll 8
-    for (int i = 0; i < kChainTerms; i += 4) {
-      const float4 u = reinterpret_cast<float4&>(staged[0][i]), v = reinterpret_cast<float4&>(staged[1][i]);
-      sum = fmaf(u.w, v.w, fmaf(u.z, v.z, fmaf(u.y, v.y, fmaf(u.x, v.x, sum))));
-    }
-    __syncwarp();  // and read
-  }
-  return sum;
-}
 
-// With sizes at run time, or before Hopper, it needs more than the 128 registers that two blocks would leave it.
-template <typename P>
-constexpr int kRepairBlocks =
-    kArch == 900 && P::kBatch != kAny && P::kM != kAny && P::kN != kAny && P::kK != kAny ? 2 : 1;
+  const P& p;
+  const Workspace& w;
+  Shared& shared;
 
-template <typename P>
-__global__ void __launch_bounds__(kRepairThreads, kRepairBlocks<P>) repair(const P p, const Workspace w) {
-  __shared__ union {
-    RepairTile::Shared tile;
-    float chains[kRepairThreads / 32][2][kChainTerms];
-  } shared;
-  __shared__ int found[kMostSparseMarks], found_count;
-  await_previous();
-  const int patches = int(patch_count(p)), across = ceil_div(p.n(), kPatch), down = ceil_div(p.m(), kPatch);
-  bool any = false;
-  for (int patch = blockIdx.x + threadIdx.x * gridDim.x; patch < patches; patch += kRepairThreads * gridDim.x)
-    any |= __ldcg(w.flags + patch);
-  if (!__syncthreads_or(any)) return;
+  __device__ static int slices(const Workspace& w) { return known_or(P::kRepairSlices, w.repair_slices); }
+  __device__ unsigned patch() const { return shared.part / slices(w); }
+  __device__ int slice() const { return shared.part % slices(w); }
+  __device__ int batch() const { return patch() / ceil_div(p.n(), kColumns) / ceil_div(p.m(), kRows); }
+  __device__ int top() const { return patch() / ceil_div(p.n(), kColumns) % ceil_div(p.m(), kRows) * kRows; }
+  __device__ int left() const { return patch() % ceil_div(p.n(), kColumns) * kColumns; }
+  __device__ Tile corner() const { return {batch(), 0, top(), left()}; }
+  __device__ int slice_terms() const { return ceil_div(ceil_div(p.k(), 32), slices(w)) * 32; }
+  __device__ int first_k() const { return slice() * slice_terms(); }
+  __device__ int terms() const { return min(slice_terms(), p.k() - first_k()); }
+  __device__ float* sums_of(int slice) const { return w.repaired + (int64_t(patch()) * slices(w) + slice) * kOutputs; }
+  // Outputs are numbered row by row within the patch.
+  __device__ unsigned marks_of_four(int first) const { return shared.marks[first / 32] >> first % 32 & 15; }
 
-#pragma unroll 1
-  for (int patch = blockIdx.x; patch < patches; patch += gridDim.x) {
-    if (!__ldcg(w.flags + patch)) continue;
-    const uint32_t* marks = w.marks + int64_t(patch) * kPatchWords;
-    const int batch = patch / across / down, top = patch / across % down * kPatch, left = patch % across * kPatch;
-    if (threadIdx.x == 0) found_count = 0;
+  // Returns `part`.
+  __device__ __forceinline__ unsigned run(unsigned part) const {
+    if (threadIdx.x == 0) shared.found_count = 0, shared.part = part;
     __syncthreads();  // the list is empty
-    for (int word = threadIdx.x; word < kPatchWords; word += kRepairThreads) {
-      uint32_t bits = __ldcg(marks + word);
-      for (int slot = bits ? atomicAdd(&found_count, __popc(bits)) : 0; bits && slot < kMostSparseMarks;
+    for (int word = in_place(threadIdx.x); word < kPatchWords<P>; word += kThreads) {
+      uint32_t bits = shared.marks[word] = __ldcg(w.marks.bits + int64_t(patch()) * kPatchWords<P> + word);
+      for (int slot = bits ? atomicAdd(&shared.found_count, __popc(bits)) : 0; bits && slot < kMostSparseMarks;
            bits &= bits - 1)
-        found[slot++] = word * 32 + __ffs(bits) - 1;
+        shared.found[slot++] = word * 32 + __ffs(bits) - 1;
     }
     __syncthreads();  // the list is complete
-
-    // The two ways pad k differently; adding 0 makes them agree on the sign of a zero as well.
-    if (found_count <= kMostSparseMarks) {
-      for (int i = threadIdx.x / 32; i < found_count; i += kRepairThreads / 32) {
-        const int row = top + found[i] / kPatch, column = left + found[i] % kPatch;
-        float x[4] = {sum_one(p, batch, row, column, shared.chains[threadIdx.x / 32]) + 0.f};
-        if (threadIdx.x % 32 == 0) Columns<P>(p, batch, column, 1).put(row, x);
-      }
-    } else {
-      float sums[8][8] = {};
-      RepairTile::sum(shared.tile, p.operand_a(batch), p.operand_b(batch), top, left, 0, p.k(), sums);
-      RepairTile::each_four(sums, [&](int j) {
-        return [&, j](int i, float (&x)[4]) {
-          for (float& value : x) value += 0.f;
-          const unsigned mask = __ldcg(marks + (i * kPatch + j) / 32) >> j % 32 & 15;
-          if (mask) Columns<P>(p, batch, left + j, mask).put(top + i, x);
-        };
-      });
-    }
-    __syncthreads();  // everyone is done with the list and the shared tile
+    if (shared.found_count <= kMostSparseMarks) sum_listed();
+    else sum_all();
+    if (P::kRepairSlices != 1) add_slices();
+    part = shared.part;
+    __syncthreads();  // everyone is done with the shared memory
+    return part;
   }
+
+ private:
+  // The two ways to sum pad k differently; adding 0 makes them agree on the sign of a zero as well.
+  __device__ __forceinline__ void finish(const Tile& corner, int first, unsigned mask, float (&x)[4]) const {
+    for (float& value : x) value += 0.f;
+    Columns<P>(p, corner.batch, corner.column + first % kColumns, mask).put(corner.row + first / kColumns, x);
+  }
+
+  // One output by one warp. It loads together, but sums in FfmaTile's order, so that both give the same bits.
+  __device__ float sum_one(int output) const {
+    const auto a = p.operand_a(batch());
+    const auto b = p.operand_b(batch());
+    const int lane = in_place(threadIdx.x) % 32, row = top() + output / kColumns, column = left() + output % kColumns;
+    const int start = first_k(), end = start + terms();
+    auto& staged = shared.chains[threadIdx.x / 32];
+    float x[kChainTerms / 32], y[kChainTerms / 32], sum = 0.f;
+    const auto fetch = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < kChainTerms / 32; ++i) {
+        const int k = first + i * 32 + lane;
+        x[i] = k < end ? P::FormatA::widen(a.load(a.at(row, k))) : 0.f;
+        y[i] = k < end ? P::FormatB::widen(b.load(b.at(column, k))) : 0.f;
+      }
+    };
+    fetch(start);
+#pragma unroll 1
+    for (int first = start; first < end; first += kChainTerms) {
+#pragma unroll
+      for (int i = 0; i < kChainTerms / 32; ++i) staged[0][i * 32 + lane] = x[i], staged[1][i * 32 + lane] = y[i];
+      fetch(first + kChainTerms);
+      __syncwarp();  // all terms are staged
+#pragma unroll 8
+      for (int i = 0; i < kChainTerms; i += 4) {
+        const float4 u = reinterpret_cast<float4&>(staged[0][i]), v = reinterpret_cast<float4&>(staged[1][i]);
+        sum = fmaf(u.w, v.w, fmaf(u.z, v.z, fmaf(u.y, v.y, fmaf(u.x, v.x, sum))));
+      }
+      __syncwarp();  // and read
+    }
+    return sum;
+  }
+
+  __device__ __forceinline__ void sum_listed() const {
+    for (int i = threadIdx.x / 32; i < shared.found_count; i += kThreads / 32) {
+      const int output = shared.found[i];
+      if (P::kPaired && output % 2) continue;  // its neighbour's warp sums both
+      float x[4] = {sum_one(output)};
+      if (P::kPaired) x[1] = sum_one(output + 1);
+      if (threadIdx.x % 32) continue;
+      if (slices(w) == 1) finish(corner(), output, P::kPaired ? 3 : 1, x);
+      else for (int j = 0; j <= P::kPaired; ++j) sums_of(slice())[output + j] = x[j];
+    }
+  }
+
+  __device__ __forceinline__ void sum_all() const {
+    float sums[kThreadM][kThreadN] = {};
+    Dense::sum(shared.tile, p.operand_a(batch()), p.operand_b(batch()), top(), left(), first_k(), terms(), sums);
+    const Tile corner = this->corner();
+    float* const mine = sums_of(slice());
+    Dense::each_four(sums, [&](int j) {
+      return [&, j](int i, float (&x)[4]) {
+        const int first = i * kColumns + j;
+        if (slices(w) > 1) *reinterpret_cast<float4*>(mine + first) = Float32::narrow(x);
+        else if (const unsigned mask = marks_of_four(first)) finish(corner, first, mask, x);
+      };
+    });
+  }
+
+  // The last block of kFanIn to arrive adds their sums, leaves them in the first one's place, and goes on for them all.
+  __device__ __forceinline__ void add_slices() const {
+    constexpr int kMost = P::kRepairSlices == kAny || P::kRepairSlices > kFanIn ? kFanIn : P::kRepairSlices;
+    constexpr int kUnroll = (kThreads == 128 ? 32 : 16) / (kMost > 4 ? 8 : 4);
+    uint32_t* arrivals = w.marks.arrivals + int64_t(patch()) * slices(w);
+    for (int apart = 1; apart < slices(w); apart *= kFanIn) {
+      const int group = slice() / (apart * kFanIn), groups = ceil_div(slices(w), apart * kFanIn);
+      const int leader = group * apart * kFanIn, members = min(kFanIn, ceil_div(slices(w) - leader, apart));
+      __threadfence();
+      __syncthreads();  // the block's sums are out
+      if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(arrivals + group, 1) == members - 1)) return;
+      __threadfence();
+      arrivals += groups;
+      const Tile corner = this->corner();
+      float* const sums = sums_of(leader);
+#pragma unroll kUnroll
+      for (int first = 4 * in_place(threadIdx.x); first < kOutputs; first += 4 * kThreads) {
+        const unsigned mask = marks_of_four(first);
+        float4 parts[kMost] = {};  // all asked for before the first is added
+#pragma unroll
+        for (int i = 0; i < kMost; ++i)
+          if (mask && i < members)
+            parts[i] = __ldcg(reinterpret_cast<float4*>(sums + int64_t(i * apart) * kOutputs + first));
+        float x[4] = {};
+#pragma unroll
+        for (const float4& part : parts) x[0] += part.x, x[1] += part.y, x[2] += part.z, x[3] += part.w;
+        if (mask && groups > 1) *reinterpret_cast<float4*>(sums + first) = Float32::narrow(x);
+        else if (mask) finish(corner, first, mask, x);
+      }
+    }
+  }
+};
+
+template <typename P>
+__global__ void __launch_bounds__(Repair<P>::kThreads, Repair<P>::kBlocks) repair(const P p, const Workspace w) {
+  __shared__ typename Repair<P>::Shared shared;
+  await_previous();
+  const unsigned slices = Repair<P>::slices(w), parts = patch_count(p) * slices;
+  bool any = false;
+  for (unsigned part = blockIdx.x + threadIdx.x * gridDim.x; part < parts; part += Repair<P>::kThreads * gridDim.x)
+    any |= __ldcg(w.marks.flags + part / slices);
+  if (!__syncthreads_or(any)) return;
+#pragma unroll 1
+  for (unsigned part = blockIdx.x; part < parts; part += gridDim.x)
+    if (__ldcg(w.marks.flags + part / slices)) part = Repair<P>{p, w, shared}.run(part);
 }
 
 template <typename P>
 void queue_repair(Queue& queue, const P& p, const Workspace& w) {
-  const int blocks = min(int(patch_count(p)), queue.prepare<repair<P>>(kRepairThreads, 0));
-  queue.launch<repair<P>>({blocks, kRepairThreads}, p, w);
+  const int blocks = min(int(patch_count(p) * w.repair_slices), queue.prepare<repair<P>>(Repair<P>::kThreads, 0));
+  queue.launch<repair<P>>({blocks, Repair<P>::kThreads}, p, w);
 }
 
 }  // namespace gemmsmith

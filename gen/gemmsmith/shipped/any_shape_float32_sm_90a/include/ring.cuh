@@ -1,5 +1,6 @@
 // Fills a ring of stages in shared memory, and describes them to wgmma. A stage holds 128-byte rows under the 128-byte
-// swizzle: one a line if the operand is k-major, else one a term, in square panels.
+// swizzle: one a line if the operand is k-major, else one a term, in square panels. A 16-bit operand beside a split one
+// has 64-byte rows, under the 64-byte swizzle.
 #pragma once
 #include "hopper.cuh"
 #include "workspace.cuh"
@@ -11,6 +12,7 @@ constexpr int kPanelBytes = 64 * 128;
 template <int kStages>
 struct RingPlace {
   int stage = 0, parity = 0;
+  __device__ int previous() const { return (stage ? stage : kStages) - 1; }
   __device__ void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
@@ -23,14 +25,19 @@ __device__ inline void release(Barrier& empty) {
   if (lane < kCluster) kCluster == 1 ? empty.arrive() : empty.arrive_in_block(lane);
 }
 
+// Whether the tensor cores find a term's lines side by side in a stage, and not a line's terms.
+template <typename Side>
+constexpr bool kAcrossLines = !Feed<Side>::kKMajor && !Side::P::kScaled;
+
 // Describes to wgmma the 16 halves along k that are number `step` of a stage's four.
 template <typename Side>
 __device__ inline uint64_t descriptor(const uint8_t* stage, int step) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62, kNextEightRows = uint64_t(1024 / 16) << 32;
-  constexpr uint64_t kNextPanel = uint64_t(Feed<Side>::kKMajor ? 1 : kPanelBytes / 16) << 16;
-  constexpr int kStepBytes = Feed<Side>::kKMajor ? 32 : 16 * 128;
-  return ((shared_address(stage) & 0x3ffff) / 16 | kNextPanel | kNextEightRows | kSwizzle128) +
-         step * (kStepBytes / 16);
+  constexpr bool kKMajor = !kAcrossLines<Side>;
+  constexpr uint64_t kSwizzle = uint64_t(128 / Side::kBlockBytes) << 62;
+  constexpr uint64_t kNextEightRows = uint64_t(8 * Side::kBlockBytes / 16) << 32;
+  constexpr uint64_t kNextPanel = uint64_t(kKMajor ? 1 : kPanelBytes / 16) << 16;
+  constexpr int kStepBytes = kKMajor ? 32 : 16 * 128;
+  return ((shared_address(stage) & 0x3ffff) / 16 | kNextPanel | kNextEightRows | kSwizzle) + step * (kStepBytes / 16);
 }
 
 // Loads this block's share of k-block `block` of kLines lines, for all kSharers blocks that need them.
@@ -42,7 +49,7 @@ __device__ inline void load_share(const typename Side::P& p, const CUtensorMap& 
   const int value = Feed<Side>::first_value(p, tile) + block * kSide;
   if constexpr (Feed<Side>::kKMajor) {
     const int first = rank * (kLines / kSharers);
-    tma_load<kSharers>(to + first * 128, map, full, value, line + first, matrix);
+    tma_load<kSharers>(to + first * Side::kBlockBytes, map, full, value, line + first, matrix);
   } else {
     const int first = rank * (kSide / kSharers);
 #pragma unroll
@@ -78,19 +85,20 @@ struct Extent {
   int64_t columns, rows, matrices, pitch, step;
 };
 
-// Describes matrices to TMA, which moves them in boxes of `box_rows` rows of 128 bytes.
+// Describes matrices to TMA, which moves them in boxes of `box_rows` rows of `row_bytes`.
 template <typename Value>
-static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, int box_rows) {
+static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, int box_rows, int row_bytes = 128) {
   static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const int64_t step = extent.matrices > 1 ? extent.step : extent.rows * extent.pitch;
   const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows), cuuint64_t(extent.matrices)};
   const cuuint64_t strides[] = {extent.pitch * sizeof(Value), step * sizeof(Value)};
-  const cuuint32_t box[] = {128 / sizeof(Value), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {cuuint32_t(row_bytes / sizeof(Value)), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
   const auto type = sizeof(Value) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto swizzle = row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map = {};
   if (queue.failure) return map;
   if (!encode || encode(&map, type, 3, const_cast<Value*>(data), sizes, strides, box, steps,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
     queue.failure = "the driver could not encode a tensor map";
   return map;
@@ -99,7 +107,8 @@ static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, in
 template <typename Side>
 CUtensorMap operand_map(Queue& queue, const Feed<Side>& feed, int lines, int sharers) {
   if (feed.kKMajor)
-    return tensor_map(queue, feed.data, {feed.length, feed.lines, feed.matrices, feed.pitch, feed.step}, lines / sharers);
+    return tensor_map(queue, feed.data, {feed.length, feed.lines, feed.matrices, feed.pitch, feed.step},
+                      lines / sharers, Side::kBlockBytes);
   return tensor_map(queue, feed.data, {feed.lines, feed.length, feed.matrices, feed.pitch, feed.step},
                     feed.kBlockValues / sharers);
 }

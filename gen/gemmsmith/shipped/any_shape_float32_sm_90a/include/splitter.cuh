@@ -6,20 +6,52 @@ namespace gemmsmith {
 
 using Fragment = uint32_t[4];  // a thread's share of 64 lines x 16 halves
 
-// A warp has 16 lines, and each four lanes share two neighbours among them. The peaks are not known beforehand, so a
-// line's scale follows the values seen so far: when one would reach 2^15, the scale and the line's sums shrink together.
+// A magnitude's bits, but zero's are the least as a signed number and the greatest as an unsigned one.
+__device__ inline uint32_t size_of(float x) { return __float_as_uint(fabsf(x) - 0x1p-149f); }
+
+// The peaks are not known beforehand, so a line's scale follows the values seen so far: when one would reach 2^15, the
+// scale and the line's sums shrink together.
+struct RunningScale {
+  static constexpr uint32_t kZeroSize = 0x80000001;
+  float scale = 0x1p126f;      // a power of four
+  uint32_t least = kZeroSize;  // the least size so far
+
+  // Returns the greatest size.
+  template <int kCount>
+  __device__ int survey(const float (&x)[kCount]) {
+    int peak = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const uint32_t one = size_of(x[i]), other = size_of(x[i + 1]);
+      peak = __vimax3_s32(peak, one, other), least = __vimin3_u32(least, one, other);
+    }
+    least = in_place(least);
+    return peak;
+  }
+
+  // A NaN counts as an overflow, since it hides its neighbours' sizes.
+  __device__ bool overflows(int peak) const { return !(__int_as_float(peak) * scale < 0x1p15f); }
+
+  // Brings a new finite peak to about 2^12, so that it seldom has to be done again. Returns the factor for the sums,
+  // which is never 0, since one of them may be an Inf.
+  __device__ float shrink(int peak) {
+    const int before = __float_as_int(scale);
+    if (overflows(peak)) scale = power_of_two(max(-114, (127 + 12 - (peak >> 23)) & ~1));
+    return __int_as_float(max(1, __float_as_int(scale) - before + __float_as_int(1.f)));
+  }
+
+  __device__ int half_shift() const { return ((__float_as_int(scale) >> 23) - 127) / 2; }
+  __device__ bool any() const { return least != kZeroSize; }
+  // Lossy values are not counted one by one: if the least is lossy under the last scale, all terms count.
+  __device__ bool lossy() const { return any() && __uint_as_float(least) * scale < kSmallestNormalHalf; }
+};
+
+// A warp has 16 lines, and each four lanes share two neighbours among them.
 template <bool kKMajor>
 struct Splitter {
-  static constexpr uint32_t kZeroSize = 0x80000001;
-
-  uint32_t origin;                             // of this lane's first pair of values in a stage
-  float scale[2] = {0x1p126f, 0x1p126f};       // powers of four
-  uint32_t least[2] = {kZeroSize, kZeroSize};  // the least size so far
-  float values[2][8];                          // this lane's share of a k-block, by line
-  int peak[2];                                 // their greatest size
-
-  // A magnitude's bits, but zero's are the least as a signed number and the greatest as an unsigned one.
-  __device__ static uint32_t size(float x) { return __float_as_uint(fabsf(x) - 0x1p-149f); }
+  uint32_t origin;  // of this lane's first pair of values in a stage
+  RunningScale lines[2];
+  float values[2][8];  // this lane's share of a k-block, by line
 
   __device__ explicit Splitter(int warp) {
     const unsigned lane = threadIdx.x % 32, line = 16 * warp + lane / 4 * 2, term = lane % 4 * 2;
@@ -41,30 +73,15 @@ struct Splitter {
 
   // Returns whether any of the warp's lines needs a smaller scale.
   __device__ bool survey() {
-#pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      peak[line] = 0;
-#pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        const uint32_t x = size(values[line][i]), y = size(values[line][i + 1]);
-        peak[line] = __vimax3_s32(peak[line], x, y), least[line] = __vimin3_u32(least[line], x, y);
-      }
-    }
-    least[0] = in_place(least[0]), least[1] = in_place(least[1]);
-    return __any_sync(~0u, overflows(0) | overflows(1));
+    const int first = lines[0].survey(values[0]), second = lines[1].survey(values[1]);
+    return __any_sync(~0u, lines[0].overflows(first) | lines[1].overflows(second));
   }
 
-  // A NaN counts as an overflow, since it hides its neighbours' sizes.
-  __device__ bool overflows(int line) const { return !(__int_as_float(peak[line]) * scale[line] < 0x1p15f); }
-
-  // Brings a new peak into [2^11, 2^13), so that it seldom has to be done again. Returns the factor for the sums.
   __device__ float shrink(int line) {
+    int peak = finite_peak(values[line]);
 #pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2)
-      peak[line] = max(peak[line], __shfl_xor_sync(~0u, peak[line], distance));
-    const int before = __float_as_int(scale[line]);
-    if (overflows(line)) scale[line] = power_of_two((127 + 12 - (peak[line] >> 23)) & ~1);
-    return __int_as_float(max(0, __float_as_int(scale[line]) - before + __float_as_int(1.f)));
+    for (int distance = 1; distance < 4; distance *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, distance));
+    return lines[line].shrink(peak);
   }
 
   // The 16 terms that are number `step` of a k-block's two.
@@ -72,19 +89,15 @@ struct Splitter {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = values[i % 2] + 4 * step + i / 2 * 2;
-      to_halves({pair[0] * scale[i % 2], pair[1] * scale[i % 2]}, hi[i], lo[i]);
+      to_halves({pair[0] * lines[i % 2].scale, pair[1] * lines[i % 2].scale}, hi[i], lo[i]);
       hi[i] = in_place(hi[i]), lo[i] = in_place(lo[i]);  // before the fence
     }
   }
 
-  // Lossy values are not counted one by one: if a lane's least is lossy under the last scale, all of its terms count.
-  // An Inf or NaN needs no note: its lo half is a NaN, and so then is each of the line's sums.
-  __device__ Trust trust(int line, int blocks, const Workspace& w) const {
+  __device__ Trust trust(int line, int blocks, const Packed& side) const {
     const unsigned four = 15u << (threadIdx.x % 32 / 4 * 4);
-    const bool any = least[line] != kZeroSize;
-    const bool lossy = any && __uint_as_float(least[line]) * scale[line] < kSmallestNormalHalf;
-    return trust_of(!(__ballot_sync(~0u, any) & four), ((__float_as_int(scale[line]) >> 23) - 127) / 2,
-                    __popc(__ballot_sync(~0u, lossy) & four) * blocks * 8, w);
+    return trust_of(!(__ballot_sync(~0u, lines[line].any()) & four), lines[line].half_shift(),
+                    __popc(__ballot_sync(~0u, lines[line].lossy()) & four) * blocks * 8, side);
   }
 };
 

@@ -7,12 +7,13 @@ namespace gemmsmith {
 // The sums are 16 x kWidth of C, or with A and B swapped kWidth x 16. They go through shared memory a panel at a time.
 template <typename P, int kWidth>
 struct StagedStore {
-  static constexpr bool kSplitsA = P::kScaled && !P::kPackA, kSwapped = P::kScaled && !P::kPackB;
+  static constexpr bool kSplitsA = P::kRouteA == Route::kSplitInRegisters;
+  static constexpr bool kSwapped = P::kRouteB == Route::kSplitInRegisters;
   static constexpr int kRows = kSwapped ? 32 : 8, kPad = kSwapped ? 4 : 8;
   static constexpr int kColumns = kSwapped ? 16 : kWidth % 128 == 0 ? 128 : kWidth % 64 == 0 ? 64 : 32;
   static constexpr int kPanels = 16 * kWidth / (kRows * kColumns), kRowLanes = kColumns / 4;
   // Where rows are not aligned, a lane's four outputs are spread out, so that each store still covers neighbours.
-  static constexpr int kRaggedStep = kSwapped ? 1 : kRowLanes;
+  static constexpr int kRaggedStep = kSwapped || P::kPaired ? 1 : kRowLanes;
 
   struct alignas(16) Staging {
     float rows[kRows][kColumns + kPad];  // padded against bank conflicts
@@ -50,7 +51,8 @@ struct StagedStore {
   // Stores the panels from `first` to before `end`.
   __device__ __forceinline__ void store(const P& p, const Workspace& w, const float (&sums)[kWidth / 2],
                                         Staging& staging, int first = 0, int end = kPanels) const {
-    if constexpr (P::kLdc != kAny || kSwapped) store_by<P::kLdc % 4 ? kRaggedStep : 1>(p, w, sums, staging, first, end);
+    if constexpr (P::kLdc != kAny || kRaggedStep == 1)
+      store_by<P::kLdc % 4 ? kRaggedStep : 1>(p, w, sums, staging, first, end);
     else if (p.ldc() % 4) store_by<kRaggedStep>(p, w, sums, staging, first, end);
     else store_by<1>(p, w, sums, staging, first, end);
   }
@@ -78,7 +80,7 @@ struct StagedStore {
     // A splitter's lanes hold neighbouring rows, so its two panels are the even rows and the odd ones.
     constexpr int kRowStep = kSplitsA ? 2 : 1, kLanesARow = kSwapped ? 1 : 4;
     constexpr int kUnroll = P::kActivation ? 2 : kRows * kRowLanes / 32;
-    constexpr bool kAligned = kStep == 1 && (!kSwapped || P::kLdc % 4 == 0);
+    constexpr bool kAligned = kStep == 1 && (kRaggedStep > 1 || P::kLdc % 4 == 0);
     const int lane = lane_here(), offset = first_column(lane, kStep);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -91,11 +93,11 @@ struct StagedStore {
       [[maybe_unused]] Trust rows, columns[4];
       [[maybe_unused]] Screen screen;
       if constexpr (P::kScaled) {
-        rows = kSplitsA ? split[panel % 2] : trust_of(row_lines[kSwapped ? panel : panel % 2], w);
+        rows = kSplitsA ? split[panel % 2] : trust_of(row_lines[kSwapped ? panel : panel % 2], w.a);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           if constexpr (kSwapped) columns[j] = from_lane(split[j % 2], 2 * offset + j / 2 * 4);
-          else columns[j] = trust_of(column_lines[panel / 2][j], w);
+          else columns[j] = trust_of(column_lines[panel / 2][j], w.b);
       }
 #pragma unroll kUnroll
       for (int first_row = 0; first_row < kRows; first_row += 32 / kRowLanes) {
@@ -117,7 +119,8 @@ struct StagedStore {
 #pragma unroll
             for (int j = 0; j < 4; ++j)
               doubted |= unsigned(!can_stand(staging.rows[i][offset + j * kStep], trust, columns[j])) << j;
-            if (row < p.m()) mark<kStep>(p, w, tile.batch, row, column, doubted & out.mask);
+            if (P::kPaired) doubted |= (doubted & 5) << 1 | (doubted & 10) >> 1;  // a pair is repaired as one
+            mark<kStep, kSwapped ? 4 : 8>(p, w, tile.batch, row, column, row < p.m() ? doubted & out.mask : 0);
           }
         }
       }

@@ -1,42 +1,13 @@
 // How a product is divided: C into tiles, and k into slices that are summed apart, then added in order.
 #pragma once
-#include "product.h"
+#include <type_traits>
+
+#include "operand.cuh"
 
 namespace gemmsmith {
 
 struct Tile {
   int batch, slice, row, column;
-};
-
-// One matrix of A or B, seen as lines (rows of A, columns of B) of k terms each.
-template <typename Stored, bool kLayout>
-struct Operand {
-  using Format = Stored;
-  using Element = typename Format::Element;
-  using Quad = typename Format::Quad;
-  static constexpr bool kKMajor = kLayout;  // a line's terms are neighbours in memory
-  const Element* data;
-  int64_t ld;
-  int lines;
-  bool in_quads;  // every stored row is made of whole, aligned quads
-
-  HOST_DEVICE const Element* at(int line, int k) const { return data + (kKMajor ? line * ld + k : k * ld + line); }
-
-  // Calls work(load), where load(from, count) gives four neighbours in memory, of which `count` exist; the others read
-  // as zero. Alignment is asked about once for all of work's loads. kOnce spares the caches.
-  template <bool kOnce = false, typename Work>
-  __device__ __forceinline__ void with_loader(Work work) const {
-    if (!in_quads) return work([](const Element* from, int count) { return gather_quad(from, 1, count); });
-    work([](const Element* from, int count) {
-      const Quad* whole = reinterpret_cast<const Quad*>(from);
-      return count <= 0 ? Quad{} : kOnce ? __ldcs(whole) : __ldg(whole);
-    });
-  }
-
-  __device__ static Quad gather_quad(const Element* from, int64_t stride, int count) {
-    const auto one = [&](int i) { return i < count ? Format::load(from + i * stride) : Element{}; };
-    return Format::quad_of(one(0), one(1), one(2), one(3));
-  }
 };
 
 // The number of slices that ends soonest on a device that holds `resident` tiles at once. Costs are in steps of k.
@@ -61,10 +32,13 @@ template <typename Plan>
 struct Tiled : Product<Plan> {
   using Base = Product<Plan>;
   using Base::batch, Base::k, Base::m, Base::n;
-  using A = Operand<typename Plan::Format, !Plan::kTransposeA>;
-  using B = Operand<typename Plan::Format, Plan::kTransposeB>;
+  using A = std::conditional_t<Plan::kComplex && Plan::kTransposeA, EmbeddedOperand<true, false>,
+                               Operand<typename Plan::FormatA, !Plan::kTransposeA>>;
+  using B = std::conditional_t<Plan::kComplex, EmbeddedOperand<false, Plan::kTransposeB>,
+                               Operand<typename Plan::FormatB, Plan::kTransposeB>>;
   static constexpr bool kFixedSlices = Plan::kK != kAny && Plan::kSplitK != kAny;
   int given_slices = Plan::kSplitK, given_steps;
+  int live = 0;  // a matrix's tiles, where some are skipped
 
   explicit Tiled(const Call& call) : Base(call) {
     const int steps = ceil_div(k(), Plan::kStepK);
@@ -73,6 +47,15 @@ struct Tiled : Product<Plan> {
       given_slices = balanced_slices(tiles, steps, Plan::kResidentTiles);
     }
     given_steps = ceil_div(steps, given_slices);
+    move_diagonal(0);
+  }
+
+  HOST_DEVICE Span live_tiles(int row) const { return Base::template live_tiles<Plan::kTileM, Plan::kTileN>(row); }
+
+  void move_diagonal(int column) {
+    this->diagonal = column, live = 0;
+    for (int row = 0; this->skips() && row < ceil_div(m(), Plan::kTileM); ++row)
+      live += live_tiles(row).end - live_tiles(row).first;
   }
 
   HOST_DEVICE int slices() const { return known_or(Plan::kSplitK, given_slices); }
@@ -87,18 +70,22 @@ struct Tiled : Product<Plan> {
   }
   HOST_DEVICE B operand_b(int matrix) const {
     const int64_t ld = this->ldb(), step = this->b_step();
-    return {this->b + matrix * step, ld, n(), in_quads(ld, step, B::kKMajor ? k() : n())};
+    B b = {this->b + matrix * step, ld, n(), in_quads(ld, step, B::kKMajor ? k() : n())};
+    if constexpr (Plan::kComplex) b.signs = embedded_signs(this->conjugate_a, this->conjugate_b);
+    return b;
   }
   HOST_DEVICE static bool in_quads(int64_t ld, int64_t step, int row) {
     return ((Plan::kStrided ? ld | step | row : ld) & 3) == 0;
   }
 
   HOST_DEVICE int tiles() const {
+    if (this->skips()) return batch() * slices() * live;
     return batch() * slices() * ceil_div(m(), Plan::kTileM) * ceil_div(n(), Plan::kTileN);
   }
 
   // Tiles go down kRaster rows before moving right, to share operands in L2.
   __device__ Tile tile(unsigned index) const {
+    if (this->skips()) return live_tile(index);
     constexpr unsigned kRaster = Plan::kRaster;
     const unsigned down = ceil_div(m(), Plan::kTileM), across = ceil_div(n(), Plan::kTileN);
     const unsigned matrix = index / (down * across), inside = index % (down * across);
@@ -106,6 +93,29 @@ struct Tiled : Product<Plan> {
     const unsigned height = down % kRaster ? min(kRaster, down - top) : kRaster;
     return {int(matrix / slices()), int(matrix % slices()), int((top + place % height) * Plan::kTileM),
             int(place / height * Plan::kTileN)};
+  }
+
+  // The same order in the columns that all rows of a band have, and then the rest of the band row by row.
+  __device__ Tile live_tile(unsigned index) const {
+    const int matrix = index / live, down = ceil_div(m(), Plan::kTileM);
+    const auto at = [&](int row, int column) {
+      return Tile{matrix / slices(), matrix % slices(), row * Plan::kTileM, column * Plan::kTileN};
+    };
+    int place = index % live;
+#pragma unroll 1
+    for (int top = 0;; top += Plan::kRaster) {
+      const int height = min(Plan::kRaster, down - top), first = live_tiles(top + height - 1).first;
+      const int width = live_tiles(top).end - first;
+      if (place < width * height) return at(top + place % height, first + place / height);
+      place -= width * height;
+#pragma unroll 1
+      for (int row = top; row < top + height; ++row) {
+        const Span span = live_tiles(row);
+        const int others = span.end - span.first - width;
+        if (place < others) return at(row, place + (Plan::kStructure == Structure::kUpper ? span.first : width));
+        place -= others;
+      }
+    }
   }
 };
 

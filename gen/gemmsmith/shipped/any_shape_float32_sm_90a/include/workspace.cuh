@@ -1,44 +1,78 @@
-// The operands as the tensor cores read them, and the workspace that holds them. They come in k-blocks of 128 bytes
-// a line: 32 hi halves and then 32 lo halves for three passes, 64 halves for one, or 32 floats that are not yet split.
+// The operands as the tensor cores read them, and the workspace that holds them. A line comes in k-blocks. Where a
+// float32 operand is split, those have 32 terms: 32 hi halves and then 32 lo halves, or 32 floats that are not yet
+// split, or the 32 halves of a 16-bit operand. Otherwise they are 64 halves.
 #pragma once
+#include <algorithm>
 #include <type_traits>
 
 #include "output.cuh"
 
 namespace gemmsmith {
 
-// What packing learns about one slice of one line.
+// How an operand reaches the tensor cores.
+enum class Route { kInPlace, kPacked, kPackedMeanwhile, kSplitInRegisters, kSplitInStages };
+
+// What is learnt about one slice of one line.
 struct alignas(8) Line {
-  uint32_t peak;  // the bits of the largest magnitude
+  uint32_t peak;  // the bits of the largest finite magnitude
   int lossy;      // how many values lost bits to underflow
 };
 
 struct Packed {
-  uint4* blocks;  // [matrix][slice][line][k-block][8]
-  Line* lines;    // [matrix][slice][line]
+  uint4* blocks;     // [matrix][slice][line][k-block]
+  Line* lines;       // [matrix][slice][line]
+  float doubt_each;  // what one lossy value adds to its line's doubt
+};
+
+// Outputs are marked, and repaired, in patches of P::kPatchM x P::kPatchN. All of this starts as zeros.
+struct Marks {
+  uint32_t* bits;      // [patch][row][word]: one an output
+  uint32_t* flags;     // [patch]: whether any of its bits is set
+  uint32_t* arrivals;  // [patch][slice]: repair's counters
+  int64_t bytes;
 };
 
 struct Workspace {
   Packed a, b;
   float* partials;
-  uint32_t* marks;   // [patch][row][word]: one bit an output, in patches of kPatch x kPatch
-  uint32_t* flags;   // [patch]: whether any of its bits is set
-  float doubt_each;  // what one lossy value adds to its line's doubt
+  Marks marks;
+  float* repaired;  // [patch][slice][row][column], in the place of the blocks and partials, which are dead by then
+  int repair_slices;
+  uint32_t* progress;  // of packing meanwhile: the lines taken, then those done of each kProgressLines. Null if all are
 };
 
-constexpr int kPatch = 128, kPatchWords = kPatch * kPatch / 32;
+constexpr int kProgressLines = 64;
+
+template <typename P>
+constexpr int kPatchWords = P::kPatchM * P::kPatchN / 32;
 
 template <typename P>
 HOST_DEVICE inline int64_t patch_count(const P& p) {
-  return int64_t(p.batch()) * ceil_div(p.m(), kPatch) * ceil_div(p.n(), kPatch);
+  return int64_t(p.batch()) * ceil_div(p.m(), P::kPatchM) * ceil_div(p.n(), P::kPatchN);
 }
+
+// Repair cuts k where the patches alone would leave much of the device idle. A few long chains would all drift one way
+// on constant inputs, further than a single one may, so it cuts short or not at all.
+template <typename P>
+int repair_slices(const P& p) {
+  constexpr int kStepTerms = 32, kLongestChain = 2048;
+  if (P::kRepairSlices != kAny) return P::kRepairSlices;
+  const int slices = balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches);
+  return slices == 1 ? 1 : max(slices, ceil_div(p.k(), kLongestChain));
+}
+
+inline int64_t whole_pages(int64_t bytes) { return (bytes + 255) / 256 * 256; }
 
 template <typename Problem, bool kIsA>
 struct Side {
   using P = Problem;
   using Source = std::conditional_t<kIsA, typename P::A, typename P::B>;
-  static constexpr bool kPacked = kIsA ? P::kPackA : P::kPackB;
-  static constexpr bool kClearsMarks = P::kScaled && kIsA == P::kPackA;  // the side that is packed last
+  static constexpr Route kRoute = kIsA ? P::kRouteA : P::kRouteB;
+  static constexpr bool kMeanwhile = kRoute == Route::kPackedMeanwhile;
+  static constexpr bool kPacked = kRoute == Route::kPacked || kMeanwhile;
+  static constexpr bool kHasLines = P::kScaled && kRoute != Route::kSplitInRegisters;
+  static constexpr bool kSplit = P::kPasses > 1 && sizeof(typename Source::Element) == 4;  // it has lo halves
+  static constexpr int kBlockBytes = P::kStepK * 2 * (1 + kSplit);  // a line's share of a k-block
 
   HOST_DEVICE static Source source(const P& p, int matrix) {
     if constexpr (kIsA) return p.operand_a(matrix);
@@ -47,12 +81,22 @@ struct Side {
   HOST_DEVICE static Packed packed(const Workspace& w) { return kIsA ? w.a : w.b; }
   HOST_DEVICE static int64_t step(const P& p) { return kIsA ? p.a_step() : p.b_step(); }
   HOST_DEVICE static int matrices(const P& p) { return step(p) ? p.batch() : 1; }
-  static int64_t packed_lines(const P& p) { return kPacked * int64_t(matrices(p)) * p.slices() * source(p, 0).lines; }
+  HOST_DEVICE static int64_t lines(const P& p) { return int64_t(matrices(p)) * p.slices() * source(p, 0).lines; }
+  static int lines_beforehand(const P& p) {
+    if constexpr (kMeanwhile) return int(std::min<int64_t>(lines(p), P::kLinesBeforehand));
+    else return int(lines(p));
+  }
+  static int64_t progress_bytes(const P& p) { return kMeanwhile * 4 * (1 + ceil_div(int(lines(p)), kProgressLines)); }
+  static int64_t block_bytes(const P& p) { return whole_pages(kPacked * lines(p) * p.steps() * kBlockBytes); }
+  static int64_t line_bytes(const P& p) { return whole_pages(kHasLines * lines(p) * sizeof(Line)); }
+
+  __device__ static int slice(const P& p, const Tile& tile) {
+    return (step(p) ? tile.batch : 0) * p.slices() + tile.slice;
+  }
 
   // Which of its matrices a tile reads. Each slice of a packed operand is a matrix of its own.
   __device__ static int matrix(const P& p, const Tile& tile) {
-    const int matrix = step(p) ? tile.batch : 0;
-    return kPacked ? matrix * p.slices() + tile.slice : matrix;
+    return kPacked ? slice(p, tile) : step(p) ? tile.batch : 0;
   }
 };
 template <typename P>
@@ -64,9 +108,9 @@ using SideB = Side<P, false>;
 template <typename Side>
 struct Feed {
   using P = typename Side::P;
-  using Value = std::conditional_t<Side::kPacked, uint16_t, typename P::Element>;
+  using Value = std::conditional_t<Side::kPacked, uint16_t, typename Side::Source::Element>;
   static constexpr bool kKMajor = Side::kPacked || Side::Source::kKMajor;
-  static constexpr int kBlockValues = 128 / sizeof(Value);  // a line's share of a k-block
+  static constexpr int kBlockValues = Side::kBlockBytes / sizeof(Value);
   const Value* data;
   int matrices, lines;
   int64_t length;       // a line's values
@@ -95,14 +139,20 @@ int64_t lay_out(const P& p, void* memory, Workspace& w) {
   int64_t bytes = 0;
   const auto take = [&](auto*& part, int64_t size) {
     part = reinterpret_cast<std::remove_reference_t<decltype(part)>>(reinterpret_cast<uintptr_t>(memory) + bytes);
-    bytes += (size + 255) / 256 * 256;
+    bytes += whole_pages(size);
   };
-  const int64_t a_lines = SideA<P>::packed_lines(p), b_lines = SideB<P>::packed_lines(p);
-  take(w.a.blocks, a_lines * p.steps() * 128), take(w.b.blocks, b_lines * p.steps() * 128);
+  take(w.a.blocks, SideA<P>::block_bytes(p)), take(w.b.blocks, SideB<P>::block_bytes(p));
   take(w.partials, partial_bytes(p));
-  if (P::kScaled) {
-    take(w.a.lines, a_lines * sizeof(Line)), take(w.b.lines, b_lines * sizeof(Line));
-    take(w.marks, patch_count(p) * kPatchWords * 4), take(w.flags, patch_count(p) * 4);
+  if constexpr (P::kScaled) {
+    w.repair_slices = repair_slices(p), w.repaired = static_cast<float*>(memory);
+    const int64_t patches = patch_count(p), parts = w.repair_slices > 1 ? patches * w.repair_slices : 0;
+    bytes = std::max(bytes, parts * P::kPatchM * P::kPatchN * 4);
+    take(w.a.lines, SideA<P>::line_bytes(p)), take(w.b.lines, SideB<P>::line_bytes(p));
+    const int64_t before = bytes;
+    take(w.marks.bits, patches * kPatchWords<P> * 4), take(w.marks.flags, patches * 4);
+    take(w.marks.arrivals, parts * 4);
+    take(w.progress, SideA<P>::progress_bytes(p) + SideB<P>::progress_bytes(p));  // cleared with the marks
+    w.marks.bytes = bytes - before;
   }
   return bytes;
 }

@@ -1,0 +1,87 @@
+// Chooses and launches the kernels that pack a call's operands.
+#pragma once
+#include "pack.cuh"
+
+namespace gemmsmith {
+
+template <typename Side>
+struct Packer {
+  using P = typename Side::P;
+  static constexpr bool kRows = Side::Source::kKMajor;
+  static constexpr Packing kLongest = known_or<Side>(packing_for<Side>(1 << 20));
+  Queue& queue;
+  const P& p;
+  Workspace w;  // with no marks, unless this side clears them
+  const bool wanted;
+  const Packing plan = known_or<Side>(packing_for<Side>(p.steps()));
+
+  int blocks() const {
+    const int matrices = Side::matrices(p) * p.slices(), lines = Side::source(p, 0).lines;
+    const int pieces = ceil_div(p.steps() * (kRows ? P::kStepK / 4 : 1), plan.cluster * plan.team * plan.hold);
+    if (kRows) return ceil_div(Side::lines_beforehand(p) * pieces, plan.threads / plan.team);
+    return matrices * pieces * ceil_div(lines, plan.threads / plan.team) * plan.cluster;
+  }
+
+  bool can_clear(const Marks& marks) const {
+    return wanted && (blocks() >= 128 || marks.bytes <= int64_t(blocks()) << 16);
+  }
+
+  // Before any of the call's kernels, which then follow each other without a gap.
+  void clear_peaks() const {
+    if (wanted && plan.surveyed)
+      queue.check(cudaMemsetAsync(Side::packed(w).lines, 0, Side::line_bytes(p), queue.stream));
+  }
+
+  template <Job kJob, int kHold>
+  void launch() const {
+    if constexpr (kRows) {
+      queue.launch<pack_rows<Side, kJob, kHold>>({blocks(), plan.threads}, p, w, plan);
+    } else {
+      constexpr int kBytesAThread = kJob == Job::kPack ? 128 : 0, kMost = kMostThreads<Side, kHold>;
+      queue.prepare<pack_strips<Side, kJob, kHold>>(kMost, kMost * kBytesAThread);
+      const Grid grid = {blocks(), plan.threads, plan.threads * kBytesAThread, plan.cluster};
+      queue.launch<pack_strips<Side, kJob, kHold>>(grid, p, w, plan);
+    }
+  }
+
+  // What a thread holds is a compile-time number. Where k is not, the least of a few kernels that holds enough runs.
+  void pack() const {
+    if constexpr (Side::kPacked) {
+      if (!wanted) return;
+      if constexpr (kLongest.surveyed) {
+        if (plan.surveyed) launch<Job::kSurvey, kLongest.hold>();
+      }
+      if (P::kFixedSlices) return launch<Job::kPack, kLongest.hold>();
+      if constexpr (!P::kFixedSlices) {
+        constexpr int kLeast = kRows ? 4 : 1, kMost = kRows && P::kScaled ? 16 : kLongest.hold;
+        if (plan.hold <= kLeast) launch<Job::kPack, kLeast>();
+        else if (plan.hold <= kLongest.hold) launch<Job::kPack, kLongest.hold>();
+        else launch<Job::kPack, kMost>();
+      }
+    }
+  }
+};
+
+// Whether B's lines are A's, so that one packed copy serves as both.
+template <typename P>
+bool packs_once(const P& p) {
+  return P::kStructure == Structure::kSymmetric && SideA<P>::kPacked && SideB<P>::kPacked && p.skips() &&
+         !p.diagonal && p.m() == p.n();
+}
+
+// An operand that is `ready` has been packed before.
+template <typename P>
+void queue_packing(Queue& queue, const P& p, const Workspace& w, bool ready_a, bool ready_b) {
+  Packer<SideA<P>> a{queue, p, w, SideA<P>::kPacked && !ready_a};
+  Packer<SideB<P>> b{queue, p, w, SideB<P>::kPacked && !ready_b};
+  a.clear_peaks(), b.clear_peaks();
+  if constexpr (P::kScaled) {
+    const bool by_a = a.can_clear(w.marks), by_b = !by_a && b.can_clear(w.marks);
+    a.w.marks.bytes *= by_a, b.w.marks.bytes *= by_b;
+    const int blocks = int(std::min<int64_t>(1024, w.marks.bytes / 16384 + 1));
+    if (!by_a && !by_b) queue.launch<clear_marks<P>>({blocks, 256}, w.marks);
+  }
+  b.pack(), a.pack();
+}
+
+}  // namespace gemmsmith
