@@ -137,7 +137,7 @@ def test_build_covers_every_kernel_that_a_gpu_module_can_ask_for(tmp_path):
     choices = [*kernels.kernels.values(), *(entry.kernel for entry in kernels.others)]
     asked = {build.source for kernel in choices for build in kernel.builds()}
     assert {need.build.code for need in folder_needs(folder, [])[1] if need.build.arch == "sm_90a"} == asked
-    assert len(asked) == 3 + 4 * len(kernels.others)
+    assert len(asked) == 3 + 4 * len({entry.kernel.source for entry in kernels.others}) > 3
 
 
 @needs_nvcc

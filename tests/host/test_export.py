@@ -174,9 +174,8 @@ def test_what_the_static_check_wants(tmp_path, example):
 
     names = {}
     exec(text, names)  # needs no GPU and no compiler
-    assert names["_GEMMSMITH_SOURCES"] == {
-        name: (folder / name).read_text() for name in read_manifest(folder).sources if not name.endswith(".py")
-    }
+    kernels = (name for name in read_manifest(folder).sources if not name.startswith(("runtime/", "__init__.py")))
+    assert names["_GEMMSMITH_SOURCES"] == {name: (folder / name).read_text() for name in kernels}
 
 
 @needs_nvcc

@@ -19,7 +19,7 @@ from gemmsmith.reports.comparison import print_comparison
 from gemmsmith.reports.reproduce import Reproducer, reproduce, template_changes
 from gemmsmith.tuning.rejection import Rejection
 from planted import planted_source
-from support import arch_of, cli, emit, in_process
+from support import arch_of, cli, emit, in_process, seed_native
 
 EASY, UNREACHABLE = asdict(steady(1e-4)), asdict(steady(1e4))
 OTHER_BITS = {"kernels.forward.accuracy.checksum": "0" * 16}
@@ -68,8 +68,10 @@ def rewrite(folder, name, change):
 def test_a_tuned_folder_reproduces_and_nothing_is_left_behind(folder, tmp_path):
     before, scratch = snapshot(folder), tmp_path / "scratch"
     scratch.mkdir()
-    found = run(folder, GEMMSMITH_CACHE=str(scratch / "cache"), TMPDIR=str(scratch), PYTHONDONTWRITEBYTECODE="")
-    assert statuses(found) == (0, [])
+    seed_native(tmp_path / "cache")
+    seeded = snapshot(tmp_path / "cache")
+    found = run(folder, GEMMSMITH_CACHE=str(tmp_path / "cache"), TMPDIR=str(scratch), PYTHONDONTWRITEBYTECODE="")
+    assert statuses(found) == (0, []) and snapshot(tmp_path / "cache") == seeded
     assert (found["differences"], found["same_templates"], found["speed_judged"]) == ([], True, True)
     assert list(found["kernels"]) == ["forward", "grad_a", "grad_b"]
     for kernel in found["kernels"].values():
@@ -276,7 +278,7 @@ def test_the_users_cache_setting_comes_back(scripted):
         ({"family": "wmma"}, "there is no wmma family any more"),
         ({"knobs": {"stages": 0, "warps": 4}}, "the wgmma family no longer offers stages=0, warps=4"),
         ({"family": "cpu", "knobs": {}}, "the cpu family no longer serves forward"),
-        ({"knobs": {"stages": 3, "raster": 1}}, "forward.cu would differ"),
+        ({"knobs": {"stages": 3, "raster": 1, "pack_meanwhile": 1}}, "forward.cu would differ"),
     ],
 )
 def test_a_winner_that_todays_templates_would_not_render_is_explained(recorded_gpu, change, reason):

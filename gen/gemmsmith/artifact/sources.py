@@ -12,7 +12,6 @@ from gemmsmith.families import FAMILIES, general_config
 from gemmsmith.families.base import Config
 from gemmsmith.runtime.any_shape import REGIONS
 from gemmsmith.runtime.code import LOCAL_INCLUDE, code_of
-from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
 
@@ -44,6 +43,8 @@ def folder_sources(
 
 def native_build() -> tuple[str, str, tuple[str, ...]]:
     """For the build cache: the native path of the folders that are written today."""
+    from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe  # it imports torch
+
     files = {f"runtime/{file}": text for file, text in native_files().items()}
     return native_recipe(code_of(NATIVE_SOURCE, lambda name: files.get(name) or header(name)))
 
