@@ -15,7 +15,7 @@ from torch import Tensor
 
 import gemmsmith
 from benchmarks.problems import HEADLINE, SHAPES
-from benchmarks.studies import GPU, operands, times_us
+from benchmarks.studies import GPU, issue_us, operands, times_us
 from benchmarks.table import print_head, print_row
 from gemmsmith.runtime.any_shape import any_shape_entries
 from gemmsmith.runtime.code import reader
@@ -117,16 +117,6 @@ def untuned(tuned: Path) -> None:
         issues = [(issue_us(call), under_use(partial(issue_us, call))) for _ in range(9)]
         medians = (f"{statistics.median(side):.1f} µs" for side in zip(*issues, strict=True))
         print_row(f"{size}^3", "yes" if service().stats.hits > hits else "no", *medians)
-
-
-def issue_us(call: timing.Rival, calls: int = 40) -> float:
-    """Too few calls to fill the device's queue, so the host never waits."""
-    torch.cuda.synchronize()
-    call()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    return (time.perf_counter() - start) * 1e6 / calls
 
 
 def under_use(measure: Callable[[], Figure]) -> Figure:

@@ -33,6 +33,16 @@ def times_us(*rivals: timing.Rival, rounds: int = 12) -> list[float]:
     return [median_us(bursts) for bursts in timing.race(rivals, GPU, rounds)]
 
 
+def issue_us(call: timing.Rival, calls: int = 40) -> float:
+    """Too few calls to fill the device's queue, so the host never waits."""
+    torch.cuda.synchronize()
+    call()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) * 1e6 / calls
+
+
 def operands(problem: Problem, draw: Callable[..., Tensor] = torch.randn) -> tuple[Tensor, Tensor]:
     a, b = (draw(shape, device=GPU, requires_grad=True) for shape in (problem.a, problem.b))
     return a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
@@ -112,15 +122,7 @@ def packed_weights(tuned: Path) -> None:
 
 
 def host_time(tuned: Path) -> None:
-    """Wall time to issue one call. They are too few to fill the device's queue."""
-
-    def issue_us(call: timing.Rival) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(50):
-            call()
-        return (time.perf_counter() - start) * 1e6 / 50
-
+    """Wall time to issue one call."""
     print_head(torch.cuda.get_device_name(), ("product", "call", "ours", "torch", "difference"))
     for size in (64, 512):
         problem = Problem((size, size), (size, size))
@@ -132,6 +134,6 @@ def host_time(tuned: Path) -> None:
         }
         for name, (use, given) in uses.items():
             rivals = [partial(use, multiply, *given) for multiply in (module.matmul, torch.matmul)]
-            rounds = [list(map(issue_us, rivals)) for _ in range(30)]
+            rounds = [[issue_us(rival, 50) for rival in rivals] for _ in range(30)]
             own_us, torch_us = map(statistics.median, zip(*rounds, strict=True))
             print_row(problem, name, duration(own_us), duration(torch_us), duration(own_us - torch_us))

@@ -76,11 +76,10 @@ def test_float32_is_one_chain_or_short_ones():
     ],
 )
 def test_narrowing_loses_no_legal_config(spec, monkeypatch):
+    quick = ranked_configs(spec, HOPPER)
     for family in FAMILIES.values():
-        stages = {"stages": (4,)} if family.tensor_cores else {}  # which no narrowing depends on
-        quick = [config for config in family.legal(spec, HOPPER) if not stages or config.stages == 4]
-        monkeypatch.setattr(family, "narrowed", lambda spec, device, stages=stages: stages)
-        assert set(family.legal(spec, HOPPER)) == set(quick)
+        monkeypatch.setattr(family, "narrowed", lambda spec, device: {})
+    assert ranked_configs(spec, HOPPER) == quick
 
 
 def test_gpus_that_were_not_measured_promote_after_every_step():

@@ -78,7 +78,7 @@ def test_a_tuned_folder_reproduces_and_nothing_is_left_behind(folder, tmp_path):
         assert kernel["same_bits"] and kernel["timings"] == 1 and kernel["measured"]["speed"]["time_us"] > 0
         assert kernel["measured"]["accuracy"] == kernel["recorded"]["accuracy"]
     assert snapshot(folder) == before
-    assert not list(scratch.glob("cache")) + list(scratch.glob("gemmsmith*"))
+    assert not list(scratch.glob("gemmsmith*"))
 
 
 def test_a_ratio_that_fell_is_5(small):

@@ -31,7 +31,6 @@ class Slot(NamedTuple):
 
     side: int  # 0 for A, 1 for B
     size_bytes: int
-    extent_bytes: int
     form: tuple[object, ...]  # the same wherever one copy serves
 
 
@@ -126,9 +125,7 @@ class Packed:
         for side, x in enumerate((a, b)):
             size_bytes = launcher.packed_bytes(ctypes.byref(plan.call), ctypes.c_int64(side), ctypes.byref(layout))
             if 0 < size_bytes <= max(MOST_PADDING * extent_bytes(x), SMALL_BYTES):
-                slots.append(
-                    Slot(side, size_bytes, extent_bytes(x), (launcher, side, layout.value, x.shape, x.stride()))
-                )
+                slots.append(Slot(side, size_bytes, (launcher, side, layout.value, x.shape, x.stride())))
         return functools.partial(self.lend, slots) if slots else None
 
     @hidden_from_dynamo
@@ -164,8 +161,8 @@ class Packed:
 
     def allocate(self, marked: Marked, slot: Slot, x: Tensor, versions: list[int]) -> Packing | None:
         """None if `x` only shares a storage with the weights. No copy is written twice: a thread may be reading it."""
-        start = int(x.storage_offset()) * x.itemsize
-        if not any(first <= start and start + slot.extent_bytes <= end for first, end, _ in marked.counters):
+        start, stop = byte_range(x)
+        if not any(first <= start and stop <= end for first, end, _ in marked.counters):
             return None
         current = {key: copy for key, copy in list(marked.copies.items()) if copy.versions[1:] == versions[1:]}
         held_bytes = sum(len(copy.memory) for copy in current.values())
