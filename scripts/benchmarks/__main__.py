@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import any_shape, exports, fused, kernelbench, replay, rivals, shapes, studies, survey
+from benchmarks import any_shape, exports, fused, hard_inputs, kernelbench, replay, rivals, shapes, studies, survey
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.spec.problem import check_choice
@@ -15,7 +15,7 @@ from gemmsmith.targets import probe
 
 STUDIES = {
     "training": studies.training,
-    "hard_inputs": studies.hard_inputs,
+    "hard_inputs": hard_inputs.hard_inputs,
     "packed_weights": studies.packed_weights,
     "host_time": studies.host_time,
     "exported": exports.exported,

@@ -1,4 +1,4 @@
-"""Measurements of finished modules: training, hard inputs, packed weights and host time."""
+"""Measurements of finished modules: training, packed weights and host time."""
 
 import operator
 import statistics
@@ -19,13 +19,11 @@ from gemmsmith.artifact.measurement import median_us
 from gemmsmith.reports.figures import duration
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
-from gemmsmith.tuning import inputs, tuner
+from gemmsmith.tuning import tuner
 from gemmsmith.tuning.measuring import import_for_timing
 from gemmsmith.tuning.request import Request
 
 GPU = torch.device("cuda", 0)
-DEEP = Problem((256, 65536), (65536, 384))  # few outputs, each a long sum
-MASKS = {"finfo.min": torch.finfo(torch.float32).min, "-inf": -torch.inf}
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -84,28 +82,6 @@ def emitted(problem: Problem, family: str | None = None) -> ModuleType:
     """A module of the cost model's picks, on its native path."""
     with tempfile.TemporaryDirectory() as out:
         return import_for_timing(tuner.emit(Request(problem, out=Path(out), family=family), probe.describe(GPU).arch))
-
-
-def masked(value: float) -> inputs.Recipe:
-    return lambda draw: draw.normal().masked_fill(draw.term > draw.line, value)
-
-
-def hard_inputs(tuned: Path) -> None:
-    """What repair costs: the speed-up on each input family of the contract, and on causal masks."""
-    problems = [SHAPES[name].problem for name in ("square", "medium", "few_rows")] + [DEEP]
-    modules = [load(tuned / "square"), *(emitted(problem, "wgmma") for problem in problems[1:])]
-    pairs = [[x.detach() for x in operands(problem)] for problem in problems]
-    masks = [inputs.Family(f"mask of {name}", masked(value)) for name, value in MASKS.items()]
-    print_head(torch.cuda.get_device_name(), ("inputs", *map(str, problems)))
-    generator = torch.Generator(GPU).manual_seed(0)
-    for family in (*inputs.FAMILIES, *masks):
-        cells = []
-        for module, (a, b) in zip(modules, pairs, strict=True):
-            inputs.fill(a[None], family.a, generator)
-            inputs.fill(b.mT[None], family.b, generator)
-            torch_us, own_us = times_us(partial(torch.matmul, a, b), partial(module.matmul, a, b), rounds=4)
-            cells.append(f"{torch_us / own_us:.2f}x")
-        print_row(family.name, *cells)
 
 
 def packed_weights(tuned: Path) -> None:

@@ -1,12 +1,17 @@
 """What repair leaves: the same bits whatever else is marked, and Inf and NaN where the exact product has them."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from cases import Case, build_cases, described, wgmma_case
 from gemmsmith.families import ranked_configs
+from gemmsmith.families.packing import Packing
+from gemmsmith.families.repair import Repair
 from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.targets.device import NOMINAL
 from gemmsmith.tuning import inputs
 
 M, N, K = 200, 260, 20_000  # so few patches that repair adds its slices in two rounds
@@ -22,7 +27,10 @@ def multiply(request, tmp_path_factory):
         case = Case(SPEC, next(iter(ranked_configs(SPEC, device, "mma"))), device)
     else:
         case = wgmma_case(SPEC, device, **knobs)
-    launcher = Launcher(SPEC.kernel(""), build_cases([case], tmp_path_factory.mktemp("repair"))[0])
+    # On Hopper too, mma stands for the GPUs that repair in float32.
+    repair = Repair.of(SPEC, NOMINAL["sm_80"] if knobs is None else device, (0, 0))
+    with mock.patch.object(Packing, "repair", property(lambda _: repair)):
+        launcher = Launcher(SPEC.kernel(""), build_cases([case], tmp_path_factory.mktemp("repair"))[0])
 
     def multiply(a, b):
         c = a.new_empty(len(a), N)
@@ -46,6 +54,18 @@ def test_an_output_keeps_its_bits_whether_few_or_all_around_it_are_marked(multip
     few[:, 3:] = 0
     assert torch.equal(multiply(a[7:9], few)[:, :3], whole[7:9, :3])
     assert torch.equal(multiply(a.repeat(3, 1), b), whole.repeat(3, 1))
+
+
+def test_few_and_many_marks_are_summed_in_one_order(multiply):
+    """Huge terms cancel in pairs, so even in float64 the result is whatever rounding made of the terms between."""
+    a, b = drawn("normal")
+    a[:, 1::8], b[1::8] = 2.0**60, 1.0
+    a[:, 6::8], b[6::8] = -(2.0**60), 1.0
+    a[:, 3::8] *= 100
+    whole, few = multiply(a, b), b.clone()
+    few[:, 3:] = 0
+    assert whole.count_nonzero() == whole.numel()
+    assert torch.equal(multiply(a[7:9], few)[:, :3], whole[7:9, :3])
 
 
 @pytest.mark.parametrize("partner", [1.0, -1.0, 0.0, 1e-30, -1e-44, torch.inf, torch.nan])

@@ -22,6 +22,8 @@ KERNELS = {
     "split_a_across": ("float32", "wgmma", {"register_split": 1, "block_m": 64, "block_n": 32}, True, False),
     "split_b": ("float32", "wgmma", {"register_split": 1, "swap_ab": 1, "block_m": 64, "block_n": 64}, True, True),
     "split_b_across": ("float32", "wgmma", {"register_split": 1, "swap_ab": 1, "cluster": 1}, False, False),
+    "streamed": ("float32", "wgmma", {"stream_k": 1}, False, True),
+    "streamed_split": ("float32", "wgmma", {"stream_k": 1, "register_split": 1, "cluster": 1}, False, False),
     "wgmma_bfloat16": ("bfloat16", "wgmma", {"promote_every": 0}, True, True),
     "mma": ("float32", "mma", {"promote_steps": 1}, True, False),
     "mma_float16": ("float16", "mma", {}, False, False),

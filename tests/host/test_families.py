@@ -50,6 +50,21 @@ def test_k_limits_the_promotion_interval(spec, intervals):
     assert {config.promote_every for config in FAMILIES["wgmma"].legal(spec, HOPPER)} == intervals
 
 
+@pytest.mark.parametrize(
+    ("options", "cut"),
+    [
+        ({}, True),
+        ({"dynamic": "k"}, True),
+        ({"dynamic": "m"}, False),  # a row has the same bits in any batch
+        ({"structure": "upper"}, False),  # the triangle has the whole product's bits
+        ({"dtype": "bfloat16"}, False),
+    ],
+)
+def test_the_last_wave_is_cut_only_where_no_bits_are_promised(options, cut):
+    configs = FAMILIES["wgmma"].legal(KernelSpec.of(1536, 1536, 4096, **options), HOPPER)
+    assert any(config.stream_k for config in configs) == cut
+
+
 def test_tf32_keeps_plain_chains_short():
     assert (
         min(

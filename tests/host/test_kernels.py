@@ -1,5 +1,7 @@
 """Random sizes, layouts, dtypes and legal configs keep the whole accuracy contract, in every family."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -54,6 +56,25 @@ def test_operands_split_in_stages_or_packed_meanwhile(target, tmp_path):
         wgmma_case(of(3001, 1030, 301, batch=3, transpose_b=True), device, **meanwhile),
         wgmma_case(of(9000, 700, 130, dynamic="m", bias=True), device, **meanwhile),
         wgmma_case(of(300, 30001, 260, transpose_b=True, dtype_b="bfloat16"), device, pack_meanwhile=1),
+    ]
+    libraries = build_cases(cases, tmp_path)
+    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+
+
+@pytest.mark.parametrize("target", ["cuda"])
+def test_the_last_wave_cut_along_k(target, tmp_path):
+    where, device = described(target, "wgmma")
+    of, split_b = KernelSpec.of, {"register_split": 1, "swap_ab": 1, "block_m": 64, "block_n": 64}
+    cramped = replace(device, memory_bytes=640 << 20)
+    cases = [
+        wgmma_case(of(1700, 1790, 2500, bias=True, activation="gelu"), device, stream_k=1, promote_every=4),
+        wgmma_case(of(1500, 1100, 4001, dynamic="k"), device, stream_k=1),  # several rests a block
+        wgmma_case(of(260, 132, 9000, batch=3, shared_b=True), device, stream_k=1, register_split=1, cluster=1),
+        wgmma_case(of(300, 500, 2100, transpose_b=True), device, stream_k=1, **split_b),
+        wgmma_case(of(9000, 700, 1300), device, stream_k=1, pack_meanwhile=1, raster=1),
+        wgmma_case(of(700, 700, 5000, precision="tf32"), device, stream_k=1, promote_every=16, block_n=256, stages=4),
+        wgmma_case(of(300, 260, 2000, dtype="complex64"), device, stream_k=1),
+        wgmma_case(of(2900, 900, 3000), cramped, stream_k=1),  # slabs, of which the last is smaller
     ]
     libraries = build_cases(cases, tmp_path)
     assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []

@@ -106,7 +106,7 @@ def test_knobs_of_format_1_open_under_their_new_names(tmp_path):
     lines = [json.dumps(stored | {"knobs": {"stages": 3, "direct": direct}}) for direct in range(3)]
     (tmp_path / TRIALS).write_text("\n".join(lines))
     assert [trial.knobs for trial in read_trials(tmp_path / TRIALS)] == [
-        {"stages": 3, "register_split": split, "swap_ab": swap, "stage_split": 0, "pack_meanwhile": 0}
+        {"stages": 3, "register_split": split, "swap_ab": swap, "stage_split": 0, "pack_meanwhile": 0, "stream_k": 0}
         for split, swap in [(0, 0), (1, 0), (1, 1)]
     ]
 

@@ -37,6 +37,7 @@ SPECS = [
 PICKS = {
     "wgmma-square": ("wgmma", of(4096, 4096, 4096)),
     "wgmma-register-split": ("wgmma", of(128, 4096, 4096, transpose_b=True)),
+    "wgmma-stream-k": ("wgmma", of(1536, 1536, 4096)),
     "wgmma-layer": ("wgmma", LAYER),
     "wgmma-slabs": ("wgmma", of(1024, 2048, 2048, batch=400, shared_a=True)),
     "wgmma-bfloat16": ("wgmma", of(4096, 4096, 4096, dtype="bfloat16")),

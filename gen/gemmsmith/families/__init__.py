@@ -17,7 +17,8 @@ FAMILIES: dict[str, type[Config]] = {
     if issubclass(member, Config) and hasattr(member, "family")
 }
 TENSOR_FAMILIES = frozenset(name for name, member in FAMILIES.items() if member.tensor_cores)
-LATER_KNOBS = {"gemv": ("swap_ab",), "wgmma": ("stage_split", "pack_meanwhile")}  # 0 where a record lacks one
+# These are 0 where a record lacks them.
+LATER_KNOBS = {"gemv": ("swap_ab",), "wgmma": ("stage_split", "pack_meanwhile", "stream_k")}
 
 
 def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) -> dict[Config, float]:

@@ -68,7 +68,9 @@ class Mma(OnTensorCores):
         blocks = ceil_div(spec.tiles(self.block_m, self.block_n) * plan.slices, device.units)
         flops = 2 * self.block_m * self.block_n * (plan.slice_terms + 64) * spec.passes
         feeding = 0.6 + 6 / self.warp_m + 6 / self.warp_n + 10 / self.block_m + 10 / self.block_n
-        stalls = 1 + 1 / (min(blocks, resident) * self.warps) + 0.2 / self.stages + 0.05 / self.promote_steps
+        # Two steps of split fragments leave too few registers to load the next ones ahead.
+        promoting = 0.15 if spec.passes > 1 and self.promote_steps > 1 else 0.05 / self.promote_steps
+        stalls = 1 + 1 / (min(blocks, resident) * self.warps) + 0.2 / self.stages + promoting
         rate = device.tensor_flops_per_unit_us * (0.65 if device.capability in (90, 100, 103) else 1.0)
         tensor_us = blocks * flops * feeding * stalls / rate
         waiting_us = ceil_div(blocks, resident) * plan.slice_terms / plan.block_k * 0.8 / (self.stages - 1)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div
+from gemmsmith.families.last_wave import StreamK
 from gemmsmith.families.repair import Repair
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec, Operand, Size
@@ -66,6 +67,7 @@ class Packing:
     unpacked: str | None = None  # what the multiplying kernel splits: "a" or "b" in registers, or "ab" in its stages
     tile: tuple[int, int] = (128, 128)  # a block's rows and columns, which matter only for any shape
     meanwhile: str | None = None  # the operand that is packed, for the most part, by the multiplying kernel
+    stream_k: StreamK | None = None
 
     @property
     def block_k(self) -> int:
@@ -114,13 +116,14 @@ class Packing:
         sides = [(self.a, slab.a_count * slab.m * self.slices), (self.b, slab.b_count * slab.n * self.slices)]
         steps = self.slice_terms // self.block_k
         blocks = [side.packed * lines * steps * side.block_bytes for side, lines in sides]
-        multiplying = paged([*blocks, tiling.partial_bytes(slab, self.slices)])
+        part_sums, parts_done = self.stream_k.bytes_for(slab) if self.stream_k else (0, 0)
+        multiplying = paged([*blocks, tiling.partial_bytes(slab, self.slices), part_sums])
         if not self.spec.scaled:
             return multiplying
         repairing, marks = self.repair.bytes_for(slab)
         noted = [lines * 8 for side, lines in sides if side.route is not Route.SPLIT_IN_REGISTERS]
         progress = [4 + 4 * ceil_div(n, PROGRESS_LINES) for side, n in sides if side.route is Route.PACKED_MEANWHILE]
-        return max(multiplying, repairing) + paged(noted + marks + progress)
+        return max(multiplying, repairing) + paged([*noted, *marks, *progress, parts_done])
 
     def _largest_slab(self, slab: Shape, axes: tuple[str, ...]) -> Shape:
         """Mirrors largest_slab in include/pipeline.cuh."""
@@ -200,9 +203,13 @@ class OnTensorCores(tiling.Tiled):
     def meanwhile(self, spec: KernelSpec) -> str | None:
         return None
 
+    def streaming(self, spec: KernelSpec, device: Device) -> StreamK | None:
+        return None
+
     def packing(self, spec: KernelSpec, device: Device) -> Packing:
-        block = self.block if spec.any_shape else (0, 0)
-        return packing(spec, device, self.slices(spec, device), self.unpacked, block, self.meanwhile(spec))
+        block, slices = self.block if spec.any_shape else (0, 0), self.slices(spec, device)
+        stream_k = self.streaming(spec, device) if slices == 1 else None
+        return packing(spec, device, slices, self.unpacked, block, self.meanwhile(spec), stream_k)
 
     def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
         return self.packing(spec, device).workspace_bytes

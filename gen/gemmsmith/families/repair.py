@@ -15,16 +15,16 @@ class Repair(NamedTuple):
     rows: int  # of a patch
     columns: int
     resident: int  # how many blocks the device holds
+    in_float64: bool  # on tensor cores, where those are as fast as FFMA
     fixed_slices: int | None = None  # whatever the rows are, so that a row's bits do not depend on them
 
     @classmethod
     def of(cls, spec: KernelSpec, device: Device, tile: tuple[int, int]) -> "Repair":
         """A kernel for any shape is taken to be for products as thin as its `tile`."""
         m, n = tile if spec.any_shape else (spec.shape.m, spec.shape.n)
-        roomy = not spec.ranges and not spec.embedded and device.capability == 90  # in registers
-        thin = 32 if min(m, n) <= 32 else 128 if min(m, n) >= 128 and roomy else 64
+        thin, in_float64 = 32 if min(m, n) <= 32 else 64, device.capability == 90
         sides = (16, 256) if m <= min(n, 16) else (thin, 128) if m <= n else (128, thin)
-        repair = cls(*sides, device.units * (2 if roomy or thin == 64 else 1))
+        repair = cls(*sides, device.units * (2 if in_float64 or thin == 64 else 1), in_float64)
         return repair._replace(fixed_slices=repair.slices(spec.shape)) if spec.k.fixed else repair
 
     def slices(self, shape: Shape) -> int:
@@ -33,7 +33,7 @@ class Repair(NamedTuple):
             return self.fixed_slices
         patches = tile_count(shape, self.rows, self.columns)
         slices = tiling.balanced_slices(patches, ceil_div(shape.k, STEP_TERMS), self.resident)
-        return 1 if slices == 1 else max(slices, ceil_div(shape.k, LONGEST_CHAIN))
+        return slices if slices == 1 or self.in_float64 else max(slices, ceil_div(shape.k, LONGEST_CHAIN))
 
     def bytes_for(self, shape: Shape) -> tuple[int, list[int]]:
         """Of the slices' sums, and of each part of the marks."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
 from gemmsmith.families.base import Config, ceil_div
+from gemmsmith.families.last_wave import LastWave
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec, tile_count
 from gemmsmith.targets.device import Device
@@ -44,6 +45,11 @@ class Tiled(Config):
     def waste(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         """Why this does not suit the typical shape."""
 
+    @property
+    def streams(self) -> bool:
+        """Whether the tiles of the last wave are cut along k."""
+        return False
+
     def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if (self.split_k not in self.any_shape_splits) if spec.any_shape else self.split_k == AT_LAUNCH:
             yield "k is split at launch for any shape, and beforehand for one"
@@ -69,18 +75,22 @@ class Tiled(Config):
             return self.split_k
         rows, columns, step = self.tile(spec)
         tiles, steps = tile_count(spec.shape, rows, columns), ceil_div(spec.shape.k, step)
-        return balanced_slices(tiles, steps, self.resident_tiles(spec, device))
+        resident = self.resident_tiles(spec, device)
+        saved = LastWave.of(tiles, steps, resident).saved_steps if self.streams else 0
+        return balanced_slices(tiles, steps, resident, saved)
 
     def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
         return partial_bytes(spec.shape, self.slices(spec, device))
 
 
-def balanced_slices(tiles: int, steps: int, resident: int) -> int:
+def balanced_slices(tiles: int, steps: int, resident: int, saved_if_whole: int = 0) -> int:
     """Mirrors its namesake in include/tiles.cuh."""
 
     def cost(slices: int) -> int:
         waves = ceil_div(tiles * slices, resident)
-        return waves * (steps + 4) if slices == 1 else waves * (ceil_div(steps, slices) + 6) + 6 + slices // 12
+        if slices == 1:
+            return waves * (steps + 4) - saved_if_whole
+        return waves * (ceil_div(steps, slices) + 6) + 6 + slices // 12
 
     best = 1
     for quarter_waves in (1, 2, 4, 8, 12, 16):

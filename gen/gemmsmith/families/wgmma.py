@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gemmsmith.families import tiling
 from gemmsmith.families.base import ceil_div, knob
+from gemmsmith.families.last_wave import StreamK
 from gemmsmith.families.packing import (
     LONGEST_HELD_ROW,
     PROGRESS_LINES,
@@ -30,6 +31,11 @@ SWAPPED_STAGING_BYTES = 32 * 20 * 4  # and with A and B swapped
 SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 22, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
 
 
+def may_stream(spec: KernelSpec) -> bool:
+    """Stream-K's counts are cleared with the marks. It makes a row's bits depend on its place among the tiles."""
+    return spec.scaled and spec.result.structure == "full" and (spec.m.fixed or spec.any_shape)
+
+
 @dataclass(frozen=True)
 class Wgmma(OnTensorCores):
     family = "wgmma"
@@ -50,6 +56,7 @@ class Wgmma(OnTensorCores):
     overlap: int = knob(0, 1, default=0)  # whether a tile is stored while the next one is summed
     stage_split: int = knob(0, 1, default=0, coarse=True)  # whether both operands are split in shared memory
     pack_meanwhile: int = knob(0, 1, default=0, coarse=True)  # whether one is packed while tiles are summed
+    stream_k: int = knob(0, 1, default=0, coarse=True)  # whether the tiles of the last wave are cut along k
 
     @classmethod
     def suits(cls, spec: KernelSpec, device: Device) -> bool:
@@ -64,6 +71,8 @@ class Wgmma(OnTensorCores):
             choices["stage_split"] = (0,)
         if not spec.scaled or spec.any_shape or spec.shape.outputs < LEAST_OUTPUTS_MEANWHILE:
             choices["pack_meanwhile"] = (0,)
+        if not may_stream(spec):
+            choices["stream_k"] = (0,)
         if spec.passes > 1:
             return choices | {"block_n": (32, 64, 96, 128), "promote_every": tuple(LEAST_K_FOR_PROMOTION)}
         return choices | {"register_split": (0,), "swap_ab": (0,), "promote_every": (8, 16) if spec.scaled else (0,)}
@@ -75,6 +84,23 @@ class Wgmma(OnTensorCores):
     @property
     def block(self) -> tuple[int, int]:
         return (self.block_n, self.block_m) if self.swap_ab else (self.block_m, self.block_n)
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.stream_k)
+
+    @property
+    def summing_warps(self) -> int:
+        return self.block_m // 16 * self.cluster
+
+    def streaming(self, spec: KernelSpec, device: Device) -> StreamK | None:
+        if not self.stream_k:
+            return None
+        return StreamK(*self.tile(spec), self.summing_warps, self.resident_tiles(spec, device))
+
+    def saved_steps(self, spec: KernelSpec, device: Device) -> int:
+        stream_k = self.packing(spec, device).stream_k
+        return stream_k.last_wave(spec.shape).saved_steps if stream_k else 0
 
     def meanwhile(self, spec: KernelSpec) -> str | None:
         """The larger of the operands whose lines are contiguous."""
@@ -149,6 +175,9 @@ class Wgmma(OnTensorCores):
         if self.pack_meanwhile and not (spec.scaled and spec.k.hi <= LONGEST_HELD_ROW and self.meanwhile(spec)):
             yield "only contiguous lines that are scaled, and read once, are packed meanwhile"
             return
+        if self.stream_k and (self.overlap or self.stage_split or self.split_k > 1 or not may_stream(spec)):
+            yield "stream-K cuts whole sums of float32, whose bits may depend on their place, and stores them at once"
+            return
         if self.swap_ab > self.register_split:
             yield "swapping A and B only serves to split B in registers"
         yield from super().violations(spec, device)
@@ -168,6 +197,8 @@ class Wgmma(OnTensorCores):
             or self.share_beforehand(spec, device) > 0.5
         ):
             yield "the first tiles need most of the packed lines"
+        if self.stream_k and not self.saved_steps(spec, device):
+            yield "the last wave is too full or too short to be cut"
         yield from tiling.split_waste(seen, self.split_k, tile, 4 * device.units)
         yield from tiling.raster_waste(seen, self.raster, self.block_m * down, self.block_n * across)
 
@@ -203,7 +234,7 @@ class Wgmma(OnTensorCores):
         if every == 4 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
             ring_stalls += 0.03  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
         if self.register_split:  # the warps' own instructions set the pace
-            stalls = 1 + 0.06 / every + ring_stalls
+            stalls = 1 + 0.06 / every + ring_stalls + 0.01 * self.stream_k
             tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
         elif self.stage_split:  # and here the splitting warps'
             tensor_us = blocks * (1 + ring_stalls) * (0.85 + self.block_m * self.block_n / 60e3)
@@ -218,7 +249,8 @@ class Wgmma(OnTensorCores):
         hidden = self.overlap * (0.3 if not spec.scaled or (every == 1 and blocks >= 16) else -0.1)
         storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
         tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + 0.5 + storing_us
-        busy_us = max(waves * tile_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
+        tiles_us = waves * tile_us - self.saved_steps(spec, device) * max(tensor_us, loading_us) / blocks
+        busy_us = max(tiles_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
         return plan.estimate_us + busy_us - (self.hidden_packing_us(spec, device, waves) if self.pack_meanwhile else 0)
 
     def hidden_packing_us(self, spec: KernelSpec, device: Device, waves: int) -> float:

@@ -26,8 +26,9 @@ DOUBT = 1.6  # the model may be this far off between one niche and another
 def niche(config: Config, spec: KernelSpec) -> tuple[str | int, ...]:
     """The family, those of its switches that change how the work is divided, and how thin a product its tile suits."""
     switches = (one.name for one in fields(config) if one.metadata["coarse"] and one.metadata["choices"] == (0, 1))
+    kinds = (getattr(config, name) for name in switches if name != "stream_k")  # that one serves every niche alike
     thin_side = min(config.tile(spec)[:2]) if isinstance(config, Tiled) else 0
-    return (config.family, *(getattr(config, name) for name in switches), thin_side)
+    return (config.family, *kinds, thin_side)
 
 
 def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape], most_estimates: int) -> list[Config]:

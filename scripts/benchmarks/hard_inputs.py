@@ -1,0 +1,40 @@
+"""What repair costs, in modules and under `gemmsmith.use()`."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.any_shape import under_use
+from benchmarks.problems import SHAPES
+from benchmarks.studies import GPU, emitted, operands, times_us
+from benchmarks.table import print_head, print_row
+from gemmsmith.artifact.loading import load
+from gemmsmith.spec.problem import Problem
+from gemmsmith.tuning import inputs
+
+DEEP = Problem((256, 65536), (65536, 384))  # few outputs, each a long sum
+MASKS = {"finfo.min": torch.finfo(torch.float32).min, "-inf": -torch.inf}
+
+
+def masked(value: float) -> inputs.Recipe:
+    return lambda draw: draw.normal().masked_fill(draw.term > draw.line, value)
+
+
+def hard_inputs(tuned: Path) -> None:
+    """The speed-up on each input family of the contract, and on causal masks: a module's, and in brackets `use`'s."""
+    problems = [SHAPES[name].problem for name in ("square", "medium", "few_rows")] + [DEEP]
+    modules = [load(tuned / "square"), *(emitted(problem, "wgmma") for problem in problems[1:])]
+    pairs = [[x.detach() for x in operands(problem)] for problem in problems]
+    masks = [inputs.Family(f"mask of {name}", masked(value)) for name, value in MASKS.items()]
+    print_head(torch.cuda.get_device_name(), ("inputs", *map(str, problems)))
+    generator = torch.Generator(GPU).manual_seed(0)
+    for family in (*inputs.FAMILIES, *masks):
+        cells = []
+        for module, (a, b) in zip(modules, pairs, strict=True):
+            inputs.fill(a[None], family.a, generator)
+            inputs.fill(b.mT[None], family.b, generator)
+            torch_us, own_us = times_us(partial(torch.matmul, a, b), partial(module.matmul, a, b), rounds=4)
+            (served_us,) = under_use(partial(times_us, partial(torch.matmul, a, b), rounds=1))
+            cells.append(f"{torch_us / own_us:.2f}x ({torch_us / served_us:.2f}x)")
+        print_row(family.name, *cells)
