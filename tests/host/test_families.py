@@ -94,6 +94,7 @@ def test_narrowing_loses_no_legal_config(spec, monkeypatch):
     quick = ranked_configs(spec, HOPPER)
     for family in FAMILIES.values():
         monkeypatch.setattr(family, "narrowed", lambda spec, device: {})
+        monkeypatch.setattr(family, "switches", 0)
     assert ranked_configs(spec, HOPPER) == quick
 
 

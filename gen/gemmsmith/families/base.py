@@ -1,5 +1,6 @@
 """What every kernel family declares: its knobs, its legality rules and a rough cost."""
 
+import bisect
 import functools
 import itertools
 from abc import ABC, abstractmethod
@@ -25,6 +26,7 @@ class Config(ABC):
     family: ClassVar[str]
     template: ClassVar[str]
     tensor_cores: ClassVar[bool] = False
+    switches: ClassVar[int] = 0  # how many of its last knobs `clashes` looks at
 
     @classmethod
     @abstractmethod
@@ -53,6 +55,10 @@ class Config(ABC):
         """Knobs with only the choices that could be legal, where that is quick to tell. It only saves time."""
         return {}
 
+    def clashes(self) -> Iterator[str]:
+        """Why its switches never go together, whatever the other knobs."""
+        return iter(())
+
     @classmethod
     @functools.cache
     def choices(cls) -> dict[str, tuple[int, ...]]:
@@ -62,7 +68,15 @@ class Config(ABC):
     def legal(cls, spec: KernelSpec, device: Device) -> list[Self]:
         if not cls.suits(spec, device):
             return []
-        configs = itertools.starmap(cls, itertools.product(*(cls.choices() | cls.narrowed(spec, device)).values()))
+        choices = cls.choices() | cls.narrowed(spec, device)
+        values, switches = list(choices.values()), list(choices)[len(choices) - cls.switches :]
+        first = len(values) - cls.switches
+        settings = [
+            setting
+            for setting in itertools.product(*values[first:])
+            if not any(cls(**dict(zip(switches, setting, strict=True))).clashes())
+        ]
+        configs = (cls(*others, *setting) for others in itertools.product(*values[:first]) for setting in settings)
         return [config for config in configs if not any(config.violations(spec, device))]
 
     @property
@@ -79,7 +93,9 @@ class Config(ABC):
 
     def oversized(self, name: str, size: int) -> bool:
         """Whether the next smaller choice of a tile knob would already cover `size`."""
-        return any(size <= choice < getattr(self, name) for choice in self.choices()[name])
+        choices = self.choices()[name]
+        place = bisect.bisect_left(choices, getattr(self, name))
+        return place > 0 and size <= choices[place - 1]
 
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])

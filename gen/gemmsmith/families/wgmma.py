@@ -41,6 +41,7 @@ class Wgmma(OnTensorCores):
     family = "wgmma"
     template = "cuda/wgmma.cu.j2"
     fullest = (4, 128 * 256)
+    switches = 6
 
     block_m: int = knob(64, 128, default=128, coarse=True)
     block_n: int = knob(32, 64, 96, 128, 192, 256, default=128, coarse=True)
@@ -163,23 +164,30 @@ class Wgmma(OnTensorCores):
     def resident_tiles(self, spec: KernelSpec, device: Device) -> int:
         return device.units // self.cluster
 
+    def clashes(self) -> Iterator[str]:
+        if self.overlap + self.register_split + self.stage_split + self.pack_meanwhile > 1:
+            yield "a held tile, each way of splitting, and packing meanwhile all want the same registers"
+        if self.stream_k and (self.overlap or self.stage_split):
+            yield "stream-K stores a tile at once, and under one scale a line"
+        if self.swap_ab > self.register_split:
+            yield "swapping A and B only serves to split B in registers"
+
     def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
+        yield from self.clashes()
         crowded = spec.precision == "tf32" or spec.epilogue.graph if spec.scaled else spec.element_bytes > 2
-        if self.overlap and (self.unpacked or crowded):
+        if self.overlap and crowded:
             yield "no registers are free to hold a finished tile"
-        if self.stage_split and (self.register_split or spec.any_shape or self.block_n > self.block_m):
-            yield "a splitting warpgroup takes both operands, in aligned rows, and leaves registers for no wider tile"
-        if self.pack_meanwhile and (self.unpacked or self.overlap or self.block_m != 128 or self.split_k != 1):
+        if self.stage_split and (spec.any_shape or self.block_n > self.block_m):
+            yield "a splitting warpgroup takes aligned rows, and leaves registers for no wider tile"
+        if self.pack_meanwhile and (self.block_m != 128 or self.split_k != 1):
             yield "packing meanwhile takes registers from two summing warpgroups, and whole lines"
             return
         if self.pack_meanwhile and not (spec.scaled and spec.k.hi <= LONGEST_HELD_ROW and self.meanwhile(spec)):
             yield "only contiguous lines that are scaled, and read once, are packed meanwhile"
             return
-        if self.stream_k and (self.overlap or self.stage_split or self.split_k > 1 or not may_stream(spec)):
-            yield "stream-K cuts whole sums of float32, whose bits may depend on their place, and stores them at once"
+        if self.stream_k and (self.split_k > 1 or not may_stream(spec)):
+            yield "stream-K cuts whole sums of float32, whose bits may depend on their place"
             return
-        if self.swap_ab > self.register_split:
-            yield "swapping A and B only serves to split B in registers"
         yield from super().violations(spec, device)
 
     def waste(self, spec: KernelSpec, device: Device) -> Iterator[str]:

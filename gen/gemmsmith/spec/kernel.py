@@ -1,7 +1,7 @@
 """What one kernel computes. Families, templates, checks and dispatch all read this, and nothing else."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from gemmsmith.runtime.selector import Kernel, Shape, Strides
 from gemmsmith.runtime.shapes import MAX_SIZE, spell
@@ -154,12 +154,12 @@ class KernelSpec:
         a, b = replace(self.a, format="float32"), replace(self.b, format="float32")
         return replace(self, n=n, k=k, a=a, b=b, result=replace(self.result, format="float32"), embedded=True)
 
-    @property
+    @cached_property
     def element_bytes(self) -> int:
         """Of the widest format."""
         return max(ELEMENT_BYTES[one] for one in self.formats)
 
-    @property
+    @cached_property
     def scaled(self) -> bool:
         """Whether values must be scaled into FP16's range before tensor cores can take them."""
         return is_scaled(self.a.format, self.b.format)
@@ -189,7 +189,7 @@ class KernelSpec:
         near = sum(min(across, -(-min(top + rows, shape.m) // columns)) for top in crossing)
         return shape.batch * (near + (down - len(crossing)) * across)
 
-    @property
+    @cached_property
     def traffic_bytes(self) -> int:
         """Each input read once and each output written once."""
         counts = self.shape.a_elements, self.shape.b_elements >> self.embedded, self.shape.outputs
@@ -232,6 +232,7 @@ class KernelSpec:
         return f"{a} @ {operand(shape.b_count, shape.k, shape.n, shape.transpose_b)}"
 
 
+@cache
 def is_scaled(*formats: str) -> bool:
     return any(ELEMENT_BYTES[one] > 2 for one in formats)
 
