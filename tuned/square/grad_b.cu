@@ -1,7 +1,7 @@
 // C = (4096x4096).T @ 4096x4096 in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=2 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
 // Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -12,12 +12,14 @@
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
 //     each output. An output that is too small for that bound is marked.
-//  4. Repair. Marked outputs are summed again in plain float32, without waiting for the host.
+//  4. Repair. Marked outputs are summed again in plain float64, without waiting for the host.
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
+// The tiles of the last wave are cut along k, so that every block has a part of it.
 
 #include "include/float32.cuh"
+#include "include/join.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
 #include "include/store.cuh"
@@ -44,15 +46,18 @@ constexpr int kClusterM = 2, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
 // The k-blocks that the tensor cores sum by themselves.
-constexpr int kPromoteEvery = 4;
+constexpr int kPromoteEvery = 2;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
-  static constexpr int kRaster = 8, kSplitK = 1;
+  static constexpr int kRaster = 4, kSplitK = 1, kResidentTiles = 66;
+  static constexpr bool kStreamK = true;
+  static constexpr int kSummingWarps = 16;  // of a tile
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kPacked;
-  static constexpr int kPatchM = 128, kPatchN = 128, kRepairSlices = 1, kResidentPatches = 264;
+  static constexpr bool kRepairsInFloat64 = true;
+  static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = 1, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
 using Problem = Tiled<Plan>;
@@ -96,18 +101,22 @@ __device__ __forceinline__ void wgmma(Sums& d, uint64_t a, uint64_t b, bool accu
       : "r"(int(accumulate)), "l"(b), "l"(a), "n"(int(kAcrossLines<Left>)), "n"(int(kAcrossLines<Right>)));
 }
 
+HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
+__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
+
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
   tile.row += blockIdx.x % kClusterM * kBlockM, tile.column += blockIdx.x % kClusterN * kBlockN;
   return tile;
 }
 
-__device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Shared& shared) {
+__device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
-  for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
-    const Tile tile = my_tile(p, index);
+  for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
+    const Part part = part_at(p, w, index);
+    const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
-    for (int block = 0; block < p.steps(); ++block, place.advance()) {
+    for (int block = part.first_step; block < part.first_step + part.steps; ++block, place.advance()) {
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
@@ -144,10 +153,10 @@ __device__ __forceinline__ void end_run(Shared& shared, const Place& place) {
   release<kCluster>(shared.empty[place.previous()]);
 }
 
-__device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place& place, int group, Sums& total) {
-  const int blocks = p.steps(), every = kPromoteEvery;
+__device__ __forceinline__ void sum_tile(const Problem& p, int blocks, Shared& shared, Place& place, int group, Sums& total) {
+  const int every = kPromoteEvery;
   Sums run, correction;
-  begin_unset(run), begin_unset(correction);
+  clear(run), clear(correction);  // left unset, they would hold registers that the store needs
   clear(total);
 #pragma unroll 1
   for (int first = 0; first < blocks; first += every) {
@@ -172,9 +181,14 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Place place;
   Store out = {};
   Sums total = {};
-  for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
-    sum_tile(p, shared, place, warp / 4, total);
-    Tile tile = my_tile(p, index);
+  for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
+    const int blocks = part_at(p, w, index).steps;
+    if (!blocks) continue;
+    sum_tile(p, blocks, shared, place, warp / 4, total);
+    const Part part = part_at(p, w, in_place(index));
+    CommonScales scales;
+    if (!join<Problem, kCluster>(w, part, total, scales)) continue;
+    Tile tile = my_tile(p, part.tile);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
@@ -198,7 +212,7 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<24>();
-    if (threadIdx.x % 128 == 0) load_tiles(p, maps, shared);
+    if (threadIdx.x % 128 == 0) load_tiles(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<240>();
@@ -213,7 +227,7 @@ void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
       operand_map(queue, left, kBlockM, kClusterN),
       operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
-  const int clusters = min(p.tiles(), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
+  const int clusters = min(part_count(p, w), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
 }
 

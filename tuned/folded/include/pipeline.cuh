@@ -73,6 +73,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
         if (!p.tiles()) continue;
         Workspace w = parts;
         if (packs_once(p)) w.b = w.a;
+        if (P::kStreamK && p.tiles() != slab.tiles()) w.last_wave = {p.tiles(), p.steps()};  // none is cut
         queue.follows_kernel = false;  // the slab before must be done with the workspace
         queue_packing(queue, p, w, ready_a, ready_b || packs_once(p));
         queue_multiply(queue, p, w);
@@ -80,9 +81,9 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
         if constexpr (P::kScaled) queue_repair(queue, p, w);
       }
   // The three passes add hi*lo and lo*hi in one order on both sides of the diagonal, so x @ x.T would differ from its
-  // transpose in the last bit.
-  constexpr bool kUneven = P::kPasses == 3 && !P::kComplex && (P::kM == P::kN || P::kM == kAny || P::kN == kAny);
-  queue_other_half<kUneven>(queue, whole);
+  // transpose in the last bit. So it would where stream-K cuts the tiles of one side.
+  constexpr bool kUneven = (P::kPasses == 3 || P::kStreamK) && !P::kComplex;
+  queue_other_half<kUneven && (P::kM == P::kN || P::kM == kAny || P::kN == kAny)>(queue, whole);
   return queue.failure;
 }
 

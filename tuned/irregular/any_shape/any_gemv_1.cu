@@ -40,6 +40,7 @@ constexpr int kBlockLines = kThreads / 32 / kWarpsK * kWarpLines, kStepTerms = k
 struct Plan : Spec {
   static constexpr int kTileM = kBlockLines, kTileN = kFew, kStepK = kStepTerms;
   static constexpr int kRaster = 1, kSplitK = kAny, kResidentTiles = 264;
+  static constexpr bool kStreamK = false;
 };
 using Problem = Tiled<Plan>;
 

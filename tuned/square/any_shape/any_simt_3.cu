@@ -36,6 +36,7 @@ constexpr bool kPromotes = true;
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM, kTileN = kBlockN, kStepK = kBlockK;
   static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 1188;
+  static constexpr bool kStreamK = false;
 };
 using Problem = Tiled<Plan>;
 
@@ -49,10 +50,10 @@ __global__ void __launch_bounds__(Block::kThreads, kResidentBlocks) simt_multipl
   let_next_start();
   const Tile tile = p.tile(blockIdx.x);
   const int slice_terms = p.steps() * kBlockK, first_k = tile.slice * slice_terms;
-  float sums[kThreadM][kThreadN] = {};
+  Block::Sums sums = {};
   Block::sum(*shared, p.operand_a(tile.batch), p.operand_b(tile.batch), tile.row, tile.column, first_k,
              min(slice_terms, p.k() - first_k), sums, run_terms(p.k()));
-  Block::each_four(sums, [&](int j) {
+  each_four<Block>(sums, [&](int j) {
     const Columns<Problem, 1, Spec::kLdc % 4 == 0> out(p, partials, tile, tile.column + j);
     return [out, top = tile.row](int i, float (&x)[4]) { out.put(top + i, x); };
   });

@@ -1,6 +1,6 @@
 // A tile of C in plain float32.
 #pragma once
-#include "tiles.cuh"
+#include "carrier.cuh"
 
 namespace gemmsmith {
 
@@ -8,63 +8,25 @@ namespace gemmsmith {
 // summed by itself and then promoted into the total. A long k is allowed more error, and needs fewer runs.
 __device__ inline int run_terms(int k) { return k < 4096 ? 64 : 128; }
 
-// Carries kLines x kTerms of an operand from global memory, through registers, into shared memory as [term][line].
-template <typename Source, int kLines, int kTerms, int kThreads>
-struct Carrier {
-  static constexpr int kAcross = (Source::kKMajor ? kTerms : kLines) / 4;  // quads in one stored row of the tile
-  static constexpr int kDown = Source::kKMajor ? kLines : kTerms;
-  static constexpr int kQuads = ceil_div(kAcross * kDown, kThreads);
-
-  const Source source;
-  typename Source::Place from;
-  const int lines_left;
-  typename Source::Quad held[kQuads];
-
-  __device__ static int across(int i) { return (threadIdx.x % kAcross + i * kThreads % kAcross) * 4; }
-  __device__ static int down(int i) { return threadIdx.x / kAcross + i * kThreads / kAcross; }
-  __device__ static bool has_work() { return kAcross * kDown >= kThreads || threadIdx.x < kAcross * kDown; }
-
-  __device__ Carrier(Source source, int line, int k)
-      : source(source), from(source.at(line, k) + source.offset(down(0), across(0))), lines_left(source.lines - line) {}
-
-  __device__ void fetch(int terms_left) {
-    const int across_left = Source::kKMajor ? terms_left : lines_left;
-    const int down_left = Source::kKMajor ? lines_left : terms_left;
-    source.with_loader([&](auto load) {
-#pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        const auto at = from + source.offset(i * kThreads / kAcross, i * kThreads % kAcross * 4);
-        held[i] = load(at, has_work() && down(i) < down_left ? across_left - across(i) : 0);
-      }
-    });
-    from = from + (Source::kKMajor ? source.offset(0, kTerms) : source.offset(kTerms, 0));
-  }
-
-  __device__ void deposit(float (&tile)[kTerms][kLines + 4]) const {
-    if (!has_work()) return;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      float x[4];
-      Source::Format::widen(held[i], x);
-      if constexpr (Source::kKMajor) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) tile[across(i) + j][down(i)] = x[j];
-      } else {
-        reinterpret_cast<float4&>(tile[down(i)][across(i)]) = {x[0], x[1], x[2], x[3]};
-      }
-    }
-  }
-};
-
 // A block sums kRows x kColumns outputs, each thread kThreadM x kThreadN of them in groups of 4 x 4. Unless
 // kPromotes, every output is one chain of fused multiply-adds in the order of k.
 template <int kRows, int kColumns, int kTerms, int kThreadM, int kThreadN, int kUnroll, bool kPromotes = false>
 struct FfmaTile {
   static constexpr int kDown = kRows / kThreadM, kAcross = kColumns / kThreadN, kThreads = kDown * kAcross;
   static constexpr int kLanesAcross = kAcross < 8 ? kAcross : kDown < 4 ? 32 / kDown : 8;
+  using Sums = float[kThreadM][kThreadN];
 
   struct alignas(16) Shared {
     float a[2][kTerms][kRows + 4], b[2][kTerms][kColumns + 4];  // padded against bank conflicts in deposit()
+  };
+
+  // One output, with the same bits.
+  struct Chain {
+    float sum = 0.f;
+    __device__ void add_four(const float* x, const float* y) {
+      const float4 u = *reinterpret_cast<const float4*>(x), v = *reinterpret_cast<const float4*>(y);
+      sum = fmaf(u.w, v.w, fmaf(u.z, v.z, fmaf(u.y, v.y, fmaf(u.x, v.x, sum))));
+    }
   };
 
   // Where in the tile this thread's sums[i][j] lies.
@@ -79,7 +41,7 @@ struct FfmaTile {
 
   template <typename A, typename B>
   __device__ __forceinline__ static void sum(Shared& shared, A a, B b, int top, int left, int first_k, int terms,
-                                             float (&sums)[kThreadM][kThreadN], int run_length = 0) {
+                                             Sums& sums, int run_length = 0) {
     Carrier<A, kRows, kTerms, kThreads> a_carrier(a, top, first_k);
     Carrier<B, kColumns, kTerms, kThreads> b_carrier(b, left, first_k);
     a_carrier.fetch(terms), b_carrier.fetch(terms);
@@ -111,20 +73,6 @@ struct FfmaTile {
           for (int j = 0; j < kThreadN; ++j) sums[i][j] = fmaf(x[i], y[j], sums[i][j]);
       }
       if (kPromotes && (((run += kTerms) & (run_length - 1)) == 0 || terms <= 0)) promote();
-    }
-  }
-
-  // For each four columns that this thread holds, taker_for(column) gives what is called with each (row, four sums).
-  template <typename TakerFor>
-  __device__ __forceinline__ static void each_four(const float (&sums)[kThreadM][kThreadN], TakerFor taker_for) {
-#pragma unroll
-    for (int j = 0; j < kThreadN; j += 4) {
-      const auto take = taker_for(column(j));
-#pragma unroll
-      for (int i = 0; i < kThreadM; ++i) {
-        float x[4] = {sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]};
-        take(row(i), x);
-      }
     }
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 #include <type_traits>
 
+#include "last_wave.cuh"
 #include "operand.cuh"
 
 namespace gemmsmith {
@@ -10,12 +11,13 @@ struct Tile {
   int batch, slice, row, column;
 };
 
-// The number of slices that ends soonest on a device that holds `resident` tiles at once. Costs are in steps of k.
-inline int balanced_slices(int64_t tiles, int steps, int resident) {
+// The number of slices that ends soonest on a device that holds `resident` tiles at once. Costs are in steps of k,
+// and stream-K saves some where k is not sliced.
+inline int balanced_slices(int64_t tiles, int steps, int resident, int saved_if_whole = 0) {
   constexpr int kTileCost = 4, kPartialCost = 2, kReductionCost = 6, kMostSlices = 1024;
   const auto cost = [&](int slices) {
     const int64_t waves = (tiles * slices + resident - 1) / resident;
-    if (slices == 1) return waves * (steps + kTileCost);
+    if (slices == 1) return waves * (steps + kTileCost) - saved_if_whole;
     return waves * (ceil_div(steps, slices) + kTileCost + kPartialCost) + kReductionCost + slices / 12;
   };
   int best = 1;
@@ -44,7 +46,8 @@ struct Tiled : Product<Plan> {
     const int steps = ceil_div(k(), Plan::kStepK);
     if constexpr (Plan::kSplitK == kAny) {
       const int64_t tiles = call.batch * ceil_div(m(), Plan::kTileM) * ceil_div(n(), Plan::kTileN);
-      given_slices = balanced_slices(tiles, steps, Plan::kResidentTiles);
+      const int saved = Plan::kStreamK ? LastWave::of(tiles, steps, Plan::kResidentTiles).saved_steps : 0;
+      given_slices = balanced_slices(tiles, steps, Plan::kResidentTiles, saved);
     }
     given_steps = ceil_div(steps, given_slices);
     move_diagonal(0);

@@ -1,7 +1,8 @@
-// Sums the marked outputs again in plain float32, without waiting for the host.
-// A block takes one slice of k of one patch. Each slice is one chain of fused multiply-adds, and the slices are added
+// Sums the marked outputs again from the operands as they are, without waiting for the host.
+// A block takes one slice of k of one patch. Each slice is one chain of additions, and the slices are added
 // in a fixed tree, so an output's bits depend neither on the marks around it nor on which block ends first.
 #pragma once
+#include "dmma.cuh"
 #include "ffma.cuh"
 #include "ptx.cuh"
 #include "workspace.cuh"
@@ -13,13 +14,11 @@ constexpr int kChainTerms = 256, kFanIn = 8;
 template <typename P>
 struct Repair {
   static constexpr int kRows = P::kPatchM, kColumns = P::kPatchN, kOutputs = kRows * kColumns;
-  // Sizes at run time leave registers for only half as many sums a thread.
-  static constexpr bool kFixed = kArch == 900 && P::kBatch != kAny && P::kM != kAny && P::kN != kAny && P::kK != kAny;
-  static constexpr int kThreadM = kOutputs == 4096 ? 4 : kOutputs > 8192 && kFixed && !P::kComplex ? 16 : 8;
-  static constexpr int kThreadN = kOutputs == 4096 ? 4 : 8, kTerms = kOutputs == 4096 ? 16 : 8;
   static constexpr int kMostSparseMarks = kOutputs / 256;  // past this many, the whole patch is cheaper
-  using Dense = FfmaTile<kRows, kColumns, kTerms, kThreadM, kThreadN, 8>;
-  static constexpr int kThreads = Dense::kThreads, kBlocks = kThreads == 256 ? 1 + (kFixed && kOutputs == 4096) : 2;
+  static constexpr int kThreadSide = kOutputs == 4096 ? 4 : 8;
+  using Dense = std::conditional_t<P::kRepairsInFloat64, DmmaTile<kRows, kColumns>,
+                                   FfmaTile<kRows, kColumns, 64 / kThreadSide, kThreadSide, kThreadSide, 8>>;
+  static constexpr int kThreads = Dense::kThreads, kBlocks = 256 / kThreads;
 
   struct Shared {
     union {
@@ -75,14 +74,15 @@ struct Repair {
     Columns<P>(p, corner.batch, corner.column + first % kColumns, mask).put(corner.row + first / kColumns, x);
   }
 
-  // One output by one warp. It loads together, but sums in FfmaTile's order, so that both give the same bits.
+  // One output by one warp. It loads together, but sums in Dense's order, so that both give the same bits.
   __device__ float sum_one(int output) const {
     const auto a = p.operand_a(batch());
     const auto b = p.operand_b(batch());
     const int lane = in_place(threadIdx.x) % 32, row = top() + output / kColumns, column = left() + output % kColumns;
     const int start = first_k(), end = start + terms();
     auto& staged = shared.chains[threadIdx.x / 32];
-    float x[kChainTerms / 32], y[kChainTerms / 32], sum = 0.f;
+    float x[kChainTerms / 32], y[kChainTerms / 32];
+    typename Dense::Chain chain;
     const auto fetch = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kChainTerms / 32; ++i) {
@@ -98,14 +98,11 @@ struct Repair {
       for (int i = 0; i < kChainTerms / 32; ++i) staged[0][i * 32 + lane] = x[i], staged[1][i * 32 + lane] = y[i];
       fetch(first + kChainTerms);
       __syncwarp();  // all terms are staged
-#pragma unroll 8
-      for (int i = 0; i < kChainTerms; i += 4) {
-        const float4 u = reinterpret_cast<float4&>(staged[0][i]), v = reinterpret_cast<float4&>(staged[1][i]);
-        sum = fmaf(u.w, v.w, fmaf(u.z, v.z, fmaf(u.y, v.y, fmaf(u.x, v.x, sum))));
-      }
+#pragma unroll 16
+      for (int i = 0; i < kChainTerms; i += 4) chain.add_four(staged[0] + i, staged[1] + i);
       __syncwarp();  // and read
     }
-    return sum;
+    return float(chain.sum);
   }
 
   __device__ __forceinline__ void sum_listed() const {
@@ -121,11 +118,11 @@ struct Repair {
   }
 
   __device__ __forceinline__ void sum_all() const {
-    float sums[kThreadM][kThreadN] = {};
+    typename Dense::Sums sums = {};
     Dense::sum(shared.tile, p.operand_a(batch()), p.operand_b(batch()), top(), left(), first_k(), terms(), sums);
     const Tile corner = this->corner();
     float* const mine = sums_of(slice());
-    Dense::each_four(sums, [&](int j) {
+    each_four<Dense>(sums, [&](int j) {
       return [&, j](int i, float (&x)[4]) {
         const int first = i * kColumns + j;
         if (slices(w) > 1) *reinterpret_cast<float4*>(mine + first) = Float32::narrow(x);

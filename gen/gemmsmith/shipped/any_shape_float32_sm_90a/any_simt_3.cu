@@ -3,7 +3,7 @@
 //
 // Template: cuda/simt.cu.j2
 // Config:   simt block_m=16 block_n=64 block_k=8 thread_m=4 thread_n=4 unroll=8 raster=8 split_k=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 200 --seed 0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 170 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.
@@ -37,6 +37,7 @@ constexpr bool kPromotes = true;
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM, kTileN = kBlockN, kStepK = kBlockK;
   static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 1188;
+  static constexpr bool kStreamK = false;
 };
 using Problem = Tiled<Plan>;
 
@@ -50,10 +51,10 @@ __global__ void __launch_bounds__(Block::kThreads, kResidentBlocks) simt_multipl
   let_next_start();
   const Tile tile = p.tile(blockIdx.x);
   const int slice_terms = p.steps() * kBlockK, first_k = tile.slice * slice_terms;
-  float sums[kThreadM][kThreadN] = {};
+  Block::Sums sums = {};
   Block::sum(*shared, p.operand_a(tile.batch), p.operand_b(tile.batch), tile.row, tile.column, first_k,
              min(slice_terms, p.k() - first_k), sums, run_terms(p.k()));
-  Block::each_four(sums, [&](int j) {
+  each_four<Block>(sums, [&](int j) {
     const Columns<Problem, 1, Spec::kLdc % 4 == 0> out(p, partials, tile, tile.column + j);
     return [out, top = tile.row](int i, float (&x)[4]) { out.put(top + i, x); };
   });

@@ -2,8 +2,8 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=32 stages=8 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 200 --seed 0
+// Config:   wgmma block_m=64 block_n=32 stages=12 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 170 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
@@ -14,12 +14,14 @@
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
 //     each output. An output that is too small for that bound is marked.
-//  4. Repair. Marked outputs are summed again in plain float32, without waiting for the host.
+//  4. Repair. Marked outputs are summed again in plain float64, without waiting for the host.
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
+// The tiles of the last wave are cut along k, so that every block has a part of it.
 
 #include "include/float32.cuh"
+#include "include/join.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
 #include "include/splitter.cuh"
@@ -42,7 +44,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 32, kStages = 8;
+constexpr int kBlockM = 64, kBlockN = 32, kStages = 12;
 constexpr int kClusterM = 1, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
@@ -52,10 +54,13 @@ __device__ inline int promote_every(int k) { return k >= 1536 ? 4 : k >= 384 ? 2
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 132;
+  static constexpr bool kStreamK = true;
+  static constexpr int kSummingWarps = 4;  // of a tile
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
-  static constexpr int kPatchM = 128, kPatchN = 32, kRepairSlices = kAny, kResidentPatches = 132;
+  static constexpr bool kRepairsInFloat64 = true;
+  static constexpr int kPatchM = 128, kPatchN = 32, kRepairSlices = kAny, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
 using Problem = Tiled<Plan>;
@@ -74,7 +79,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 175104, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 153600, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;
@@ -90,6 +95,9 @@ __device__ __forceinline__ void wgmma(Sums& d, const Fragment& a, uint64_t b, bo
       : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
+HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
+__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
+
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
   tile.row += blockIdx.x % kClusterM * kBlockM, tile.column += blockIdx.x % kClusterN * kBlockN;
@@ -98,12 +106,13 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
 
 // One thread's work, or without kByTma the whole warpgroup's.
 template <bool kByTma>
-__device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Shared& shared) {
+__device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
-  for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
-    const Tile tile = my_tile(p, index);
+  for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
+    const Part part = part_at(p, w, index);
+    const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
-    for (int block = 0; block < p.steps(); ++block, place.advance()) {
+    for (int block = part.first_step; block < part.first_step + part.steps; ++block, place.advance()) {
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
@@ -120,9 +129,9 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, S
 
 // While one warpgroup splits a k-block, the tensor cores work for the other. A warp's own instructions, end to end,
 // set the pace, so it asks about the next stage early and never waits for an answer that it has.
-__device__ __forceinline__ void sum_tile(const Problem& p, Shared& shared, Place& place,
+__device__ __forceinline__ void sum_tile(const Problem& p, int blocks, Shared& shared, Place& place,
                                          Splitter<Feed<Left>::kKMajor>& splitter, Sums& total) {
-  const int blocks = p.steps(), every = promote_every(p.k());
+  const int every = promote_every(p.k());
   Sums run, correction;
   int previous = 0;
   bool arrived = false;
@@ -174,11 +183,15 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Place place;
   Store out = {};
   Sums total = {};
-  for (int index = blockIdx.x / kCluster; index < p.tiles(); index += gridDim.x / kCluster) {
+  for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
+    const int blocks = part_at(p, w, index).steps;
+    if (!blocks) continue;
     Splitter<Feed<Left>::kKMajor> splitter(warp);
-    sum_tile(p, shared, place, splitter, total);
+    sum_tile(p, blocks, shared, place, splitter, total);
+    const Part part = part_at(p, w, in_place(index));
+    if (!join<Problem, kCluster>(w, part, total, splitter)) continue;
     for (int i = 0; i < 2; ++i) out.split[i] = splitter.trust(i, p.steps(), Left::packed(w));
-    Tile tile = my_tile(p, index);
+    Tile tile = my_tile(p, part.tile);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
@@ -204,8 +217,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<24>();
-    if (!by_tma) load_tiles<false>(p, maps, shared);
-    else if (threadIdx.x % 128 == 0) load_tiles<true>(p, maps, shared);
+    if (!by_tma) load_tiles<false>(p, w, maps, shared);
+    else if (threadIdx.x % 128 == 0) load_tiles<true>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<240>();
@@ -220,7 +233,7 @@ void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
       !left.aligned() ? CUtensorMap{} : operand_map(queue, left, kBlockM, kClusterN),
       operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
-  const int clusters = min(p.tiles(), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
+  const int clusters = min(part_count(p, w), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
 }
 

@@ -35,9 +35,13 @@ struct RunningScale {
   // Brings a new finite peak to about 2^12, so that it seldom has to be done again. Returns the factor for the sums,
   // which is never 0, since one of them may be an Inf.
   __device__ float shrink(int peak) {
-    const int before = __float_as_int(scale);
+    const float before = scale;
     if (overflows(peak)) scale = power_of_two(max(-114, (127 + 12 - (peak >> 23)) & ~1));
-    return __int_as_float(max(1, __float_as_int(scale) - before + __float_as_int(1.f)));
+    return factor_from(before);
+  }
+
+  __device__ float factor_from(float before) const {
+    return __int_as_float(max(1, __float_as_int(scale) - __float_as_int(before) + __float_as_int(1.f)));
   }
 
   __device__ int half_shift() const { return ((__float_as_int(scale) >> 23) - 127) / 2; }
@@ -92,6 +96,23 @@ struct Splitter {
       to_halves({pair[0] * lines[i % 2].scale, pair[1] * lines[i % 2].scale}, hi[i], lo[i]);
       hi[i] = in_place(hi[i]), lo[i] = in_place(lo[i]);  // before the fence
     }
+  }
+
+  // What join() needs, where several warps have split parts of the same lines.
+  __device__ void write(float4* to) const {
+    __stcg(to, {lines[0].scale, lines[1].scale, __uint_as_float(lines[0].least), __uint_as_float(lines[1].least)});
+  }
+  __device__ void read(const float4* from) {
+    const float4 x = __ldcg(from);
+    lines[0] = {x.x, __float_as_uint(x.z)}, lines[1] = {x.y, __float_as_uint(x.w)};
+  }
+  __device__ float4 merge(const float4* from) {
+    const float4 x = __ldcg(from);
+    const float own[] = {lines[0].scale, lines[1].scale};
+    lines[0] = {fminf(own[0], x.x), min(lines[0].least, __float_as_uint(x.z))};
+    lines[1] = {fminf(own[1], x.y), min(lines[1].least, __float_as_uint(x.w))};
+    return {lines[0].factor_from(own[0]), lines[1].factor_from(own[1]),
+            lines[0].factor_from(x.x), lines[1].factor_from(x.y)};
   }
 
   __device__ Trust trust(int line, int blocks, const Packed& side) const {

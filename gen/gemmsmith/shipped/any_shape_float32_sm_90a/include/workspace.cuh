@@ -39,6 +39,9 @@ struct Workspace {
   float* repaired;  // [patch][slice][row][column], in the place of the blocks and partials, which are dead by then
   int repair_slices;
   uint32_t* progress;  // of packing meanwhile: the lines taken, then those done of each kProgressLines. Null if all are
+  LastWave last_wave;
+  float4* part_sums;     // [tile][warp][part][quad][lane]: the last quad holds scales
+  uint32_t* parts_done;  // [tile][warp]
 };
 
 constexpr int kProgressLines = 64;
@@ -51,14 +54,15 @@ HOST_DEVICE inline int64_t patch_count(const P& p) {
   return int64_t(p.batch()) * ceil_div(p.m(), P::kPatchM) * ceil_div(p.n(), P::kPatchN);
 }
 
-// Repair cuts k where the patches alone would leave much of the device idle. A few long chains would all drift one way
-// on constant inputs, further than a single one may, so it cuts short or not at all.
+// Repair cuts k where the patches alone would leave much of the device idle. A few long float32 chains would all drift
+// one way on constant inputs, further than a single one may, so it cuts those short or not at all.
 template <typename P>
 int repair_slices(const P& p) {
   constexpr int kStepTerms = 32, kLongestChain = 2048;
   if (P::kRepairSlices != kAny) return P::kRepairSlices;
   const int slices = balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches);
-  return slices == 1 ? 1 : max(slices, ceil_div(p.k(), kLongestChain));
+  if (slices == 1 || P::kRepairsInFloat64) return slices;
+  return max(slices, ceil_div(p.k(), kLongestChain));
 }
 
 inline int64_t whole_pages(int64_t bytes) { return (bytes + 255) / 256 * 256; }
@@ -143,6 +147,13 @@ int64_t lay_out(const P& p, void* memory, Workspace& w) {
   };
   take(w.a.blocks, SideA<P>::block_bytes(p)), take(w.b.blocks, SideB<P>::block_bytes(p));
   take(w.partials, partial_bytes(p));
+  int64_t shares = 0;
+  if constexpr (P::kStreamK) {
+    const int64_t tiles = int64_t(p.batch()) * ceil_div(p.m(), P::kTileM) * ceil_div(p.n(), P::kTileN);
+    w.last_wave = p.slices() == 1 ? LastWave::of(tiles, p.steps(), P::kResidentTiles) : LastWave{p.tiles(), p.steps()};
+    shares = w.last_wave.tiles * P::kSummingWarps;
+    take(w.part_sums, shares * (1 + w.last_wave.rests) * (4 * P::kTileM * P::kTileN / P::kSummingWarps + 512));
+  }
   if constexpr (P::kScaled) {
     w.repair_slices = repair_slices(p), w.repaired = static_cast<float*>(memory);
     const int64_t patches = patch_count(p), parts = w.repair_slices > 1 ? patches * w.repair_slices : 0;
@@ -152,6 +163,7 @@ int64_t lay_out(const P& p, void* memory, Workspace& w) {
     take(w.marks.bits, patches * kPatchWords<P> * 4), take(w.marks.flags, patches * 4);
     take(w.marks.arrivals, parts * 4);
     take(w.progress, SideA<P>::progress_bytes(p) + SideB<P>::progress_bytes(p));  // cleared with the marks
+    take(w.parts_done, shares * 4);                                               // likewise
     w.marks.bytes = bytes - before;
   }
   return bytes;
