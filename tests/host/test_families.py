@@ -90,12 +90,13 @@ def test_float32_is_one_chain_or_short_ones():
         KernelSpec.of(40, 50, 130),
     ],
 )
-def test_narrowing_loses_no_legal_config(spec, monkeypatch):
-    quick = ranked_configs(spec, HOPPER)
+def test_no_shortcut_loses_a_legal_config(spec):
     for family in FAMILIES.values():
-        monkeypatch.setattr(family, "narrowed", lambda spec, device: {})
-        monkeypatch.setattr(family, "switches", 0)
-    assert ranked_configs(spec, HOPPER) == quick
+        quick = family.legal(spec, HOPPER)
+        for shortcut, without in {"narrowed": lambda spec, device: {}, "switches": 0}.items():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(family, shortcut, without)
+                assert family.legal(spec, HOPPER) == quick, (family.family, shortcut)
 
 
 def test_gpus_that_were_not_measured_promote_after_every_step():
