@@ -40,19 +40,32 @@ struct Barrier {
   }
 };
 
+// What is read `once` is the first to leave L2, and so displaces nothing else.
+__device__ inline uint64_t cache_policy(bool once) {
+  uint64_t policy;
+  if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Copies a box to the same place in the first kBlocks blocks of the cluster, or with 1 to this block.
 template <int kBlocks>
-__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
+__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z, uint64_t policy) {
   if constexpr (kBlocks == 1) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5}], [%2];"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z) : "memory");
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "l"(policy)
+                 : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
                  ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),
-                 "h"(uint16_t((1 << kBlocks) - 1)) : "memory");
+                 "h"(uint16_t((1 << kBlocks) - 1)), "l"(policy) : "memory");
   }
+}
+__device__ inline void tma_prefetch(const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
 }
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

@@ -56,6 +56,16 @@ def test_an_output_keeps_its_bits_whether_few_or_all_around_it_are_marked(multip
     assert torch.equal(multiply(a.repeat(3, 1), b), whole.repeat(3, 1))
 
 
+def test_each_listed_output_gets_its_own_sum(multiply):
+    """From one mark in a patch to just past the most that are summed from a list."""
+    a, b = drawn("scaled inner")
+    whole = multiply(a, b)
+    for rows, columns in [(1, 1), (1, 8), (3, 3), (5, 5), (31, 1), (4, 8), (3, 11)]:
+        few = b.clone()
+        few[:, columns:] = 0
+        assert torch.equal(multiply(a[:rows], few)[:, :columns], whole[:rows, :columns]), (rows, columns)
+
+
 def test_few_and_many_marks_are_summed_in_one_order(multiply):
     """Huge terms cancel in pairs, so even in float64 the result is whatever rounding made of the terms between."""
     a, b = drawn("normal")
