@@ -40,17 +40,26 @@ struct Barrier {
   }
 };
 
-// What is read `once` is the first to leave L2, and so displaces nothing else.
-__device__ inline uint64_t cache_policy(bool once) {
-  uint64_t policy;
-  if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 // Copies a box to the same place in the first kBlocks blocks of the cluster, or with 1 to this block.
 template <int kBlocks>
-__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z, uint64_t policy) {
+__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
+  if constexpr (kBlocks == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5}], [%2];"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),
+                 "h"(uint16_t((1 << kBlocks) - 1)) : "memory");
+  }
+}
+// The same for a box that nobody reads again: it is the first to leave L2, and so displaces nothing else. The load
+// above has no policy at all, since naming even the normal one slows it.
+template <int kBlocks>
+__device__ inline void tma_load_once(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   if constexpr (kBlocks == 1) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%3, %4, %5}], [%2], %6;"

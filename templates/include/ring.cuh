@@ -70,7 +70,8 @@ template <typename Side, int kLines, int kSharers>
 __device__ inline void load_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
                                   int block, uint8_t* to, Barrier& full) {
   each_box<Side, kLines, kSharers>(p, tile, line, block, [&](int offset, int x, int y, int z) {
-    tma_load<kSharers>(to + offset, map, full, x, y, z, cache_policy(Side::read_once(p)));
+    if (Side::read_once(p)) tma_load_once<kSharers>(to + offset, map, full, x, y, z);
+    else tma_load<kSharers>(to + offset, map, full, x, y, z);
   });
 }
 
