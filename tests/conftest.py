@@ -1,4 +1,6 @@
+import contextlib
 import fcntl
+import gc
 import os
 import shutil
 import tarfile
@@ -6,6 +8,9 @@ import tarfile
 import pytest
 from hypothesis import settings
 
+from gemmsmith.artifact.sources import native_build
+from gemmsmith.runtime.cache import cached_library
+from gemmsmith.serving.native import hook_recipe
 from support import ROOT, cli, module_maker, needs_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -25,6 +30,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(needs_gpu)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # torch's modules stay to the end, and each collection would walk them again
+
+
+@contextlib.contextmanager
+def one_at_a_time(path):
+    with path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @pytest.fixture(scope="session")
 def whole_run(tmp_path_factory):
     """A folder that all of xdist's workers share."""
@@ -41,6 +57,17 @@ def environment(whole_run):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _slow_builds(pytestconfig, whole_run, environment):
+    """In a run of the whole suite, every worker would soon compile both of these for itself."""
+    if pytestconfig.option.file_or_dir or pytestconfig.option.keyword:
+        return
+    recipes = [native_build, hook_recipe]
+    for recipe in reversed(recipes) if os.environ.get("PYTEST_XDIST_WORKER") == "gw0" else recipes:
+        with one_at_a_time(whole_run / f"{recipe.__name__}.lock"), contextlib.suppress(RuntimeError):
+            cached_library(*recipe())  # a failure shows in the tests that need it
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device(request):
     return request.param
@@ -55,8 +82,7 @@ def make_module(tmp_path_factory):
 @pytest.fixture(scope="session")
 def _tuned_once(whole_run, environment):
     folder, options = whole_run / "demo", ("--device", "cpu", "--trials", 3, "--out", whole_run, "--name", "demo")
-    with (whole_run / "demo.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with one_at_a_time(whole_run / "demo.lock"):
         if not folder.exists():
             result = cli("tune", "192x160", "160x224", *options)
             assert result.returncode == 0, result.stderr
