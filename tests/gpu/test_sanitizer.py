@@ -39,6 +39,7 @@ def jobs(tmp_path_factory):
             wgmma_case(of(17_000, 125, 9), device, pack_meanwhile=1, cluster=1, block_n=32),
             wgmma_case(of(261, 133, 1301), device, stream_k=1),
             wgmma_case(of(131, 133, 1300), device, stream_k=1, register_split=1),
+            wgmma_case(of(517, 100, 1300), device, register_split=1),  # tiles start at different k-blocks
             wgmma_case(any_shape.at(Shape(1, 133, 133, 1101)), device, split_k=0, register_split=1),  # without TMA
         ]
     libraries = build_cases(cases, tmp_path_factory.mktemp("sanitized"))

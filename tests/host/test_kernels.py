@@ -80,6 +80,21 @@ def test_the_last_wave_cut_along_k(target, tmp_path):
     assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
 
 
+@pytest.mark.parametrize("target", ["cuda"])
+def test_thin_products_whose_tiles_start_at_different_k_blocks(target, tmp_path):
+    where, device = described(target, "wgmma")
+    of, thin = KernelSpec.of, {"register_split": 1, "block_n": 32, "cluster": 1}
+    cases = [
+        wgmma_case(of(20_000, 24, 1108, bias=True), device, **thin, promote_every=4),
+        wgmma_case(of(17, 3000, 4100, transpose_b=True), device, **thin, swap_ab=1, stream_k=1),
+        wgmma_case(of(700, 31, 9004, batch=3, shared_b=True), device, **thin, split_k=11, promote_every=2),
+        wgmma_case(of(1500, 120, 1300), device, register_split=1),
+    ]
+    assert all(case.config.staggers(case.spec) for case in cases)
+    libraries = build_cases(cases, tmp_path)
+    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+
+
 @pytest.mark.parametrize(("target", "family"), [("cpu", "cpu"), ("cuda", "wgmma")])
 def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, family, tmp_path):
     where, device = described(target, family)

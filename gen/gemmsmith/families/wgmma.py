@@ -103,6 +103,10 @@ class Wgmma(OnTensorCores):
         stream_k = self.packing(spec, device).stream_k
         return stream_k.last_wave(spec.shape).saved_steps if stream_k else 0
 
+    def staggers(self, spec: KernelSpec) -> bool:
+        """Whether tiles may start at different k-blocks. As with stream-K, a row's bits then depend on its place."""
+        return bool(self.register_split) and may_stream(spec)
+
     def meanwhile(self, spec: KernelSpec) -> str | None:
         """The larger of the operands whose lines are contiguous."""
         if not self.pack_meanwhile:
