@@ -109,13 +109,30 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
+// Tiles that stream their rows in step would all ask the same few channels of memory at once. So each starts at a
+// k-block of its own, and wraps around.
+__device__ inline int block_at(const Problem& p, const Part& part, int step) {
+  const bool streams = Feed<Left>::kKMajor && Left::read_once(p);
+  return part.first_step + (streams ? (step + 10u * part.tile) % part.steps : step);
+}
+
+// The left operand is read where it lies, so it can be on its way while the right one is still being packed.
+__device__ inline void prefetch_first_blocks(const Problem& p, const Workspace& w, const Maps& maps) {
+  const Part part = part_at(p, w, blockIdx.x / kCluster);
+  const Tile tile = my_tile(p, part.tile);
+#pragma unroll 1
+  for (int step = 0; step < min(part.steps, 2); ++step)
+    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block_at(p, part, step));
+}
+
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
     const Part part = part_at(p, w, index);
     const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
-    for (int block = part.first_step; block < part.first_step + part.steps; ++block, place.advance()) {
+    for (int step = 0; step < part.steps; ++step, place.advance()) {
+      const int block = block_at(p, part, step);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
@@ -208,6 +225,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
   __syncthreads();
   if (kCluster > 1) cluster_arrive(), cluster_wait();  // the barriers exist before a neighbour signals them
   let_next_start();
+  if (threadIdx.x == 32) prefetch_first_blocks(p, w, maps);
+  __syncwarp();
   await_previous();
 
   if (warp / 4 == kGroups) {
@@ -227,7 +246,9 @@ void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
       operand_map(queue, left, kBlockM, kClusterN),
       operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
-  const int clusters = min(part_count(p, w), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
+  // The fewest clusters that need no further wave: all stay busy to the end, and power goes to no others.
+  const int parts = part_count(p, w), resident = queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster;
+  const int clusters = ceil_div(parts, ceil_div(parts, max(resident, 1)));
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
 }
 

@@ -1,7 +1,7 @@
 // C = 8205x5921 @ (2949x5921).T in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=2 promote_every=2 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
 // Command:  gemmsmith tune 8205x2949 2949x5921 --name irregular --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -41,12 +41,12 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
+constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
 constexpr int kClusterM = 2, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
 // The k-blocks that the tensor cores sum by themselves.
-constexpr int kPromoteEvery = 2;
+constexpr int kPromoteEvery = 4;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
@@ -77,7 +77,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 199680, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;
@@ -111,6 +111,8 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
+__device__ inline int block_at(const Problem&, const Part& part, int step) { return part.first_step + step; }
+
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -118,7 +120,8 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Tile tile = my_tile(p, part.tile);
     Meanwhile{p, w}.await(tile, tile.row, kBlockM);
 #pragma unroll 1
-    for (int block = part.first_step; block < part.first_step + part.steps; ++block, place.advance()) {
+    for (int step = 0; step < part.steps; ++step, place.advance()) {
+      const int block = block_at(p, part, step);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
@@ -226,7 +229,9 @@ void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
       operand_map(queue, left, kBlockM, kClusterN),
       operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
-  const int clusters = min(part_count(p, w), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
+  // The fewest clusters that need no further wave: all stay busy to the end, and power goes to no others.
+  const int parts = part_count(p, w), resident = queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster;
+  const int clusters = ceil_div(parts, ceil_div(parts, max(resident, 1)));
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
 }
 

@@ -1,7 +1,7 @@
 // C = 4096x4096 @ 4096x4096 in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=1
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
 // Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -17,10 +17,8 @@
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
 // Only those lines of A that the first tiles need are packed beforehand. Three warps of each block pack the rest.
-// The tiles of the last wave are cut along k, so that every block has a part of it.
 
 #include "include/float32.cuh"
-#include "include/join.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
 #include "include/pack_meanwhile.cuh"
@@ -53,8 +51,7 @@ constexpr int kPromoteEvery = 4;
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 4, kSplitK = 1, kResidentTiles = 66;
-  static constexpr bool kStreamK = true;
-  static constexpr int kSummingWarps = 16;  // of a tile
+  static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPackedMeanwhile, kRouteB = Route::kPacked;
@@ -105,14 +102,16 @@ __device__ __forceinline__ void wgmma(Sums& d, uint64_t a, uint64_t b, bool accu
       : "r"(int(accumulate)), "l"(b), "l"(a), "n"(int(kAcrossLines<Left>)), "n"(int(kAcrossLines<Right>)));
 }
 
-HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
-__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
+HOST_DEVICE inline int part_count(const Problem& p, const Workspace&) { return p.tiles(); }
+__device__ inline Part part_at(const Problem& p, const Workspace&, int index) { return {index, Part::kWhole, 0, p.steps()}; }
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
   tile.row += blockIdx.x % kClusterM * kBlockM, tile.column += blockIdx.x % kClusterN * kBlockN;
   return tile;
 }
+
+__device__ inline int block_at(const Problem&, const Part& part, int step) { return part.first_step + step; }
 
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
@@ -121,7 +120,8 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Tile tile = my_tile(p, part.tile);
     Meanwhile{p, w}.await(tile, tile.row, kBlockM);
 #pragma unroll 1
-    for (int block = part.first_step; block < part.first_step + part.steps; ++block, place.advance()) {
+    for (int step = 0; step < part.steps; ++step, place.advance()) {
+      const int block = block_at(p, part, step);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
@@ -161,7 +161,7 @@ __device__ __forceinline__ void end_run(Shared& shared, const Place& place) {
 __device__ __forceinline__ void sum_tile(const Problem& p, int blocks, Shared& shared, Place& place, int group, Sums& total) {
   const int every = kPromoteEvery;
   Sums run, correction;
-  clear(run), clear(correction);  // left unset, they would hold registers that the store needs
+  begin_unset(run), begin_unset(correction);
   clear(total);
 #pragma unroll 1
   for (int first = 0; first < blocks; first += every) {
@@ -188,12 +188,8 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Sums total = {};
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
     const int blocks = part_at(p, w, index).steps;
-    if (!blocks) continue;
     sum_tile(p, blocks, shared, place, warp / 4, total);
-    const Part part = part_at(p, w, in_place(index));
-    CommonScales scales;
-    if (!join<Problem, kCluster>(w, part, total, scales)) continue;
-    Tile tile = my_tile(p, part.tile);
+    Tile tile = my_tile(p, index);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
@@ -233,7 +229,9 @@ void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
       operand_map(queue, left, kBlockM, kClusterN),
       operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
-  const int clusters = min(part_count(p, w), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
+  // The fewest clusters that need no further wave: all stay busy to the end, and power goes to no others.
+  const int parts = part_count(p, w), resident = queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster;
+  const int clusters = ceil_div(parts, ceil_div(parts, max(resident, 1)));
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
 }
 

@@ -114,6 +114,8 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
+__device__ inline int block_at(const Problem&, const Part& part, int step) { return part.first_step + step; }
+
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -121,7 +123,8 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Tile tile = my_tile(p, part.tile);
     Meanwhile{p, w}.await(tile, tile.column, kBlockN);
 #pragma unroll 1
-    for (int block = part.first_step; block < part.first_step + part.steps; ++block, place.advance()) {
+    for (int step = 0; step < part.steps; ++step, place.advance()) {
+      const int block = block_at(p, part, step);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
@@ -233,7 +236,9 @@ void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
       operand_map(queue, left, kBlockM, kClusterN),
       operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
-  const int clusters = min(part_count(p, w), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
+  // The fewest clusters that need no further wave: all stay busy to the end, and power goes to no others.
+  const int parts = part_count(p, w), resident = queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster;
+  const int clusters = ceil_div(parts, ceil_div(parts, max(resident, 1)));
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
 }
 

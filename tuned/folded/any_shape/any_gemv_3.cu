@@ -1,7 +1,7 @@
 // C = A @ B of any shape in float32.
 //
 // Template: cuda/gemv.cu.j2
-// Config:   gemv few=2 thread_lines=4 warps_k=8 unroll=2 split_k=0 swap_ab=1
+// Config:   gemv few=2 thread_lines=1 warps_k=8 unroll=2 split_k=0 swap_ab=1
 // Command:  gemmsmith tune 16x1024x2048 2048x768 --name folded --device cuda --trials 32 --seed 0
 //
 // B has few lines and stays in cache, while A streams through registers once. A block takes kFew
@@ -33,7 +33,7 @@ constexpr bool kFewRows = false, kAlongK = !Spec::kTransposeA;
 constexpr bool kPromotes = true;
 constexpr int kThreads = 256, kWarpsK = 8, kUnroll = 2, kFew = 2;
 // A warp's lanes lie side by side in memory: along k if that is contiguous, else along the lines, four a lane.
-constexpr int kThreadLines = kAlongK ? 4 : 4;
+constexpr int kThreadLines = kAlongK ? 1 : 4;
 constexpr int kWarpLines = kAlongK ? kThreadLines : 32 * kThreadLines, kWarpTerms = kAlongK ? 128 : 4;
 constexpr int kBlockLines = kThreads / 32 / kWarpsK * kWarpLines, kStepTerms = kWarpsK * kWarpTerms;
 

@@ -26,13 +26,14 @@ struct DmmaTile {
     Terms<kColumns> b[2];
   };
 
-  // One output by a whole warp, with the same bits. The instruction gives each lane two sums, which are then equal.
-  struct Chain {
-    double sum = 0, twin = 0;
-    __device__ void add_four(const float* x, const float* y) {
+  // Eight outputs by a warp, with the same bits: the diagonal of an 8 x 8 product. Four lanes bring four terms of each.
+  struct Chains {
+    double sums[2] = {};
+    __device__ void add(float x, float y) {
       asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-          : "+d"(sum), "+d"(twin) : "d"(double(x[threadIdx.x % 4])), "d"(double(y[threadIdx.x % 4])));
+          : "+d"(sums[0]), "+d"(sums[1]) : "d"(double(x)), "d"(double(y)));
     }
+    __device__ float sum() const { return __shfl_sync(~0u, float(lane() / 4 % 2 ? sums[1] : sums[0]), lane() / 8, 4); }
   };
 
   // Where in the tile this thread's sums[i][j] lies. Lines are dealt out so that a lane loads neighbours.

@@ -33,7 +33,7 @@ struct Carrier {
         held[i] = load(at, has_work() && down(i) < down_left ? across_left - across(i) : 0);
       }
     });
-    from = from + (Source::kKMajor ? source.offset(0, kTerms) : source.offset(kTerms, 0));
+    from = from + source.along(kTerms);
   }
 
   // tile[term] is where that term's lines lie side by side.

@@ -94,6 +94,11 @@ struct Side {
   static int64_t block_bytes(const P& p) { return whole_pages(kPacked * lines(p) * p.steps() * kBlockBytes); }
   static int64_t line_bytes(const P& p) { return whole_pages(kHasLines * lines(p) * sizeof(Line)); }
 
+  // Whether each value has just one tile that loads it from where it lies.
+  __device__ static bool read_once(const P& p) {
+    return !kPacked && (kIsA ? p.n() <= P::kTileN : p.m() <= P::kTileM) && matrices(p) == p.batch();
+  }
+
   __device__ static int slice(const P& p, const Tile& tile) {
     return (step(p) ? tile.batch : 0) * p.slices() + tile.slice;
   }

@@ -1,7 +1,7 @@
 // C = A @ B of any shape in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=1 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
+// Config:   wgmma block_m=128 block_n=32 stages=8 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=1 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
 // Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -43,7 +43,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
+constexpr int kBlockM = 128, kBlockN = 32, kStages = 8;
 constexpr int kClusterM = 1, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
@@ -59,7 +59,7 @@ struct Plan : Spec {
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kSplitInRegisters;
   static constexpr bool kRepairsInFloat64 = true;
-  static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = kAny, kResidentPatches = 264;
+  static constexpr int kPatchM = 32, kPatchN = 128, kRepairSlices = kAny, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
 using Problem = Tiled<Plan>;
@@ -79,7 +79,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 218112, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 185344, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;
@@ -87,20 +87,11 @@ struct Maps {
 
 __device__ __forceinline__ void wgmma(Sums& d, const Fragment& a, uint64_t b, bool accumulate) {
   asm volatile(
-      "{ .reg .pred keep; setp.ne.b32 keep, %64, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-      "}, {%66, %67, %68, %69}, %65, keep, 1, 1, 0; }"
+      "{ .reg .pred keep; setp.ne.b32 keep, %16, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+      "}, {%18, %19, %20, %21}, %17, keep, 1, 1, 0; }"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
-        "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
-        "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
-        "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
-        "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
-        "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
-        "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
-        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
+        "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15])
       : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
@@ -113,6 +104,22 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
+// Tiles that stream their rows in step would all ask the same few channels of memory at once. So each starts at a
+// k-block of its own, and wraps around.
+__device__ inline int block_at(const Problem& p, const Part& part, int step) {
+  const bool streams = Feed<Left>::kKMajor && Left::read_once(p);
+  return part.first_step + (streams ? (step + 10u * part.tile) % part.steps : step);
+}
+
+// The left operand is read where it lies, so it can be on its way while the right one is still being packed.
+__device__ inline void prefetch_first_blocks(const Problem& p, const Workspace& w, const Maps& maps) {
+  const Part part = part_at(p, w, blockIdx.x / kCluster);
+  const Tile tile = my_tile(p, part.tile);
+#pragma unroll 1
+  for (int step = 0; step < min(part.steps, 2); ++step)
+    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.column, block_at(p, part, step));
+}
+
 // One thread's work, or without kByTma the whole warpgroup's.
 template <bool kByTma>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
@@ -121,7 +128,8 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Part part = part_at(p, w, index);
     const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
-    for (int block = part.first_step; block < part.first_step + part.steps; ++block, place.advance()) {
+    for (int step = 0; step < part.steps; ++step, place.advance()) {
+      const int block = !kByTma ? part.first_step + step : block_at(p, part, step);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
@@ -222,6 +230,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
   __syncthreads();
   if (kCluster > 1) cluster_arrive(), cluster_wait();  // the barriers exist before a neighbour signals them
   let_next_start();
+  if (threadIdx.x == 32 && by_tma) prefetch_first_blocks(p, w, maps);
+  __syncwarp();
   await_previous();
 
   if (warp / 4 == kGroups) {
@@ -242,7 +252,9 @@ void queue_multiply(Queue& queue, const Problem& p, const Workspace& w) {
       !left.aligned() ? CUtensorMap{} : operand_map(queue, left, kBlockM, kClusterN),
       operand_map(queue, Feed<Right>(p, w), kBlockN, kClusterM),
   };
-  const int clusters = min(part_count(p, w), queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster);
+  // The fewest clusters that need no further wave: all stay busy to the end, and power goes to no others.
+  const int parts = part_count(p, w), resident = queue.prepare<wgmma_multiply>(kThreads, sizeof(Shared)) / kCluster;
+  const int clusters = ceil_div(parts, ceil_div(parts, max(resident, 1)));
   queue.launch<wgmma_multiply>({clusters * kCluster, kThreads, sizeof(Shared)}, maps, p, w);
 }
 

@@ -40,22 +40,39 @@ __device__ inline uint64_t descriptor(const uint8_t* stage, int step) {
   return ((shared_address(stage) & 0x3ffff) / 16 | kNextPanel | kNextEightRows | kSwizzle) + step * (kStepBytes / 16);
 }
 
-// Loads this block's share of k-block `block` of kLines lines, for all kSharers blocks that need them.
-template <typename Side, int kLines, int kSharers>
-__device__ inline void load_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
-                                  int block, uint8_t* to, Barrier& full) {
+// Calls take(offset in the stage, x, y, z) for each box in this block's share of k-block `block` of kLines lines, which
+// kSharers blocks need.
+template <typename Side, int kLines, int kSharers, typename Take>
+__device__ inline void each_box(const typename Side::P& p, const Tile& tile, int line, int block, Take take) {
   constexpr int kSide = Feed<Side>::kBlockValues;
   const int rank = blockIdx.x % kSharers, matrix = Side::matrix(p, tile);
   const int value = Feed<Side>::first_value(p, tile) + block * kSide;
   if constexpr (Feed<Side>::kKMajor) {
     const int first = rank * (kLines / kSharers);
-    tma_load<kSharers>(to + first * Side::kBlockBytes, map, full, value, line + first, matrix);
+    take(first * Side::kBlockBytes, value, line + first, matrix);
   } else {
     const int first = rank * (kSide / kSharers);
 #pragma unroll
     for (int panel = 0; panel < kLines; panel += kSide)
-      tma_load<kSharers>(to + (panel + first) * 128, map, full, line + panel, value + first, matrix);
+      take((panel + first) * 128, line + panel, value + first, matrix);
   }
+}
+
+// Brings the share to L2.
+template <typename Side, int kLines, int kSharers>
+__device__ inline void prefetch_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
+                                      int block) {
+  each_box<Side, kLines, kSharers>(p, tile, line, block, [&](int, int x, int y, int z) { tma_prefetch(map, x, y, z); });
+}
+
+// Brings it to the stage of every block that needs it.
+template <typename Side, int kLines, int kSharers>
+__device__ inline void load_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
+                                  int block, uint8_t* to, Barrier& full) {
+  each_box<Side, kLines, kSharers>(p, tile, line, block, [&](int offset, int x, int y, int z) {
+    if (Side::read_once(p)) tma_load_once<kSharers>(to + offset, map, full, x, y, z);
+    else tma_load<kSharers>(to + offset, map, full, x, y, z);
+  });
 }
 
 // The same for float32 rows that TMA cannot take, since they do not start on 16-byte boundaries. A whole warpgroup

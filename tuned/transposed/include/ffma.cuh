@@ -20,13 +20,14 @@ struct FfmaTile {
     float a[2][kTerms][kRows + 4], b[2][kTerms][kColumns + 4];  // padded against bank conflicts in deposit()
   };
 
-  // One output, with the same bits.
-  struct Chain {
-    float sum = 0.f;
-    __device__ void add_four(const float* x, const float* y) {
-      const float4 u = *reinterpret_cast<const float4*>(x), v = *reinterpret_cast<const float4*>(y);
-      sum = fmaf(u.w, v.w, fmaf(u.z, v.z, fmaf(u.y, v.y, fmaf(u.x, v.x, sum))));
+  // Eight outputs by a warp, with the same bits. Four lanes bring four terms of each.
+  struct Chains {
+    float total = 0.f;
+    __device__ void add(float x, float y) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total = fmaf(__shfl_sync(~0u, x, i, 4), __shfl_sync(~0u, y, i, 4), total);
     }
+    __device__ float sum() const { return total; }
   };
 
   // Where in the tile this thread's sums[i][j] lies.

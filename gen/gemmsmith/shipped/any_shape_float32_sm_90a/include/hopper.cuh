@@ -54,6 +54,28 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done,
                  "h"(uint16_t((1 << kBlocks) - 1)) : "memory");
   }
 }
+// The same for a box that nobody reads again: it is the first to leave L2, and so displaces nothing else. The load
+// above has no policy at all, since naming even the normal one slows it.
+template <int kBlocks>
+__device__ inline void tma_load_once(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if constexpr (kBlocks == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),
+                 "h"(uint16_t((1 << kBlocks) - 1)), "l"(policy) : "memory");
+  }
+}
+__device__ inline void tma_prefetch(const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
+}
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

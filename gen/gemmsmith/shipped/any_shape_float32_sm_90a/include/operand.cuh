@@ -27,6 +27,7 @@ struct Operand {
   HOST_DEVICE Place at(int line, int k) const { return data + (kKMajor ? line * ld + k : k * ld + line); }
   HOST_DEVICE const Element* from_line(int line) const { return at(line, 0); }
   HOST_DEVICE int64_t offset(int rows, int columns) const { return rows * ld + columns; }  // as stored
+  __device__ int64_t along(int terms) const { return kKMajor ? terms : terms * ld; }
 
   // kOnce spares the caches.
   template <bool kOnce = false>
@@ -65,6 +66,7 @@ struct EmbeddedOperand {
   __device__ Place at(int line, int k) const { return kKMajor ? Place{line, k} : Place{k, line}; }
   HOST_DEVICE const float* from_line(int line) const { return data + embedding().index(line, 0); }
   __device__ Place offset(int rows, int columns) const { return {rows, columns}; }
+  __device__ Place along(int terms) const { return at(0, terms); }
 
   template <bool kOnce = false>  // of no use, since each cache line is read twice
   __device__ float load(Place from) const {

@@ -9,7 +9,7 @@
 
 namespace gemmsmith {
 
-constexpr int kChainTerms = 256, kFanIn = 8;
+constexpr int kHeldTerms = 16, kFanIn = 8;
 
 template <typename P>
 struct Repair {
@@ -19,12 +19,10 @@ struct Repair {
   using Dense = std::conditional_t<P::kRepairsInFloat64, DmmaTile<kRows, kColumns>,
                                    FfmaTile<kRows, kColumns, 64 / kThreadSide, kThreadSide, kThreadSide, 8>>;
   static constexpr int kThreads = Dense::kThreads, kBlocks = 256 / kThreads;
+  static_assert(4 * kMostSparseMarks <= kThreads);
 
   struct Shared {
-    union {
-      typename Dense::Shared tile;
-      float chains[kThreads / 32][2][kChainTerms];
-    };
+    typename Dense::Shared tile;
     uint32_t marks[kPatchWords<P>];
     int found[kMostSparseMarks], found_count;
     volatile unsigned part;  // kept here, so that nothing that follows from it takes a register while a patch is summed
@@ -74,47 +72,44 @@ struct Repair {
     Columns<P>(p, corner.batch, corner.column + first % kColumns, mask).put(corner.row + first / kColumns, x);
   }
 
-  // One output by one warp. It loads together, but sums in Dense's order, so that both give the same bits.
-  __device__ float sum_one(int output) const {
+  // Four lanes take each output, and all go through k together, so that what they share is still in cache.
+  // The order is Dense's, and so are the bits.
+  __device__ __forceinline__ void sum_listed() const {
+    const int place = in_place(threadIdx.x) / 4, term = in_place(threadIdx.x) % 4;
+    if (place / 8 * 8 >= shared.found_count) return;
+    const bool listed = place < shared.found_count;
+    const int output = shared.found[listed ? place : 0], length = terms();
     const auto a = p.operand_a(batch());
     const auto b = p.operand_b(batch());
-    const int lane = in_place(threadIdx.x) % 32, row = top() + output / kColumns, column = left() + output % kColumns;
-    const int start = first_k(), end = start + terms();
-    auto& staged = shared.chains[threadIdx.x / 32];
-    float x[kChainTerms / 32], y[kChainTerms / 32];
-    typename Dense::Chain chain;
-    const auto fetch = [&](int first) {
+    auto from_a = a.at(top() + output / kColumns, first_k() + term);
+    auto from_b = b.at(left() + output % kColumns, first_k() + term);
+    int wanted = listed ? length - term : 0;
+    typename P::A::Element x[2][kHeldTerms];  // one side loads while the other is summed
+    typename P::B::Element y[2][kHeldTerms];
+    const auto fetch = [&](int side) {
 #pragma unroll
-      for (int i = 0; i < kChainTerms / 32; ++i) {
-        const int k = first + i * 32 + lane;
-        x[i] = k < end ? P::FormatA::widen(a.load(a.at(row, k))) : 0.f;
-        y[i] = k < end ? P::FormatB::widen(b.load(b.at(column, k))) : 0.f;
+      for (int i = 0; i < kHeldTerms; ++i, from_a = from_a + a.along(4), from_b = from_b + b.along(4)) {
+        x[side][i] = 4 * i < wanted ? a.load(from_a) : typename P::A::Element{};
+        y[side][i] = 4 * i < wanted ? b.load(from_b) : typename P::B::Element{};
       }
+      wanted -= 4 * kHeldTerms;
     };
-    fetch(start);
+    typename Dense::Chains chains;
+    fetch(0), fetch(1);
 #pragma unroll 1
-    for (int first = start; first < end; first += kChainTerms) {
+    for (int done = 0; done < length; done += 8 * kHeldTerms) {
 #pragma unroll
-      for (int i = 0; i < kChainTerms / 32; ++i) staged[0][i * 32 + lane] = x[i], staged[1][i * 32 + lane] = y[i];
-      fetch(first + kChainTerms);
-      __syncwarp();  // all terms are staged
-#pragma unroll 16
-      for (int i = 0; i < kChainTerms; i += 4) chain.add_four(staged[0] + i, staged[1] + i);
-      __syncwarp();  // and read
+      for (int side = 0; side < 2; ++side) {
+#pragma unroll
+        for (int i = 0; i < kHeldTerms; ++i) chains.add(P::FormatA::widen(x[side][i]), P::FormatB::widen(y[side][i]));
+        fetch(side);
+      }
     }
-    return float(chain.sum);
-  }
-
-  __device__ __forceinline__ void sum_listed() const {
-    for (int i = threadIdx.x / 32; i < shared.found_count; i += kThreads / 32) {
-      const int output = shared.found[i];
-      if (P::kPaired && output % 2) continue;  // its neighbour's warp sums both
-      float x[4] = {sum_one(output)};
-      if (P::kPaired) x[1] = sum_one(output + 1);
-      if (threadIdx.x % 32) continue;
-      if (slices(w) == 1) finish(corner(), output, P::kPaired ? 3 : 1, x);
-      else for (int j = 0; j <= P::kPaired; ++j) sums_of(slice())[output + j] = x[j];
-    }
+    float sums[4] = {chains.sum()};
+    if (P::kPaired) sums[1] = __shfl_down_sync(~0u, sums[0], 4);  // a pair is marked as one, so it is listed in a row
+    if (!listed || term) return;
+    if (slices(w) > 1) sums_of(slice())[output] = sums[0];
+    else if (!P::kPaired || output % 2 == 0) finish(corner(), output, P::kPaired ? 3 : 1, sums);
   }
 
   __device__ __forceinline__ void sum_all() const {
