@@ -3,7 +3,7 @@
 //
 // Template: cuda/gemv.cu.j2
 // Config:   gemv few=4 thread_lines=8 warps_k=8 unroll=2 split_k=0 swap_ab=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 170 --seed 0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 120 --seed 0
 //
 // A has few lines and stays in cache, while B streams through registers once. A block takes kFew
 // lines of the one and kBlockLines of the other. Its warps divide those lines and k between them, and add up in a

@@ -2,8 +2,8 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: cuda/gemv.cu.j2
-// Config:   gemv few=2 thread_lines=4 warps_k=1 unroll=2 split_k=0 swap_ab=1
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 170 --seed 0
+// Config:   gemv few=2 thread_lines=4 warps_k=8 unroll=2 split_k=0 swap_ab=1
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 120 --seed 0
 //
 // B has few lines and stays in cache, while A streams through registers once. A block takes kFew
 // lines of the one and kBlockLines of the other. Its warps divide those lines and k between them, and add up in a
@@ -32,7 +32,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 constexpr bool kFewRows = false, kAlongK = !Spec::kTransposeA;
 constexpr bool kPromotes = true;
-constexpr int kThreads = 256, kWarpsK = 1, kUnroll = 2, kFew = 2;
+constexpr int kThreads = 256, kWarpsK = 8, kUnroll = 2, kFew = 2;
 // A warp's lanes lie side by side in memory: along k if that is contiguous, else along the lines, four a lane.
 constexpr int kThreadLines = kAlongK ? 4 : 4;
 constexpr int kWarpLines = kAlongK ? kThreadLines : 32 * kThreadLines, kWarpTerms = kAlongK ? 128 : 4;

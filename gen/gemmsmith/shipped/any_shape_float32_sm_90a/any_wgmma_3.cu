@@ -2,14 +2,14 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=32 stages=8 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=1 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 170 --seed 0
+// Config:   wgmma block_m=128 block_n=32 stages=8 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 120 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
 //     Each value is split into two halves, hi = half(x) and lo = half((x - hi) * 2^11). Together they hold 22 bits
 //     and a sign each, so these conversions are no drop to half precision.
-//     Only A is packed beforehand: B is read where it lies, and scaled and split in registers.
+//     Only B is packed beforehand: A is read where it lies, and scaled and split in registers.
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
@@ -17,11 +17,9 @@
 //  4. Repair. Marked outputs are summed again in plain float64, without waiting for the host.
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
-// other warpgroups sums 64 columns of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
-// The tiles of the last wave are cut along k, so that every block has a part of it.
+// other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
 
 #include "include/float32.cuh"
-#include "include/join.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
 #include "include/splitter.cuh"
@@ -52,24 +50,22 @@ constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 __device__ inline int promote_every(int k) { return k >= 1536 ? 4 : k >= 384 ? 2 : 1; }
 
 struct Plan : Spec {
-  static constexpr int kTileM = kBlockN * kClusterN, kTileN = kBlockM * kClusterM, kStepK = 32;
+  static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 132;
-  static constexpr bool kStreamK = true;
-  static constexpr int kSummingWarps = 8;  // of a tile
+  static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
-  static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kSplitInRegisters;
+  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
   static constexpr bool kRepairsInFloat64 = true;
-  static constexpr int kPatchM = 32, kPatchN = 128, kRepairSlices = kAny, kResidentPatches = 264;
+  static constexpr int kPatchM = 128, kPatchN = 32, kRepairSlices = kAny, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
 using Problem = Tiled<Plan>;
 
 // ---- Kernel
 
-// The tensor cores take only their left operand from registers, so they work out the transpose of C.
-using Left = SideB<Problem>;
-using Right = SideA<Problem>;
+using Left = SideA<Problem>;
+using Right = SideB<Problem>;
 using Store = StagedStore<Problem, kBlockN>;
 using Place = RingPlace<kStages>;
 using Sums = float[kBlockN / 2];  // a thread's share of 64 x kBlockN
@@ -80,7 +76,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 185344, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 175104, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;
@@ -96,12 +92,12 @@ __device__ __forceinline__ void wgmma(Sums& d, const Fragment& a, uint64_t b, bo
       : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
-HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
-__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
+HOST_DEVICE inline int part_count(const Problem& p, const Workspace&) { return p.tiles(); }
+__device__ inline Part part_at(const Problem& p, const Workspace&, int index) { return {index, Part::kWhole, 0, p.steps()}; }
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
-  tile.column += blockIdx.x % kClusterM * kBlockM, tile.row += blockIdx.x % kClusterN * kBlockN;
+  tile.row += blockIdx.x % kClusterM * kBlockM, tile.column += blockIdx.x % kClusterN * kBlockN;
   return tile;
 }
 
@@ -118,7 +114,7 @@ __device__ inline void prefetch_first_blocks(const Problem& p, const Workspace& 
   const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
   for (int step = 0; step < min(part.steps, 2); ++step)
-    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.column, block_at(p, part, step));
+    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block_at(p, part, step));
 }
 
 // One thread's work, or without kByTma the whole warpgroup's.
@@ -136,10 +132,10 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
       shared.empty[place.stage].wait(place.parity ^ 1);
       if (kByTma || threadIdx.x % 128 == 0) {
         full.arrive_expecting(kByTma * sizeof(shared.left[0]) + sizeof(shared.right[0]));
-        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.column, block, left, full);
-        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.row, block, right, full);
+        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.row, block, left, full);
+        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
       }
-      if (!kByTma) __syncwarp(), copy_unaligned<Left, kBlockM>(p, tile, tile.column, block, left, full);
+      if (!kByTma) __syncwarp(), copy_unaligned<Left, kBlockM>(p, tile, tile.row, block, left, full);
     }
   }
   if (!kByTma) copy_commit(), copy_wait<0>();  // a thread must outlive its copies
@@ -203,14 +199,11 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Sums total = {};
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
     const int blocks = part_at(p, w, index).steps;
-    if (!blocks) continue;
     Splitter<Feed<Left>::kKMajor> splitter(warp);
     sum_tile(p, blocks, shared, place, splitter, total);
-    const Part part = part_at(p, w, in_place(index));
-    if (!join<Problem, kCluster>(w, part, total, splitter)) continue;
     for (int i = 0; i < 2; ++i) out.split[i] = splitter.trust(i, p.steps(), Left::packed(w));
-    Tile tile = my_tile(p, part.tile);
-    tile.column += 16 * warp;
+    Tile tile = my_tile(p, index);
+    tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
   }
