@@ -15,7 +15,7 @@ from gemmsmith.artifact.manifest import MANIFEST, Environment
 from gemmsmith.artifact.other_sizes import covering, other_sizes
 from gemmsmith.errors import InputError
 from gemmsmith.families import FAMILIES
-from gemmsmith.library import fitting
+from gemmsmith.library import fitting, surrogate
 from gemmsmith.library.candidates import choose_candidates, niche
 from gemmsmith.library.log import Sample
 from gemmsmith.library.request import Request
@@ -23,6 +23,7 @@ from gemmsmith.library.shapes import timed_shapes
 from gemmsmith.runtime.selector import ENDLESS, Shape
 from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.spec.regions import measure
 from gemmsmith.spec.spread import spread
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.neighbours import read_neighbours
@@ -75,6 +76,17 @@ def test_regions_keep_the_gains_and_leave_the_losses_to_torch_on_unseen_shapes()
     assert gains[slow].mean() > 0.9 * unseen.gain.max(0).clip(0)[slow].mean() > 0.3
     for shape in [*shapes(2, 200), Shape(1, 1, 1, 1), Shape(9, *[2**19] * 3), Shape(1, 1, 1, 2_000_000_000)]:
         assert sum(leaf.area.whole.holds(shape) for leaf in leaves) == 1
+
+
+def test_predictions_tell_a_narrow_side_of_768_from_one_of_1536():
+    """Packing an operand starts to beat splitting it in every tile between the two, and models have such sizes."""
+    timed = [shape for _, shape in itertools.islice(timed_shapes(ANY, HOPPER, 0, 3e4), 800)]
+    packing_us = np.array([8 + shape.work / 1e8 + shape.elements / 6e5 for shape in timed])
+    splitting_us = packing_us * np.interp([shape.narrow_side for shape in timed], [768, 1536], [0.85, 1.15])
+    for side in (768, 1536):
+        wanted = [Shape(1, m, side, k) for m in (4096, 16384) for k in (1024, 4096)]
+        packed_us, split_us = surrogate.predict(measure(timed), np.stack([packing_us, splitting_us]), measure(wanted))
+        assert all(split_us < packed_us / 1.05 if side == 768 else packed_us < split_us / 1.05)
 
 
 def test_the_fastest_kernel_on_large_products_is_kept_however_few_they_are():

@@ -18,7 +18,7 @@ SIZES = (
     *((name, 0.3, 64) for name in ("work", "elements", "outputs", "k", "batch")),
     ("work", 0.3, 31),
     ("k", 0.6, 9),
-    ("narrow_side", 1.0, 9),
+    ("narrow_side", 1.0, 11),
     ("wide_side", 0.5, 10),
     ("intensity", 0.5, 13),
 )
