@@ -26,6 +26,10 @@ def failures(case, library, where):
     return [f"{spec!r} with {case.config}: {verdict}" for verdict in accuracy.failures]
 
 
+def all_failures(cases, where, folder):
+    return [line for pair in zip(cases, build_cases(cases, folder), strict=True) for line in failures(*pair, where)]
+
+
 @pytest.mark.parametrize(("target", "family"), EVERY_FAMILY)
 def test_random_cases(target, family, tmp_path):
     where, device = described(target, family)
@@ -33,16 +37,14 @@ def test_random_cases(target, family, tmp_path):
         cases = [random_case(family, seed, device, 150, (20, 200, 1500)) for seed in range(8)]
     else:
         cases = [random_case(family, seed, device) for seed in range(GPU_CASES[family])]
-    libraries = build_cases(cases, tmp_path)
-    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+    assert all_failures(cases, where, tmp_path) == []
 
 
 @pytest.mark.parametrize(("target", "family"), EVERY_FAMILY[1:])
 def test_random_cases_in_mixed_and_complex_formats(target, family, tmp_path):
     where, device = described(target, family)
     cases = [random_case(family, seed, device, 500, (100, 600, 3000), in_other_formats) for seed in range(len(MIXED))]
-    libraries = build_cases(cases, tmp_path)
-    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+    assert all_failures(cases, where, tmp_path) == []
 
 
 @pytest.mark.parametrize("target", ["cuda"])
@@ -57,8 +59,7 @@ def test_operands_split_in_stages_or_packed_meanwhile(target, tmp_path):
         wgmma_case(of(9000, 700, 130, dynamic="m", bias=True), device, **meanwhile),
         wgmma_case(of(300, 30001, 260, transpose_b=True, dtype_b="bfloat16"), device, pack_meanwhile=1),
     ]
-    libraries = build_cases(cases, tmp_path)
-    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+    assert all_failures(cases, where, tmp_path) == []
 
 
 @pytest.mark.parametrize("target", ["cuda"])
@@ -76,8 +77,7 @@ def test_the_last_wave_cut_along_k(target, tmp_path):
         wgmma_case(of(300, 260, 2000, dtype="complex64"), device, stream_k=1),
         wgmma_case(of(2900, 900, 3000), cramped, stream_k=1),  # slabs, of which the last is smaller
     ]
-    libraries = build_cases(cases, tmp_path)
-    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+    assert all_failures(cases, where, tmp_path) == []
 
 
 @pytest.mark.parametrize("target", ["cuda"])
@@ -91,8 +91,7 @@ def test_thin_products_whose_tiles_start_at_different_k_blocks(target, tmp_path)
         wgmma_case(of(1500, 120, 1300), device, register_split=1),
     ]
     assert all(case.config.staggers(case.spec) for case in cases)
-    libraries = build_cases(cases, tmp_path)
-    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+    assert all_failures(cases, where, tmp_path) == []
 
 
 @pytest.mark.parametrize(("target", "family"), [("cpu", "cpu"), ("cuda", "wgmma")])
@@ -101,8 +100,7 @@ def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, f
     side = 96 if target == "cpu" else 1024
     specs = [*(KernelSpec.of(side, side, k) for k in (1, 32, 256, 1024)), KernelSpec.of(1, 1, 5000)]
     cases = [Case(spec, next(iter(ranked_configs(spec, device, family))), device) for spec in specs]
-    libraries = build_cases(cases, tmp_path)
-    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+    assert all_failures(cases, where, tmp_path) == []
 
 
 @pytest.mark.parametrize("target", ["cuda"])
@@ -122,8 +120,7 @@ def test_operands_split_in_registers_and_overlapped_stores_when_a_block_has_seve
         wgmma_case(of(1500, 4008, 1100, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
         wgmma_case(of(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
     ]
-    libraries = build_cases(cases, tmp_path)
-    assert [line for pair in zip(cases, libraries, strict=True) for line in failures(*pair, where)] == []
+    assert all_failures(cases, where, tmp_path) == []
 
 
 def test_there_are_22_input_families_and_each_is_drawn_alike_in_pieces(monkeypatch):
