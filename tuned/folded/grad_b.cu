@@ -1,7 +1,7 @@
 // C = (16384x2048).T @ 16384x768 in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=1 split_k=1 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=1 split_k=4 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
 // Command:  gemmsmith tune 16x1024x2048 2048x768 --name folded --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -17,10 +17,8 @@
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
-// The tiles of the last wave are cut along k, so that every block has a part of it.
 
 #include "include/float32.cuh"
-#include "include/join.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
 #include "include/splitter.cuh"
@@ -52,9 +50,8 @@ constexpr int kPromoteEvery = 4;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
-  static constexpr int kRaster = 1, kSplitK = 1, kResidentTiles = 66;
-  static constexpr bool kStreamK = true;
-  static constexpr int kSummingWarps = 16;  // of a tile
+  static constexpr int kRaster = 1, kSplitK = 4, kResidentTiles = 66;
+  static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
@@ -103,8 +100,8 @@ __device__ __forceinline__ void wgmma(Sums& d, const Fragment& a, uint64_t b, bo
       : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
-HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
-__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
+HOST_DEVICE inline int part_count(const Problem& p, const Workspace&) { return p.tiles(); }
+__device__ inline Part part_at(const Problem& p, const Workspace&, int index) { return {index, Part::kWhole, 0, p.steps()}; }
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
@@ -114,9 +111,8 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
 
 // Tiles that stream their rows in step would all ask the same few channels of memory at once. So each starts at a
 // k-block of its own, and wraps around.
-__device__ inline int block_at(const Problem& p, const Part& part, int step) {
-  const bool streams = Feed<Left>::kKMajor && Left::read_once(p);
-  return part.first_step + (streams ? (step + 10u * part.tile) % part.steps : step);
+__device__ inline int block_at(const Part& part, int step, bool once) {
+  return part.first_step + (once && Feed<Left>::kKMajor ? (step + 10u * part.tile) % part.steps : step);
 }
 
 // The left operand is read where it lies, so it can be on its way while the right one is still being packed.
@@ -125,9 +121,11 @@ __device__ inline void prefetch_first_blocks(const Problem& p, const Workspace& 
   const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
   for (int step = 0; step < min(part.steps, 2); ++step)
-    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block_at(p, part, step));
+    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block_at(part, step, Left::read_once(p)));
 }
 
+// kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
+template <bool kOnce>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -135,13 +133,13 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
     for (int step = 0; step < part.steps; ++step, place.advance()) {
-      const int block = block_at(p, part, step);
+      const int block = block_at(part, step, kOnce);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       full.arrive_expecting(sizeof(shared.left[0]) + sizeof(shared.right[0]));
-      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full);
-      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
+      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full, kOnce);
+      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full, Right::read_once(p));
     }
   }
 }
@@ -154,7 +152,7 @@ __device__ __forceinline__ void sum_tile(const Problem& p, int blocks, Shared& s
   Sums run, correction;
   int previous = 0;
   bool arrived = false;
-  clear(run), clear(correction);  // left unset, they would hold registers that the store needs
+  begin_unset(run), begin_unset(correction);
   clear(total), pin(run), pin(correction);
 #pragma unroll 1
   for (int block = 0; block < blocks; ++block) {
@@ -204,13 +202,10 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Sums total = {};
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
     const int blocks = part_at(p, w, index).steps;
-    if (!blocks) continue;
     Splitter<Feed<Left>::kKMajor> splitter(warp);
     sum_tile(p, blocks, shared, place, splitter, total);
-    const Part part = part_at(p, w, in_place(index));
-    if (!join<Problem, kCluster>(w, part, total, splitter)) continue;
     for (int i = 0; i < 2; ++i) out.split[i] = splitter.trust(i, p.steps(), Left::packed(w));
-    Tile tile = my_tile(p, part.tile);
+    Tile tile = my_tile(p, index);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
@@ -237,7 +232,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<24>();
-    if (threadIdx.x % 128 == 0) load_tiles(p, w, maps, shared);
+    if (threadIdx.x % 128 == 0)
+      Left::read_once(p) ? load_tiles<true>(p, w, maps, shared) : load_tiles<false>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<240>();

@@ -2,7 +2,7 @@
 //
 // Template: cuda/wgmma.cu.j2
 // Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
@@ -111,8 +111,10 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
-__device__ inline int block_at(const Problem&, const Part& part, int step) { return part.first_step + step; }
+__device__ inline int block_at(const Part& part, int step, bool) { return part.first_step + step; }
 
+// kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
+template <bool kOnce>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -121,13 +123,13 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     Meanwhile{p, w}.await(tile, tile.row, kBlockM);
 #pragma unroll 1
     for (int step = 0; step < part.steps; ++step, place.advance()) {
-      const int block = block_at(p, part, step);
+      const int block = block_at(part, step, kOnce);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       full.arrive_expecting(sizeof(shared.left[0]) + sizeof(shared.right[0]));
-      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full);
-      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
+      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full, kOnce);
+      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full, Right::read_once(p));
     }
   }
 }
@@ -214,7 +216,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<72>();
     if (warp % 4) Meanwhile{p, w}.pack();
-    else if (threadIdx.x % 128 == 0) load_tiles(p, w, maps, shared);
+    else if (threadIdx.x % 128 == 0)
+      Left::read_once(p) ? load_tiles<true>(p, w, maps, shared) : load_tiles<false>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<216>();

@@ -1,7 +1,7 @@
 // C = 2048x8192 @ (4096x8192).T in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=16 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=1
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=1
 // Command:  gemmsmith tune 2048x8192 4096x8192 --transpose-b --name transposed --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -52,7 +52,7 @@ constexpr int kPromoteEvery = 4;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
-  static constexpr int kRaster = 16, kSplitK = 1, kResidentTiles = 66;
+  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 66;
   static constexpr bool kStreamK = true;
   static constexpr int kSummingWarps = 16;  // of a tile
   static constexpr int kPasses = 3;
@@ -114,8 +114,10 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
-__device__ inline int block_at(const Problem&, const Part& part, int step) { return part.first_step + step; }
+__device__ inline int block_at(const Part& part, int step, bool) { return part.first_step + step; }
 
+// kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
+template <bool kOnce>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -124,13 +126,13 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     Meanwhile{p, w}.await(tile, tile.column, kBlockN);
 #pragma unroll 1
     for (int step = 0; step < part.steps; ++step, place.advance()) {
-      const int block = block_at(p, part, step);
+      const int block = block_at(part, step, kOnce);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       full.arrive_expecting(sizeof(shared.left[0]) + sizeof(shared.right[0]));
-      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full);
-      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
+      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full, kOnce);
+      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full, Right::read_once(p));
     }
   }
 }
@@ -221,7 +223,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<72>();
     if (warp % 4) Meanwhile{p, w}.pack();
-    else if (threadIdx.x % 128 == 0) load_tiles(p, w, maps, shared);
+    else if (threadIdx.x % 128 == 0)
+      Left::read_once(p) ? load_tiles<true>(p, w, maps, shared) : load_tiles<false>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<216>();

@@ -1,7 +1,7 @@
 // C = 2048x4096 @ 4096x8192 in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=1
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
 // Command:  gemmsmith tune 2048x8192 4096x8192 --transpose-b --name transposed --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -17,10 +17,8 @@
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
 // Only those lines of A that the first tiles need are packed beforehand. Three warps of each block pack the rest.
-// The tiles of the last wave are cut along k, so that every block has a part of it.
 
 #include "include/float32.cuh"
-#include "include/join.cuh"
 #include "include/pipeline.cuh"
 #include "include/ring.cuh"
 #include "include/pack_meanwhile.cuh"
@@ -43,7 +41,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
+constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
 constexpr int kClusterM = 2, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
@@ -53,8 +51,7 @@ constexpr int kPromoteEvery = 4;
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 4, kSplitK = 1, kResidentTiles = 66;
-  static constexpr bool kStreamK = true;
-  static constexpr int kSummingWarps = 16;  // of a tile
+  static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPackedMeanwhile, kRouteB = Route::kPacked;
@@ -80,7 +77,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 199680, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;
@@ -105,8 +102,8 @@ __device__ __forceinline__ void wgmma(Sums& d, uint64_t a, uint64_t b, bool accu
       : "r"(int(accumulate)), "l"(b), "l"(a), "n"(int(kAcrossLines<Left>)), "n"(int(kAcrossLines<Right>)));
 }
 
-HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
-__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
+HOST_DEVICE inline int part_count(const Problem& p, const Workspace&) { return p.tiles(); }
+__device__ inline Part part_at(const Problem& p, const Workspace&, int index) { return {index, Part::kWhole, 0, p.steps()}; }
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
@@ -114,8 +111,10 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
   return tile;
 }
 
-__device__ inline int block_at(const Problem&, const Part& part, int step) { return part.first_step + step; }
+__device__ inline int block_at(const Part& part, int step, bool) { return part.first_step + step; }
 
+// kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
+template <bool kOnce>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -124,13 +123,13 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     Meanwhile{p, w}.await(tile, tile.row, kBlockM);
 #pragma unroll 1
     for (int step = 0; step < part.steps; ++step, place.advance()) {
-      const int block = block_at(p, part, step);
+      const int block = block_at(part, step, kOnce);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       full.arrive_expecting(sizeof(shared.left[0]) + sizeof(shared.right[0]));
-      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full);
-      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
+      load_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block, left, full, kOnce);
+      load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full, Right::read_once(p));
     }
   }
 }
@@ -164,7 +163,7 @@ __device__ __forceinline__ void end_run(Shared& shared, const Place& place) {
 __device__ __forceinline__ void sum_tile(const Problem& p, int blocks, Shared& shared, Place& place, int group, Sums& total) {
   const int every = kPromoteEvery;
   Sums run, correction;
-  clear(run), clear(correction);  // left unset, they would hold registers that the store needs
+  begin_unset(run), begin_unset(correction);
   clear(total);
 #pragma unroll 1
   for (int first = 0; first < blocks; first += every) {
@@ -191,12 +190,8 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Sums total = {};
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
     const int blocks = part_at(p, w, index).steps;
-    if (!blocks) continue;
     sum_tile(p, blocks, shared, place, warp / 4, total);
-    const Part part = part_at(p, w, in_place(index));
-    CommonScales scales;
-    if (!join<Problem, kCluster>(w, part, total, scales)) continue;
-    Tile tile = my_tile(p, part.tile);
+    Tile tile = my_tile(p, index);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
@@ -221,7 +216,8 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<72>();
     if (warp % 4) Meanwhile{p, w}.pack();
-    else if (threadIdx.x % 128 == 0) load_tiles(p, w, maps, shared);
+    else if (threadIdx.x % 128 == 0)
+      Left::read_once(p) ? load_tiles<true>(p, w, maps, shared) : load_tiles<false>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<216>();

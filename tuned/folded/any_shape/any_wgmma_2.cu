@@ -115,9 +115,8 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
 
 // Tiles that stream their rows in step would all ask the same few channels of memory at once. So each starts at a
 // k-block of its own, and wraps around.
-__device__ inline int block_at(const Problem& p, const Part& part, int step) {
-  const bool streams = Feed<Left>::kKMajor && Left::read_once(p);
-  return part.first_step + (streams ? (step + 10u * part.tile) % part.steps : step);
+__device__ inline int block_at(const Part& part, int step, bool once) {
+  return part.first_step + (once && Feed<Left>::kKMajor ? (step + 10u * part.tile) % part.steps : step);
 }
 
 // The left operand is read where it lies, so it can be on its way while the right one is still being packed.
@@ -126,11 +125,12 @@ __device__ inline void prefetch_first_blocks(const Problem& p, const Workspace& 
   const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
   for (int step = 0; step < min(part.steps, 2); ++step)
-    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.column, block_at(p, part, step));
+    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.column, block_at(part, step, Left::read_once(p)));
 }
 
+// kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
 // One thread's work, or without kByTma the whole warpgroup's.
-template <bool kByTma>
+template <bool kOnce, bool kByTma = true>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -138,14 +138,14 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
     for (int step = 0; step < part.steps; ++step, place.advance()) {
-      const int block = !kByTma ? part.first_step + step : block_at(p, part, step);
+      const int block = block_at(part, step, kOnce);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       if (kByTma || threadIdx.x % 128 == 0) {
         full.arrive_expecting(kByTma * sizeof(shared.left[0]) + sizeof(shared.right[0]));
-        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.column, block, left, full);
-        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.row, block, right, full);
+        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.column, block, left, full, kOnce);
+        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.row, block, right, full, Right::read_once(p));
       }
       if (!kByTma) __syncwarp(), copy_unaligned<Left, kBlockM>(p, tile, tile.column, block, left, full);
     }
@@ -245,8 +245,9 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<24>();
-    if (!by_tma) load_tiles<false>(p, w, maps, shared);
-    else if (threadIdx.x % 128 == 0) load_tiles<true>(p, w, maps, shared);
+    if (!by_tma) load_tiles<false, false>(p, w, maps, shared);
+    else if (threadIdx.x % 128 == 0)
+      Left::read_once(p) ? load_tiles<true>(p, w, maps, shared) : load_tiles<false>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<240>();

@@ -1,14 +1,14 @@
 // C = A @ B of any shape in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=96 stages=6 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=1 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
 // Command:  gemmsmith tune 16x1024x2048 2048x768 --name folded --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
 //     Each value is split into two halves, hi = half(x) and lo = half((x - hi) * 2^11). Together they hold 22 bits
 //     and a sign each, so these conversions are no drop to half precision.
-//     Only A is packed beforehand: B is read where it lies, and scaled and split in registers.
+//     Only B is packed beforehand: A is read where it lies, and scaled and split in registers.
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
@@ -16,9 +16,11 @@
 //  4. Repair. Marked outputs are summed again in plain float64, without waiting for the host.
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
-// other warpgroups sums 64 columns of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
+// other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
+// The tiles of the last wave are cut along k, so that every block has a part of it.
 
 #include "../include/float32.cuh"
+#include "../include/join.cuh"
 #include "../include/pipeline.cuh"
 #include "../include/ring.cuh"
 #include "../include/splitter.cuh"
@@ -41,7 +43,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 128, kBlockN = 96, kStages = 6;
+constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
 constexpr int kClusterM = 1, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
@@ -49,12 +51,13 @@ constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 __device__ inline int promote_every(int k) { return k >= 1536 ? 4 : k >= 384 ? 2 : 1; }
 
 struct Plan : Spec {
-  static constexpr int kTileM = kBlockN * kClusterN, kTileN = kBlockM * kClusterM, kStepK = 32;
+  static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 132;
-  static constexpr bool kStreamK = false;
+  static constexpr bool kStreamK = true;
+  static constexpr int kSummingWarps = 8;  // of a tile
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
-  static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kSplitInRegisters;
+  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
   static constexpr bool kRepairsInFloat64 = true;
   static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = kAny, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
@@ -63,9 +66,8 @@ using Problem = Tiled<Plan>;
 
 // ---- Kernel
 
-// The tensor cores take only their left operand from registers, so they work out the transpose of C.
-using Left = SideB<Problem>;
-using Right = SideA<Problem>;
+using Left = SideA<Problem>;
+using Right = SideB<Problem>;
 using Store = StagedStore<Problem, kBlockN>;
 using Place = RingPlace<kStages>;
 using Sums = float[kBlockN / 2];  // a thread's share of 64 x kBlockN
@@ -76,7 +78,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 193536, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;
@@ -84,34 +86,36 @@ struct Maps {
 
 __device__ __forceinline__ void wgmma(Sums& d, const Fragment& a, uint64_t b, bool accumulate) {
   asm volatile(
-      "{ .reg .pred keep; setp.ne.b32 keep, %48, 0; wgmma.mma_async.sync.aligned.m64n96k16.f32.f16.f16 {"
+      "{ .reg .pred keep; setp.ne.b32 keep, %64, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-      "}, {%50, %51, %52, %53}, %49, keep, 1, 1, 0; }"
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+      "}, {%66, %67, %68, %69}, %65, keep, 1, 1, 0; }"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
         "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
         "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
         "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
         "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
-        "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47])
+        "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
+        "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
       : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
-HOST_DEVICE inline int part_count(const Problem& p, const Workspace&) { return p.tiles(); }
-__device__ inline Part part_at(const Problem& p, const Workspace&, int index) { return {index, Part::kWhole, 0, p.steps()}; }
+HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
+__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
-  tile.column += blockIdx.x % kClusterM * kBlockM, tile.row += blockIdx.x % kClusterN * kBlockN;
+  tile.row += blockIdx.x % kClusterM * kBlockM, tile.column += blockIdx.x % kClusterN * kBlockN;
   return tile;
 }
 
 // Tiles that stream their rows in step would all ask the same few channels of memory at once. So each starts at a
 // k-block of its own, and wraps around.
-__device__ inline int block_at(const Problem& p, const Part& part, int step) {
-  const bool streams = Feed<Left>::kKMajor && Left::read_once(p);
-  return part.first_step + (streams ? (step + 10u * part.tile) % part.steps : step);
+__device__ inline int block_at(const Part& part, int step, bool once) {
+  return part.first_step + (once && Feed<Left>::kKMajor ? (step + 10u * part.tile) % part.steps : step);
 }
 
 // The left operand is read where it lies, so it can be on its way while the right one is still being packed.
@@ -120,11 +124,12 @@ __device__ inline void prefetch_first_blocks(const Problem& p, const Workspace& 
   const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
   for (int step = 0; step < min(part.steps, 2); ++step)
-    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.column, block_at(p, part, step));
+    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block_at(part, step, Left::read_once(p)));
 }
 
+// kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
 // One thread's work, or without kByTma the whole warpgroup's.
-template <bool kByTma>
+template <bool kOnce, bool kByTma = true>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -132,16 +137,16 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
     for (int step = 0; step < part.steps; ++step, place.advance()) {
-      const int block = !kByTma ? part.first_step + step : block_at(p, part, step);
+      const int block = block_at(part, step, kOnce);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       if (kByTma || threadIdx.x % 128 == 0) {
         full.arrive_expecting(kByTma * sizeof(shared.left[0]) + sizeof(shared.right[0]));
-        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.column, block, left, full);
-        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.row, block, right, full);
+        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.row, block, left, full, kOnce);
+        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full, Right::read_once(p));
       }
-      if (!kByTma) __syncwarp(), copy_unaligned<Left, kBlockM>(p, tile, tile.column, block, left, full);
+      if (!kByTma) __syncwarp(), copy_unaligned<Left, kBlockM>(p, tile, tile.row, block, left, full);
     }
   }
   if (!kByTma) copy_commit(), copy_wait<0>();  // a thread must outlive its copies
@@ -205,11 +210,14 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Sums total = {};
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
     const int blocks = part_at(p, w, index).steps;
+    if (!blocks) continue;
     Splitter<Feed<Left>::kKMajor> splitter(warp);
     sum_tile(p, blocks, shared, place, splitter, total);
+    const Part part = part_at(p, w, in_place(index));
+    if (!join<Problem, kCluster>(w, part, total, splitter)) continue;
     for (int i = 0; i < 2; ++i) out.split[i] = splitter.trust(i, p.steps(), Left::packed(w));
-    Tile tile = my_tile(p, index);
-    tile.column += 16 * warp;
+    Tile tile = my_tile(p, part.tile);
+    tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
   }
@@ -236,8 +244,9 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<24>();
-    if (!by_tma) load_tiles<false>(p, w, maps, shared);
-    else if (threadIdx.x % 128 == 0) load_tiles<true>(p, w, maps, shared);
+    if (!by_tma) load_tiles<false, false>(p, w, maps, shared);
+    else if (threadIdx.x % 128 == 0)
+      Left::read_once(p) ? load_tiles<true>(p, w, maps, shared) : load_tiles<false>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<240>();

@@ -1,8 +1,8 @@
 // C = A @ B of any shape in float32.
 //
 // Template: cuda/simt.cu.j2
-// Config:   simt block_m=16 block_n=64 block_k=8 thread_m=4 thread_n=4 unroll=8 raster=8 split_k=0
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
+// Config:   simt block_m=64 block_n=16 block_k=8 thread_m=4 thread_n=4 unroll=8 raster=8 split_k=0
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.
@@ -28,7 +28,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 16, kBlockN = 64, kBlockK = 8;
+constexpr int kBlockM = 64, kBlockN = 16, kBlockK = 8;
 constexpr int kThreadM = 4, kThreadN = 4, kUnroll = 8;
 constexpr int kResidentBlocks = 9;
 constexpr bool kPromotes = true;

@@ -1,8 +1,8 @@
 // C = A @ B of any shape in float32, for sm_90a.
 //
 // Template: cuda/wgmma.cu.j2
-// Config:   wgmma block_m=64 block_n=32 stages=12 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
+// Config:   wgmma block_m=128 block_n=32 stages=8 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
@@ -17,10 +17,8 @@
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.
-// The tiles of the last wave are cut along k, so that every block has a part of it.
 
 #include "../include/float32.cuh"
-#include "../include/join.cuh"
 #include "../include/pipeline.cuh"
 #include "../include/ring.cuh"
 #include "../include/splitter.cuh"
@@ -43,7 +41,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 64, kBlockN = 32, kStages = 12;
+constexpr int kBlockM = 128, kBlockN = 32, kStages = 8;
 constexpr int kClusterM = 1, kClusterN = 1, kCluster = kClusterM * kClusterN;
 constexpr int kGroups = kBlockM / 64, kThreads = 128 * (kGroups + 1);
 
@@ -53,8 +51,7 @@ __device__ inline int promote_every(int k) { return k >= 1536 ? 4 : k >= 384 ? 2
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM * kClusterM, kTileN = kBlockN * kClusterN, kStepK = 32;
   static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 132;
-  static constexpr bool kStreamK = true;
-  static constexpr int kSummingWarps = 4;  // of a tile
+  static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
@@ -78,7 +75,7 @@ struct alignas(1024) Shared {
   Store::Staging staging[4 * kGroups];
   Barrier full[kStages], empty[kStages];
 };
-static_assert(sizeof(Shared) == 153600, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == 175104, "Wgmma.smem_bytes disagrees with Shared");
 
 struct Maps {
   CUtensorMap left, right;
@@ -94,8 +91,8 @@ __device__ __forceinline__ void wgmma(Sums& d, const Fragment& a, uint64_t b, bo
       : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
-HOST_DEVICE inline int part_count(const Problem&, const Workspace& w) { return w.last_wave.parts(); }
-__device__ inline Part part_at(const Problem&, const Workspace& w, int index) { return w.last_wave.part(index); }
+HOST_DEVICE inline int part_count(const Problem& p, const Workspace&) { return p.tiles(); }
+__device__ inline Part part_at(const Problem& p, const Workspace&, int index) { return {index, Part::kWhole, 0, p.steps()}; }
 
 __device__ inline Tile my_tile(const Problem& p, int index) {
   Tile tile = p.tile(index);
@@ -105,9 +102,8 @@ __device__ inline Tile my_tile(const Problem& p, int index) {
 
 // Tiles that stream their rows in step would all ask the same few channels of memory at once. So each starts at a
 // k-block of its own, and wraps around.
-__device__ inline int block_at(const Problem& p, const Part& part, int step) {
-  const bool streams = Feed<Left>::kKMajor && Left::read_once(p);
-  return part.first_step + (streams ? (step + 10u * part.tile) % part.steps : step);
+__device__ inline int block_at(const Part& part, int step, bool once) {
+  return part.first_step + (once && Feed<Left>::kKMajor ? (step + 10u * part.tile) % part.steps : step);
 }
 
 // The left operand is read where it lies, so it can be on its way while the right one is still being packed.
@@ -116,11 +112,12 @@ __device__ inline void prefetch_first_blocks(const Problem& p, const Workspace& 
   const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
   for (int step = 0; step < min(part.steps, 2); ++step)
-    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block_at(p, part, step));
+    prefetch_share<Left, kBlockM, kClusterN>(p, maps.left, tile, tile.row, block_at(part, step, Left::read_once(p)));
 }
 
+// kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
 // One thread's work, or without kByTma the whole warpgroup's.
-template <bool kByTma>
+template <bool kOnce, bool kByTma = true>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w, const Maps& maps, Shared& shared) {
   Place place;
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
@@ -128,14 +125,14 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Workspace& w,
     const Tile tile = my_tile(p, part.tile);
 #pragma unroll 1
     for (int step = 0; step < part.steps; ++step, place.advance()) {
-      const int block = !kByTma ? part.first_step + step : block_at(p, part, step);
+      const int block = block_at(part, step, kOnce);
       Barrier& full = shared.full[place.stage];
       uint8_t *left = shared.left[place.stage], *right = shared.right[place.stage];
       shared.empty[place.stage].wait(place.parity ^ 1);
       if (kByTma || threadIdx.x % 128 == 0) {
         full.arrive_expecting(kByTma * sizeof(shared.left[0]) + sizeof(shared.right[0]));
-        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.row, block, left, full);
-        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full);
+        if (kByTma) load_share<Left, kBlockM, 1>(p, maps.left, tile, tile.row, block, left, full, kOnce);
+        load_share<Right, kBlockN, kClusterM>(p, maps.right, tile, tile.column, block, right, full, Right::read_once(p));
       }
       if (!kByTma) __syncwarp(), copy_unaligned<Left, kBlockM>(p, tile, tile.row, block, left, full);
     }
@@ -201,13 +198,10 @@ __device__ __forceinline__ void sum_tiles(const Problem& p, const Workspace& w, 
   Sums total = {};
   for (int index = blockIdx.x / kCluster; index < part_count(p, w); index += gridDim.x / kCluster) {
     const int blocks = part_at(p, w, index).steps;
-    if (!blocks) continue;
     Splitter<Feed<Left>::kKMajor> splitter(warp);
     sum_tile(p, blocks, shared, place, splitter, total);
-    const Part part = part_at(p, w, in_place(index));
-    if (!join<Problem, kCluster>(w, part, total, splitter)) continue;
     for (int i = 0; i < 2; ++i) out.split[i] = splitter.trust(i, p.steps(), Left::packed(w));
-    Tile tile = my_tile(p, part.tile);
+    Tile tile = my_tile(p, index);
     tile.row += 16 * warp;
     out.begin(p, w, tile);
     out.store(p, w, total, shared.staging[warp]);
@@ -235,8 +229,9 @@ wgmma_multiply(const __grid_constant__ Maps maps, const Problem p, const Workspa
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<24>();
-    if (!by_tma) load_tiles<false>(p, w, maps, shared);
-    else if (threadIdx.x % 128 == 0) load_tiles<true>(p, w, maps, shared);
+    if (!by_tma) load_tiles<false, false>(p, w, maps, shared);
+    else if (threadIdx.x % 128 == 0)
+      Left::read_once(p) ? load_tiles<true>(p, w, maps, shared) : load_tiles<false>(p, w, maps, shared);
     __syncwarp();
   } else {
     if constexpr (kGroups == 2) grow_registers<240>();

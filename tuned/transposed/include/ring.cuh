@@ -65,12 +65,12 @@ __device__ inline void prefetch_share(const typename Side::P& p, const CUtensorM
   each_box<Side, kLines, kSharers>(p, tile, line, block, [&](int, int x, int y, int z) { tma_prefetch(map, x, y, z); });
 }
 
-// Brings it to the stage of every block that needs it.
+// Brings it to the stage of every block that needs it. `once` says that nobody will load it again.
 template <typename Side, int kLines, int kSharers>
 __device__ inline void load_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
-                                  int block, uint8_t* to, Barrier& full) {
+                                  int block, uint8_t* to, Barrier& full, bool once) {
   each_box<Side, kLines, kSharers>(p, tile, line, block, [&](int offset, int x, int y, int z) {
-    if (Side::read_once(p)) tma_load_once<kSharers>(to + offset, map, full, x, y, z);
+    if (once) tma_load_once<kSharers>(to + offset, map, full, x, y, z);
     else tma_load<kSharers>(to + offset, map, full, x, y, z);
   });
 }

@@ -2,8 +2,8 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: cuda/simt.cu.j2
-// Config:   simt block_m=64 block_n=16 block_k=8 thread_m=4 thread_n=4 unroll=8 raster=8 split_k=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 120 --seed 0
+// Config:   simt block_m=32 block_n=32 block_k=16 thread_m=4 thread_n=4 unroll=16 raster=8 split_k=0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.
@@ -29,8 +29,8 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 64, kBlockN = 16, kBlockK = 8;
-constexpr int kThreadM = 4, kThreadN = 4, kUnroll = 8;
+constexpr int kBlockM = 32, kBlockN = 32, kBlockK = 16;
+constexpr int kThreadM = 4, kThreadN = 4, kUnroll = 16;
 constexpr int kResidentBlocks = 9;
 constexpr bool kPromotes = true;
 
@@ -44,7 +44,7 @@ using Problem = Tiled<Plan>;
 // ---- Kernel
 
 using Block = FfmaTile<kBlockM, kBlockN, kBlockK, kThreadM, kThreadN, kUnroll, kPromotes>;
-static_assert(sizeof(Block::Shared) == 5632, "Simt.smem_bytes disagrees with Shared");
+static_assert(sizeof(Block::Shared) == 9216, "Simt.smem_bytes disagrees with Shared");
 
 __global__ void __launch_bounds__(Block::kThreads, kResidentBlocks) simt_multiply(const Problem p, float* partials) {
   extern __shared__ Block::Shared shared[];
