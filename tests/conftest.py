@@ -95,9 +95,19 @@ def tuned_folder(_tuned_once, tmp_path):
     return shutil.copytree(_tuned_once, tmp_path / "tuned" / "demo")
 
 
+def unpacked(name, tmp_path):
+    with tarfile.open(ROOT / "tests" / "data" / name / "files.tar.xz") as archive:
+        archive.extractall(tmp_path / name, filter="data")
+    return tmp_path / name
+
+
 @pytest.fixture
 def format1(tmp_path):
     """A private copy of the files that the first release wrote: see data/format1/README.md."""
-    with tarfile.open(ROOT / "tests" / "data" / "format1" / "files.tar.xz") as archive:
-        archive.extractall(tmp_path / "format1", filter="data")
-    return tmp_path / "format1"
+    return unpacked("format1", tmp_path)
+
+
+@pytest.fixture
+def format2(tmp_path):
+    """The same of the second release: see data/format2/README.md."""
+    return unpacked("format2", tmp_path)
