@@ -52,7 +52,7 @@ struct TmaStore {
     tile = part, halved = p.halves();
     if constexpr (P::kBias) {
       if (threadIdx.x % 32 == 0) tma_store_wait();
-      if (p.bias) add_bias(sums, staging);
+      if (p.bias) add_bias(sums, staging, p.exchanged);
     }
     if constexpr (P::kActivation) {
       if (p.activate) return activate(p, sums, staging);
@@ -86,7 +86,8 @@ struct TmaStore {
 
   // Past the edge of C it reads the operands at the edge, and TMA drops the outputs.
   __device__ __forceinline__ float2 activated(const P& p, const float (&sums)[kWidth / 2], int i) const {
-    const float* x = sums + 2 * i;
+    float x[2] = {sums[2 * i], sums[2 * i + 1]};
+    exchange_pairs(x, p.exchanged);  // in a copy: writing to the sums themselves would serialise wgmma
     InputValues<P, 2 - P::kPaired> operands;
     operands.load_all(p, tile.batch, min(row_of(i), p.m() - 1), min(column_of(i), p.n() - 2) >> P::kPaired, kHeld);
     if constexpr (kHeld >= 0) {
@@ -102,7 +103,7 @@ struct TmaStore {
   }
 
   // ldmatrix hands each lane its two columns of an eight.
-  __device__ __forceinline__ void add_bias(float (&sums)[kWidth / 2], Staging& staging) const {
+  __device__ __forceinline__ void add_bias(float (&sums)[kWidth / 2], Staging& staging, bool exchanged) const {
     const int lane = in_place(threadIdx.x) % 32;
     uint4* eights = staging.rows[0];
     __syncwarp();  // the last panel has left
@@ -113,7 +114,7 @@ struct TmaStore {
       uint32_t x[4];
       load_matrices<false>(x, shared_address(eights + 4 * i + lane / 8));
 #pragma unroll
-      for (int j = 0; j < 16; ++j) sums[16 * i + j] += Format::widen(x[j / 4] >> j % 2 * 16);
+      for (int j = 0; j < 16; ++j) sums[16 * i + j] += Format::widen(x[j / 4] >> (j % 2 ^ exchanged) * 16);
     }
   }
 
@@ -144,7 +145,8 @@ struct TmaStore {
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) {
         auto* to = reinterpret_cast<uint32_t*>(p.sums + tile.batch * p.c_step() + row_of(i) * p.ldc() + column_of(i));
-        if (row_of(i) < p.m() && column_of(i) < p.n()) *to = Format::narrow_pair(sums[2 * i], sums[2 * i + 1]);
+        const uint32_t pair = Format::narrow_pair(sums[2 * i], sums[2 * i + 1]);
+        if (row_of(i) < p.m() && column_of(i) < p.n()) *to = p.exchanged ? __byte_perm(pair, 0, 0x1032) : pair;
       }
     }
 #pragma unroll

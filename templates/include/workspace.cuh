@@ -74,6 +74,7 @@ struct Side {
   static constexpr Route kRoute = kIsA ? P::kRouteA : P::kRouteB;
   static constexpr bool kMeanwhile = kRoute == Route::kPackedMeanwhile;
   static constexpr bool kPacked = kRoute == Route::kPacked || kMeanwhile;
+  static constexpr bool kReadsHalves = !kIsA && !kPacked && P::kTakesHalves;
   static constexpr bool kHasLines = P::kScaled && kRoute != Route::kSplitInRegisters;
   static constexpr bool kSplit = P::kPasses > 1 && sizeof(typename Source::Element) == 4;  // it has lo halves
   static constexpr int kBlockBytes = P::kStepK * 2 * (1 + kSplit);  // a line's share of a k-block
@@ -83,6 +84,7 @@ struct Side {
     else return p.operand_b(matrix);
   }
   HOST_DEVICE static Packed packed(const Workspace& w) { return kIsA ? w.a : w.b; }
+  HOST_DEVICE static int64_t gap(const P& p) { return kReadsHalves ? p.gap : 0; }
   HOST_DEVICE static int64_t step(const P& p) { return kIsA ? p.a_step() : p.b_step(); }
   HOST_DEVICE static int matrices(const P& p) { return step(p) ? p.batch() : 1; }
   HOST_DEVICE static int64_t lines(const P& p) { return int64_t(matrices(p)) * p.slices() * source(p, 0).lines; }
@@ -124,8 +126,9 @@ struct Feed {
   int matrices, lines;
   int64_t length;       // a line's values
   int64_t pitch, step;  // from one stored row to the next, and from one matrix to the next
+  int64_t gap;          // see Halves
 
-  HOST_DEVICE Feed(const P& p, const Workspace& w) {
+  HOST_DEVICE Feed(const P& p, const Workspace& w) : gap(Side::gap(p)) {
     const auto source = Side::source(p, 0);
     data = Side::kPacked ? reinterpret_cast<const Value*>(Side::packed(w).blocks)
                          : reinterpret_cast<const Value*>(source.data);
