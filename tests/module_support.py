@@ -21,7 +21,7 @@ UNIT = 2.0**-24  # one float32 rounding
 EACH_ONCE = {"forward": 1, "grad_a": 1, "grad_b": 1}
 PATHS = ("native", "ctypes")
 
-expects_general = pytest.mark.filterwarnings("ignore:.*slower general kernel")
+expects_general = pytest.mark.filterwarnings("ignore:.*general kernel")
 
 
 def family_for(device):

@@ -34,10 +34,11 @@ def plant(folder, device, own_us=10.0, sustained_us=10.0, faster_sizes=(20, 40, 
     return folder
 
 
-def plant_library(folder, device):
+def plant_library(folder, device, edit=str):
+    """`edit` changes the kernel's source."""
     real, spec = probe.describe(probe.resolve(device)), KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
     config = next(iter(ranked_configs(spec, real)))
-    name, code = f"only{real.suffix}", kernel_source(spec, config, real, "planted")
+    name, code = f"only{real.suffix}", edit(kernel_source(spec, config, real, "planted"))
     folder.mkdir(parents=True)
     (folder / name).write_text(code, encoding="utf-8")
     regions = [Area({"k": (0, LEAST_K - 1)}), Area({"k": (LEAST_K, 1 << 62)}, speedup=4.0)]

@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import any_shape, exports, fused, hard_inputs, kernelbench, replay, rivals, shapes, studies, survey
+from benchmarks import (
+    any_shape,
+    exports,
+    fused,
+    hard_inputs,
+    kernelbench,
+    replay,
+    rivals,
+    shapes,
+    short_of_memory,
+    studies,
+    survey,
+)
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.spec.problem import check_choice
@@ -21,6 +33,7 @@ STUDIES = {
     "exported": exports.exported,
     "rivals": rivals.rivals,
     "untuned": any_shape.untuned,
+    "short_of_memory": short_of_memory.short_of_memory,
     "unseen": any_shape.unseen,
     "boundaries": any_shape.boundaries,
     "off_shape": any_shape.off_shape,

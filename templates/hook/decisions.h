@@ -7,11 +7,13 @@
 #include "call.h"
 
 struct Tally {
-  int64_t calls, short_of_memory;
+  int64_t calls, refused;
+  const char* refusal;  // why the last launch was refused
 };
 
 // Filled by Python: serving/native.py has the same fields.
 struct Decision {
+  int64_t until_ns;                    // when to ask again, by the monotonic clock. 0 for never
   Tally* tally;                        // null if the call is no product, and torch will say why
   const char* (*launch)(const Call*);  // null leaves the call to torch
   const char* name;                    // for the profiler
@@ -21,6 +23,7 @@ struct Decision {
   int64_t copies_a, copies_b, copies_bias;  // first, to where the kernel can read them
   int64_t takes_bias;                       // the kernel adds the addend itself
   int64_t scales, adds;                     // alpha and the addend follow, in passes of torch's
+  int64_t workspace_on_host;                // the GPU has no room for it
   Call call;                                // lacks only addresses
 };
 
@@ -49,7 +52,7 @@ class Decisions {
       const Slot& slot = set.slots[way];
       const uint32_t version = slot.version.load(std::memory_order_acquire);
       if (slot.length != key.length || std::memcmp(slot.words, key.words, key.length * sizeof(uint64_t))) continue;
-      found.tally = slot.decision.tally;
+      found.until_ns = slot.decision.until_ns, found.tally = slot.decision.tally;
       if ((found.launch = slot.decision.launch)) found = slot.decision;
       std::atomic_thread_fence(std::memory_order_acquire);
       if (version % 2 == 0 && slot.version.load(std::memory_order_relaxed) == version) return true;
@@ -59,7 +62,9 @@ class Decisions {
 
   void keep(const Key& key, const Decision& decision) {
     Set& set = sets_[key.hash >> (64 - kSetBits)];
-    const int way = set.turn.fetch_add(1, std::memory_order_relaxed) % kWays;
+    int way = 0;  // that of the decision which this one replaces, or else the next in turn
+    while (way < kWays && set.hashes[way].load(std::memory_order_relaxed) != key.hash) ++way;
+    if (way == kWays) way = set.turn.fetch_add(1, std::memory_order_relaxed) % kWays;
     Slot& slot = set.slots[way];
     uint32_t version = slot.version.load(std::memory_order_relaxed) & ~1u;
     if (!slot.version.compare_exchange_strong(version, version + 1)) return;  // another thread is writing it

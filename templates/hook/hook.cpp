@@ -15,6 +15,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <chrono>
+
 #include "decisions.h"
 
 namespace {
@@ -47,6 +49,7 @@ struct Operands {
 
 Decisions& decisions = *static_cast<Decisions*>(std::calloc(1, sizeof(Decisions)));  // zeros, and never freed
 torch::Library* registrations = nullptr;
+std::atomic<uint32_t> failed_allocations = 0;  // part of every key, so that after one all is decided again
 thread_local bool inside_product = false;  // torch's bmm may loop over addmm, which must not count again
 
 C10_ALWAYS_INLINE bool add_tensor(Key& key, const Tensor* tensor) {
@@ -54,9 +57,10 @@ C10_ALWAYS_INLINE bool add_tensor(Key& key, const Tensor* tensor) {
   const c10::TensorImpl& x = *tensor->unsafeGetTensorImpl();
   const c10::IntArrayRef sizes = x.sizes(), strides = x.strides();
   if (sizes.size() > 3) return false;
-  const bool aligned = reinterpret_cast<uintptr_t>(x.data()) % ALIGNMENT_BYTES == 0;
+  const uint64_t misalignment = reinterpret_cast<uintptr_t>(x.data()) % ALIGNMENT_BYTES;
   key.add(x.key_set().raw_repr());  // which holds the kind of device, and whether it is negated, conjugated or named
-  key.add(uint64_t(uint8_t(x.device().index())) << 32 | int(tensor->scalar_type()) << 8 | sizes.size() << 1 | aligned);
+  const uint64_t device = uint8_t(x.device().index());
+  key.add(device << 32 | int(tensor->scalar_type()) << 16 | sizes.size() << 8 | misalignment);
   for (size_t axis = 0; axis < sizes.size(); ++axis) key.add(sizes[axis]), key.add(strides[axis]);
   return true;
 }
@@ -95,19 +99,23 @@ const c10::KernelFunction& kernel_below(const Site& site, DispatchKeySet below) 
   return site.op.operatorDef_->op.lookup(below);
 }
 
-C10_NOINLINE void ask_python(const Site& site, const Operands& x, int64_t below, bool no_tf32, Decision& decision) {
+C10_NOINLINE void ask_python(const Site& site, const Operands& x, int64_t below, bool no_tf32, bool no_memory,
+                             Decision& decision) {
   static const auto ask = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide", "");
   const auto optional = [](const auto* value) { return value ? c10::IValue(*value) : c10::IValue(); };
   decision = {};
-  torch::jit::Stack stack{reinterpret_cast<int64_t>(&decision), site.index, below, no_tf32, x.a, x.b};
+  torch::jit::Stack stack{reinterpret_cast<int64_t>(&decision), site.index, below, no_tf32, no_memory, x.a, x.b};
   stack.insert(stack.end(), {optional(x.addend), optional(x.out), optional(x.beta), optional(x.alpha)});
   stack.push_back(optional(x.out_dtype));
   ask.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
-  if (decision.launch) decision.allocator = at::empty({0}, x.a.options()).storage().allocator();  // it may be plugged in
+  // The allocator may be one that is plugged in.
+  if (decision.launch) decision.allocator = at::empty({0}, x.a.options()).storage().allocator();
 }
 
-// False if the call is none of our business.
-bool decide(const Site& site, DispatchKeySet below, const Operands& x, Decision& decision) {
+int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// False if the call is none of our business. `no_memory` says that its launch has just found none.
+bool decide(const Site& site, DispatchKeySet below, const Operands& x, bool no_memory, Decision& decision) {
   const DispatchKey backend = below.highestPriorityTypeId();  // or sparse, meta and so on
   const bool cuda = backend == DispatchKey::CUDA;
   if (!(cuda ? site.on_cuda : site.on_cpu && backend == DispatchKey::CPU)) return false;
@@ -119,13 +127,15 @@ bool decide(const Site& site, DispatchKeySet below, const Operands& x, Decision&
   const auto kernel = reinterpret_cast<int64_t>(kernel_below(site, below).boxed_kernel_func_.getFunctor());
 
   Key key;
-  key.add(site.block << 16 | (x.out_dtype ? int(*x.out_dtype) : 0) << 8 | site.index);
+  const int out_dtype = x.out_dtype ? int(*x.out_dtype) : 0;
+  const uint64_t edition = site.block << 20 ^ failed_allocations.load(std::memory_order_relaxed);
+  key.add(edition << 16 | context._deterministic_algorithms << 15 | out_dtype << 8 | site.index);
   key.add(kernel);
   key.add(threads << 32 | precision << 16 | no_tf32 << 8 | overlaps(x) << 4 | kind_of(x.beta) << 2 | kind_of(x.alpha));
   if (!add_tensor(key, &x.a) || !add_tensor(key, &x.b) || !add_tensor(key, x.addend) || !add_tensor(key, x.out))
     return false;
-  if (!decisions.find(key, decision)) {
-    ask_python(site, x, kernel, no_tf32, decision);
+  if (no_memory || !decisions.find(key, decision) || (decision.until_ns && decision.until_ns < now_ns())) {
+    ask_python(site, x, kernel, no_tf32, no_memory, decision);
     decisions.keep(key, decision);
   }
   return decision.tally;
@@ -139,32 +149,36 @@ Tensor copy_of(const Tensor& given, bool transposed, bool shared, int64_t ld, in
   return at::empty_strided(x.sizes(), c10::IntArrayRef(strides).slice(3 - x.dim()), x.options()).copy_(x);
 }
 
-// The result, or an undefined tensor if memory is short. Then nothing has been written.
-C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Operands& x) {
+// The result, or an undefined tensor if the launch was refused or there is `no_memory` for more than the result. Then
+// `out` may be partly written, but never where it is the addend, so torch can still do the call.
+C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Operands& x, bool& no_memory) {
   RECORD_FUNCTION(decision.name, c10::ArrayRef<const c10::IValue>{});
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const c10::DeviceGuard on_device(x.a.device());
   auto* allocator = static_cast<c10::Allocator*>(decision.allocator);
   Call& call = decision.call;
 
+  const auto new_result = [&]() -> Tensor {
+    const int64_t sizes[] = {call.batch, call.m, call.n};
+    const auto shape = c10::IntArrayRef(sizes).slice(3 - x.a.dim(), x.b.dim());  // B may be a vector
+    const DispatchKeySet backend(below.highestPriorityTypeId());
+    return at::detail::empty_generic(shape, allocator, backend, x.out_dtype ? *x.out_dtype : x.a.scalar_type(), {});
+  };
+  Tensor c = x.out ? *x.out : new_result();
+
   // Copies and workspace are freed on return: torch reuses their memory only behind this stream's work.
-  Tensor a, b, bias, c;
+  Tensor a, b, bias;
   c10::DataPtr workspace;
   try {
-    if (x.out && !(decision.adds && x.addend->const_data_ptr() == x.out->const_data_ptr())) {
-      c = *x.out;
-    } else {
-      const int64_t sizes[] = {call.batch, call.m, call.n};
-      const auto shape = c10::IntArrayRef(sizes).slice(3 - x.a.dim(), x.b.dim());  // B may be a vector
-      const DispatchKeySet backend(below.highestPriorityTypeId());
-      c = at::detail::empty_generic(shape, allocator, backend, x.out_dtype ? *x.out_dtype : x.a.scalar_type(), {});
-    }
-    if (decision.workspace_bytes) workspace = allocator->allocate(decision.workspace_bytes);
+    if (x.out && decision.adds && x.addend->const_data_ptr() == x.out->const_data_ptr()) c = new_result();
+    auto* source = decision.workspace_on_host ? at::globalContext().getPinnedMemoryAllocator(at::kCUDA) : allocator;
+    if (decision.workspace_bytes) workspace = source->allocate(decision.workspace_bytes);
     if (decision.copies_a) a = copy_of(x.a, call.transpose_a, call.shared_a, call.lda, call.a_step);
     if (decision.copies_b) b = copy_of(x.b, call.transpose_b, call.shared_b, call.ldb, call.b_step);
     if (decision.copies_bias) bias = x.addend->clone(c10::MemoryFormat::Contiguous);
   } catch (const c10::Error&) {  // if the cause is another, torch's kernel will meet it too
-    count(decision.tally->short_of_memory);
+    if (decision.workspace_on_host) throw;
+    no_memory = true;
     return {};
   }
 
@@ -177,7 +191,14 @@ C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Opera
   call.workspace = workspace.get();
   TORCH_CHECK(!decision.find_stream || !decision.find_stream(call.device, &call.stream), "there is no current stream");
   const char* failure = decision.launch(&call);
-  TORCH_CHECK(!failure, "a matmul kernel could not be launched: ", failure);
+  if (decision.workspace_on_host) c10::impl::VirtualGuardImpl(at::kCUDA).getStream(x.a.device()).synchronize();
+  if (failure) {
+    const bool bits_at_risk = at::globalContext().deterministicAlgorithms() && std::strstr(failure, "out of memory");
+    TORCH_CHECK_WITH(OutOfMemoryError, !bits_at_risk, "a matmul kernel could not be launched: ", failure);
+    decision.tally->refusal = failure;
+    count(decision.tally->refused);
+    return {};
+  }
   count(decision.tally->calls);
 
   if (decision.scales) c.mul_(*x.alpha);
@@ -194,9 +215,15 @@ class Product {
   // The result, or an undefined tensor if it is for torch to compute.
   Tensor serve(const Site& site, DispatchKeySet below, const Operands& x) {
     Decision decision;
-    if (nested_ || !decide(site, below, x, decision)) return {};
+    if (nested_ || !decide(site, below, x, false, decision)) return {};
     inside_ = true;
-    if (decision.launch) return launch(decision, below, x);
+    while (decision.launch) {
+      bool no_memory = false;
+      Tensor result = launch(decision, below, x, no_memory);
+      if (!no_memory) return result;
+      ++failed_allocations;
+      decide(site, below, x, true, decision);
+    }
     count(decision.tally->calls);
     return {};
   }

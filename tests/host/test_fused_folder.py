@@ -77,7 +77,7 @@ def test_a_tune_that_fails_its_check_loses_nothing_and_fuse_goes_on(device, tmp_
         inputs = tensors(device, shapes)
         module = gemmsmith.fuse(residual, *inputs, out=tmp_path, **options)
     assert tried() == kept and [path.name for path in tmp_path.iterdir()] == ["own"]
-    with pytest.warns(UserWarning, match="gradients run the slower"):
+    with pytest.warns(UserWarning, match="gradients run .* general kernel"):
         assert_like(step(module.fused, inputs), inputs, residual)
 
     summary, contest = capsys.readouterr().out, read_fusion(tmp_path / "own").contest

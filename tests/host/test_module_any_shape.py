@@ -61,6 +61,12 @@ def test_each_region_runs_its_kernel_and_builds_no_other(folder, tmp_path, monke
         assert (loaded(module._kernels), len(list(tmp_path.glob("*/*/*.so")))) == (names[:count], count)
 
 
+@pytest.mark.parametrize(("k", "kernel"), [(100, "a general kernel for any shape"), (99, "the slower general kernel")])
+def test_the_warning_calls_only_the_portable_kernel_slower(folder, k, kernel):
+    with pytest.warns(UserWarning, match=f"so {kernel} runs. To tune it: gemmsmith tune 5x{k} {k}x7"):
+        import_anew(folder).matmul(*normal("cpu", (5, k), (k, 7)))
+
+
 def test_untuned_gradients_run_them_and_empty_sums_do_not(folder):
     module = import_anew(folder)
     check_with_gradients(module.matmul, *operands("cpu"))

@@ -19,7 +19,7 @@ M, N, K = 72, 40, 56
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 MIXED = {"weight": (F32, BF16, F32), "logits": (F16, F16, F32)}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*slower general kernel")
+pytestmark = pytest.mark.filterwarnings("ignore:.*general kernel")
 
 
 @pytest.fixture(scope="module")

@@ -135,7 +135,7 @@ def test_another_file_is_never_overwritten(tmp_path):
     [
         ("{", "not a workload"),
         ('{"format": 1, "products": [{}]}', "product is missing"),
-        ('{"format": 3}', "upgrade"),
+        ('{"format": 99}', "upgrade"),
         (f'{{"format": {10**400}}}', "too large"),
     ],
 )

@@ -169,21 +169,11 @@ def test_only_a_true_transpose_is_mirrored(library, device, either_hook):
 
 
 def test_a_kernel_that_knows_no_mirror_leaves_it_to_torch(library, device, either_hook, monkeypatch):
-    monkeypatch.setattr(server.CautiousLauncher, "version", property(lambda _: 1, lambda *_: None), raising=False)
+    monkeypatch.setattr(server.Launcher, "version", property(lambda _: 1, lambda *_: None), raising=False)
     x, y = torch.randn(2, 8, 8, device=device)
     with gemmsmith.use(library) as counts:
         x @ y.T, x @ x.T, x @ x
     assert counts.hits == 2 and "upgrade" in next(iter(counts.reasons))
-
-
-def test_without_memory_for_the_workspace_torch_does_the_product(library, device, either_hook, monkeypatch):
-    plan = server.Launcher.plan
-    monkeypatch.setattr(server.Launcher, "plan", lambda *given: plan(*given)._replace(workspace_bytes=1 << 50))
-    x = torch.randn(8, 8, device=device)
-    with gemmsmith.use(library) as counts:
-        results = [x @ x, x @ x]
-    assert torch.equal(results[1], x @ x)
-    assert (counts.hits, counts.reasons, counts.workspace_bytes) == (0, {stats.SHORT_OF_MEMORY: 2}, 0)
 
 
 def test_a_change_of_precision_is_noticed_at_once(library, device, either_hook):

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from gemmsmith.runtime.cache import cached_libraries, compiler_key, entry_key, find_library
 from gemmsmith.runtime.cache_location import readable_cache, writable_cache
-from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
@@ -21,7 +20,7 @@ from gemmsmith.serving.server import Build, BuildName, build_name
 
 def kernel_builds(offers: Iterable[Offer]) -> dict[BuildName, Build]:
     return {
-        build_name(entry.name, kernel): Build(kernel.source or read_code(Path(entry.name)), offer.device.arch)
+        build_name(entry.name, kernel): Build.of(entry.name, kernel, offer.device.arch)
         for offer in offers
         for entry in offer.entries
         for kernel in entry.kernel.builds()

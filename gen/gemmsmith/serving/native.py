@@ -20,7 +20,7 @@ from gemmsmith.serving.sites import SITES, Operands, describe
 SOURCES = TEMPLATES / "hook"
 TORCH = Path(torch.__file__).parent
 DECIDE = (
-    "decide(int answer, int site, int kernel_below, bool no_tf32,"
+    "decide(int answer, int site, int kernel_below, bool no_tf32, bool no_memory,"
     " Tensor a, Tensor b, Tensor? addend, Tensor? out, Scalar? beta, Scalar? alpha, ScalarType? out_dtype) -> ()"
 )
 
@@ -29,9 +29,10 @@ class Decision(ctypes.Structure):
     """As in templates/hook/decisions.h."""
 
     _fields_ = (
+        ("until_ns", ctypes.c_int64),
         *((name, ctypes.c_void_p) for name in ("tally", "launch", "name", "find_stream", "allocator")),
         *((name, ctypes.c_int64) for name in ("workspace_bytes", "copies_a", "copies_b", "copies_bias")),
-        *((name, ctypes.c_int64) for name in ("takes_bias", "scales", "adds")),
+        *((name, ctypes.c_int64) for name in ("takes_bias", "scales", "adds", "workspace_on_host")),
         ("call", Call),
     )
 
@@ -75,17 +76,19 @@ class NativeHook:
         self.library.impl("decide", "CPU", self.decide, False)
 
     @hidden_from_dynamo
-    def decide(self, answer: int, index: int, kernel_below: int, no_tf32: bool, *given: Any) -> None:
+    def decide(self, answer: int, index: int, kernel_below: int, no_tf32: bool, no_memory: bool, *given: Any) -> None:
         site, x = SITES[index], Operands(*given)
         x = x._replace(beta=1, alpha=1) if x.addend is None else x
         if not (product := describe(site, x, "cuda" if x.a.is_cuda else "cpu", no_tf32)):
             return
-        decision, (tally, launch) = Decision.from_address(answer), self.server.decide(site, product, x, kernel_below)
+        decision = Decision.from_address(answer)
+        tally, launch, decision.until_ns = self.server.decide(site, product, x, kernel_below, no_memory)
         decision.tally = ctypes.addressof(tally)
         if isinstance(launch, Launch):
             decision.launch, decision.name = address(launch.launcher.launch), ctypes.addressof(lasting(launch.name))
             decision.find_stream = self.find_stream if product.device == "cuda" else None
             decision.workspace_bytes, decision.call = launch.plan.workspace_bytes, launch.plan.call
+            decision.workspace_on_host = launch.workspace_on_host
             decision.copies_a, decision.copies_b, decision.copies_bias = launch.copies
             decision.takes_bias, decision.scales, decision.adds = product.bias, product.scaled, product.addend
 

@@ -1,7 +1,7 @@
 """Which kernel, if any, should take a product from torch. `use` and the summary of a workload ask alike."""
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -14,7 +14,9 @@ from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec, is_scaled
 from gemmsmith.targets.device import Device
 
 NOT_TUNED, ANOTHER_DEVICE = "not tuned", "tuned on another device"
-EDITED, STRIDED = "edited since it was measured", "an operand is strided or broadcast"
+EDITED, ANOTHER_PRECISION = "edited since it was measured", "tuned at another precision than torch is set to"
+STRIDED, UNALIGNED = "an operand is strided or broadcast", "an operand is not aligned to 16 bytes"
+LAZY_SIGN = "an operand is lazily negated or conjugated"
 LIBRARY_LOSES = "no kernel for any shape is faster here"
 NOT_AN_OPERATOR = "torch has no operator in these formats: only its module runs it"
 
@@ -78,24 +80,35 @@ class Offer:
         return replace(self, entries=(entry._replace(regions=(Region(bounds, speedup),)),))
 
 
+class Copy(NamedTuple):
+    """Of an operand that torch reads in place, and a kernel cannot."""
+
+    elements: int
+    cause: str
+
+
 class Pick(NamedTuple):
     offer: Offer
     source: str
     kernel: Kernel  # a winner's holds no code
     ratio: float  # to torch, back to back and with the host's share
 
-    def objection_to_passes(self, product: Signature, copies: int, copied_elements: int) -> str | None:
-        """Copies before the kernel, and alpha and the addend after it, must leave a sure gain."""
-        if not (passes := copies + product.scaled + product.addend):
+    def passes_us(self, product: Signature, copies: Sequence[Copy]) -> float:
+        """The estimated cost of copies before the kernel, and of alpha and the addend after it."""
+        passes, outputs = len(copies) + product.scaled + product.addend, product.batch * product.m * product.n
+        moved = 2 * sum(copy.elements for copy in copies) + (2 * product.scaled + 3 * product.addend) * outputs
+        return passes * PASS_US + moved * ELEMENT_BYTES[product.dtype] / self.offer.device.bytes_per_us
+
+    def objection_to_passes(self, product: Signature, copies: Sequence[Copy]) -> str | None:
+        """They must leave a sure gain."""
+        if not (cost_us := self.passes_us(product, copies)):
             return None
-        device, outputs = self.offer.device, product.batch * product.m * product.n
-        moved = 2 * copied_elements + (2 * product.scaled + 3 * product.addend) * outputs
-        cost_us = passes * PASS_US + moved * ELEMENT_BYTES[product.dtype] / device.bytes_per_us
+        device = self.offer.device
         on_tensor_cores = not is_scaled(product.dtype) or product.precision != "full"
         peak = device.tensor_flops_per_unit_us if on_tensor_cores else device.ffma_flops_per_unit_us
         if product.flops / (device.units * peak) * (1 - 1 / self.ratio) > SURE * cost_us:  # torch is never that quick
             return None
-        return STRIDED if copies else SCALED_OR_ADDED
+        return max(copies).cause if copies else SCALED_OR_ADDED
 
 
 def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
@@ -153,7 +166,7 @@ def picks(offers: Iterable[Offer], product: Signature, shape: Shape) -> Iterator
         if not offer.computes(product, shape):
             continue
         if offer.spec.precision != product.precision:
-            yield "tuned at another precision than torch is set to"
+            yield ANOTHER_PRECISION
         elif offer.objection:
             yield offer.objection
         elif choice := select(offer.entries, cast(Shape, Measures(shape)), product.formats, offer.device.arch):
@@ -167,14 +180,20 @@ def main_reason(reasons: list[str]) -> str:
     return min(reasons, key=lambda reason: reason == ANOTHER_DEVICE, default=NOT_TUNED)
 
 
+def recorded_copies(product: Signature) -> list[Copy]:
+    """The most that a winner needs: a recording does not say which operand is padded."""
+    elements = {"a": product.shape.a_elements, "b": product.shape.b_elements, "bias": product.n}
+    causes = dict.fromkeys(("a", "b") * product.padded, STRIDED) | dict.fromkeys(product.unaligned, UNALIGNED)
+    return [Copy(count, causes[name]) for name, count in elements.items() if name in causes]
+
+
 def choose(offers: Iterable[Offer], product: Signature, device: Device) -> Pick | str:
     """The winner that would take a recorded product, or why it would stay with torch."""
     if product.obstacle:
         return product.obstacle
     reasons, shape = [], product.shape
     for pick in picks(sorted((offer.on(device) for offer in offers), key=lambda offer: offer.rank), product, shape):
-        copied = product.padded * (shape.a_elements + shape.b_elements)  # at most
-        reason = pick if isinstance(pick, str) else pick.objection_to_passes(product, 2 * product.padded, copied)
+        reason = pick if isinstance(pick, str) else pick.objection_to_passes(product, recorded_copies(product))
         if not reason:
             return pick
         reasons.append(reason)

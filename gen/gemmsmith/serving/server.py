@@ -3,6 +3,7 @@
 import functools
 import re
 import threading
+import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,16 +12,19 @@ import torch
 from torch import Tensor
 
 from gemmsmith.runtime.cache import cached_library
-from gemmsmith.runtime.kernel import Launcher, Plan, is_addressable, is_readable
+from gemmsmith.runtime.code import read_code
+from gemmsmith.runtime.kernel import Launcher, LaunchError, Plan, is_addressable, is_aligned, is_readable
 from gemmsmith.runtime.selector import Kernel, Shape, row_stride
-from gemmsmith.serving.catalogue import Menu
-from gemmsmith.serving.offers import ANOTHER_DEVICE, Pick, main_reason, picks
+from gemmsmith.serving.catalogue import Catalogue, Menu
+from gemmsmith.serving.offers import LAZY_SIGN, STRIDED, UNALIGNED, Copy, Pick, main_reason, picks
+from gemmsmith.serving.shortage import Need, Shortage
 from gemmsmith.serving.sites import Operands, Site
-from gemmsmith.serving.stats import Stats, Tally
+from gemmsmith.serving.stats import SHORT_OF_MEMORY, Stats, Tally
 from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe
 
 MOST_DECISIONS = 4096  # that Python remembers
+NOT_DETERMINISTIC = "it needs a copy, so under deterministic algorithms its bits would depend on free memory"
 
 BuildName = tuple[str, bool | None, bool | None]  # a source's path, and the layouts that it is built for
 
@@ -32,6 +36,10 @@ class Build(NamedTuple):
     arch: str
     flags: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, source: str, kernel: Kernel, arch: str) -> "Build":
+        return cls(kernel.source or read_code(Path(source)), arch)
+
 
 def build_name(source: str, kernel: Kernel) -> BuildName:
     return source, kernel.transpose_a, kernel.transpose_b
@@ -42,14 +50,14 @@ class Launch(NamedTuple):
     launcher: Launcher
     plan: Plan
     copies: tuple[bool, bool, bool]  # of A, B and the bias
+    need: Need
+    workspace_on_host: bool = False
 
 
-class CautiousLauncher(Launcher):
-    def allocate(self, size_bytes: int, beside: Tensor) -> Tensor:
-        try:
-            return super().allocate(size_bytes, beside)
-        except RuntimeError as error:  # which is all that the CPU's allocator raises
-            raise torch.OutOfMemoryError(str(error)) from None
+class Decision(NamedTuple):
+    tally: Tally  # where such calls are counted
+    launch: Launch | None  # None leaves them to torch
+    until_ns: int = 0  # by time.monotonic_ns, when to decide again. 0 for never
 
 
 @functools.cache
@@ -68,26 +76,39 @@ def lies_in_rows(x: Tensor) -> bool:
     return any(row_stride(x.shape, x.stride(), transposed) for transposed in (False, True))
 
 
+def why_copied(x: Tensor) -> str:
+    if not (x.is_contiguous() or (x.ndim > 1 and x.mT.is_contiguous())):
+        return STRIDED
+    return LAZY_SIGN if is_aligned(x) and not is_readable(x) else UNALIGNED  # its start, or that of its rows
+
+
+def adds_in_place(product: Signature, x: Operands) -> bool:
+    """Then the kernel writes to a tensor of its own, and `out` stays whole until the addend has been read."""
+    return product.addend and x.out is not None and x.addend is not None and x.addend.data_ptr() == x.out.data_ptr()
+
+
 class Server:
-    def __init__(self, menus: list[Menu], builds: dict[BuildName, Build], stats: Stats) -> None:
-        self.menus, self.builds, self.stats = menus, builds, stats
-        self.by_index: dict[int, Menu | None] = {}
+    def __init__(self, catalogue: Catalogue, builds: dict[BuildName, Build], stats: Stats) -> None:
+        self.catalogue, self.builds, self.stats = catalogue, builds, stats
+        self.menus: dict[torch.device, Menu] = {}
+        self.shortages: dict[torch.device, Shortage] = {}
         self.launchers: dict[BuildName, tuple[str, Launcher]] = {}
-        self.decisions: dict[Hashable, tuple[Tally, Launch | None]] = {}
+        self.decisions: dict[Hashable, Decision] = {}
         self.lock = threading.Lock()
 
-    def menu_for(self, x: Tensor) -> Menu | None:
-        if (index := x.get_device()) not in self.by_index:
-            name = probe.describe(x.device).name
-            self.by_index[index] = next((menu for menu in self.menus if menu.device.name == name), None)
-        return self.by_index[index]
+    def menu_for(self, device: torch.device) -> Menu:
+        """Asked at its first product: until then, the program may have changed CUDA_VISIBLE_DEVICES."""
+        if device not in self.menus:
+            self.menus[device] = self.catalogue.menu(probe.describe(device))
+        return self.menus[device]
 
     def load(self, pick: Pick) -> tuple[str, Launcher]:
         """When a kernel is first needed. That does nothing on the device, so a CUDA graph may be capturing."""
         if (name := build_name(pick.source, pick.kernel)) not in self.launchers:
             source = Path(pick.source).absolute()
+            build = self.builds.get(name) or Build.of(pick.source, pick.kernel, pick.offer.device.arch)
             label = f"gemmsmith::{source.parent.name}/{source.stem}"
-            self.launchers[name] = label, CautiousLauncher(pick.kernel, cached_library(*self.builds[name]))
+            self.launchers[name] = label, Launcher(pick.kernel, cached_library(*build))
         return self.launchers[name]
 
     def prepare(self, pick: Pick, product: Signature, x: Operands) -> Launch | str:
@@ -106,71 +127,121 @@ class Server:
             not plan.b.reads(b),
             bias is not None and not (bias.is_contiguous() and is_readable(bias)),
         )
-        # torch too copies what does not lie in rows.
-        extra = [y.numel() for y, copied in zip((a, b), copies, strict=False) if copied and lies_in_rows(y)]
-        objection = pick.objection_to_passes(product, len(extra) + copies[2], sum(extra))
-        return objection or Launch(name, launcher, plan, copies)
+        copied = [y for y, copied in zip((a, b, bias), copies, strict=True) if copied and y is not None]
+        extra = [
+            Copy(y.numel(), why_copied(y)) for y in copied if y is bias or lies_in_rows(y)
+        ]  # torch copies the rest
+        if objection := pick.objection_to_passes(product, extra):
+            return objection
+        if (extra or adds_in_place(product, x)) and torch.are_deterministic_algorithms_enabled():
+            return NOT_DETERMINISTIC
+        result_bytes = product.shape.outputs * launcher.out_dtype.itemsize
+        extra_bytes = plan.workspace_bytes + sum(y.nbytes for y in copied) + result_bytes * adds_in_place(product, x)
+        return Launch(name, launcher, plan, copies, Need(result_bytes * (x.out is None), extra_bytes))
 
     def choose(self, site: Site, product: Signature, x: Operands, kernel_below: object) -> Launch | str:
         if product.obstacle:
             return product.obstacle
         if is_replaced(site.overload, product.device, kernel_below):
             return "another library or the program has replaced torch's kernel"
-        if not (menu := self.menu_for(x.a)):
-            return ANOTHER_DEVICE
         a, b = matrices(x)
         reasons = []
         shape = Shape.of(a.shape, a.stride(), b.shape, b.stride())
-        for pick in picks(menu.of_width(product.n), product, shape):
+        for pick in picks(self.menu_for(a.device).of_width(product.n), product, shape):
             outcome = pick if isinstance(pick, str) else self.prepare(pick, product, x)
             if not isinstance(outcome, str):
                 return outcome
             reasons.append(outcome)
         return main_reason(reasons)
 
-    def decide(self, site: Site, product: Signature, x: Operands, kernel_below: object) -> tuple[Tally, Launch | None]:
-        """Where to count such calls, and how to launch them. It may depend only on what is in both hooks' keys."""
-        outcome = self.choose(site, product, x, kernel_below)
-        if isinstance(outcome, str):
-            return self.stats.tally(product, outcome), None
+    def decide(self, site: Site, product: Signature, x: Operands, kernel_below: object, no_memory: bool) -> Decision:
+        """It may depend only on what is in both hooks' keys. `no_memory` says that this call's launch found none."""
+        launch = self.choose(site, product, x, kernel_below)
+        if isinstance(launch, str):
+            return Decision(self.stats.tally(product, launch), None)
+        shortage = self.shortages.setdefault(x.a.device, Shortage(x.a.device))
+        if no_memory:
+            shortage.note_failure(launch.need)
+        until_ns = 0
+        if (wait_s := shortage.wait_s(launch.need)) or no_memory:
+            until_ns = time.monotonic_ns() + int(wait_s * 1e9)
+            if not torch.are_deterministic_algorithms_enabled():
+                return Decision(self.stats.tally(product, SHORT_OF_MEMORY), None, until_ns)
+            # torch would give other bits, so the kernel must run, however slowly.
+            if x.a.is_cuda and not torch.cuda.is_current_stream_capturing():
+                launch, self.stats.used_host_memory = launch._replace(workspace_on_host=True), True
+            elif no_memory:
+                raise torch.OutOfMemoryError(
+                    f"gemmsmith found no memory for a workspace of {launch.plan.workspace_bytes:,} bytes. Under"
+                    " torch.use_deterministic_algorithms(True) it cannot leave the product to torch, whose bits differ"
+                )
         tally = self.stats.tally(product, None)
-        tally.workspace_bytes = max(tally.workspace_bytes, outcome.plan.workspace_bytes)
-        return tally, outcome
+        tally.workspace_bytes = max(tally.workspace_bytes, launch.plan.workspace_bytes)
+        return Decision(tally, launch, until_ns)
 
     def serve(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
         """What templates/hook/hook.cpp does, some tens of microseconds slower."""
         below = f"aten/{site.overload}/{product.device.upper()}" in torch.library._impls
         layouts = [(y.stride(), is_addressable(y), y.is_conj()) for y in x[:3] if y is not None]
-        mirrored = x.a.data_ptr() == x.b.data_ptr()
-        key = (site, product, *layouts, mirrored, x.a.get_device(), torch.get_num_threads(), below)
-        if (decision := self.decisions.get(key)) is None:
-            decision = self.decide(site, product, x, below)
+        overlaps = x.a.data_ptr() == x.b.data_ptr(), adds_in_place(product, x)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        key = (site, product, *layouts, overlaps, x.a.get_device(), torch.get_num_threads(), below, deterministic)
+        decision = self.decisions.get(key)
+        if decision is None or 0 < decision.until_ns < time.monotonic_ns():
+            decision = self.keep(key, self.decide(site, product, x, below, False))
+        while decision.launch:
+            try:
+                result = self.launch(decision.launch, product, x)
+            except LaunchError as error:
+                refusal = str(error).partition(": ")[2]
+                if deterministic and "out of memory" in refusal:
+                    raise torch.OutOfMemoryError(str(error)) from None
+                with self.lock:
+                    decision.tally.refusal = refusal.encode()
+                    decision.tally.refused += 1
+                break
+            if result is not None:
+                self.count(decision.tally)
+                return result
             with self.lock:
-                if len(self.decisions) >= MOST_DECISIONS:
-                    del self.decisions[next(iter(self.decisions))]
-                self.decisions[key] = decision
-        tally, launch = decision
-        result = self.launch(launch, product, x) if launch else None
+                self.decisions.clear()
+            decision = self.keep(key, self.decide(site, product, x, below, True))
+        else:
+            self.count(decision.tally)
+        return by_torch()
+
+    def keep(self, key: Hashable, decision: Decision) -> Decision:
         with self.lock:
-            if launch and result is None:
-                tally.short_of_memory += 1
-            else:
-                tally.calls += 1
-        return by_torch() if result is None else result
+            if len(self.decisions) >= MOST_DECISIONS:
+                del self.decisions[next(iter(self.decisions))]
+            self.decisions[key] = decision
+        return decision
+
+    def count(self, tally: Tally) -> None:
+        with self.lock:
+            tally.calls += 1
 
     def launch(self, launch: Launch, product: Signature, x: Operands) -> Tensor | None:
-        """None if memory is short. Then nothing has been written."""
+        """None if there is no memory for more than the result. Then nothing has been written."""
         a, b, addend, out, beta, alpha, _ = x
-        added = addend if product.addend else None
+        shape, dtype = (*a.shape[:-1], *b.shape[a.ndim - 1 :]), launch.launcher.out_dtype
         with torch._C._profiler._RecordFunctionFast(launch.name), torch._C._AutoDispatchBelowADInplaceOrView():
+            result = torch.empty(shape, dtype=dtype, device=a.device) if out is None else out
             try:
-                apart = out is None or (added is not None and added.data_ptr() == out.data_ptr())
-                shape, dtype = (*a.shape[:-1], *b.shape[a.ndim - 1 :]), launch.launcher.out_dtype
-                c = torch.empty(shape, dtype=dtype, device=a.device) if apart or out is None else out
-                launch.launcher.queue(launch.plan, *matrices(x), c, addend if product.bias else None, False, None)
-            except torch.OutOfMemoryError:
+                c = torch.empty_like(result) if adds_in_place(product, x) else result
+                plan, bias = launch.plan, addend if product.bias else None
+                if launch.workspace_on_host:
+                    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+                    plan = plan._replace(call=type(plan.call).from_buffer_copy(plan.call), workspace_bytes=0)
+                    plan.call.workspace = workspace.data_ptr()
+                launch.launcher.queue(plan, *matrices(x), c, bias, False, None)
+            except RuntimeError as error:  # which is all that the CPU's allocator raises
+                if isinstance(error, LaunchError) or launch.workspace_on_host:
+                    raise
                 return None
+            finally:
+                if launch.workspace_on_host:
+                    torch.cuda.current_stream(a.device).synchronize()
             if product.scaled:
                 c.mul_(alpha)
-            result = c if out is None else out
-            return result if added is None else torch.add(c, added, alpha=beta, out=result)
+            return torch.add(c, addend, alpha=beta, out=result) if addend is not None and product.addend else result

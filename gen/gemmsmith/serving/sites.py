@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.kernel import is_mirrored, is_readable
+from gemmsmith.runtime.convention import ALIGNMENT_BYTES
+from gemmsmith.runtime.kernel import is_aligned, is_mirrored, is_readable
 from gemmsmith.runtime.selector import row_stride
 from gemmsmith.runtime.shapes import MAX_SIZE
-from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
+from gemmsmith.serving.workload import NO_KERNELS, SCALED_OR_ADDED, Signature
 from gemmsmith.spec.kernel import ELEMENT_BYTES, PRECISIONS
 
 LEAST_WORK_FOR_A_PASS = 1 << 22  # multiply-adds. On no device does a smaller product gain what a further pass costs
@@ -55,7 +56,6 @@ ADDING = {"": Form.ADDING, ".out": Form.ADDING_OUT, "_": Form.ADDING_IN_PLACE}
 TYPED = {".dtype": Form.TYPED, ".dtype_out": Form.TYPED_OUT}
 WIDENINGS = ((torch.float16, torch.float32), (torch.bfloat16, torch.float32))
 TYPED_ON = ("cuda",)  # elsewhere torch refuses out_dtype
-NO_KERNELS = "no kernels for this dtype or precision"
 ONLY_COUNTED = (
     *((name, (1, 1), 0, "a dot product of two vectors") for name in ("dot", "vdot")),
     *((f"_addmm_activation{end}", (2, 2), 1, "torch fuses it with an activation") for end in PLAIN),
@@ -132,6 +132,7 @@ def signature_of(
     precision: str,
     obstacle: str | None,
     extras: tuple[bool, ...],
+    unaligned: tuple[str, ...],
     *geometry: Sizes,
 ) -> Signature:
     (a, a_strides, b, b_strides), (bias, addend, scaled, mirrored), (dtype, out_dtype) = geometry, extras, dtypes
@@ -152,12 +153,12 @@ def signature_of(
     kind, padded = (operator, device, dtype, precision), padded_a or padded_b
     symmetric = mirrored and m > 1 and transpose_a != transpose_b and not (bias or mixed or obstacle)
     product = Signature(*kind, batch, m, n, k, transpose_a, transpose_b, obstacle, addend, scaled, padded, via)
-    return replace(product, out_dtype=out_dtype if mixed else None, symmetric=symmetric)
+    return replace(product, out_dtype=out_dtype if mixed else None, symmetric=symmetric, unaligned=unaligned)
 
 
 def can_receive(out: Tensor, x: Operands, result: Sizes) -> bool:
     """Whether a result can go straight into `out`. Only the addend may share its memory, and only by being it."""
-    if out.shape != result or not out.is_contiguous() or not is_readable(out):
+    if out.shape != result or not out.is_contiguous() or not is_readable(out) or out.data_ptr() % ALIGNMENT_BYTES:
         return False
     addend, memory = x.addend, out.untyped_storage().data_ptr()
     if addend is not None and (addend.data_ptr(), addend.shape) == (out.data_ptr(), result) and addend.is_contiguous():
@@ -204,4 +205,7 @@ def describe(site: Site, x: Operands, device: str, no_tf32: bool = False) -> Sig
     precision = torch_precision(device) if settable and not no_tf32 else "full"
     mirrored = site.ranks[1] > 1 and a.data_ptr() == b.data_ptr() and is_mirrored(a, b)
     names, extras = (dtype_name(dtype), dtype_name(made)), (bias, adds, alpha != 1, mirrored)
-    return signature_of(site, device, names, precision, obstacle, extras, a_shape, a_strides, b_shape, b_strides)
+    read = (("a", a), ("b", b), ("bias", addend if bias else None))
+    unaligned = tuple([name for name, y in read if y is not None and not is_aligned(y)])
+    geometry = a_shape, a_strides, b_shape, b_strides
+    return signature_of(site, device, names, precision, obstacle, extras, unaligned, *geometry)

@@ -7,20 +7,26 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gemmsmith.serving import causes
 from gemmsmith.serving.offers import ANOTHER_DEVICE, LIBRARY_LOSES, NOT_TUNED
 from gemmsmith.serving.workload import Signature
 
 MOST_LINES = 20
 MOST_COMMANDS = 5
 MOST_PRODUCTS = 100_000  # beyond these, sizes are counted to three binary digits, so that the stats stop growing
+NEXT_TO_NOTHING = 0.05  # of the FLOPs
 SHORT_OF_MEMORY = "no memory for the kernel's workspace"
+WORKSPACE_ON_HOST = (
+    "the GPU had no memory for a workspace. To keep the same bits under torch.use_deterministic_algorithms(True), it"
+    " was put in the host's memory, which is slower than torch"
+)
 TUNING_MAY_HELP = (NOT_TUNED, ANOTHER_DEVICE, LIBRARY_LOSES, "not measured to be faster at this size")
 
 
 class Tally(ctypes.Structure):
     """As in templates/hook/decisions.h, which counts in it."""
 
-    _fields_ = (("calls", ctypes.c_int64), ("short_of_memory", ctypes.c_int64))
+    _fields_ = (("calls", ctypes.c_int64), ("refused", ctypes.c_int64), ("refusal", ctypes.c_char_p))
     workspace_bytes = 0
 
 
@@ -54,6 +60,8 @@ class Stats:
     hooked: bool = False
     passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
     tallies: dict[tuple[Signature, str | None], Tally] = field(default_factory=dict, repr=False)  # None for a hit
+    device_types: tuple[str, ...] = ()  # on which products are counted
+    used_host_memory: bool = False
 
     def tally(self, product: Signature, reason: str | None) -> Tally:
         if len(self.tallies) >= MOST_PRODUCTS and (product, reason) not in self.tallies:
@@ -73,7 +81,10 @@ class Stats:
         """Calls that stayed with torch, by product and reason."""
         left: Counter[tuple[Signature, str]] = Counter()
         for (product, reason), tally in self.tallies.copy().items():
-            left[product, reason or SHORT_OF_MEMORY] += tally.calls if reason else tally.short_of_memory
+            if reason:
+                left[product, reason] += tally.calls
+            elif tally.refused:
+                left[product, f"the launch was refused: {tally.refusal.decode()}"] += tally.refused
         return +left
 
     @property
@@ -100,7 +111,7 @@ class Stats:
     def flops(self) -> int:
         """Of all products, served or not."""
         tallies = self.tallies.copy().items()
-        return sum(product.flops * (tally.calls + tally.short_of_memory) for (product, _), tally in tallies)
+        return sum(product.flops * (tally.calls + tally.refused) for (product, _), tally in tallies)
 
     @property
     def flops_served(self) -> int:
@@ -115,8 +126,18 @@ class Stats:
         """All of them, by FLOPs."""
         return sorted((Miss(*miss, calls) for miss, calls in self.left.items()), key=lambda miss: -miss.flops)
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user should hear at the end, even without asking for the counts."""
+        notes = [WORKSPACE_ON_HOST] * self.used_host_memory
+        if self.hooked and not self.hits + self.misses:
+            return [f"nothing was served: {causes.why_nothing_was_seen(self.device_types)}"]
+        if self.misses and self.flops_share < NEXT_TO_NOTHING:
+            notes += [f"{'next to ' * bool(self.hits)}nothing was served: {causes.main_cause(self.left)}"]
+        return notes + [causes.CPP_WRAPPER] * (self.hooked and causes.has_cpp_wrapper_code())
+
     def as_json(self) -> dict[str, Any]:
-        totals = ("hooked", "hits", "misses", "flops", "flops_served", "flops_share", "workspace_bytes")
+        totals = ("hooked", "hits", "misses", "flops", "flops_served", "flops_share", "workspace_bytes", "notes")
         served = sorted(self.served.items(), key=lambda hit: -hit[0].flops * hit[1])
         return {name: getattr(self, name) for name in totals} | {
             "reasons": dict(self.reasons),
@@ -140,7 +161,8 @@ class Stats:
         lines = [f"{miss.calls:8} {miss.flops / flops:6.1%} {miss.product}: {miss.reason}" for miss in misses]
         commands = list(dict.fromkeys(f"  {miss.command}" for miss in misses[:MOST_LINES] if miss.command))
         advice = ["To tune the costliest:", *commands[:MOST_COMMANDS]] if commands else []
-        return "\n".join([head, *["   calls  FLOPs left with torch"] * bool(lines), *abridged(lines), *advice])
+        table = ["   calls  FLOPs left with torch"] * bool(lines) + abridged(lines)
+        return "\n".join([head, *table, *advice, *(f"Note: {note}." for note in self.notes)])
 
 
 def abridged(lines: list[str]) -> list[str]:

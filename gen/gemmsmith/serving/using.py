@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -23,14 +23,14 @@ from gemmsmith.targets.device import Device
 SLOWER = "every product will take some tens of microseconds longer: "
 
 _said: set[str] = set()
-_open: list[contextlib.AbstractContextManager[Stats]] = []  # a block lasts until it is left, whoever holds its `use`
+# A block lasts until it is left, whoever holds its `use`.
+_open: list[tuple[contextlib.AbstractContextManager[Stats], Stats]] = []
 
 
 def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
-    """One of each model, and no ROCm GPU. Asking starts the driver, so it waits for a reason."""
-    wanted = torch.version.cuda and (any_shape or any(offer.device.kind == "cuda" for offer in catalogue.offers))
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if wanted else 0)]
-    return list(dict.fromkeys(probe.describe(where) for where in (*gpus, torch.device("cpu"))))
+    """One of each model. Asking about GPUs may take a second, so it waits for a reason."""
+    gpus = probe.visible_gpus() if any_shape or any(offer.device.kind == "cuda" for offer in catalogue.offers) else []
+    return list(dict.fromkeys([*gpus, probe.describe(torch.device("cpu"))]))
 
 
 class Service:
@@ -53,7 +53,8 @@ class Service:
             self.stats.passed_over |= {offer.source: "it cannot be built" for offer in self.usable}
             self.usable, kernels = [], {}
         self.stats.hooked = bool(self.usable)
-        self.server = Server(self.menus, kernels, self.stats)
+        self.stats.device_types = tuple(sorted({offer.device.kind for offer in self.usable}))
+        self.server = Server(self.catalogue, kernels, self.stats)
 
     def passed_over(self) -> dict[Path, str]:
         reasons = {offer.source: offer.objection or ANOTHER_DEVICE for offer in self.catalogue.offers}
@@ -87,21 +88,23 @@ class Service:
         reason = self.stats.passed_over[offer.source]
         return f"{reason} ({offer.device.name})" if reason == ANOTHER_DEVICE else reason
 
-    def warn(self, stacklevel: int) -> None:
-        for notice in self.notices():
-            if notice and notice not in _said:
-                _said.add(notice)
-                warnings.warn(f"gemmsmith: {notice}", stacklevel=stacklevel + 1)
-
     @contextlib.contextmanager
     def running(self) -> Iterator[Stats]:
-        kinds = {offer.device.kind for offer in self.usable}
+        kinds = self.stats.device_types
         with sole_hook(), contextlib.ExitStack() as stack:
             if kinds and not isinstance(hook := native_hook(), str):
                 stack.enter_context(hook.installed(self.server, kinds))
             elif kinds:
                 stack.enter_context(intercepted(self.server.serve, kinds))
             yield self.stats
+
+
+def warn_once(notices: Iterable[str | None]) -> None:
+    """At the line of the user's `with`."""
+    for notice in notices:
+        if notice and notice not in _said:
+            _said.add(notice)
+            warnings.warn(f"gemmsmith: {notice}", stacklevel=3)
 
 
 def has_library(menu: Menu) -> bool:
@@ -123,13 +126,16 @@ class use(contextlib.ContextDecorator):
     def __enter__(self) -> Stats:
         self.applied = True
         service = Service(self.folder, self.any_shape)
-        service.warn(stacklevel=2)
+        warn_once(service.notices())
         stats = (block := service.running()).__enter__()
-        _open.append(block)
+        _open.append((block, stats))
         return stats
 
-    def __exit__(self, *_: object) -> None:
-        _open.pop().__exit__(None, None, None)
+    def __exit__(self, error_type: object, *_: object) -> None:
+        block, stats = _open.pop()
+        block.__exit__(None, None, None)
+        if error_type is None:
+            warn_once(stats.notes)
 
     def __call__(self, function):  # type: ignore[no-untyped-def]
         self.applied = True

@@ -11,10 +11,11 @@ from gemmsmith.runtime.selector import Formats, Shape
 from gemmsmith.spec.kernel import KernelSpec, spell_formats
 from gemmsmith.spec.problem import Problem, arithmetic_name, as_used, check_choice
 
-FORMAT = 2
+FORMAT = 3
 MOST_BYTES = 64 << 20
 OPERATORS = ("mm", "addmm", "bmm")
 SCALED_OR_ADDED = "addmm with a scale or a whole matrix to add"
+NO_KERNELS = "no kernels for this dtype or precision"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Signature:
     via: str = ""  # the operator that was called, if it is none of the three
     out_dtype: str | None = None  # if it is not the operands'
     symmetric: bool = False  # B is the transpose of A's own memory, and a kernel can make use of that
+    unaligned: tuple[str, ...] = ()  # those of "a", "b" and "bias" that start where no kernel can read them
 
     @property
     def formats(self) -> Formats:
@@ -75,7 +77,8 @@ class Signature:
         spec = KernelSpec.of(self.m, self.n, self.k, self.batch, self.transpose_a, self.transpose_b)
         kind = arithmetic_name(spell_formats(*self.formats), self.precision)
         text = f"{'alpha * ' * self.scaled}{spec}{' + bias' * self.bias}{' + addend' * self.addend} in {kind}"
-        return text + ", symmetric" * self.symmetric + ", padded" * self.padded + f", by {self.via}" * bool(self.via)
+        text += ", symmetric" * self.symmetric + ", padded" * self.padded + ", unaligned" * bool(self.unaligned)
+        return text + f", by {self.via}" * bool(self.via)
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ def grouped(usages: list[Usage]) -> list[tuple[str | None, list[Usage]]]:
     """
     groups: dict[tuple[str | None, Signature], list[Usage]] = defaultdict(list)
     for usage in sorted(usages, key=lambda usage: -usage.calls * usage.product.m * usage.product.k):
-        product = replace(usage.product, addend=False, scaled=False, padded=False, via="")  # the kernel is the same
+        product = replace(usage.product, addend=False, scaled=False, padded=False, via="", unaligned=())  # same kernel
         if product.batch > 1 or product.obstacle:
             groups[None, product].append(usage)
             continue

@@ -11,7 +11,7 @@ from gemmsmith.spec.problem import Problem, arithmetic_name
 KIB, GIB = 1 << 10, 1 << 30
 USABLE_MEMORY = 0.9  # the share that operands and result may take
 HALF_RATE_CARDS = re.compile(r"GeForce|\b(A10G|L40)\b")  # but not the A10 or the L40S
-TF32_OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")  # they overrule torch's precision setting
+TF32_OVERRIDES = ("NVIDIA_TF32_OVERRIDE",)  # cuBLAS obeys it, whatever torch is set to
 
 
 @dataclass(frozen=True)

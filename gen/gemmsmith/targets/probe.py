@@ -2,20 +2,25 @@
 
 import contextlib
 import ctypes
+import functools
+import json
+import os
 import platform
 import re
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import torch
 
 from gemmsmith.errors import InputError
-from gemmsmith.runtime.kernel_set import architecture
+from gemmsmith.runtime.kernel_set import arch_name, architecture
 from gemmsmith.targets.device import Device, host_memory_bytes, parse_device_name
 
 BUSY_PERCENT = 10
+LIST_GPUS = Path(__file__).with_name("list_gpus.py")
 
 
 def resolve(name: str | None) -> torch.device:
@@ -41,6 +46,23 @@ def describe(where: torch.device) -> Device:
     gpu = torch.cuda.get_device_properties(where)
     smem_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
     return Device(gpu.name, architecture(where.index), gpu.multi_processor_count, smem_bytes, gpu.total_memory)
+
+
+def visible_gpus() -> list[Device]:
+    """NVIDIA's only. If the program has not started CUDA, this does not start it either."""
+    if not torch.version.cuda:
+        return []
+    if torch.cuda.is_initialized():
+        return [describe(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    return gpus_seen_by_a_child(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.cache
+def gpus_seen_by_a_child(selection: str | None) -> list[Device]:
+    """The child inherits `selection` with the environment. It prints nothing where there is no driver."""
+    child = subprocess.run([sys.executable, "-I", "-S", LIST_GPUS], stdin=subprocess.DEVNULL, capture_output=True)
+    listed = json.loads(child.stdout or "[]")
+    return [Device(arch=arch_name(gpu.pop("major"), gpu.pop("minor")), **gpu) for gpu in listed]
 
 
 def cpu_name() -> str:

@@ -38,7 +38,7 @@ def essential(task: Callable[..., object]) -> Iterator[None]:
 class Worker:
     def __init__(self, device: str | None, unset: tuple[str, ...] = ()) -> None:
         """The process runs without the environment variables in `unset`."""
-        self.device, self.unset = device, (*unset, *TF32_OVERRIDES)
+        self.device, self.unset = device, (*unset, *TF32_OVERRIDES, "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
         self._process = contextlib.ExitStack()
         self._connection: Connection | None = None
         self._posted: deque[tuple[Callable[..., object], Callable[[Any], object] | None]] = deque()
