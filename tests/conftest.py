@@ -11,7 +11,7 @@ from hypothesis import settings
 from gemmsmith.artifact.sources import native_build
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.serving.native import hook_recipe
-from support import ROOT, cli, module_maker, needs_gpu
+from support import ROOT, SMOKE, cli, module_maker, needs_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name == "gpu" or on_gpu:
             item.add_marker(pytest.mark.gpu)
             item.add_marker(needs_gpu)
+            if item.nodeid.removeprefix("tests/").startswith(SMOKE):
+                item.add_marker(pytest.mark.smoke)
 
 
 def pytest_collection_finish():
@@ -60,7 +62,7 @@ def environment(whole_run):
 @pytest.fixture(scope="session", autouse=True)
 def _slow_builds(pytestconfig, whole_run, environment):
     """In a run of the whole suite, every worker would soon compile both of these for itself."""
-    if pytestconfig.option.file_or_dir or pytestconfig.option.keyword:
+    if pytestconfig.option.file_or_dir or pytestconfig.option.keyword or pytestconfig.option.markexpr == "smoke":
         return
     recipes = [native_build, hook_recipe]
     for recipe in reversed(recipes) if os.environ.get("PYTEST_XDIST_WORKER") == "gw0" else recipes:

@@ -23,6 +23,7 @@ from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 
 ROOT = Path(__file__).parents[1]
+SMOKE = tuple(line for line in (ROOT / "tests" / "smoke.txt").read_text().splitlines() if "::" in line)
 PROGRAM = [sys.executable, "-m", "gemmsmith"]
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
