@@ -63,7 +63,7 @@ def test_ranks_add_up_and_a_later_run_replaces_them(tmp_path):
     path, product = tmp_path / "w.json", ("mm", "2x2 @ 2x2 in float32")
     with gemmsmith.record(path):
         torch.ones(2, 2) @ torch.ones(2, 2)
-    share, outdated = read_workload(path), edition(path)
+    share, outdated = {read_workload(path).products[0].product: (1, 2.5)}, edition(path)
     with ThreadPoolExecutor(8) as ranks:
         list(
             ranks.map(

@@ -1,6 +1,5 @@
-"""`record` around real programs: how they start, how they end, and what else they do to torch."""
+"""`record` around real programs: how they start, their children, and what else they do to torch."""
 
-import signal
 import subprocess
 import sys
 import warnings
@@ -23,7 +22,7 @@ def calls_by_rows(folder):
 SELF_PORTRAIT = """
 import sys
 print(__name__, __file__, __package__, __spec__ and __spec__.name, sorted(globals()), sys.argv, sys.path)
-print([name for name in ("torch", "typer", "gemmsmith") if name in sys.modules], sys.modules["sitecustomize"].OWN)
+print(sorted({*sys.modules, "atexit"}), sys.modules["sitecustomize"].OWN, len(sys.meta_path))
 raise ValueError("shown as python shows it")
 """
 
@@ -73,39 +72,6 @@ def test_children_late_threads_and_exit_handlers_each_count_once(tmp_path):
     result = cli("record", "train.py", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "Wrote workload.json. Calls: 13. Distinct products: 6.\n")
     assert calls_by_rows(tmp_path) == {1: 4, 2: 2, 3: 2, 4: 2, 5: 1, 6: 2}
-
-
-ENDINGS = """
-import gemmsmith, os, signal, sys
-torch.set_num_threads(1)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
-
-def graceful(number, frame):
-    before(number, frame)
-    multiply(1)
-    sys.exit(7)
-
-for name in sys.argv[1:]:
-    if not os.fork():
-        os.mkdir(name)
-        with gemmsmith.record(f"{name}/workload.json"):
-            multiply(1, times=3)
-            if name == "_exit":
-                os._exit(5)
-            if name == "handled":
-                before = signal.signal(signal.SIGTERM, graceful)
-            signal.raise_signal(getattr(signal, name, signal.SIGTERM))
-    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
-"""
-
-
-def test_the_recording_survives_every_ending_and_the_status_is_the_programs(tmp_path):
-    expected = {name: (-getattr(signal, name), 3) for name in ("SIGTERM", "SIGHUP", "SIGUSR1")}
-    expected |= {"_exit": (5, 3), "handled": (7, 4), "SIGKILL": (-9, 1)}
-    command = [sys.executable, "-c", MULTIPLY + ENDINGS, *expected]
-    statuses = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout.split()
-    found = [(int(status), calls_by_rows(tmp_path / name)[1]) for name, status in zip(expected, statuses, strict=True)]
-    assert found == list(expected.values())
 
 
 def test_a_precision_that_we_do_not_know_is_an_obstacle(tmp_path, device, monkeypatch):

@@ -33,7 +33,7 @@ def record(
     as_module: AsModule = False,
 ) -> None:
     """Run a program, and note every matrix product in it, for `tune WORKLOAD.json`."""
-    command, path = python_arguments(script, as_module, arguments), output.absolute()
+    command, path = python_arguments(script, as_module, arguments), output.resolve()
     if output.suffix.lower() != ".json":
         raise InputError(f"{output} must end in .json, by which `tune` knows a workload")
     check_output(path)
@@ -57,7 +57,7 @@ def run(
     from gemmsmith.serving.using import Service  # imports torch
 
     service = Service(tuned, any_shape=True)
-    for notice in filter(None, service.notices()):
+    for notice in filter(None, service.notices() if sys.stderr else ()):
         print(f"gemmsmith: {notice}", file=sys.stderr)
     paths = {"tuned": tuned and str(tuned.absolute()), "stats": stats and str(stats.absolute())}
     program.become(command, paths | {"devices": [asdict(device) for device in service.devices]})

@@ -10,23 +10,26 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gemmsmith.serving.endings import at_any_ending
+from gemmsmith.serving.endings import called_before
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.serving.workload_file import WorkloadFile, edition
 from gemmsmith.targets.device import Device
 
 STARTUP = Path(__file__).with_name("startup")
 PACKAGE_ROOT = Path(__file__).parents[2]
-ENVIRONMENT = dict(os.environ)  # as it was before torch could add to it
+# As they were before the command imported torch. With OMP_PROC_BIND, that binds the process to one core.
+ENVIRONMENT, CORES = dict(os.environ), os.sched_getaffinity(0)
+
+Say = Callable[[str], None]  # writes a line to standard error, whatever the program has done with sys.stderr
 
 
 def become(arguments: list[str], order: dict[str, Any]) -> NoReturn:
     """`arguments` are python's. `order` reaches `attached` in each process of the program."""
-    order = order | {"pid": os.getpid(), "prefix": sys.prefix, "root": str(PACKAGE_ROOT)}
+    order = order | {"pid": os.getpid(), "rank": os.environ.get("RANK"), "root": str(PACKAGE_ROOT)}
     path = os.pathsep.join(filter(None, [str(STARTUP), ENVIRONMENT.get("PYTHONPATH")]))
     given = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     flags = [flag for flag in given if flag not in ("-E", "-I", "-S")]  # which would keep STARTUP from being read
@@ -35,37 +38,29 @@ def become(arguments: list[str], order: dict[str, Any]) -> NoReturn:
         stream.flush()
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    environment = ENVIRONMENT | {"PYTHONPATH": path, "GEMMSMITH_PROGRAM": json.dumps(order)}
-    os.execve(sys.executable, [sys.executable, *flags, *arguments], environment)
+    os.sched_setaffinity(0, CORES)
+    ours = {"GEMMSMITH_PYTHON": f"{os.getpid()}:{sys.prefix}", "GEMMSMITH_PROGRAM": json.dumps(order)}
+    os.execve(sys.executable, [sys.executable, *flags, *arguments], ENVIRONMENT | ours | {"PYTHONPATH": path})
 
 
-def attached(order: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    return recorded(order) if "workload" in order else served(order)
+def attached(order: dict[str, Any], say: Say) -> contextlib.AbstractContextManager[None]:
+    return recorded(order, say) if "workload" in order else served(order, say)
 
 
 @contextlib.contextmanager
-def served(order: dict[str, Any]) -> Iterator[None]:
+def served(order: dict[str, Any], say: Say) -> Iterator[None]:
     """The command has asked about the devices. Here that would start CUDA before the program has set it up."""
-    from gemmsmith.serving.using import Service  # imports torch
+    from gemmsmith.serving.run_summary import summarized  # these import torch
+    from gemmsmith.serving.using import Service
 
     folder = Path(order["tuned"]) if order["tuned"] else None
-    service, pid = Service(folder, True, [Device(**device) for device in order["devices"]]), os.getpid()
-
-    def summarize() -> None:
-        if os.getpid() != pid or not (pid == order["pid"] or service.stats.hits):  # a fork holds its parent's counts
-            return
-        who = f"rank{os.environ['RANK']}" if "RANK" in os.environ else "" if pid == order["pid"] else f"pid{pid}"
-        sys.stderr.write(f"gemmsmith{f' ({who})' * bool(who)}: {service.stats}\n")  # in one piece, among other ranks
-        if path := order["stats"] and Path(order["stats"]):
-            path = path.with_stem(f"{path.stem}.{who}") if who else path
-            path.write_text(json.dumps(service.stats.as_json(), indent=1) + "\n", encoding="utf-8")
-
-    with service.running(), at_any_ending(summarize):
+    service = Service(folder, True, [Device(**device) for device in order["devices"]])
+    with service.running(), summarized(service.stats, order, say):
         yield
 
 
 @contextlib.contextmanager
-def recorded(order: dict[str, Any]) -> Iterator[None]:
+def recorded(order: dict[str, Any], say: Say) -> Iterator[None]:
     from gemmsmith.serving.recording import recording  # imports torch
 
     path = Path(order["workload"])
@@ -75,9 +70,10 @@ def recorded(order: dict[str, Any]) -> Iterator[None]:
             return
         if edition(path) != order["outdated"] and (usages := read_workload(path).products):
             calls = sum(usage.calls for usage in usages)
-            print(f"Wrote {order['shown']}. Calls: {calls}. Distinct products: {len(usages)}.", file=sys.stderr)
+            say(f"Wrote {order['shown']}. Calls: {calls}. Distinct products: {len(usages)}.")
         else:
-            print("No product ran.", file=sys.stderr)
+            say("No product ran.")
 
-    with at_any_ending(summarize), recording(WorkloadFile(path, order["outdated"])):
+    with called_before("_exit", summarize), recording(WorkloadFile(path, order["outdated"])):
         yield
+    summarize()  # and not if saving failed

@@ -8,91 +8,109 @@ import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median_low
 
 import torch
 from torch import Tensor
 
-from gemmsmith.errors import InputError
-from gemmsmith.serving.endings import at_any_ending, signals_postponed
+from gemmsmith.serving.autosave import Autosave
+from gemmsmith.serving.endings import at_exit
 from gemmsmith.serving.intercept import intercepted, sole_hook
 from gemmsmith.serving.sites import Operands, Site
-from gemmsmith.serving.workload import Signature, Usage, Workload
+from gemmsmith.serving.workload import Signature
 from gemmsmith.serving.workload_file import WorkloadFile, check_output, edition
 
 SAMPLES = 16  # a product's latest calls, whose median stands for all: its first pays for torch's start-up
-
-# A process that is killed outright leaves what it saved last: soon after each new product, and now and then.
-SAVE_EVERY_S = 5.0
-SAVING_SHARE, SAVING_GRACE_S = 0.02, 0.1  # of the program's time, and beyond that
-
-Span = Callable[[], float]  # microseconds, to be asked once the work is done
+EAGER_S = 0.1  # a new product is saved at once, until that has taken this long in all
+MOST_QUEUED = 10_000  # calls that the GPU has yet to finish
+STUCK_S = 2.0  # at the end, a GPU that finishes no call in this time is not waited for
 
 
-class Recorder:
+class WorkloadRecorder:
     def __init__(self, file: WorkloadFile) -> None:
         self.calls: Counter[Signature] = Counter()
-        self.spans: dict[Signature, deque[Span]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self.autosave = Autosave(self.save)
         self.inherited: list[object] = []
         self.begin(file)
 
     def begin(self, file: WorkloadFile) -> None:
-        self.file, self.lock = file, threading.RLock()
-        self.started = self.saved = time.monotonic()
-        self.saving_s = 0.0
+        self.file, self.lock, self.eager_s, self.unsaved = file, threading.RLock(), 0.0, False
+        self.times_us: dict[Signature, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self.queued: deque[tuple[Signature, torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=MOST_QUEUED)
 
     def forget_parent(self) -> None:
-        self.inherited.append(self.spans.copy())  # a forked child must not even free its parent's CUDA events
+        self.inherited.append(self.queued)  # a forked child must not even free its parent's CUDA events
         self.calls.clear()
-        self.spans.clear()
         self.begin(WorkloadFile(self.file.path, self.file.outdated))
 
     def note(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
-        result, span = timed_on_gpu(by_torch, x.a.device) if x.a.is_cuda else timed_on_cpu(by_torch)
+        result = self.timed_on_gpu(product, by_torch, x.a.device) if x.a.is_cuda else self.timed(product, by_torch)
         with self.lock:
-            self.calls[product] += 1
-            self.spans[product].extend([span] if span else [])
-            now = time.monotonic()
-            due = len(self.calls) > len(self.file.share.products) or now > self.saved + SAVE_EVERY_S
-            if span and due and self.saving_s < SAVING_GRACE_S + SAVING_SHARE * (now - self.started):
-                with contextlib.suppress(OSError, InputError):  # the last save reports it, and the program goes on
-                    self.save()
-                self.saved = time.monotonic()
-                self.saving_s += self.saved - now
+            self.calls[product] = calls = self.calls[product] + 1
+            self.unsaved = True
+        self.autosave.start()
+        if calls == 1 and self.eager_s < EAGER_S:
+            began = time.monotonic()
+            self.autosave.flush()
+            self.eager_s += time.monotonic() - began
         return result
 
+    def timed(self, product: Signature, call: Callable[[], Tensor]) -> Tensor:
+        start = time.perf_counter()
+        result = call()
+        time_us = (time.perf_counter() - start) * 1e6
+        self.times_us[product].append(time_us)
+        return result
+
+    def timed_on_gpu(self, product: Signature, call: Callable[[], Tensor], device: torch.device) -> Tensor:
+        if torch.cuda.is_current_stream_capturing():  # nothing runs now, and replays go past the hook
+            return call()
+        stream = torch.cuda.current_stream(device)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record(stream)
+        result = call()
+        end.record(stream)
+        with self.lock:
+            self.queued.append((product, start, end))
+            self.collect()
+        return result
+
+    def collect(self) -> bool:
+        """Takes the times of the calls that the GPU has finished, without waiting. Returns whether there were any."""
+        with self.lock:
+            before = len(self.queued)
+            while self.queued and self.queued[0][2].query():
+                product, start, end = self.queued.popleft()
+                self.times_us[product].append(start.elapsed_time(end) * 1e3)
+                self.unsaved = True
+            return len(self.queued) < before
+
     def save(self) -> None:
-        with signals_postponed(), self.lock:  # other threads may still be multiplying
-            if self.calls or not self.file.path.exists():  # a program that fails at once leaves the last recording
-                self.file.save(Workload([self.usage(product) for product in self.calls]))
+        """It takes no lock: a signal handler may be waiting for it on top of a `note` that holds one."""
+        if self.unsaved:
+            self.unsaved = False
+            try:
+                self.file.save({product: self.totals(product, calls) for product, calls in dict(self.calls).items()})
+            except BaseException:
+                self.unsaved = True
+                raise
 
-    def usage(self, product: Signature) -> Usage:
-        calls, times_us = self.calls[product], sorted(span() for span in self.spans[product]) or [0.0]
-        return Usage(product, calls, round(calls * times_us[(len(times_us) - 1) // 2], 1))
+    def totals(self, product: Signature, calls: int) -> tuple[int, float]:
+        return calls, calls * median_low(list(self.times_us.get(product, ())) or [0.0])
 
-
-def timed_on_cpu(call: Callable[[], Tensor]) -> tuple[Tensor, Span | None]:
-    start = time.perf_counter()
-    result = call()
-    time_us = (time.perf_counter() - start) * 1e6
-    return result, lambda: time_us
-
-
-def timed_on_gpu(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Span | None]:
-    if torch.cuda.is_current_stream_capturing():  # nothing runs now, and replays go past the hook
-        return call(), None
-    stream, start, end = torch.cuda.current_stream(device), *(torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record(stream)
-    result = call()
-    end.record(stream)
-
-    def span() -> float:
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3
-
-    return result, span
+    def finish(self) -> None:
+        with contextlib.suppress(RuntimeError):  # after a CUDA error, the counts are still worth having
+            progressed = time.monotonic()
+            while self.queued and time.monotonic() < progressed + STUCK_S:
+                progressed = time.monotonic() if self.collect() else progressed
+                time.sleep(0.001)
+        with self.autosave.control:  # other threads may still be multiplying
+            self.autosave.stop()
+            self.unsaved |= not self.file.path.exists()  # a program that fails at once leaves the last recording
+            self.save()
 
 
-_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+_recorders: weakref.WeakSet[WorkloadRecorder] = weakref.WeakSet()
 
 
 def after_fork() -> None:
@@ -105,18 +123,18 @@ os.register_at_fork(after_in_child=after_fork)
 
 @contextlib.contextmanager
 def recording(file: WorkloadFile) -> Iterator[Counter[Signature]]:
-    _recorders.add(recorder := Recorder(file))
-    with sole_hook(), intercepted(recorder.note), at_any_ending(recorder.save):
+    _recorders.add(recorder := WorkloadRecorder(file))
+    with sole_hook(), recorder.autosave.in_use(), at_exit(recorder.finish), intercepted(recorder.note):
         yield recorder.calls
 
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[Counter[Signature]]:
-    """Writes every matrix product that runs inside the block to `path`, however the block or the process ends.
+    """Writes every matrix product that runs inside the block to `path`. A process that is killed loses its last second.
 
     Yields the calls so far, by product. Processes that record to one file at the same time add up.
     """
-    path = Path(path).absolute()
+    path = Path(path).resolve()
     check_output(path)
     with recording(WorkloadFile(path, edition(path))) as calls:
         yield calls

@@ -1,8 +1,7 @@
 """workload.json: the products that a program ran, and the problems that they pose."""
 
-import json
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmsmith.artifact.records import read_versioned
@@ -103,24 +102,15 @@ class Usage:
 class Workload:
     products: list[Usage]
 
-    def combined(self, added: "Workload", removed: "Workload") -> "Workload":
+    def __add__(self, other: "Workload") -> "Workload":
         """The costliest product first."""
         calls: Counter[Signature] = Counter()
         times_us: dict[Signature, float] = defaultdict(float)
-        for sign, workload in ((1, self), (1, added), (-1, removed)):
-            for usage in workload.products:
-                calls[usage.product] += sign * usage.calls
-                times_us[usage.product] += sign * usage.time_us
-        usages = (Usage(product, count, max(0.0, round(times_us[product], 1))) for product, count in (+calls).items())
+        for usage in self.products + other.products:
+            calls[usage.product] += usage.calls
+            times_us[usage.product] += usage.time_us
+        usages = (Usage(product, count, round(times_us[product], 1)) for product, count in calls.items())
         return Workload(sorted(usages, key=lambda usage: -usage.time_us))
-
-    def __add__(self, other: "Workload") -> "Workload":
-        return self.combined(other, Workload([]))
-
-    def text(self, recording: str = "") -> str:
-        """`recording` tells the processes that write one file whether it still holds what they added."""
-        lines = ",\n".join(f"  {json.dumps(asdict(usage))}" for usage in self.products)
-        return f'{{"format": {FORMAT}, "recording": "{recording}", "products": [\n{lines}\n]}}\n'
 
 
 def read_workload(path: Path) -> Workload:

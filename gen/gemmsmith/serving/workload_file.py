@@ -2,15 +2,18 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TextIO
 
 from gemmsmith.errors import InputError
-from gemmsmith.serving.workload import Workload, read_workload
+from gemmsmith.serving.workload import FORMAT, Signature, read_workload
+
+Totals = tuple[int, float]  # a product's calls, and their microseconds together
 
 
 def check_output(path: Path) -> None:
@@ -53,20 +56,46 @@ def is_still_at(file: TextIO, path: Path) -> bool:
         return False
 
 
+@functools.cache
+def spelled(product: Signature) -> str:
+    return json.dumps(vars(product))
+
+
 class WorkloadFile:
-    """Replaces the `outdated` edition, and adds to any later one: another process of the same program wrote that."""
+    """Replaces the `outdated` edition, and adds to any later one: another process of the same program wrote that.
+
+    It is saved twice a second, so products stay JSON text here and are not checked again.
+    """
 
     def __init__(self, path: Path, outdated: str | None) -> None:
         self.path, self.outdated = path, outdated
-        self.recording, self.share = "", Workload([])  # the one that this process has added to, and what it added
+        self.recording = ""  # the one that this process has added to
+        self.share: dict[str, Totals] = {}  # and what it added
 
-    def save(self, share: Workload) -> None:
-        """`share` is all that this process has seen."""
+    def save(self, seen: Mapping[Signature, Totals]) -> None:
+        """`seen` is all that this process has counted."""
+        share = {spelled(product): (calls, round(time_us, 1)) for product, (calls, time_us) in seen.items()}
         with replacement(self.path) as file:
-            recording, others = uuid.uuid4().hex, Workload([])
-            if edition(self.path) not in (self.outdated, None):
-                others = read_workload(self.path)
-                recording = json.loads(self.path.read_bytes()).get("recording", recording)
-            total = others.combined(share, self.share if recording == self.recording else Workload([]))
-            file.write(total.text(recording))
+            recording, totals = self.read()
+            for sign, part in ((1, share), (-1, self.share if recording == self.recording else {})):
+                for product, (calls, time_us) in part.items():
+                    before = totals.get(product, (0, 0.0))
+                    totals[product] = before[0] + sign * calls, before[1] + sign * time_us
+            lines = ",\n".join(
+                f'  {{"product": {product}, "calls": {calls}, "time_us": {max(0.0, time_us):.1f}}}'
+                for product, (calls, time_us) in sorted(totals.items(), key=lambda item: -item[1][1])
+                if calls > 0
+            )
+            file.write(f'{{"format": {FORMAT}, "recording": "{recording}", "products": [\n{lines}\n]}}\n')
         self.recording, self.share = recording, share
+
+    def read(self) -> tuple[str, dict[str, Totals]]:
+        """The recording's name, by which a process knows whether the file still holds what it added, and the totals."""
+        if edition(self.path) in (self.outdated, None):
+            return uuid.uuid4().hex, {}
+        try:
+            content = json.loads(self.path.read_bytes())
+            totals = {json.dumps(line["product"]): (line["calls"], line["time_us"]) for line in content["products"]}
+            return content.get("recording") or uuid.uuid4().hex, totals
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"the recording is not saved: something else has been written to {self.path}") from None

@@ -1,83 +1,166 @@
 """Python imports this as it starts a program of `gemmsmith record` or `gemmsmith run`, and each of its children.
 
 It waits until the program itself imports torch, so that whatever the program sets up before that still has its effect.
+Until then it imports only modules that are built into Python. A child may be any Python 3, so the syntax is 3.6's.
 """
 
-from __future__ import annotations
-
+import _signal  # type: ignore[import-not-found]
 import atexit
-import contextlib
-import importlib.util
-import json
 import os
 import sys
+from _frozen_importlib import module_from_spec
+from _frozen_importlib_external import PathFinder, SourceFileLoader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
+    from contextlib import AbstractContextManager
     from types import ModuleType
     from typing import Any
 
 HERE = __file__.rpartition(os.sep)[0]
+LIBRARIES = ("jinja2", "markupsafe")  # what gemmsmith imports in a program, beside torch and the standard library
 
 
-class AfterImport:
-    """A finder that calls back once, when torch or gemmsmith has been imported: neither can be used before that."""
+def is_watched(name: str) -> bool:
+    return name == "torch" or name.startswith("gemmsmith.")
 
-    def __init__(self, callback: Callable[[str], None]) -> None:
-        self.callback, self.searching = callback, False
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name not in ("torch", "gemmsmith") or self.searching:
-            return None
-        self.searching = True
+def after_torch(callback: "Callable[[], None]") -> None:
+    """Calls back once torch has been imported. If a module of gemmsmith's is importing it, waits for that one too.
+
+    Until then it stands in for SourceFileLoader.exec_module. Import hooks, wrapped loaders and lazy loaders all end up
+    there, whereas any of them can get around a finder in sys.meta_path.
+    """
+    original: Any = SourceFileLoader.exec_module
+    importing, waiting = [], [callback]
+
+    def exec_module(loader: SourceFileLoader, module: "ModuleType") -> None:
+        if not is_watched(getattr(loader, "name", "")):
+            return original(loader, module)  # type: ignore[no-any-return]
+        importing.append(loader.name)
         try:
-            spec: Any = importlib.util.find_spec(name)
+            original(loader, module)
         finally:
-            self.searching = False
-        if spec and spec.origin:
-            execute = spec.loader.exec_module
+            importing.remove(loader.name)
+        if waiting and not importing and "torch._C" in sys.modules:
+            if vars(SourceFileLoader).get("exec_module") is stand_in:  # unless the program has replaced it too
+                SourceFileLoader.exec_module = original  # type: ignore[method-assign]
+            waiting.pop()()
 
-            def execute_and_call_back(module: ModuleType) -> None:
-                del spec.loader.exec_module
-                first = self in sys.meta_path
-                sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-                execute(module)
-                if first:
-                    self.callback(name)
+    class Method:
+        """Other modules get the original, so that their tracebacks and warnings show no frame of ours."""
 
-            spec.loader.exec_module = execute_and_call_back
-        return spec  # type: ignore[no-any-return]
+        def __get__(self, loader: "SourceFileLoader | None", kind: type) -> "Any":
+            ours = loader is None or is_watched(getattr(loader, "name", ""))
+            return (exec_module if ours else original).__get__(loader, kind)
+
+    stand_in: Any = Method()
+    SourceFileLoader.exec_module = stand_in  # type: ignore[method-assign]
 
 
-def watch(order: dict[str, Any]) -> None:
-    block = contextlib.ExitStack()
+def standard_error() -> "tuple[int, int] | None":
+    try:
+        status = os.fstat(2)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
-    def attach(imported: str) -> None:
-        if imported == "gemmsmith" and sys.argv[0] == "-m" and any(x.startswith("gemmsmith") for x in sys.orig_argv):
-            return  # one of our own processes, which must time torch as it is
-        if not importlib.util.find_spec("gemmsmith"):
-            sys.path.append(order["root"])
+
+def origin_of(name: str) -> object:
+    return getattr(sys.modules[name], "__file__", None)
+
+
+def take_modules(package: str) -> "dict[str, ModuleType]":
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == package}
+
+
+class Program:
+    def __init__(self, is_main: bool) -> None:
+        self.main_pid = os.getpid() if is_main else None
+        self.order, self.stderr, self.path = os.environ["GEMMSMITH_PROGRAM"], standard_error(), list(sys.path)
+        self.block: AbstractContextManager[None] | None = None
+        self.imported_torch = False
+
+    def say(self, text: str) -> None:
+        """To the standard error that the process began with, if it still has that. A broken pipe does no harm."""
+        if self.stderr and standard_error() == self.stderr:  # or else descriptor 2 may be one of the program's files
+            mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGPIPE])
+            try:
+                os.write(2, (text + "\n").encode(sys.getfilesystemencoding(), "replace"))
+            except OSError:
+                _signal.sigtimedwait([_signal.SIGPIPE], 0)
+            finally:
+                _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def attach(self) -> None:
+        self.imported_torch = True
+        try:
+            self.without_own_modules(self.enter)
+        except Exception as error:
+            self.say(f"gemmsmith: this process runs on torch alone: {error}")
+
+    def enter(self) -> None:
+        import json
+
+        order = json.loads(self.order)
+        if "gemmsmith" not in sys.modules:  # the command's own, even if it is not on the program's path
+            spec: Any = PathFinder.find_spec("gemmsmith", [order["root"]])
+            spec.loader.exec_module(sys.modules.setdefault("gemmsmith", module_from_spec(spec)))
         from gemmsmith.serving import program
 
-        block.enter_context(program.attached(order))
+        block = program.attached(order, self.say)
+        block.__enter__()
+        self.block = block
 
-    def finish() -> None:
-        if finder in sys.meta_path and os.getpid() == order["pid"]:
-            print("gemmsmith: the program did not import torch in its own process.", file=sys.stderr)
-        block.close()
+    def without_own_modules(self, call: "Callable[[], None]") -> None:
+        """If the program has a statistics.py, say, we get the standard library's and the program gets its own."""
+        path, own = list(sys.path), {}
+        added = [folder for folder in path if folder not in self.path]
+        for name in (*sys.stdlib_module_names, *LIBRARIES):
+            spec = PathFinder.find_spec(name, added)
+            if spec and spec.origin and (name not in sys.modules or origin_of(name) == spec.origin):
+                own[name] = take_modules(name)
+        if own:
+            sys.path[:] = self.path + added
+        try:
+            call()
+        finally:
+            if own:
+                sys.path[:] = path
+            for name, modules in own.items():
+                take_modules(name)
+                sys.modules.update(modules)
 
-    sys.meta_path.insert(0, finder := AfterImport(attach))
-    atexit.register(finish)  # the first to register runs last: after the program's threads and its own handlers
+    def finish(self) -> None:
+        if not self.imported_torch and os.getpid() == self.main_pid:
+            cause = "loaded torch in a way that is not seen" if "torch._C" in sys.modules else "did not import torch"
+            self.say(f"gemmsmith: the program {cause} in its own process.")
+        try:
+            if self.block:
+                self.block.__exit__(None, None, None)
+        except Exception as error:
+            self.say(f"gemmsmith: {error}")
+
+
+def start() -> None:
+    pid, _, prefix = os.environ.get("GEMMSMITH_PYTHON", "").partition(":")
+    if prefix != sys.prefix or "GEMMSMITH_PROGRAM" not in os.environ:  # a child may be another installation of Python
+        return
+    if sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)].removeprefix("-m").split(".")[0] == "gemmsmith":
+        return  # one of our own processes, which must time torch as it is
+    program = Program(pid == str(os.getpid()))
+    atexit.register(program.finish)  # the first to register runs last: after the program's threads and its handlers
+    if "torch" in sys.modules:  # by a .pth file
+        program.attach()
+    else:
+        after_torch(program.attach)
 
 
 if __name__ == "sitecustomize":
     sys.path[:] = [folder for folder in sys.path if folder != HERE]
-    given = json.loads(os.environ.get("GEMMSMITH_PROGRAM", "{}"))
-    if given.get("prefix") == sys.prefix:  # a child may be another installation of Python
-        watch(given)
-    this = sys.modules.pop(__name__)
-    if importlib.util.find_spec(__name__):  # the one that this file hides
-        importlib.import_module(__name__)
-    sys.modules.setdefault(__name__, this)
+    sys.path_importer_cache.pop(HERE, None)
+    start()
+    # The sitecustomize that this file hides takes its place. If there is none, Python ignores the ImportError.
+    del sys.modules[__name__]
+    __import__(__name__)
