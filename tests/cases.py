@@ -15,7 +15,9 @@ from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.spec.kernel import STRUCTURES, Fixed, KernelSpec, Operand, Range, Result
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import Device
+from support import ROOT
 
+AS_H800 = f"-include {ROOT / 'tests/data/as_h800.h'}"  # for nvcc
 KINDS = [("float32", "full"), ("bfloat16", "full"), ("float32", "full"), ("float16", "full"), ("float32", "tf32")]
 
 

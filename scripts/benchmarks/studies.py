@@ -89,12 +89,14 @@ def packed_weights(tuned: Path) -> None:
     modules = {SHAPES[name].problem: load(tuned / name) for name in HEADLINE}
     modules |= {one: emitted(one) for one in (Problem((rows, 4096), (4096, 4096), False, True) for rows in (512, 1024))}
     print_head(torch.cuda.get_device_name(), ("product", "packed on every call", "speed-up", "kept packed", "speed-up"))
-    for problem, module in modules.items():
-        a, b = (x.detach() for x in operands(problem))
+    for problem, share in [*((problem, 1) for problem in modules), (SHAPES["square"].problem, 0.01)]:
+        module, (a, b) = modules[problem], (x.detach() for x in operands(problem))
+        b *= torch.rand_like(b) < share  # the kernel checks all of a sparse weight for changes, and not a sample
         module.keep_packed(weight := b.clone())
         assert torch.equal(module.matmul(a, weight), module.matmul(a, b))
         torch_us, *ours_us = times_us(partial(torch.matmul, a, b), *(partial(module.matmul, a, x) for x in (b, weight)))
-        print_row(problem, *(text for own_us in ours_us for text in (duration(own_us), f"{torch_us / own_us:.2f}x")))
+        name = f"{problem}, B {1 - share:.0%} zeros" if share < 1 else problem
+        print_row(name, *(text for own_us in ours_us for text in (duration(own_us), f"{torch_us / own_us:.2f}x")))
 
 
 def host_time(tuned: Path) -> None:

@@ -43,8 +43,9 @@ struct Tiled : Product<Plan> {
   static constexpr bool kFixedSlices = Plan::kK != kAny && Plan::kSplitK != kAny;
   int given_slices = Plan::kSplitK, given_steps;
   int live = 0;  // a matrix's tiles, where some are skipped
+  int device;
 
-  explicit Tiled(const Call& call) : Base(call) {
+  explicit Tiled(const Call& call) : Base(call), device(int(call.device)) {
     const int steps = ceil_div(k(), Plan::kStepK);
     if constexpr (Plan::kSplitK == kAny) {
       const int64_t tiles = call.batch * ceil_div(m(), Plan::kTileM) * ceil_div(n(), Plan::kTileN);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "float64.cuh"
 #include "output.cuh"
 
 namespace gemmsmith {
@@ -54,15 +55,26 @@ HOST_DEVICE inline int64_t patch_count(const P& p) {
   return int64_t(p.batch()) * ceil_div(p.m(), P::kPatchM) * ceil_div(p.n(), P::kPatchN);
 }
 
-// Repair cuts k where the patches alone would leave much of the device idle. A few long float32 chains would all drift
-// one way on constant inputs, further than a single one may, so it cuts those short or not at all.
+// A kernel that was made for an H100 may be run on an H800, so the GPU at hand has the last word.
+template <typename P>
+bool repairs_in_float64(const P& p) {
+  return P::kRepairsInFloat64 && has_fast_float64(p.device);
+}
+
+// A few long float32 chains would all drift one way on constant inputs, further than a single one may. So in float32,
+// k is cut into short slices or not at all.
+HOST_DEVICE constexpr int float32_slices(int slices, int k) {
+  constexpr int kLongestChain = 2048;
+  return slices > 1 && slices < ceil_div(k, kLongestChain) ? ceil_div(k, kLongestChain) : slices;
+}
+
+// Repair cuts k where the patches alone would leave much of the device idle.
 template <typename P>
 int repair_slices(const P& p) {
-  constexpr int kStepTerms = 32, kLongestChain = 2048;
-  if (P::kRepairSlices != kAny) return P::kRepairSlices;
-  const int slices = balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches);
-  if (slices == 1 || P::kRepairsInFloat64) return slices;
-  return max(slices, ceil_div(p.k(), kLongestChain));
+  constexpr int kStepTerms = 32;
+  int slices = P::kRepairSlices;
+  if (slices == kAny) slices = balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches);
+  return repairs_in_float64(p) ? slices : float32_slices(slices, p.k());
 }
 
 inline int64_t whole_pages(int64_t bytes) { return (bytes + 255) / 256 * 256; }

@@ -44,6 +44,11 @@ def launch(fields, path, formats, call):
     library.gemmsmith_workspace_bytes.restype, library.gemmsmith_launch.restype = ctypes.c_int64, ctypes.c_char_p
     call["workspace"] = allocate(library.gemmsmith_workspace_bytes(packed()))
     assert library.gemmsmith_launch(packed()) is None
+    if hasattr(library, "gemmsmith_packed_bytes"):  # and with operands that stay packed
+        library.gemmsmith_packed_bytes.restype, layout = ctypes.c_int64, ctypes.byref(ctypes.c_int64())
+        for side, name in enumerate(("packed_a", "packed_b")):
+            call[name] = allocate(library.gemmsmith_packed_bytes(packed(), ctypes.c_int64(side), layout))
+        assert library.gemmsmith_launch(packed()) is None
     assert driver.cuCtxSynchronize() == 0
 
 

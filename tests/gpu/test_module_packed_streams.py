@@ -1,5 +1,7 @@
 """Weights that stay packed, on other streams and in CUDA graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from module_support import PATHS, K, M, N, normal, on_path, ragged, same_bits
@@ -37,3 +39,26 @@ def test_a_graph_sees_a_weight_that_changes_after_its_capture(module):
     weight.neg_()
     graph.replay()
     assert same_bits(y, module.linear(x, weight.clone()))
+
+
+def test_a_write_in_a_graphs_replay_is_seen_without_waiting(module):
+    (x, weight), graph = normal("cuda", (M, K), (N, K)), torch.cuda.CUDAGraph()
+    module.keep_packed(weight)
+    with torch.cuda.graph(graph):
+        weight.neg_()
+    want = module.linear(x, -weight)
+    module.linear(x, weight)
+    torch.cuda._sleep(500_000_000)
+    graph.replay()
+    got = module.linear(x, weight)
+    assert not torch.cuda.current_stream().query()
+    assert same_bits(got, want)
+
+
+def test_threads_on_one_stream_all_see_a_write(module):
+    x, weight = normal("cuda", (M, K), (N, K))
+    module.keep_packed(weight)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(50):
+            want = module.linear(x, weight.data.neg_().clone())
+            assert all(same_bits(got, want) for got in list(pool.map(module.linear, [x] * 4, [weight] * 4)))

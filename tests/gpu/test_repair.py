@@ -1,11 +1,12 @@
 """What repair leaves: the same bits whatever else is marked, and Inf and NaN where the exact product has them."""
 
+import os
 from unittest import mock
 
 import pytest
 import torch
 
-from cases import Case, build_cases, described, wgmma_case
+from cases import AS_H800, Case, build_cases, described, wgmma_case
 from gemmsmith.families import ranked_configs
 from gemmsmith.families.packing import Packing
 from gemmsmith.families.repair import Repair
@@ -17,6 +18,7 @@ from gemmsmith.tuning import inputs
 M, N, K = 200, 260, 20_000  # so few patches that repair adds its slices in two rounds
 SPEC = KernelSpec.of(M, N, K, dynamic="m")
 KNOBS = {"packed": {}, "registers": {"register_split": 1}, "stages": {"stage_split": 1, "stages": 5}, "mma": None}
+KNOBS["as_h800"] = {}  # the kernel that was made for this GPU, which finds that it is slow in float64
 
 
 @pytest.fixture(scope="module", params=KNOBS)
@@ -29,7 +31,8 @@ def multiply(request, tmp_path_factory):
         case = wgmma_case(SPEC, device, **knobs)
     # On Hopper too, mma stands for the GPUs that repair in float32.
     repair = Repair.of(SPEC, NOMINAL["sm_80"] if knobs is None else device, (0, 0))
-    with mock.patch.object(Packing, "repair", property(lambda _: repair)):
+    flags = {"NVCC_APPEND_FLAGS": AS_H800} if request.param == "as_h800" else {}
+    with mock.patch.object(Packing, "repair", property(lambda _: repair)), mock.patch.dict(os.environ, flags):
         launcher = Launcher(SPEC.kernel(""), build_cases([case], tmp_path_factory.mktemp("repair"))[0])
 
     def multiply(a, b):
@@ -37,6 +40,7 @@ def multiply(request, tmp_path_factory):
         launcher(a, b, c)
         return c
 
+    multiply.in_float64 = repair.in_float64 and not flags
     return multiply
 
 
@@ -54,6 +58,12 @@ def test_an_output_keeps_its_bits_whether_few_or_all_around_it_are_marked(multip
     few[:, 3:] = 0
     assert torch.equal(multiply(a[7:9], few)[:, :3], whole[7:9, :3])
     assert torch.equal(multiply(a.repeat(3, 1), b), whole.repeat(3, 1))
+
+
+def test_repair_sums_in_float64_just_where_that_is_fast(multiply):
+    a, b = (x.zero_() for x in drawn("normal"))
+    a[:, :4], b[:4] = a.new_tensor([1e15, 2.0**30, 1, -(2.0**30)]), b.new_tensor([[0], [1], [1], [1]])
+    assert (multiply(a, b) == multiply.in_float64).all()
 
 
 def test_each_listed_output_gets_its_own_sum(multiply):

@@ -9,7 +9,7 @@ import planted
 from gemmsmith.campaigns.pools import worker_here
 from gemmsmith.cli.doctor import driver_problems
 from gemmsmith.errors import InputError
-from gemmsmith.families import ranked_configs
+from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.runtime.kernel_set import architecture
 from gemmsmith.runtime.toolchain import Compiler
 from gemmsmith.spec.kernel import KernelSpec
@@ -27,13 +27,31 @@ def test_emit_knows_the_newer_and_the_embedded_architectures(arch, smem_kib):
 
 
 @pytest.mark.parametrize(
-    ("name", "tensor_to_ffma", "family"), [("NVIDIA L40S", 4, "mma"), ("NVIDIA GeForce RTX 4090", 2, "simt")]
+    ("name", "tensor_to_ffma", "family"),
+    [("NVIDIA L40S", 4, "mma"), ("NVIDIA GeForce RTX 4090", 2, "simt"), ("NVIDIA L20", 2, "simt")],
 )
 def test_three_passes_lose_where_tensor_cores_run_at_half_rate(name, tensor_to_ffma, family):
     device = replace(NOMINAL["sm_89"], name=name)
     assert device.tensor_flops_per_unit_us / device.ffma_flops_per_unit_us == tensor_to_ffma
     assert next(iter(ranked_configs(KernelSpec.of(8192, 8192, 8192), device))).family == family
     assert ("cannot win" in device.outlook) == (family == "simt")
+
+
+@pytest.mark.parametrize(
+    ("name", "units", "in_float64", "outlook"),
+    [
+        ("NVIDIA H100 80GB HBM3", 132, True, "measured to beat torch"),
+        ("NVIDIA H200 NVL", 132, True, "measured to beat torch"),
+        ("NVIDIA GH200 480GB", 132, True, "measured to beat torch"),
+        ("NVIDIA H800", 132, False, "None was measured"),
+        ("NVIDIA H20", 78, False, "at most 1.1x by peak rates: expect float32 to tie"),
+        ("NVIDIA H20-3e", 78, False, "at most 1.1x by peak rates: expect float32 to tie"),
+    ],
+)
+def test_hoppers_differ_in_their_rates(name, units, in_float64, outlook):
+    device, spec = replace(NOMINAL["sm_90a"], name=name, units=units), KernelSpec.of(4096, 4096, 4096)
+    assert FAMILIES["wgmma"]().packing(spec, device).repair.in_float64 == in_float64
+    assert outlook in device.outlook
 
 
 def test_a_rocm_torch_is_refused_by_name(monkeypatch):

@@ -1,9 +1,13 @@
 """One tree of winners for several models of GPU. Choosing needs none of them to be there."""
 
+import shutil
 from dataclasses import asdict, replace
 
 import pytest
 
+from gemmsmith.artifact.kinds import read_record
+from gemmsmith.artifact.library import shipped_libraries
+from gemmsmith.artifact.upgrade import upgrade
 from gemmsmith.serving import builds, sites
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.offers import choose
@@ -14,7 +18,7 @@ from support import emit
 
 H200 = replace(NOMINAL["sm_90a"], name="NVIDIA H200")
 H100, H100_PCIE = replace(H200, name="NVIDIA H100"), replace(H200, name="NVIDIA H100 PCIe", units=114)
-H20 = replace(H200, name="NVIDIA H20", units=78)
+H20, H800 = replace(H200, name="NVIDIA H20", units=78), replace(H200, name="NVIDIA H800")
 L40S, RTX_4090 = (replace(NOMINAL["sm_89"], name=name) for name in ("NVIDIA L40S", "NVIDIA GeForce RTX 4090"))
 ELSEWHERE = "tuned on another device"
 
@@ -46,6 +50,28 @@ def served_from(root, device, rows=40):
 def test_a_win_carries_over_to_a_like_gpu_by_its_margin(tmp_path, there, ratio, here, serves):
     measured(tmp_path, there, ratio)
     assert served_from(tmp_path, here) == (there.name if serves else ELSEWHERE)
+
+
+def test_the_shipped_library_goes_by_the_cards_tensor_cores():
+    def serves(device):
+        return not Catalogue([], shipped=True).menu(device).libraries[0].objection
+
+    assert list(map(serves, (H100, H800, H20, replace(H20, units=132)))) == [True, True, False, False]
+
+
+def test_kernels_that_always_repair_in_float64_serve_no_h800_until_they_are_upgraded(tmp_path):
+    folder = emit(tmp_path, "40x48", "48x56", H200.arch, backward=False, family="wgmma")
+    library = shutil.copytree(next(iter(shipped_libraries())), tmp_path / "any", ignore=lambda *_: ["report.html"])
+    for home in (plant(folder, "cpu", 5, 5, **asdict(H200)), library):
+        replace(read_record(home), format=2).write(home)
+
+    def objections(device):
+        return [offer.objection for offer in Catalogue([tmp_path], shipped=False).menu(device).offers]
+
+    assert objections(H100) == [None, None]
+    assert ["float64" in (text or "") and "upgrade" in text for text in objections(H800)] == [True, True]
+    assert upgrade(folder).changed and upgrade(library).changed
+    assert objections(H800) == [None, None]
 
 
 def test_each_model_takes_its_own_verdict(tmp_path):

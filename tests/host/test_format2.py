@@ -14,6 +14,7 @@ from gemmsmith.artifact.kinds import records_in
 from gemmsmith.artifact.library import Area, read_library
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.artifact.upgrade import upgrade
+from gemmsmith.errors import InputError
 from gemmsmith.library.log import Log
 from gemmsmith.reports.page import render_report
 from gemmsmith.serving.workload import read_workload
@@ -119,6 +120,27 @@ def test_a_folder_for_a_gpu_upgrades_with_its_winners(format2):
 
     before = winners()
     assert not upgrade(format2 / "tuned" / "hopper").kept and winners() == before
+
+
+def test_upgrade_mends_weights_that_stay_packed(format2):
+    upgrade(plain := format2 / "tuned" / "plain")
+    module, (a, b) = gemmsmith.load(plain), normal("cpu", (96, 80), (80, 112))
+    module.keep_packed(b)
+    before = module.matmul(a, b)
+    b.data.neg_()
+    assert torch.equal(module.matmul(a, b), -before)
+
+
+def test_upgrade_renders_a_library_again_unless_it_was_edited(format2):
+    old = read_library(home := format2 / "tuned" / "library")
+    (home / "report.html").unlink(missing_ok=True)
+    (home / old.entries[0].source).write_text("// mine")
+    with pytest.raises(InputError, match="it was edited"):
+        upgrade(home)
+    assert upgrade(home, force=True).changed and not upgrade(home).changed
+    new = read_library(home)
+    assert (new.entries, new.held_out, new.upgraded, new.edited_sources(home)) == (old.entries, old.held_out, True, [])
+    assert new.sources != old.sources and len(Log.read(home / TRIALS).samples) == 892
 
 
 def test_a_library_serves(format2):

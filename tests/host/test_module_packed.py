@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import multiprocessing
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -43,21 +45,35 @@ def is_current(module, layer, x):
 
 
 def copies(module):
-    return [one.memory for marked in module._native.packed.marked.values() for one in marked.copies.values()]
+    marks = [marked for part in getattr(module, "_parts", [module]) for marked in part._native.packed.marked.values()]
+    return [one.memory for marked in marks for one in marked.copies.values()]
+
+
+def uses_a_copy(module, call):
+    """Whether the call's result changes while the packed copies are damaged."""
+    before, kept = call(), [(memory, memory[:64].clone()) for memory in copies(module)]
+    with torch.inference_mode():
+        for memory, _ in kept:
+            memory[:64] = 60
+        after = call()
+        for memory, start in kept:
+            memory[:64] = start
+    return not same_bits(before, after)
 
 
 def test_a_named_weight_is_packed_once_and_no_other(module, layer, x):
-    before = layer(x), module.matmul(x, layer.weight.T)
     assert is_current(module, layer, x)
-    layer.weight.data.neg_()  # which torch does not count, so that only a packed copy has the old values
-    assert all(map(same_bits, before, (layer(x), module.matmul(x, layer.weight.T))))
+    assert uses_a_copy(module, lambda: layer(x)) and uses_a_copy(module, lambda: module.matmul(x, layer.weight.T))
+    assert not uses_a_copy(module, lambda: module.linear(x, layer.weight.clone()))
+    module.drop_packed(layer.weight)
+    assert not uses_a_copy(module, lambda: layer(x))
+
+
+def test_gradients_are_those_of_the_weight_as_it_is(module, layer, x):
+    layer.weight.data.neg_()
     with torch.enable_grad():
-        assert is_current(module, layer, x)
-    for renew in (module.keep_packed, module.drop_packed):
-        renew(layer.weight)
-        assert is_current(module, layer, x)
-        layer.weight.data.neg_()
-    assert is_current(module, layer, x)
+        x, weights = x.clone().requires_grad_(), (layer.weight, layer.weight.detach().clone())
+        assert same_bits(*(torch.autograd.grad(module.linear(x, weight).square().sum(), x)[0] for weight in weights))
 
 
 def optimise(layer, **options):
@@ -77,7 +93,17 @@ def in_inference_mode(layer):
         layer.weight.neg_()
 
 
+def merge_adapter(layer):
+    """As peft does."""
+    up, down = normal(layer.weight.device, (N, 4), (4, K))
+    layer.weight.data += 1e-3 * up @ down
+
+
 CHANGES = {
+    "uncounted": lambda layer: layer.weight.data.neg_(),
+    "merged_adapter": merge_adapter,
+    "dlpack": lambda layer: torch.from_dlpack(layer.weight.detach()).mul_(2),
+    "storage": lambda layer: layer.weight.untyped_storage().copy_((-layer.weight).untyped_storage()),
     "in_place": lambda layer: layer.weight.neg_(),
     "view": lambda layer: layer.weight.detach().T[3].zero_(),
     "inference_mode": in_inference_mode,
@@ -97,6 +123,19 @@ def test_a_change_is_seen(module, layer, x, change):
     before = layer(x)
     change(layer)
     assert is_current(module, layer, x) and is_current(module, layer, x) and not same_bits(before, layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("path", PATHS)
+def test_a_write_by_another_process_is_seen(make_module, path):
+    module, (x, weight) = ragged(make_module, "cpu"), normal("cpu", (M, K), (K, N))
+    module.keep_packed(weight.share_memory_())
+    with on_path(path, module):
+        before = module.matmul(x, weight)
+        writer = multiprocessing.get_context("fork").Process(target=weight.numpy().__imul__, args=(-1,))
+        writer.start()
+        writer.join()
+        assert same_bits(module.matmul(x, weight), -before)
 
 
 def test_a_change_is_seen_by_a_call_on_the_weights_data(module, layer, x):
@@ -119,10 +158,7 @@ def test_dropping_a_weight_keeps_its_neighbour_packed(module, x):
     dropped, kept = torch.ones(2, N + 3, K, device=x.device)[:, :N]
     module.keep_packed(dropped, kept)
     module.drop_packed(dropped)
-    for weight in (dropped, kept):
-        module.linear(x, weight)
-        weight.data.zero_()
-    assert not module.matmul(x, dropped.T).any() and module.matmul(x, kept.T).any()
+    assert [uses_a_copy(module, partial(module.linear, x, weight)) for weight in (dropped, kept)] == [False, True]
 
 
 def test_a_copy_that_would_be_mostly_padding_is_not_kept(make_module):
@@ -142,9 +178,7 @@ def test_other_rows_and_layouts_of_a_weight_give_the_same_bits(module, layer, x)
 def test_a_neighbour_in_the_same_storage_is_not_taken(module, x):
     ours, neighbour = torch.ones(2, N + 3, K, device=x.device)[:, :N]
     module.keep_packed(ours)
-    module.linear(x, neighbour)
-    neighbour.data.zero_()
-    assert not module.linear(x, neighbour).any()
+    assert not uses_a_copy(module, lambda: module.linear(x, neighbour))
 
 
 def test_copies_go_with_the_weight_and_stay_out_of_pickles(module, x):
@@ -182,8 +216,8 @@ def test_what_cannot_be_watched_is_refused(module, device):
 def test_a_fused_folder_keeps_weights_packed(tmp_path):
     module, (*others, down) = import_anew(emit_fused(tmp_path)), [x.detach() for x in tensors("cpu")]
     module.keep_packed(down)
-    before = module.fused(*others, down)
+    assert uses_a_copy(module, lambda: module.fused(*others, down))
     down.data.neg_()
-    assert same_bits(before, module.fused(*others, down))
+    assert same_bits(module.fused(*others, down), module.fused(*others, down.clone()))
     module.drop_packed(down)
-    assert not same_bits(before, module.fused(*others, down))
+    assert not copies(module)

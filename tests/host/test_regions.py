@@ -167,7 +167,7 @@ def test_gpus_of_one_architecture_and_size_share_a_library_and_it_is_no_neighbou
         (lambda content: content["entries"][0]["regions"][0]["bounds"].update(count=[0, 1]), "bounded by 'count'"),
         (lambda content: content["sources"].update({"../a.cu": ""}), "cannot list '../a.cu'"),
         (lambda content: content["sources"].pop("b.cu"), "must list 'b.cu'"),
-        (lambda content: content.update(format=3), "has format 3"),
+        (lambda content: content.update(format=99), "has format 99"),
     ],
 )
 def test_a_damaged_manifest_names_its_fault(shipped, damage, cause):

@@ -3,10 +3,11 @@
 import ctypes
 import random
 import subprocess
+from dataclasses import replace
 
 import pytest
 
-from cases import Case, call_for, code_of
+from cases import AS_H800, Case, call_for, code_of
 from gemmsmith.codegen.build import build_all
 from gemmsmith.families import FAMILIES, general_config, ranked_configs
 from gemmsmith.runtime.convention import CONVENTION, Call, Library
@@ -94,6 +95,16 @@ def test_every_value_of_every_knob_builds(family, tmp_path):
 @pytest.mark.parametrize(("family", "spec"), PICKS.values(), ids=PICKS)
 def test_the_cost_models_pick_does_not_spill(family, spec, tmp_path):
     assert check(Case(spec, next(iter(ranked_configs(spec, HOPPER, family))), HOPPER), tmp_path).spill_bytes == 0
+
+
+def test_a_kernel_for_an_h100_plans_its_repair_for_the_card_that_runs_it(tmp_path, monkeypatch):
+    """In float32, repair cuts a long k into more slices, whose sums show in the workspace."""
+    spec, config = of(256, 384, 1 << 18), FAMILIES["wgmma"](stage_split=1, stages=5, promote_every=1, split_k=11)
+    fast, slow = (config.workspace_bytes(spec, replace(HOPPER, name=name)) for name in ("NVIDIA H100", "NVIDIA H800"))
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", AS_H800)
+    (build,) = build_all([code_of(Case(spec, config, HOPPER))], HOPPER.arch, tmp_path, 1)
+    library, calls = Library(str(build.library)), [Call(**call_for(spec), device=device) for device in range(4)]
+    assert [library.workspace_bytes(ctypes.byref(call)) for call in calls] == [slow, slow, fast, slow] and fast < slow
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_120"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from gemmsmith.artifact.manifest import (
+    FORMAT,
     MANIFEST,
     Environment,
     Manifest,
@@ -22,7 +23,6 @@ from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import arithmetic_name
 from gemmsmith.targets.device import Device
 
-FORMAT = 2
 REFERENCE = "reference.py"
 
 

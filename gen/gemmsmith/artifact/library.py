@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from gemmsmith.artifact.manifest import Environment, edited_sources, read_kind, write_manifest
+from gemmsmith.artifact.manifest import FORMAT, Environment, edited_sources, read_kind, write_manifest
 from gemmsmith.artifact.measurement import plausible
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.selector import ENDLESS, Entry, Region, Shape
@@ -13,7 +13,6 @@ from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 
-FORMAT = 2
 SHIPPED = Path(__file__).parents[1] / "shipped"
 
 
@@ -118,9 +117,10 @@ class Library:
     sources: dict[str, str]  # by file name: source_hash of its text
     held_out: tuple[Outcome, ...] = ()
     warnings: tuple[str, ...] = ()
+    format: int = FORMAT
+    upgraded: bool = False  # the kernels were rendered again after they were measured
 
     kind: ClassVar[str] = "library"
-    format: ClassVar[int] = FORMAT
     measured: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = ()
     winner_sources: ClassVar[tuple[str, ...]] = ()
@@ -148,10 +148,10 @@ class Library:
         return f"any shape in {self.spec.dtype}"
 
     def fits(self, device: Device) -> bool:
-        """GPUs of one architecture and size, such as an H100 and an H200, share their regions. CPUs do not."""
+        """GPUs of one architecture, size and rate, such as an H100 and an H200, share their regions. CPUs do not."""
         if device.kind == "cpu":  # as for a winner, with any number of threads: torchrun gives each rank one
             return (device.arch, device.name) == (self.device.arch, self.device.name)
-        return (device.arch, device.units) == (self.device.arch, self.device.units)
+        return device.units == self.device.units and device.keeps_up_with(self.device)
 
     def selector_entries(self, folder: Path | None) -> list[Entry]:
         """For `select`. Without a folder they hold no code, and only say which kernel a shape gets."""
@@ -166,7 +166,7 @@ class Library:
         return edited_sources(folder, self.sources)
 
     def as_json(self) -> dict[str, object]:
-        return {"format": FORMAT, "kind": self.kind, **asdict(self)}
+        return {"format": self.format, "kind": self.kind, **asdict(self)}
 
     def write(self, folder: Path) -> None:
         write_manifest(folder, self.as_json())

@@ -16,7 +16,7 @@ from gemmsmith.families import StoredConfig
 from gemmsmith.spec.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
-FORMAT = 2
+FORMAT = 3  # of every kind of folder. 3 has the fields of 2, and kernels that mend its faults
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 MOST_BYTES = 8 << 20

@@ -49,8 +49,8 @@ def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[Carried, ..
     fitting = (
         library
         for library in shipped_libraries().values()
-        if (library.device.arch, library.spec.formats) == (device.arch, spec.formats)
-        and library.spec.precision == spec.precision
+        if device.keeps_up_with(library.device)
+        and (library.spec.formats, library.spec.precision) == (spec.formats, spec.precision)
     )
     library = next(fitting, None)
     won = measured(library, spec, device) if library else estimated(spec, device)

@@ -1,8 +1,9 @@
 """The source files of a folder, from its winners."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from gemmsmith.artifact.library import Member
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.other_sizes import other_sizes
@@ -39,6 +40,15 @@ def folder_sources(
     files = {"__init__.py": runtime} | copied(runtime) | native_files()
     modules = {f"runtime/{file}": text for file, text in sorted(files.items())}
     return {"__init__.py": interface} | kernels | included | modules
+
+
+def library_sources(entries: Sequence[Member], device: Device, command: str) -> dict[str, str]:
+    """Text by path within the folder."""
+    kernels = {
+        member.source: readable_source(member.spec, FAMILIES[member.family](**member.knobs), device, command)
+        for member in entries
+    }
+    return kernels | headers(kernels.values())
 
 
 def native_build() -> tuple[str, str, tuple[str, ...]]:

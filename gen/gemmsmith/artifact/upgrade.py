@@ -11,9 +11,10 @@ from gemmsmith.artifact.fusion import Fusion, fusion_sources
 from gemmsmith.artifact.kinds import Record, records_in
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import FORMAT, REPORT, Manifest, edited_sources, read_source, source_hash
-from gemmsmith.artifact.sources import folder_sources, recorded_configs
+from gemmsmith.artifact.sources import folder_sources, library_sources, recorded_configs
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
+from gemmsmith.families import FAMILIES
 from gemmsmith.runtime.code import LOCAL_INCLUDE
 
 EDITED = "it was edited, and --force replaces it"
@@ -64,7 +65,22 @@ def planned(folder: Path, force: bool) -> tuple[dict[Path, Plan], Upgrade]:
 
 
 def plan_library(old: Library, folder: Path, force: bool) -> Plan:
-    return Plan(old, {}, Upgrade(False))  # it holds no runtime
+    """Its kernels share their headers, so all are rendered again or none."""
+    if not old.command.isprintable():
+        raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
+    for member in old.entries:
+        family = FAMILIES.get(member.family)
+        offered = family and all(value in family.choices().get(name, ()) for name, value in member.knobs.items())
+        if not (family and offered) or any(family(**member.knobs).violations(member.spec.real, old.device)):
+            raise InputError(f"{folder} is left as it is, since {member.source} is no longer allowed: tune it again")
+    sources = library_sources(old.entries, old.device, old.command)
+    hashes = {name: source_hash(text) for name, text in sources.items()}
+    differing = old.edited_sources(folder)
+    kept = {name: EDITED for name in differing if (folder / name).is_file() and not force}
+    if kept and hashes != old.sources:
+        raise InputError(f"{folder} is left as it is, since the rest must match {next(iter(kept))}: {EDITED}")
+    new = replace(old, format=FORMAT, sources=hashes, upgraded=old.upgraded or hashes != old.sources)
+    return Plan(new, sources, Upgrade(new != old or not set(differing) <= set(kept), kept))
 
 
 def plan_fusion(old: Fusion, folder: Path, force: bool) -> Plan:
@@ -72,8 +88,8 @@ def plan_fusion(old: Fusion, folder: Path, force: bool) -> Plan:
     differing = edited_sources(folder, old.sources)
     kept = {name: EDITED for name in differing if (folder / name).is_file() and not force}
     hashes = {name: old.sources[name] if name in kept else source_hash(text) for name, text in sources.items()}
-    changed = hashes != old.sources or not set(differing) <= set(kept)
-    return Plan(replace(old, sources=hashes), sources, Upgrade(changed, kept))
+    changed = hashes != old.sources or old.format < FORMAT or not set(differing) <= set(kept)
+    return Plan(replace(old, format=FORMAT, sources=hashes), sources, Upgrade(changed, kept))
 
 
 def plan_module(old: Manifest, folder: Path, force: bool) -> Plan:
@@ -102,7 +118,7 @@ def plan_module(old: Manifest, folder: Path, force: bool) -> Plan:
         if not alone and any(is_python(other) == is_python(name) for other in changing):
             raise InputError(f"{folder} is left as it is, since the rest must match {name}: {why}")
     hashes |= {name: old.sources[name] for name in kept}
-    if hashes == old.sources and set(differing) <= set(kept):
+    if hashes == old.sources and old.format == FORMAT and set(differing) <= set(kept):
         return Plan(old, sources, Upgrade(False, kept))
     other_code = any(not is_python(name) for name in changing)
     warnings = dict.fromkeys([*old.warnings, *(f"{name} was not upgraded: {why}" for name, why in stranded.items())])

@@ -15,14 +15,14 @@ class Repair(NamedTuple):
     rows: int  # of a patch
     columns: int
     resident: int  # how many blocks the device holds
-    in_float64: bool  # on tensor cores, where those are as fast as FFMA
+    in_float64: bool  # on tensor cores. The kernel still takes FFMA if the GPU that runs it is slow in float64
     fixed_slices: int | None = None  # whatever the rows are, so that a row's bits do not depend on them
 
     @classmethod
     def of(cls, spec: KernelSpec, device: Device, tile: tuple[int, int]) -> "Repair":
         """A kernel for any shape is taken to be for products as thin as its `tile`."""
         m, n = tile if spec.any_shape else (spec.shape.m, spec.shape.n)
-        thin, in_float64 = 32 if min(m, n) <= 32 else 64, device.capability == 90
+        thin, in_float64 = 32 if min(m, n) <= 32 else 64, device.has_fast_float64
         sides = (16, 256) if m <= min(n, 16) else (thin, 128) if m <= n else (128, thin)
         repair = cls(*sides, device.units * (2 if in_float64 or thin == 64 else 1), in_float64)
         return repair._replace(fixed_slices=repair.slices(spec.shape)) if spec.k.fixed else repair

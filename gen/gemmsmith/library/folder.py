@@ -7,9 +7,7 @@ from pathlib import Path
 from gemmsmith.artifact.library import Library, Member, read_library
 from gemmsmith.artifact.other_sizes import kernel_names
 from gemmsmith.artifact.trials import TRIALS
-from gemmsmith.codegen.render import headers, readable_source
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
 from gemmsmith.library import fitting
 from gemmsmith.library.fitting import Leaf, Timings
 from gemmsmith.library.log import Candidate, Log
@@ -28,15 +26,6 @@ def members(log: Log, leaves: Sequence[Leaf], spec: KernelSpec, device: Device) 
         record = (len(checks), judged.shape, judged.checksum)
         found[number] = Member(name + device.suffix, spec, config.family, config.knobs, areas, *record)
     return found
-
-
-def library_sources(entries: Sequence[Member], device: Device, command: str) -> dict[str, str]:
-    """Text by path within the folder."""
-    kernels = {
-        member.source: readable_source(member.spec, FAMILIES[member.family](**member.knobs), device, command)
-        for member in entries
-    }
-    return kernels | headers(kernels.values())
 
 
 def refit(folder: Path, trials: int = 100) -> Library:

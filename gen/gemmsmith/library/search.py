@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.library import Library, read_library, stored
 from gemmsmith.artifact.manifest import kind_of, source_hash
+from gemmsmith.artifact.sources import library_sources
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import kernel_recipe, kernel_source
@@ -19,7 +20,7 @@ from gemmsmith.families.base import Config
 from gemmsmith.library import fitting
 from gemmsmith.library.candidates import choose_candidates
 from gemmsmith.library.fitting import Leaf, Settings, Timings
-from gemmsmith.library.folder import library_sources, members
+from gemmsmith.library.folder import members
 from gemmsmith.library.log import Candidate, Fault, Log, Sample, Start
 from gemmsmith.library.probes import probes
 from gemmsmith.library.request import Request

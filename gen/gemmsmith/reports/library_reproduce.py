@@ -87,7 +87,7 @@ def rerun(
     result.differences = differences(library, device, environment)
     result.judges_speed = (device.name, device.units) == (library.device.name, library.device.units)
     changed = {difference.name for difference in result.differences}
-    result.compares_bits = result.judges_speed and not changed & {"compiler", "flags", "torch"}
+    result.compares_bits = result.judges_speed and not library.upgraded and not changed & {"compiler", "flags", "torch"}
 
     room = device.memory_bytes * MEMORY_SHARE[device.kind] / library.spec.element_bytes
     held_out = [outcome for outcome in library.held_out if shape_of(outcome.shape).elements <= room]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmsmith.artifact.fusion import read_fusion
+from gemmsmith.artifact.kinds import Record
 from gemmsmith.artifact.library import read_library
 from gemmsmith.artifact.manifest import FORMAT, read_manifest
 from gemmsmith.reports.comparison import printable
@@ -37,13 +38,19 @@ def verdict_cell(verdict: object, speedup: object) -> str:
     return f"{speedup:.2f}x {verdict}" if shown else str(verdict or "")
 
 
+def state_of(record: Record, edited: list[str]) -> tuple[str, str]:
+    """And its detail."""
+    if edited:
+        return "edited", ", ".join(edited)
+    if record.format < FORMAT:
+        return "outdated", "`gemmsmith upgrade` mends it"
+    return "measured" if record.measured else "unmeasured", ""
+
+
 def module_line(folder: Path) -> Line:
     manifest = read_manifest(folder)
     problem, device, edited = manifest.problem, manifest.device, manifest.edited_sources(folder)
-    state = "measured" if manifest.measured else "unmeasured"
-    if edited or manifest.format < FORMAT:
-        state = "edited" if edited else "outdated"
-    detail = ", ".join(edited) or "`gemmsmith upgrade` mends it" * (state == "outdated")
+    state, detail = state_of(manifest, edited)
     arithmetic = arithmetic_name(problem.arithmetic, problem.precision)
     name = f"{problem} in {arithmetic}" + f", any {problem.dynamic}" * bool(problem.dynamic)
     speeds = {role: winner.speed for role, winner in manifest.kernels.items() if winner.speed}
@@ -59,13 +66,12 @@ def library_line(folder: Path) -> Line:
     band = band_of(points) if points else None
     verdict = (f"on average, serving {band.served} of {band.shapes} shapes", band.use) if band else (None, None)
     facts = (library.title, library.device.name, library.device.arch)
-    return Line(str(folder), "edited" if edited else "measured", ", ".join(edited), *facts, *verdict)
+    return Line(str(folder), *state_of(library, edited), *facts, *verdict)
 
 
 def fusion_line(folder: Path) -> Line:
     fusion = read_fusion(folder)
     fusion.manifests(folder)  # a damaged part is heard of as such
     edited, contest = fusion.edited_sources(folder), fusion.contest
-    state = "edited" if edited else "measured" if contest else "unmeasured"
     verdict = (contest.speed.label, contest.speed.sustained_ratio) if contest else ("never measured", None)
-    return Line(str(folder), state, ", ".join(edited), fusion.title, fusion.device.name, fusion.device.arch, *verdict)
+    return Line(str(folder), *state_of(fusion, edited), fusion.title, fusion.device.name, fusion.device.arch, *verdict)

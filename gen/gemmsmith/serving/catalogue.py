@@ -49,7 +49,7 @@ class Catalogue:
 
     def menu(self, device: Device) -> Menu:
         libraries = [
-            offer if self.libraries[offer.folder].fits(device) else replace(offer, objection=ANOTHER_DEVICE)
+            offer.on(device) if self.libraries[offer.folder].fits(device) else replace(offer, objection=ANOTHER_DEVICE)
             for offer in self.library_offers
         ]
         return Menu(device, list(self.winners_on(device)), libraries)

@@ -19,6 +19,7 @@ STRIDED, UNALIGNED = "an operand is strided or broadcast", "an operand is not al
 LAZY_SIGN = "an operand is lazily negated or conjugated"
 LIBRARY_LOSES = "no kernel for any shape is faster here"
 NOT_AN_OPERATOR = "torch has no operator in these formats: only its module runs it"
+SLOW_REPAIR = "its kernels repair in float64, which is slow on this GPU: `gemmsmith upgrade` mends them"
 
 # Another model of GPU must be this alike in size, and the win this large after every known difference is taken off.
 LEAST_LIKENESS, FLEET_MARGIN = 0.8, 1.2
@@ -37,6 +38,7 @@ class Offer:
     entries: tuple[Entry, ...]  # each named by the path of its source
     objection: str | None  # why it serves nothing
     torch: str = ""  # the version that it was measured against
+    needs_fast_float64: bool = False  # it repairs in float64 on any GPU, as format 2 did for sm_90a
 
     @property
     def folder(self) -> Path:
@@ -64,8 +66,10 @@ class Offer:
         )
 
     def on(self, device: Device) -> "Offer":
-        """What it has to offer on `device`."""
-        if self.objection or (self.device.name, self.device.arch) == (device.name, device.arch):
+        """What it has to offer on `device`. Whether a library fits it is for the library to say."""
+        if self.needs_fast_float64 and device.arch == self.device.arch and not device.has_fast_float64:
+            return replace(self, objection=self.objection or SLOW_REPAIR)
+        if self.objection or self.spec.any_shape or (self.device.name, self.device.arch) == (device.name, device.arch):
             return self
         (entry,), ours, theirs = self.entries, device, self.device
         if ours.kind == "cpu" or ours.arch != theirs.arch or ours.smem_bytes < theirs.smem_bytes:
@@ -111,6 +115,10 @@ class Pick(NamedTuple):
         return max(copies).cause if copies else SCALED_OR_ADDED
 
 
+def always_repairs_in_float64(record: Manifest | Library, spec: KernelSpec) -> bool:
+    return record.format == 2 and record.device.arch == "sm_90a" and spec.scaled
+
+
 def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
     headers = [name for name in manifest.sources if name.startswith("include/")]
     needed = [*headers, *(role + manifest.device.suffix for role in manifest.kernels)]
@@ -124,7 +132,8 @@ def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
         bounds = tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis in spec.ranges)
         region = Region(bounds, speed.sustained_ratio if speed else None)
         entry = Entry(str(source), spec.kernel(""), manifest.device.arch, (region,))
-        yield Offer(source, spec, manifest.device, (entry,), objection, manifest.environment.torch)
+        in_float64 = always_repairs_in_float64(manifest, spec) and winner.family in ("wgmma", "mma")
+        yield Offer(source, spec, manifest.device, (entry,), objection, manifest.environment.torch, in_float64)
 
 
 def library_offer(folder: Path, library: Library) -> Offer:
@@ -135,7 +144,8 @@ def library_offer(folder: Path, library: Library) -> Offer:
         if (wins := tuple(region for region in entry.regions if region.speedup))
     ]
     objection = EDITED if edited else None if entries else "torch is as fast or faster"
-    return Offer(folder, library.spec, library.device, tuple(entries), objection, library.environment.torch)
+    in_float64 = always_repairs_in_float64(library, library.spec)
+    return Offer(folder, library.spec, library.device, tuple(entries), objection, library.environment.torch, in_float64)
 
 
 def another_torch(offers: Iterable[Offer], version: str) -> str | None:

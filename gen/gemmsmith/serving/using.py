@@ -73,7 +73,7 @@ class Service:
             yield self.failure or f"torch runs untouched{self.why_nothing_serves()}"
         own = [offer for offer in self.usable if offer.folder not in self.catalogue.shipped]
         yield another_torch(own, str(torch.__version__))
-        yield upgrade_advice(self.catalogue.manifests)
+        yield upgrade_advice(self.catalogue.manifests | self.catalogue.libraries)
         if self.usable and isinstance(failure := native_hook(), str):
             yield SLOWER + failure
 

@@ -10,7 +10,11 @@ from gemmsmith.spec.problem import Problem, arithmetic_name
 
 KIB, GIB = 1 << 10, 1 << 30
 USABLE_MEMORY = 0.9  # the share that operands and result may take
-HALF_RATE_CARDS = re.compile(r"GeForce|\b(A10G|L40)\b")  # but not the A10 or the L40S
+HALF_RATE_CARDS = re.compile(r"GeForce|\b(A10G|L20|L40)\b")  # but not the A10 or the L40S
+# The H800 and the H20 are sm_90 too, but have about 1 TFLOP/s of float64 where the H100 has 67.
+FULL_HOPPERS = re.compile(r"H100|H200|^sm_90")  # the last is the typical card. include/float64.cuh has the same list
+H20 = re.compile(r"\bH20\b")  # 148 TFLOP/s of FP16 and 44 of FFMA on 78 multiprocessors, and 4 TB/s
+LEAST_GAIN = 1.2  # by peak rates; packing takes up any less
 TF32_OVERRIDES = ("NVIDIA_TF32_OVERRIDE",)  # cuBLAS obeys it, whatever torch is set to
 
 
@@ -35,25 +39,40 @@ class Device:
     def suffix(self) -> str:
         return ".cpp" if self.arch == "cpu" else ".cu"
 
-    # Rough rates a microsecond. They only order the first trials of a search.
+    # Rough rates a microsecond. They order a search's first trials, and say whether another card's wins hold here.
 
     @property
     def bytes_per_us(self) -> float:
+        if H20.search(self.name):
+            return self.units * 40e3
         return self.units * {80: 20e3, 90: 26e3, 100: 26e3, 103: 26e3}.get(self.capability, 8e3)
 
     @property
     def ffma_flops_per_unit_us(self) -> float:
+        if H20.search(self.name):
+            return 560e3
         return 200e3 if self.capability <= 80 else {87: 330e3, 89: 640e3, 120: 640e3}.get(self.capability, 440e3)
 
     @property
     def tensor_flops_per_unit_us(self) -> float:
         """Of FP16 with float32 sums."""
+        if H20.search(self.name):
+            return 1.9e6
         data_centre = {75: 1.6e6, 80: 2.6e6, 87: 2.6e6, 90: 6.2e6, 100: 6.2e6, 103: 6.2e6}
         return data_centre.get(self.capability, 4 * self.ffma_flops_per_unit_us) / (1 + self.has_halved_tensor_cores)
 
     @property
     def has_halved_tensor_cores(self) -> bool:
         return bool(HALF_RATE_CARDS.search(self.name))
+
+    @property
+    def has_fast_float64(self) -> bool:
+        """Whether it has float64 tensor cores that repair can use, with FFMA's rate."""
+        return self.capability == 90 and bool(FULL_HOPPERS.search(self.name))
+
+    def keeps_up_with(self, other: "Device") -> bool:
+        """Whether it has `other`'s architecture, and tensor cores that are no slower."""
+        return self.arch == other.arch and self.tensor_flops_per_unit_us >= other.tensor_flops_per_unit_us
 
     @property
     def outlook(self) -> str:
@@ -67,9 +86,13 @@ class Device:
                 "FP16 with float32 sums runs at only twice the FFMA rate on this card, so three passes cannot win:"
                 " expect float32 to tie with torch at best"
             )
-        if self.capability == 90:
-            return "large float32 products were measured to beat torch on this architecture"
-        bound = self.tensor_flops_per_unit_us / self.ffma_flops_per_unit_us / 3
+        if (bound := self.tensor_flops_per_unit_us / self.ffma_flops_per_unit_us / 3) < LEAST_GAIN:
+            return (
+                f"this card's tensor cores are cut down, so three passes allow at most {bound:.1f}x by peak rates:"
+                " expect float32 to tie with torch"
+            )
+        if FULL_HOPPERS.search(self.name):
+            return "large float32 products were measured to beat torch on an H100 and an H200"
         return (
             f"by peak rates, large float32 products can gain at most about {bound:.1f}x. None was measured on its like"
         )
