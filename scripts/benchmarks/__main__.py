@@ -28,6 +28,7 @@ from gemmsmith.targets import probe
 STUDIES = {
     "training": studies.training,
     "hard_inputs": hard_inputs.hard_inputs,
+    "repair": hard_inputs.repair,
     "packed_weights": studies.packed_weights,
     "host_time": studies.host_time,
     "exported": exports.exported,

@@ -7,9 +7,10 @@ import torch
 
 from benchmarks.any_shape import under_use
 from benchmarks.problems import SHAPES
-from benchmarks.studies import GPU, emitted, operands, times_us
+from benchmarks.studies import GPU, emitted, error, operands, times_us
 from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.loading import load
+from gemmsmith.reports.figures import duration
 from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import inputs
 
@@ -38,3 +39,17 @@ def hard_inputs(tuned: Path) -> None:
             (served_us,) = under_use(partial(times_us, partial(torch.matmul, a, b), rounds=1))
             cells.append(f"{torch_us / own_us:.2f}x ({torch_us / served_us:.2f}x)")
         print_row(family.name, *cells)
+
+
+def repair(tuned: Path) -> None:
+    """Few and all outputs repaired. With NVCC_APPEND_FLAGS="-include tests/data/as_h800.h", as an H800 repairs them."""
+    module, (a, b) = load(tuned / "square"), (x.detach() for x in operands(SHAPES["square"].problem))
+    print_head(torch.cuda.get_device_name(), ("inputs", "time", "speed-up", "error", "torch's error"))
+    generator = torch.Generator(GPU).manual_seed(0)
+    for family in (one for one in inputs.FAMILIES if one.name in ("normal", "softmax", "scaled inner")):
+        inputs.fill(a[None], family.a, generator)
+        inputs.fill(b.mT[None], family.b, generator)
+        rivals, exact = [partial(multiply, a, b) for multiply in (module.matmul, torch.matmul)], a.double() @ b.double()
+        errors = [f"{error(rival(), exact):.1e}" for rival in rivals]
+        own_us, torch_us = times_us(*rivals, rounds=4)
+        print_row(family.name, duration(own_us), f"{torch_us / own_us:.2f}x", *errors)
