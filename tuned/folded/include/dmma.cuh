@@ -1,4 +1,4 @@
-// A tile of C on Hopper's float64 tensor cores. They have FFMA's peak rate, and come closer to it, since one
+// A tile of C on an H100's float64 tensor cores. They have FFMA's peak rate, and come closer to it, since one
 // instruction does the work of sixteen.
 #pragma once
 #include "carrier.cuh"

@@ -48,6 +48,7 @@ struct Columns {
     if (row >= p.m()) return;
     if (!kOneWay && !whole) return write<Float32>(static_cast<float*>(to) + row * pitch, x);
     Element* at = static_cast<Element*>(to) + row * pitch;
+    if constexpr (P::kTakesHalves) exchange_pairs(x, p.exchanged);
 #pragma unroll
     for (int i = 0; i < 4 * P::kBias; ++i) x[i] += bias[i];
     if constexpr (P::kActivation) {

@@ -1,5 +1,7 @@
 // The whole call of a tensor-core kernel: pack, multiply, add the slices, repair.
 #pragma once
+#include <pthread.h>
+
 #include "doubt.cuh"
 #include "packer.cuh"
 #include "repair.cuh"
@@ -35,17 +37,34 @@ P largest_slab(P p) {
 template <typename Side>
 int64_t kept_bytes(const typename Side::P& p) {
   const bool possible = Side::kPacked && workspace_bytes(p) <= Side::P::kWorkspaceLimitBytes && !packs_once(p);
-  return possible ? Side::block_bytes(p) + Side::line_bytes(p) : 0;
+  const int64_t values = int64_t(Side::matrices(p)) * Side::source(p, 0).lines * p.k();
+  return possible ? Side::block_bytes(p) + Side::line_bytes(p) + record_bytes(values) : 0;
 }
 
-// Has the operand packed into `memory`, if there is any and the call allows it.
-template <typename Side>
-bool keep_in(void* memory, const typename Side::P& p, Packed& packed) {
-  if (!memory || !kept_bytes<Side>(p)) return false;
-  packed.blocks = static_cast<uint4*>(memory);
-  packed.lines = reinterpret_cast<Line*>(static_cast<char*>(memory) + Side::block_bytes(p));
-  return true;
+// Has the operand packed into the memory that the call gives for it, if it gives any and may use it.
+template <bool kIsA, typename P>
+Kept<Side<P, kIsA>> keep(const Call& call, const P& p, Packed& packed) {
+  using S = Side<P, kIsA>;
+  static uint64_t calls = 0;
+  char* memory = static_cast<char*>(kIsA ? call.packed_a : call.packed_b);
+  if (!memory || !kept_bytes<S>(p)) return {};
+  packed.blocks = reinterpret_cast<uint4*>(memory);
+  packed.lines = reinterpret_cast<Line*>(memory += S::block_bytes(p));
+  const Change change = {reinterpret_cast<uint64_t*>(memory + S::line_bytes(p)), ++calls};
+  return {stored<kIsA, typename Kept<S>::Bits>(p, call), change, bool(kIsA ? call.reuse_a : call.reuse_b)};
 }
+
+// Threads on one stream share a packed copy, so no call may be queued between another's check and its packing.
+template <typename P>
+struct KeptLock {
+  static inline pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;  // <mutex> is slow to compile
+  const bool held;
+
+  explicit KeptLock(const Call& call) : held((call.packed_a || call.packed_b) && !pthread_mutex_lock(&mutex)) {}
+  ~KeptLock() {
+    if (held) pthread_mutex_unlock(&mutex);
+  }
+};
 
 template <typename P, typename Multiply>
 const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
@@ -53,9 +72,10 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   Workspace parts = {};
   lay_out(slab, call.workspace, parts);
   parts.a.doubt_each = doubt_each<SideA<P>>(whole), parts.b.doubt_each = doubt_each<SideB<P>>(whole);
-  const bool ready_a = keep_in<SideA<P>>(call.packed_a, whole, parts.a) && call.reuse_a;
-  const bool ready_b = keep_in<SideB<P>>(call.packed_b, whole, parts.b) && call.reuse_b;
-  if (SideA<P>::kMeanwhile ? ready_a : ready_b) parts.progress = nullptr;
+  const KeptLock<P> lock(call);
+  const auto kept_a = keep<true>(call, whole, parts.a);
+  const auto kept_b = keep<false>(call, whole, parts.b);
+  if (SideA<P>::kMeanwhile ? bool(kept_a) : bool(kept_b)) parts.progress = nullptr;
   Queue queue(call);
   for (int64_t batch = 0; batch < whole.batch(); batch += slab.batch())
     for (int64_t row = 0; row < whole.m(); row += slab.m())
@@ -75,7 +95,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
         if (packs_once(p)) w.b = w.a;
         if (P::kStreamK && p.tiles() != slab.tiles()) w.last_wave = {p.tiles(), p.steps()};  // none is cut
         queue.follows_kernel = false;  // the slab before must be done with the workspace
-        queue_packing(queue, p, w, ready_a, ready_b || packs_once(p));
+        queue_packing(queue, p, w, kept_a, kept_b);
         queue_multiply(queue, p, w);
         queue_reduction(queue, p, w.partials);
         if constexpr (P::kScaled) queue_repair(queue, p, w);
@@ -84,6 +104,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   // transpose in the last bit. So it would where stream-K cuts the tiles of one side.
   constexpr bool kUneven = (P::kPasses == 3 || P::kStreamK) && !P::kComplex;
   queue_other_half<kUneven && (P::kM == P::kN || P::kM == kAny || P::kN == kAny)>(queue, whole);
+  if (queue.failure) kept_a.forget(queue), kept_b.forget(queue);
   return queue.failure;
 }
 

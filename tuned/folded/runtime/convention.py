@@ -6,7 +6,7 @@ A version only appends fields, so a kernel of an earlier one can still be called
 import ctypes
 from collections.abc import Sequence
 
-CONVENTION = 4
+CONVENTION = 5
 ALIGNMENT_BYTES = 16  # of every address in a call
 MOST_OPERANDS = 8  # of an epilogue, beside the bias
 
@@ -27,7 +27,8 @@ FIELDS = (
     ("void* const*", ("operands",), "the addresses of the epilogue's operands, in the host's memory (since version 3)"),
     ("int64_t", ("conjugate_a", "conjugate_b"), "of complex operands (this and all below: since version 4)"),
     ("void*", ("packed_a", "packed_b"), "null, or gemmsmith_packed_bytes in which that operand stays packed"),
-    ("int64_t", ("reuse_a", "reuse_b"), "an earlier call has packed the same values there, in the same layout"),
+    ("int64_t", ("reuse_a", "reuse_b"), "an earlier call has packed it there in this layout: look for changes"),
+    ("const void*", ("b_odd",), "null, or a gated pair's odd columns, and then b has the even ones (since version 5)"),
 )
 
 

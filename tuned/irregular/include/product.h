@@ -53,9 +53,42 @@ struct Inputs<0> {
   Inputs(const Call&, int64_t) {}
 };
 
+// The two weights of a gated pair, where they lie apart. Whichever is first in memory stands for B's even columns,
+// since TMA has no negative strides. If that is the second weight, the epilogue exchanges the two sums of each pair.
+template <bool kPaired>
+struct Halves {
+  int64_t gap;  // elements from the first to the second, or 0 if B is one matrix
+  bool exchanged;
+
+  Halves(const Call& call, int64_t element_bytes) {
+    const int64_t bytes = call.b_odd ? int64_t(intptr_t(call.b_odd) - intptr_t(call.b)) : 0;
+    exchanged = bytes < 0, gap = (exchanged ? -bytes : bytes) / element_bytes;
+  }
+};
+
+template <>
+struct Halves<false> {
+  static constexpr int64_t gap = 0;
+  static constexpr bool exchanged = false;
+  Halves(const Call&, int64_t) {}
+};
+
+// Elements from B's column 0 to a column, where one is `ld` after the one before it in its own weight.
+HOST_DEVICE inline int64_t column_offset(int column, int64_t ld, int64_t gap) {
+  return gap ? (column >> 1) * ld + (column & 1) * gap : column * ld;
+}
+
+template <int kCount>
+DEVICE void exchange_pairs(float (&sums)[kCount], bool wanted) {
+  for (int i = 0; i < kCount; i += 2) {
+    const float even = sums[i], odd = sums[i + 1];
+    sums[i] = wanted ? odd : even, sums[i + 1] = wanted ? even : odd;
+  }
+}
+
 // A complex product is seen as a real one with twice the columns and terms: see embedding.h.
 template <typename Spec>
-struct Product : Spec, Inputs<Spec::kInputs> {
+struct Product : Spec, Inputs<Spec::kInputs>, Halves<Spec::kPaired> {
   using Element = typename Spec::Element;
   static constexpr int kParts = 1 + Spec::kComplex;
   const typename Spec::FormatA::Element* a;
@@ -71,8 +104,9 @@ struct Product : Spec, Inputs<Spec::kInputs> {
 
   explicit Product(const Call& call)
       : Inputs<Spec::kInputs>(call, call.n >> Spec::kPaired),
+        Halves<Spec::kPaired>(call, sizeof(*b)),
         a(static_cast<decltype(a)>(call.a)),
-        b(static_cast<decltype(b)>(call.b)),
+        b(static_cast<decltype(b)>(this->exchanged ? call.b_odd : call.b)),
         bias(static_cast<const Element*>(call.bias)),
         c(static_cast<Element*>(call.c)),
         sums(static_cast<Element*>(call.sums)),

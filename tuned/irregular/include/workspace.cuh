@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "float64.cuh"
 #include "output.cuh"
 
 namespace gemmsmith {
@@ -54,15 +55,26 @@ HOST_DEVICE inline int64_t patch_count(const P& p) {
   return int64_t(p.batch()) * ceil_div(p.m(), P::kPatchM) * ceil_div(p.n(), P::kPatchN);
 }
 
-// Repair cuts k where the patches alone would leave much of the device idle. A few long float32 chains would all drift
-// one way on constant inputs, further than a single one may, so it cuts those short or not at all.
+// A kernel that was made for an H100 may be run on an H800, so the GPU at hand has the last word.
+template <typename P>
+bool repairs_in_float64(const P& p) {
+  return P::kRepairsInFloat64 && has_fast_float64(p.device);
+}
+
+// A few long float32 chains would all drift one way on constant inputs, further than a single one may. So in float32,
+// k is cut into short slices or not at all.
+HOST_DEVICE constexpr int float32_slices(int slices, int k) {
+  constexpr int kLongestChain = 2048;
+  return slices > 1 && slices < ceil_div(k, kLongestChain) ? ceil_div(k, kLongestChain) : slices;
+}
+
+// Repair cuts k where the patches alone would leave much of the device idle.
 template <typename P>
 int repair_slices(const P& p) {
-  constexpr int kStepTerms = 32, kLongestChain = 2048;
-  if (P::kRepairSlices != kAny) return P::kRepairSlices;
-  const int slices = balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches);
-  if (slices == 1 || P::kRepairsInFloat64) return slices;
-  return max(slices, ceil_div(p.k(), kLongestChain));
+  constexpr int kStepTerms = 32;
+  int slices = P::kRepairSlices;
+  if (slices == kAny) slices = balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches);
+  return repairs_in_float64(p) ? slices : float32_slices(slices, p.k());
 }
 
 inline int64_t whole_pages(int64_t bytes) { return (bytes + 255) / 256 * 256; }
@@ -74,6 +86,7 @@ struct Side {
   static constexpr Route kRoute = kIsA ? P::kRouteA : P::kRouteB;
   static constexpr bool kMeanwhile = kRoute == Route::kPackedMeanwhile;
   static constexpr bool kPacked = kRoute == Route::kPacked || kMeanwhile;
+  static constexpr bool kReadsHalves = !kIsA && !kPacked && P::kTakesHalves;
   static constexpr bool kHasLines = P::kScaled && kRoute != Route::kSplitInRegisters;
   static constexpr bool kSplit = P::kPasses > 1 && sizeof(typename Source::Element) == 4;  // it has lo halves
   static constexpr int kBlockBytes = P::kStepK * 2 * (1 + kSplit);  // a line's share of a k-block
@@ -83,6 +96,7 @@ struct Side {
     else return p.operand_b(matrix);
   }
   HOST_DEVICE static Packed packed(const Workspace& w) { return kIsA ? w.a : w.b; }
+  HOST_DEVICE static int64_t gap(const P& p) { return kReadsHalves ? p.gap : 0; }
   HOST_DEVICE static int64_t step(const P& p) { return kIsA ? p.a_step() : p.b_step(); }
   HOST_DEVICE static int matrices(const P& p) { return step(p) ? p.batch() : 1; }
   HOST_DEVICE static int64_t lines(const P& p) { return int64_t(matrices(p)) * p.slices() * source(p, 0).lines; }
@@ -124,8 +138,9 @@ struct Feed {
   int matrices, lines;
   int64_t length;       // a line's values
   int64_t pitch, step;  // from one stored row to the next, and from one matrix to the next
+  int64_t gap;          // see Halves
 
-  HOST_DEVICE Feed(const P& p, const Workspace& w) {
+  HOST_DEVICE Feed(const P& p, const Workspace& w) : gap(Side::gap(p)) {
     const auto source = Side::source(p, 0);
     data = Side::kPacked ? reinterpret_cast<const Value*>(Side::packed(w).blocks)
                          : reinterpret_cast<const Value*>(source.data);

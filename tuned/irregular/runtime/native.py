@@ -24,10 +24,10 @@ class Native:
         self.decider, self.packed = Decider(product, layer), Packed(product.kernels)
         self.library: ctypes.PyDLL | None = None
         self.calls, self.since = 0, 0.0
-        product.shortcuts.update(matmul=self.meanwhile, layer=self.meanwhile)
+        product.shortcuts.update(matmul=self.meanwhile, layer=self.meanwhile, gated=self.meanwhile)
 
     def keep_packed(self, *weights: Tensor | torch.nn.Module) -> None:
-        """Has calls that record no gradient pack these weights once, and again only when torch has changed them."""
+        """Has calls that record no gradient pack these weights once, and again only when they have changed."""
         first = self.product.kernels.lender is None
         self.packed.keep(weights)
         if first:

@@ -1,6 +1,7 @@
 """Keeps the packed copies of weights that the user has named, for calls that record no gradient.
 
 A mark belongs to a weight's memory. So it holds for every view, goes when that memory does, and is in no pickle.
+A change that torch counts drops the copy here. The kernel itself looks for all others: see include/changes.cuh.
 """
 
 import ctypes
@@ -160,7 +161,7 @@ class Packed:
         return loans
 
     def allocate(self, marked: Marked, slot: Slot, x: Tensor, versions: list[int]) -> Packing | None:
-        """None if `x` only shares a storage with the weights. No copy is written twice: a thread may be reading it."""
+        """None if `x` only shares a storage with the weights."""
         start, stop = byte_range(x)
         if not any(first <= start and stop <= end for first, end, _ in marked.counters):
             return None

@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int kConvention = 4;
+constexpr int kConvention = 5;
 
 struct Call {
   void *workspace;  // as many bytes as gemmsmith_workspace_bytes asks for
@@ -20,5 +20,6 @@ struct Call {
   void* const *operands;  // the addresses of the epilogue's operands, in the host's memory (since version 3)
   int64_t conjugate_a, conjugate_b;  // of complex operands (this and all below: since version 4)
   void *packed_a, *packed_b;  // null, or gemmsmith_packed_bytes in which that operand stays packed
-  int64_t reuse_a, reuse_b;  // an earlier call has packed the same values there, in the same layout
+  int64_t reuse_a, reuse_b;  // an earlier call has packed it there in this layout: look for changes
+  const void *b_odd;  // null, or a gated pair's odd columns, and then b has the even ones (since version 5)
 };

@@ -36,13 +36,16 @@ struct Tiled : Product<Plan> {
   using Base::batch, Base::k, Base::m, Base::n;
   using A = std::conditional_t<Plan::kComplex && Plan::kTransposeA, EmbeddedOperand<true, false>,
                                Operand<typename Plan::FormatA, !Plan::kTransposeA>>;
-  using B = std::conditional_t<Plan::kComplex, EmbeddedOperand<false, Plan::kTransposeB>,
-                               Operand<typename Plan::FormatB, Plan::kTransposeB>>;
+  static constexpr bool kTakesHalves = Plan::kPaired && Plan::kTransposeB;
+  using RealB = std::conditional_t<kTakesHalves, PairedOperand<typename Plan::FormatB>,
+                                   Operand<typename Plan::FormatB, Plan::kTransposeB>>;
+  using B = std::conditional_t<Plan::kComplex, EmbeddedOperand<false, Plan::kTransposeB>, RealB>;
   static constexpr bool kFixedSlices = Plan::kK != kAny && Plan::kSplitK != kAny;
   int given_slices = Plan::kSplitK, given_steps;
   int live = 0;  // a matrix's tiles, where some are skipped
+  int device;
 
-  explicit Tiled(const Call& call) : Base(call) {
+  explicit Tiled(const Call& call) : Base(call), device(int(call.device)) {
     const int steps = ceil_div(k(), Plan::kStepK);
     if constexpr (Plan::kSplitK == kAny) {
       const int64_t tiles = call.batch * ceil_div(m(), Plan::kTileM) * ceil_div(n(), Plan::kTileN);
@@ -75,6 +78,7 @@ struct Tiled : Product<Plan> {
     const int64_t ld = this->ldb(), step = this->b_step();
     B b = {this->b + matrix * step, ld, n(), in_quads(ld, step, B::kKMajor ? k() : n())};
     if constexpr (Plan::kComplex) b.signs = embedded_signs(this->conjugate_a, this->conjugate_b);
+    if constexpr (kTakesHalves) b.gap = this->gap;
     return b;
   }
   HOST_DEVICE static bool in_quads(int64_t ld, int64_t step, int row) {

@@ -12,7 +12,8 @@ from .activation import Activation, Lining
 from .convention import Call
 from .decisions import Copy, Decision, Gradients, Launch, Operator, Place, Sizes, Sweep, View, address
 from .derivative import Derivative
-from .kernel_set import architecture
+from .gated import GatedLayer, stand_in
+from .kernel_set import Route, architecture
 from .layer import NO_ACTIVATION, Layer, is_trained
 from .native_build import hidden_from_dynamo
 from .product import Product, Shortcut, as_matrices
@@ -62,7 +63,7 @@ class Decider:
 
     def by_name(self) -> dict[str, Callable[..., Decision | None]]:
         roles = {role: lambda a, b, role=role: self.multiply(a, b, role) for role in self.kernels.dtypes}
-        return {**roles, "matmul": self.matmul, "layer": self.layer, "linear": self.linear}
+        return {**roles, "matmul": self.matmul, "layer": self.layer, "linear": self.linear, "gated": self.gated}
 
     def multiply(self, a: Tensor, b: Tensor, role: str) -> Decision | None:
         if role != "forward" and records(a, b):
@@ -119,6 +120,23 @@ class Decider:
             [*matrix_views(a, b, x, y), View(), *views], (a, b, bias, *operands), taken, launch, gradients
         )
 
+    def gated(self, a: Tensor, even: Tensor, bias: Tensor | None, *others: Tensor) -> Decision | None:
+        """The second weight comes last. Python records the gradients."""
+        *operands, odd = others
+        if not isinstance(layer := self.fused, GatedLayer) or records(a, even, bias, *others):
+            return None
+        if not (layer.takes(a, even, odd) and a.numel()):
+            return None
+        x, y, _, shape, linings = layer.fit(a, stand_in(even), bias, operands)
+        if linings is None or not (route := layer.route_apart(x, even, odd)):
+            return None
+        taken = (x, even, bias, *map(Lining.apply, linings, operands))
+        launch = self.launch(taken, "forward", layer.result_shape(x, y) if shape is None else shape, route=route)
+        launch = launch._replace(copies=[*launch.copies, Copy()])
+        views = [View.of(one, *lining) for one, lining in zip(operands, linings, strict=True)]
+        views = [View.of(a, a.shape, x.shape), View(), View(), *views]
+        return self.decision(views, (a, even, bias, *operands), taken, launch, None)
+
     def layer_gradients(self, layer: Layer, keep: bool, a: Any, b: Any, bias: Any, *operands: Any) -> Gradients:
         saves: list[bool] = []
         ctx = SimpleNamespace(needs_input_grad=(a.requires_grad, b.requires_grad), set_materialize_grads=bool)
@@ -139,10 +157,12 @@ class Decider:
         shortcuts = self.shortcuts
         return Gradients(name, hidden_from_dynamo(in_python), shortcuts["grad_a"], shortcuts["grad_b"], *fields)
 
-    def launch(self, taken: Sequence[Any], role: str, shape: Sizes, keep: bool = False) -> Launch:
+    def launch(
+        self, taken: Sequence[Any], role: str, shape: Sizes, keep: bool = False, route: Route | None = None
+    ) -> Launch:
         """A layer takes more than A and B."""
         (a, b, *others), swapped = taken, role in self.kernels.swapped
-        route = self.kernels.route(a, b, role)
+        route = route or self.kernels.route(a, b, role)
         assert route, "empty products stay with Python"
         name, launcher, plan, matrices, strides, dtype, lend = route
         readings = (plan.b, plan.a) if swapped else (plan.a, plan.b)

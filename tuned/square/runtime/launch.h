@@ -155,6 +155,7 @@ struct Launch {
 
     Call filled = call;
     filled.a = places[swapped], filled.b = places[!swapped], filled.bias = places[2], filled.operands = places + 3;
+    if (call.b_odd) filled.b_odd = places[x.size() - 1];
     filled.c = made.c.mutable_data_ptr(), filled.workspace = workspace.get();
     filled.sums = made.sums.defined() ? made.sums.mutable_data_ptr() : nullptr;
     filled.symmetric = mirrored && x[0].const_data_ptr() == x[1].const_data_ptr();

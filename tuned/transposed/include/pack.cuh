@@ -1,6 +1,7 @@
 // Packs an operand into k-blocks. A float32 line is held in registers until its peak is known, so that it is read
 // once. Where a line is too long for that, a survey finds the peaks beforehand.
 #pragma once
+#include "changes.cuh"
 #include "ptx.cuh"
 #include "split.cuh"
 #include "workspace.cuh"
@@ -70,14 +71,24 @@ __global__ void clear_marks(const Marks marks) {
   clear_share(marks);
 }
 
-// Only packing after a survey needs the kernel before it; other packing runs beside that one. One thread waits all
-// the same, so that whoever awaits this kernel has awaited every earlier one. Returns the block's place in the work:
-// packing walks backwards after a survey, whose last reads are still in L2.
+// A survey begins from zeros. The host cannot clear the peaks of a weight that stays packed, since it does not know
+// whether that has changed.
+template <typename P>
+__global__ void clear_lines(Line* lines, int64_t count, const Change change) {
+  let_next_start();
+  await_previous();
+  if (change.ruled_out()) return;
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) lines[i] = {};
+}
+
+// Packing needs the kernel before it only after a survey or a check for changes, and otherwise runs beside that one.
+// One thread waits all the same, so that whoever awaits this kernel has awaited every earlier one. Returns the block's
+// place in the work: packing walks backwards after a survey, whose last reads are still in L2.
 template <typename Side, Job kJob>
-__device__ inline unsigned begin_packing(const Workspace& w, const Packing& plan) {
+__device__ inline unsigned begin_packing(const Workspace& w, const Packing& plan, const Change& change) {
   const bool after_survey = plan.surveyed && kJob == Job::kPack;
   let_next_start();
-  if (after_survey || (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)) await_previous();
+  if (after_survey || change.flag || (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)) await_previous();
   __syncwarp();
   if (Side::P::kScaled && kJob == Job::kPack) clear_share(w.marks);
   return after_survey ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -110,10 +121,11 @@ __device__ __forceinline__ int put_quad(uint2* line, unsigned quad, typename Sid
 
 template <typename Side, Job kJob, int kHold>
 __global__ void __launch_bounds__(kMostThreads<Side, kHold>)
-pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
+pack_rows(const typename Side::P p, const Workspace w, const Packing given, const Change change) {
   using P = typename Side::P;
   const Packing plan = known_or<Side>(given);
-  const unsigned block = begin_packing<Side, kJob>(w, plan), quads = p.steps() * (P::kStepK / 4);
+  const unsigned block = begin_packing<Side, kJob>(w, plan, change), quads = p.steps() * (P::kStepK / 4);
+  if (change.ruled_out()) return;
   const unsigned pieces = ceil_div(quads, plan.team * kHold), lines = Side::source(p, 0).lines;
   const int team_bits = __popc(plan.team - 1);
   const unsigned team = block * (plan.threads >> team_bits) + (threadIdx.x >> team_bits);
@@ -169,7 +181,7 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given) {
 
 template <typename Side, Job kJob, int kHold>
 __global__ void __launch_bounds__(kMostThreads<Side, kHold>, 512 / kMostThreads<Side, kHold>)
-pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
+pack_strips(const typename Side::P p, const Workspace w, const Packing given, const Change change) {
   using P = typename Side::P;
   using Format = typename Side::Source::Format;
   using Element = std::conditional_t<P::kScaled, float, typename Format::Element>;
@@ -177,7 +189,8 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given) {
   extern __shared__ uint4 transposers[][32][8];  // one a warp: turns a k-block a lane into 128-byte stores
   const Packing plan = known_or<Side>(given);
   const bool clustered = kArch == 900 && plan.cluster > 1;
-  const unsigned block = begin_packing<Side, kJob>(w, plan);
+  const unsigned block = begin_packing<Side, kJob>(w, plan, change);
+  if (change.ruled_out()) return;
   const int team_bits = __popc(plan.team - 1);
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, member = warp & (plan.team - 1);
   const unsigned block_lines = plan.threads >> team_bits, cluster_blocks = plan.cluster * plan.team * kHold;

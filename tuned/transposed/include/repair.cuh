@@ -11,12 +11,13 @@ namespace gemmsmith {
 
 constexpr int kHeldTerms = 16, kFanIn = 8;
 
-template <typename P>
+template <typename P, bool kInFloat64>
 struct Repair {
+  static constexpr int kSlices = kInFloat64 ? P::kRepairSlices : float32_slices(P::kRepairSlices, P::kK);  // or kAny
   static constexpr int kRows = P::kPatchM, kColumns = P::kPatchN, kOutputs = kRows * kColumns;
   static constexpr int kMostSparseMarks = kOutputs / 256;  // past this many, the whole patch is cheaper
   static constexpr int kThreadSide = kOutputs == 4096 ? 4 : 8;
-  using Dense = std::conditional_t<P::kRepairsInFloat64, DmmaTile<kRows, kColumns>,
+  using Dense = std::conditional_t<kInFloat64, DmmaTile<kRows, kColumns>,
                                    FfmaTile<kRows, kColumns, 64 / kThreadSide, kThreadSide, kThreadSide, 8>>;
   static constexpr int kThreads = Dense::kThreads, kBlocks = 256 / kThreads;
   static_assert(4 * kMostSparseMarks <= kThreads);
@@ -32,7 +33,7 @@ struct Repair {
   const Workspace& w;
   Shared& shared;
 
-  __device__ static int slices(const Workspace& w) { return known_or(P::kRepairSlices, w.repair_slices); }
+  __device__ static int slices(const Workspace& w) { return known_or(kSlices, w.repair_slices); }
   __device__ unsigned patch() const { return shared.part / slices(w); }
   __device__ int slice() const { return shared.part % slices(w); }
   __device__ int batch() const { return patch() / ceil_div(p.n(), kColumns) / ceil_div(p.m(), kRows); }
@@ -59,7 +60,7 @@ struct Repair {
     __syncthreads();  // the list is complete
     if (shared.found_count <= kMostSparseMarks) sum_listed();
     else sum_all();
-    if (P::kRepairSlices != 1) add_slices();
+    if (kSlices != 1) add_slices();
     part = shared.part;
     __syncthreads();  // everyone is done with the shared memory
     return part;
@@ -128,7 +129,7 @@ struct Repair {
 
   // The last block of kFanIn to arrive adds their sums, leaves them in the first one's place, and goes on for them all.
   __device__ __forceinline__ void add_slices() const {
-    constexpr int kMost = P::kRepairSlices == kAny || P::kRepairSlices > kFanIn ? kFanIn : P::kRepairSlices;
+    constexpr int kMost = kSlices == kAny || kSlices > kFanIn ? kFanIn : kSlices;
     constexpr int kUnroll = (kThreads == 128 ? 32 : 16) / (kMost > 4 ? 8 : 4);
     uint32_t* arrivals = w.marks.arrivals + int64_t(patch()) * slices(w);
     for (int apart = 1; apart < slices(w); apart *= kFanIn) {
@@ -159,24 +160,28 @@ struct Repair {
   }
 };
 
-template <typename P>
-__global__ void __launch_bounds__(Repair<P>::kThreads, Repair<P>::kBlocks) repair(const P p, const Workspace w) {
-  __shared__ typename Repair<P>::Shared shared;
+template <typename P, typename R>
+__global__ void __launch_bounds__(R::kThreads, R::kBlocks) repair(const P p, const Workspace w) {
+  __shared__ typename R::Shared shared;
   await_previous();
-  const unsigned slices = Repair<P>::slices(w), parts = patch_count(p) * slices;
+  const unsigned slices = R::slices(w), parts = patch_count(p) * slices;
   bool any = false;
-  for (unsigned part = blockIdx.x + threadIdx.x * gridDim.x; part < parts; part += Repair<P>::kThreads * gridDim.x)
+  for (unsigned part = blockIdx.x + threadIdx.x * gridDim.x; part < parts; part += R::kThreads * gridDim.x)
     any |= __ldcg(w.marks.flags + part / slices);
   if (!__syncthreads_or(any)) return;
 #pragma unroll 1
   for (unsigned part = blockIdx.x; part < parts; part += gridDim.x)
-    if (__ldcg(w.marks.flags + part / slices)) part = Repair<P>{p, w, shared}.run(part);
+    if (__ldcg(w.marks.flags + part / slices)) part = R{p, w, shared}.run(part);
 }
 
-template <typename P>
+template <typename P, bool kInFloat64 = P::kRepairsInFloat64>
 void queue_repair(Queue& queue, const P& p, const Workspace& w) {
-  const int blocks = min(int(patch_count(p) * w.repair_slices), queue.prepare<repair<P>>(Repair<P>::kThreads, 0));
-  queue.launch<repair<P>>({blocks, Repair<P>::kThreads}, p, w);
+  if constexpr (kInFloat64) {
+    if (!repairs_in_float64(p)) return queue_repair<P, false>(queue, p, w);
+  }
+  using R = Repair<P, kInFloat64>;
+  const int blocks = min(int(patch_count(p) * w.repair_slices), queue.prepare<repair<P, R>>(R::kThreads, 0));
+  queue.launch<repair<P, R>>({blocks, R::kThreads}, p, w);
 }
 
 }  // namespace gemmsmith

@@ -128,7 +128,8 @@ class Product:
 
     def __init__(self, kernels: KernelSet) -> None:
         self.kernels = kernels
-        self.shortcuts: dict[str, Shortcut] = dict.fromkeys((*kernels.dtypes, "matmul", "layer", "linear"), no_shortcut)
+        functions = (*kernels.dtypes, "matmul", "layer", "linear", "gated")
+        self.shortcuts: dict[str, Shortcut] = dict.fromkeys(functions, no_shortcut)
         # Named by content, so that saved graphs find their operator again; numbered, so that copies can coexist.
         content = hashlib.sha256(repr((kernels.kernels, kernels.swapped)).encode()).hexdigest()[:12]
         names = (f"gemmsmith_{content}_{copy}" for copy in itertools.count())

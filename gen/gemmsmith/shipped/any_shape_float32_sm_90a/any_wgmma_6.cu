@@ -14,7 +14,7 @@
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
 //     each output. An output that is too small for that bound is marked.
-//  4. Repair. Marked outputs are summed again in plain float64, without waiting for the host.
+//  4. Repair. Marked outputs are summed again, without waiting for the host, in float64 if the GPU is fast at it.
 //
 // The multiplying kernel is persistent. In each block one thread feeds a ring of k-blocks by TMA, and each of the
 // other warpgroups sums 64 rows of the tile with wgmma. A cluster of kClusterM x kClusterN blocks loads each k-block once.

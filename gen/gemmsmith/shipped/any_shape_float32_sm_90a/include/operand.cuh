@@ -45,6 +45,17 @@ struct Operand {
   }
 };
 
+// The same for the k-major B of a gated pair, whose lines may lie in two weights. Kernels step over lines in twos.
+template <typename Stored>
+struct PairedOperand : Operand<Stored, true> {
+  using Place = const typename Stored::Element*;
+  int64_t gap;
+
+  HOST_DEVICE Place at(int line, int k) const { return this->data + offset(line, k); }
+  HOST_DEVICE Place from_line(int line) const { return at(line, 0); }
+  HOST_DEVICE int64_t offset(int rows, int columns) const { return column_offset(rows, this->ld, gap) + columns; }
+};
+
 // The same for the real matrix that stands for a complex one, but lies nowhere in memory.
 template <bool kIsA, bool kLayout>
 struct EmbeddedOperand {

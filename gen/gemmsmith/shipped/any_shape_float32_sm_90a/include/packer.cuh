@@ -13,12 +13,14 @@ struct Packer {
   const P& p;
   Workspace w;  // with no marks, unless this side clears them
   const bool wanted;
+  const Kept<Side>& kept;
   const Packing plan = known_or<Side>(packing_for<Side>(p.steps()));
 
   int blocks() const {
     const int matrices = Side::matrices(p) * p.slices(), lines = Side::source(p, 0).lines;
     const int pieces = ceil_div(p.steps() * (kRows ? P::kStepK / 4 : 1), plan.cluster * plan.team * plan.hold);
-    if (kRows) return ceil_div(Side::lines_beforehand(p) * pieces, plan.threads / plan.team);
+    const int rows = kept ? int(Side::lines(p)) : Side::lines_beforehand(p);
+    if (kRows) return ceil_div(rows * pieces, plan.threads / plan.team);
     return matrices * pieces * ceil_div(lines, plan.threads / plan.team) * plan.cluster;
   }
 
@@ -28,19 +30,19 @@ struct Packer {
 
   // Before any of the call's kernels, which then follow each other without a gap.
   void clear_peaks() const {
-    if (wanted && plan.surveyed)
+    if (wanted && !kept && plan.surveyed)
       queue.check(cudaMemsetAsync(Side::packed(w).lines, 0, Side::line_bytes(p), queue.stream));
   }
 
   template <Job kJob, int kHold>
   void launch() const {
     if constexpr (kRows) {
-      queue.launch<pack_rows<Side, kJob, kHold>>({blocks(), plan.threads}, p, w, plan);
+      queue.launch<pack_rows<Side, kJob, kHold>>({blocks(), plan.threads}, p, w, plan, kept.change);
     } else {
       constexpr int kBytesAThread = kJob == Job::kPack ? 128 : 0, kMost = kMostThreads<Side, kHold>;
       queue.prepare<pack_strips<Side, kJob, kHold>>(kMost, kMost * kBytesAThread);
       const Grid grid = {blocks(), plan.threads, plan.threads * kBytesAThread, plan.cluster};
-      queue.launch<pack_strips<Side, kJob, kHold>>(grid, p, w, plan);
+      queue.launch<pack_strips<Side, kJob, kHold>>(grid, p, w, plan, kept.change);
     }
   }
 
@@ -49,6 +51,8 @@ struct Packer {
     if constexpr (Side::kPacked) {
       if (!wanted) return;
       if constexpr (kLongest.surveyed) {
+        if (plan.surveyed && kept)
+          queue.launch<clear_lines<P>>({32, 256}, Side::packed(w).lines, Side::lines(p), kept.change);
         if (plan.surveyed) launch<Job::kSurvey, kLongest.hold>();
       }
       if (P::kFixedSlices) return launch<Job::kPack, kLongest.hold>();
@@ -69,11 +73,11 @@ bool packs_once(const P& p) {
          !p.diagonal && p.m() == p.n();
 }
 
-// An operand that is `ready` has been packed before.
 template <typename P>
-void queue_packing(Queue& queue, const P& p, const Workspace& w, bool ready_a, bool ready_b) {
-  Packer<SideA<P>> a{queue, p, w, SideA<P>::kPacked && !ready_a};
-  Packer<SideB<P>> b{queue, p, w, SideB<P>::kPacked && !ready_b};
+void queue_packing(Queue& queue, const P& p, const Workspace& w, const Kept<SideA<P>>& kept_a,
+                   const Kept<SideB<P>>& kept_b) {
+  Packer<SideA<P>> a{queue, p, w, SideA<P>::kPacked, kept_a};
+  Packer<SideB<P>> b{queue, p, w, SideB<P>::kPacked && !packs_once(p), kept_b};
   a.clear_peaks(), b.clear_peaks();
   if constexpr (P::kScaled) {
     const bool by_a = a.can_clear(w.marks), by_b = !by_a && b.can_clear(w.marks);
@@ -81,7 +85,9 @@ void queue_packing(Queue& queue, const P& p, const Workspace& w, bool ready_a, b
     const int blocks = int(std::min<int64_t>(1024, w.marks.bytes / 16384 + 1));
     if (!by_a && !by_b) queue.launch<clear_marks<P>>({blocks, 256}, w.marks);
   }
-  b.pack(), a.pack();
+  kept_a.queue_check(queue), kept_b.queue_check(queue);
+  if (kept_b) a.pack(), b.pack();  // so that the check runs beside the other operand's packing
+  else b.pack(), a.pack();
 }
 
 }  // namespace gemmsmith

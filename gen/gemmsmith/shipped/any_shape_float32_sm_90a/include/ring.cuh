@@ -49,7 +49,8 @@ __device__ inline void each_box(const typename Side::P& p, const Tile& tile, int
   const int value = Feed<Side>::first_value(p, tile) + block * kSide;
   if constexpr (Feed<Side>::kKMajor) {
     const int first = rank * (kLines / kSharers);
-    take(first * Side::kBlockBytes, value, line + first, matrix);
+    const bool halves = Side::gap(p);
+    take(first * Side::kBlockBytes, value, halves ? 0 : line + first, halves ? (line + first) / 2 : matrix);
   } else {
     const int first = rank * (kSide / kSharers);
 #pragma unroll
@@ -92,7 +93,7 @@ __device__ inline void copy_unaligned(const typename Side::P& p, const Tile& til
 #pragma unroll 1
   for (int first = 0; first < kWarpRows; first += 8, address += 1024) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i, from += source.ld)
+    for (int i = 0; i < 8; from += source.offset(i + 1, 0) - source.offset(i, 0), ++i)
       copy_word_async((address ^ i * 16) + i * 128, from, first + i < rows ? 4 : 0);
   }
   full.arrive_after_copies();
@@ -102,14 +103,16 @@ struct Extent {
   int64_t columns, rows, matrices, pitch, step;
 };
 
-// Describes matrices to TMA, which moves them in boxes of `box_rows` rows of `row_bytes`.
+// Describes matrices to TMA, which moves them in boxes of `box_matrices` times `box_rows` rows of `row_bytes`.
 template <typename Value>
-static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, int box_rows, int row_bytes = 128) {
+static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, int box_rows, int row_bytes = 128,
+                              int box_matrices = 1) {
   static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const int64_t step = extent.matrices > 1 ? extent.step : extent.rows * extent.pitch;
+  const int64_t step = extent.matrices > 1 || box_matrices > 1 ? extent.step : extent.rows * extent.pitch;
   const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows), cuuint64_t(extent.matrices)};
   const cuuint64_t strides[] = {extent.pitch * sizeof(Value), step * sizeof(Value)};
-  const cuuint32_t box[] = {cuuint32_t(row_bytes / sizeof(Value)), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {cuuint32_t(row_bytes / sizeof(Value)), cuuint32_t(box_rows), cuuint32_t(box_matrices)};
+  const cuuint32_t steps[] = {1, 1, 1};
   const auto type = sizeof(Value) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto swizzle = row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map = {};
@@ -123,6 +126,9 @@ static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, in
 
 template <typename Side>
 CUtensorMap operand_map(Queue& queue, const Feed<Side>& feed, int lines, int sharers) {
+  if (feed.gap)  // each pair of lines is a matrix of two rows, so a box brings the two weights' lines in turn
+    return tensor_map(queue, feed.data, {feed.length, 2, feed.lines / 2, feed.gap, feed.pitch}, 2, Side::kBlockBytes,
+                      lines / sharers / 2);
   if (feed.kKMajor)
     return tensor_map(queue, feed.data, {feed.length, feed.lines, feed.matrices, feed.pitch, feed.step},
                       lines / sharers, Side::kBlockBytes);
