@@ -97,7 +97,8 @@ def test_a_workload_is_tuned_in_order_of_cost_and_resumed(tmp_path):
 
     large, small, double = "200x64 @ (96x64).T in float32, at 2 sizes", "4x4 @ 4x4 in float32", "2x2 @ 2x2 in float64"
     first, second = outcomes(), outcomes()
-    assert [first[name]["outcome"] for name in (large, small, double)] == ["tuned", "no time left", "not tuned"]
+    assert [first[name]["outcome"] for name in (large, small)] == ["tuned", "no time left"]
+    assert first[double]["outcome"] == "not tuned: there are no kernels for float64 on cpu"
     assert [second[name]["outcome"] for name in (large, small)] == ["tuned before", "tuned"]
     assert second[large]["calls"] == 301
     assert second[double]["before_us"] == second[double]["after_us"]
@@ -106,6 +107,42 @@ def test_a_workload_is_tuned_in_order_of_cost_and_resumed(tmp_path):
     assert manifest.problem.dynamic_rows and list(manifest.kernels) == ["forward"]
     page = (tmp_path / "<w>.html").read_text()
     assert "&lt;w&gt;.json" in page and "<w>" not in page and large in page
+
+
+def recorded(path, *dtypes, moved=0):
+    """The first `moved` products are said to have run on a GPU."""
+    with gemmsmith.record(path):
+        for size, dtype in enumerate(dtypes, 2):
+            torch.ones(size, 4, dtype=dtype) @ torch.ones(4, 4, dtype=dtype)
+    content = json.loads(path.read_text())
+    for usage in content["products"]:
+        usage["product"]["device"] = "cuda" if usage["product"]["m"] < 2 + moved else "cpu"
+    path.write_text(json.dumps(content))
+    return path
+
+
+def test_a_plan_says_why_a_product_is_not_tuned(tmp_path):
+    path = recorded(tmp_path / "w.json", torch.complex64, torch.float32, torch.float64, moved=1)
+    result = in_process("tune", path, "--dry-run", "--json", "--device", "cpu", cwd=tmp_path)
+    assert {line["outcome"] for line in json.loads(result.stdout)["lines"]} == {
+        "not tuned: it ran on cuda, and this run tunes on cpu",
+        "not tuned: there are no kernels for float64 on cpu",
+        "to tune",
+    }
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "moved", "cause"),
+    [
+        ([torch.bfloat16], 0, "2x4 @ 4x4 in bfloat16: there are no kernels for bfloat16 on cpu"),
+        ([], 0, "No product ran while the program was recorded"),
+        ([torch.float32], 1, "the products of w.json ran mostly on cuda, and there is no cuda"),
+    ],
+)
+def test_a_workload_with_nothing_to_tune_says_why(tmp_path, monkeypatch, dtypes, moved, cause):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    result = in_process("tune", recorded(tmp_path / "w.json", *dtypes, moved=moved), cwd=tmp_path)
+    assert result.returncode == 2 and cause in result.stderr
 
 
 def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):

@@ -129,6 +129,7 @@ def test_tunableop_rows_are_column_major(tmp_path):
         "there are no kernels for scaled FP8 products",
         "it is not a whole row for mm, addmm or bmm",
     ]
+    assert meanings(tmp_path, TUNABLEOP.replace(",", ";")) == meanings(tmp_path, TUNABLEOP)
     (padded,) = table_of(tmp_path, TUNABLEOP).notes  # 6 is one of the sizes, but not A's row length
     assert padded.startswith("row 4: A is a padded view, with a row stride of 6 for 4")
 
@@ -190,4 +191,78 @@ def test_the_cutlass_profilers_products_are_read_once(tmp_path):
         "2x6 @ 6x4 --dtype complex64",
         "there are no kernels for s8",
         "it is a spgemm, not a gemm",
+    ]
+
+
+ROCBLAS = """Query device success: there are 1 devices
+transA,transB,M,N,K,alpha,lda,beta,ldb,ldc,rocblas-Gflops,us
+T,N,5,3,7,1,7,0,7,5, 1.5, 4.2
+N,T,7,5,3,1,128,0,5,7, 1.5, 4.2
+N,N,7,5,3,1,7,1,3,7, 1.5, 4.2
+N,N,7,5,3,1,3,0,5,5, 1.5, 4.2
+maxGridDimX 2147483647, sharedMemPerBlock 65.5 KB, warpSize 64
+transA,transB,M,N,K,alpha,lda,stride_a,beta,ldb,stride_b,ldc,stride_c,batch_count,rocblas-Gflops,us
+C,T,4,2,6,(1,0),6,24,(0: 0),2,12,4,8,3, 1.5, 4.2
+transA,M,N,alpha,lda,incx,beta,incy,rocblas-Gflops,rocblas-GB/s,us
+N,9,9,1,9,1,0,1, 1.5, 2.5, 4.2
+"""
+
+
+def test_rocblas_bench_rows_are_column_major(tmp_path):
+    assert meanings(tmp_path, ROCBLAS, "bfloat16") == [
+        "3x7 @ (5x7).T --dtype bfloat16",
+        "(3x5).T @ 3x7 --dtype bfloat16",
+        "beta is 1, which adds a whole matrix",
+        "lda is 3, and a column-major call needs 7. If the sizes are row-major, remove lda, ldb and ldc",
+        "(3x6x2).T @ (3x4x6).T --dtype bfloat16",
+        "it is no gemm, or lacks one of the columns transA, transB, M, N and K",
+    ]
+    notes = table_of(tmp_path, ROCBLAS).notes
+    assert "column-major" in notes[0] and "float32 is assumed" in notes[1]
+    assert notes[2].startswith("row 4: B is a padded view, with a row stride of 128 for 7")
+
+
+def hipblaslt(types="f32_r,f32_r,f32_r,f32_r,f32_r", epilogue="0,none,0", start="[0]:"):
+    header = "transA,transB,grouped_gemm,batch_count,m,n,k,alpha,lda,beta,ldb,ldc,ldd"
+    header += ",a_type,b_type,c_type,d_type,compute_type,scaleA,activation_type,bias_vector,hipblaslt-Gflops,us"
+    row = f"    T,N,0,1,5,3,7,1,7,0,7,5,5,{types},{epilogue},1.5,4.2"
+    return f"Is supported 1 / Total solutions: 1\n{start}{header}\n{row}\n    --Solution index: 31\n"
+
+
+def test_hipblaslt_bench_gives_types_and_epilogues(tmp_path):
+    runs = {
+        hipblaslt(): "3x7 @ (5x7).T",
+        hipblaslt("f32_r,f32_r,f32_r,f32_r,xf32_r", start="[1]"): "3x7 @ (5x7).T --precision tf32",
+        hipblaslt("bf16_r,f32_r,f32_r,f32_r,f32_r"): "3x7 @ (5x7).T --dtype-a float32 --dtype-b bfloat16",
+        hipblaslt("f16_r,f16_r,f16_r,f32_r,f32_r"): "3x7 @ (5x7).T --dtype float16 --out-dtype float32",
+        hipblaslt("f32_c,f32_c,f32_c,f32_c,f32_c"): "3x7 @ (5x7).T --dtype complex64",
+        hipblaslt(epilogue="0,gelu,1"): "gelu-tanh(3x7 @ (5x7).T + bias) --activation gelu-tanh",
+        hipblaslt(epilogue="1,none,0"): "there are no kernels for scaleA=1",
+    }
+    assert meanings(tmp_path, "".join(runs)) == list(runs.values())
+    assert len(table_of(tmp_path, "".join(runs)).notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "meaning"),
+    [
+        (hipblaslt("f64_r,f64_r,f64_r,f64_r,f64_r"), "there are no kernels for float64"),
+        (hipblaslt("f8_r,f8_r,f16_r,f16_r,f32_r"), "there are no kernels for f8_r"),
+        (hipblaslt("f32_r,f32_r,f32_r,f32_r,f32_bf16_r"), "there are no kernels that round float32 operands"),
+        (hipblaslt().partition(",f32_r")[0], "it has 13 cells, and its header has 23"),
+        ("TRANSA;TRANSB;m;n;k;LDA;LDB;d_type\nn;t;5;3;7;5;3;fp16_r", "(7x3).T @ 7x5 --dtype float16"),
+        ("M,N,K,dtype\n3,5,7,CUDA_R_16BF", "3x7 @ (5x7).T --dtype bfloat16"),
+        ("M,N,K,alpha\n3,5,7,0.5", "alpha is 0.5"),
+    ],
+)
+def test_other_spellings_and_what_no_kernel_takes(tmp_path, content, meaning):
+    (found,) = meanings(tmp_path, content)
+    assert found.startswith(meaning)
+
+
+def test_each_row_of_joined_files_goes_by_its_own_header(tmp_path):
+    assert meanings(tmp_path, "M,N,K\n2,4,6\nK,N,M\n3,5,7\nM,N,K\n1,2,3") == [
+        "2x6 @ (4x6).T",
+        "7x3 @ (5x3).T",
+        "1x3 @ (2x3).T",
     ]

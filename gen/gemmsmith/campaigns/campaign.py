@@ -33,6 +33,10 @@ class Line:
     warnings: tuple[str, ...] = ()  # its folder's
     recorded: bool = True  # and not a row or a problem file
 
+    @property
+    def is_ruled_out(self) -> bool:
+        return self.outcome.startswith("not tuned")
+
 
 def allot(weights: list[float], seconds: float, workers: int, least_s: float) -> list[float]:
     """Seconds for as many of the first jobs as fit: each gets the least that is of use, and its share of the rest."""

@@ -9,12 +9,12 @@ from gemmsmith.errors import InputError
 SYNONYMS = {
     **{
         spelling.format(side): f"transpose_{side}"
-        for spelling in ("trans{}", "transposed{}", "t{}", "{}trans", "{}transpose", "{}transposed")
+        for spelling in ("trans{}", "transposed{}", "t{}", "op{}", "{}trans", "{}transpose", "{}transposed")
         for side in "ab"
     },
-    **dict.fromkeys(("hasbias", "usebias", "withbias"), "bias"),
-    **dict.fromkeys(("act", "actfn", "activationfn", "activationfunction"), "activation"),
-    **dict.fromkeys(("batchcount", "batchsize"), "batch"),
+    **dict.fromkeys(("hasbias", "usebias", "withbias", "biasvector"), "bias"),
+    **dict.fromkeys(("act", "actfn", "activationfn", "activationfunction", "activationtype"), "activation"),
+    **dict.fromkeys(("batchcount", "batchsize", "batches", "numbatches"), "batch"),
     **dict.fromkeys(("datatype", "indtype"), "dtype"),
     **{spelling.format(side): f"dtype_{side}" for spelling in ("{}dtype", "{}type") for side in "ab"},
     **dict.fromkeys(("outputdtype", "resultdtype", "dtypeout", "dtypec", "cdtype", "ctype"), "out_dtype"),
@@ -24,17 +24,18 @@ SWITCHES = ("transpose_a", "transpose_b", "bias", "dynamic_rows", "dynamic_inner
 
 
 def heading(cell: str) -> str:
-    return re.sub(r"[\s_.-]", "", cell.lower())
+    return re.sub(r"^\[[0-9]+\]:?|[\s_.-]", "", cell.lower())  # hipblaslt-bench numbers its headers, as in [0]:transA
 
 
 def is_header(cells: list[str]) -> bool:
-    return any(wanted <= set(map(heading, cells)) for wanted in ({"a", "b"}, {"m", "n", "k"}))
+    """With lda, it may be that of another BLAS function than gemm, whose rows must not be taken for a gemm's."""
+    headings = set(map(heading, cells))
+    return any(wanted <= headings for wanted in ({"a", "b"}, {"m", "n", "k"}, {"lda"}))
 
 
 class Columns:
     def __init__(self, lines: Lines, known: tuple[str, ...]) -> None:
-        (number, self.titles), self.known = lines[0], known
-        self.body = [line for line in lines if line[1] != self.titles]  # files that were joined repeat their header
+        (number, self.titles), self.body, self.known = lines[0], lines[1:], known
         meanings = {heading(name): name for name in known}
         meanings = {word: name for word, name in SYNONYMS.items() if name in known} | meanings
         self.names = [meanings.get(heading(title)) for title in self.titles]  # None where it is not understood
@@ -50,24 +51,36 @@ class Columns:
         given = {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
         return dict.fromkeys(self.known, "") | given
 
-    def notes(self) -> list[str]:
+    def whole_row(self, cells: list[str]) -> dict[str, str]:
+        """A program writes every cell, so a short row was cut off and may have lost its types."""
+        if any(self.names[len(cells) :]) or any(cells[len(self.names) :]):
+            raise InputError(f"it has {len(cells)} cells, and its header has {len(self.names)}")
+        return self.row(cells)
+
+    def notes(self, but: re.Pattern[str] | None = None) -> list[str]:
+        """`but` finds the headings that are known to say nothing of the product."""
         ignored = [
             repr(title[:40]) if title else f"number {place + 1}"
             for place, (title, name) in enumerate(zip(self.titles, self.names, strict=True))
             if not name and (title or any(any(cells[place : place + 1]) for _, cells in self.body))
+            if not (but and but.search(heading(title)))
         ]
         return [f"columns that were not understood, and are ignored: {', '.join(ignored)}"] if ignored else []
 
 
 def keywords(row: dict[str, str], dtype: str | None = None, precision: str = "full") -> dict[str, Any]:
     """Problem's, but for the shapes. The arguments stand in for empty cells."""
-    activation = re.sub("[_ ]", "-", row["activation"].lower())
     a, b = (row[column] or row["dtype"] or dtype or "float32" for column in ("dtype_a", "dtype_b"))
     return {
         **{column: truth(column, row[column]) for column in SWITCHES},
         **arithmetic(a, b, row["out_dtype"], row["precision"].lower() or precision),
-        "activation": ACTIVATION_SYNONYMS.get(activation, activation),
+        "activation": activation_name(row["activation"]),
     }
+
+
+def activation_name(cell: str) -> str | None:
+    name = re.sub("[_ ]", "-", cell.lower())
+    return ACTIVATION_SYNONYMS.get(name, name)
 
 
 def arithmetic(a: str, b: str = "", result: str = "", precision: str = "full") -> dict[str, Any]:

@@ -1,21 +1,19 @@
-"""Other tools' lists of shapes: PyTorch's TunableOp, tables of M, N and K, and the CUTLASS profiler."""
+"""Other tools' lists of shapes: tables of M, N and K, and the CUTLASS profiler's."""
 
-import re
 from typing import Any
 
 from gemmsmith.campaigns.columns import SWITCHES, Columns, arithmetic, heading, keywords
-from gemmsmith.campaigns.sheet import Lines, Table, truth, whole_number
+from gemmsmith.campaigns.sheet import Lines, Table, factor, truth, whole_number
 from gemmsmith.errors import InputError
 from gemmsmith.spec.kernel import ELEMENT_BYTES
 from gemmsmith.spec.problem import Problem, as_used
 
 FORMATS = ("dtype", "dtype_a", "dtype_b", "out_dtype")
 COMMON_COLUMNS = ("name", *FORMATS, "precision", "activation", *SWITCHES)
-SIZE_COLUMNS = ("m", "n", "k", "b", "batch", "scaleAB", "bpreshuffle", "q_dtype_w", *COMMON_COLUMNS)
+SIZE_COLUMNS = ("m", "n", "k", "b", "batch", "alpha", "beta", "scaleAB", "bpreshuffle", "q_dtype_w", *COMMON_COLUMNS)
 CUTLASS_COLUMNS = ("m", "n", "k", "a", "b", "c", "d", "batch", "alpha", "beta", "OperationKind", "gemm_kind")
 CUTLASS_LAYOUTS = {"row": False, "t": False, "column": True, "n": True}  # whether it is transposed, to torch
-TUNABLE_OPERATOR = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched)TunableOp_(.+)_([NT][NT])")
-TUNABLE_SIZES = re.compile(r"([nt][nt])_#_#_#(?:_B_#)?(?:_ld_#_#_#)?".replace("#", "([0-9]{1,30})"))
+NO_DTYPE = "there is no dtype column and no --dtype, so float32 is assumed"
 
 
 def product(batch: int, m: int, n: int, k: int, kind: dict[str, Any]) -> Problem:
@@ -35,42 +33,26 @@ def sizes_label(columns: Columns, cells: list[str]) -> str:
     return " ".join(f"{title}={cell}" for title, name, cell in titled if name in ("batch", "a", "b", "m", "n", "k"))
 
 
-def is_tunableop(cells: list[str]) -> bool:
-    return bool(cells) and bool(re.match(r"Validator$|[A-Za-z]+TunableOp_", cells[0]))
+def check_factors(row: dict[str, str]) -> None:
+    """Of alpha * A @ B + beta * C."""
+    if row["beta"] and factor("beta", row["beta"]) != 0:
+        raise InputError(f"beta is {row['beta'][:40]}, which adds a whole matrix")
+    if row["alpha"] and factor("alpha", row["alpha"]) != 1:
+        raise InputError(f"alpha is {row['alpha'][:40]}, and the kernels do not scale")
 
 
-def read_tunableop(lines: Lines) -> Table:
-    """Its rows are calls of column-major BLAS, which computes B.T @ A.T: all that they say of A is of torch's B."""
-    table = Table(lists_gradients=True)
-    for number, cells in lines:
-        if cells[0] == "Validator":
-            continue
-        with table.tolerating(number, ",".join(cells[:2])):
-            if cells[0].startswith("ScaledGemm"):
-                raise InputError("there are no kernels for scaled FP8 products")
-            operator, sizes = TUNABLE_OPERATOR.fullmatch(cells[0]), TUNABLE_SIZES.fullmatch("".join(cells[1:2]))
-            if not operator or not sizes or operator[3].lower() != sizes[1]:
-                raise InputError("it is not a whole row for mm, addmm or bmm")
-            n, m, k, batch, *given = (int(size or 1) for size in sizes.groups()[1:])
-            transpose_b, transpose_a = (letter == "t" for letter in sizes[1])
-            kind = {"transpose_a": transpose_a, "transpose_b": transpose_b, "bias": operator[1] == "GemmAndBias"}
-            table.add(number, product(batch, m, n, k, {**kind, **arithmetic(operator[2])}))
-            dense = {"B": k if transpose_b else n, "A": m if transpose_a else k, "the result": n}
-            table.notes += [
-                f"row {number}: {name} is a padded view, with a row stride of {stride} for {length}. It is tuned dense"
-                for (name, length), stride in zip(dense.items(), given, strict=True)
-                if stride > length
-            ]
-    return table
+def check_dtype(own: str, asked: str | None) -> None:
+    if asked and own != arithmetic(asked)["dtype"]:
+        raise InputError(f"it is in {own[:40]}, and --dtype asks for {asked}")
 
 
-def read_sizes(lines: Lines, dtype: str | None, precision: str) -> Table:
+def read_sizes(table: Table, lines: Lines, dtype: str | None, precision: str) -> None:
     """M, N and K as F.linear has them, unless columns give the layouts. B is the batch."""
     columns = Columns(lines, SIZE_COLUMNS)
     layout = "B is stored as the transpose_b column says" if columns.has("transpose_b") else "as F.linear, B is N x K"
-    table = Table(notes=[f"rows are read as row-major A[M,K] @ B[K,N]; {layout}", *columns.notes()])
+    table.notes += [f"rows are read as row-major A[M,K] @ B[K,N]; {layout}", *columns.notes()]
     if not (columns.has("dtype") or columns.has("dtype_a", "dtype_b") or dtype):
-        table.notes.append("there is no dtype column and no --dtype, so float32 is assumed")
+        table.notes.append(NO_DTYPE)
     for number, cells in columns.body:
         with table.tolerating(number, sizes_label(columns, cells)):
             row = columns.row(cells)
@@ -80,11 +62,10 @@ def read_sizes(lines: Lines, dtype: str | None, precision: str) -> Table:
             marks += ["q_dtype_w"] * (row["q_dtype_w"].lower() not in ("", "none", "nan"))
             if marks:
                 raise InputError(f"there are no kernels for quantised or shuffled operands ({marks[0]})")
-            if dtype and (own := arithmetic(row["dtype"] or dtype)["dtype"]) != arithmetic(dtype)["dtype"]:
-                raise InputError(f"it is in {own[:40]}, and --dtype asks for {dtype}")
+            check_factors(row)
+            check_dtype(arithmetic(row["dtype"] or dtype or "")["dtype"], dtype)
             problem = product(*sizes_of(row | {"batch": row["batch"] or row["b"]}), kind)
             table.add(number, problem, row["name"] or None)
-    return table
 
 
 def is_cutlass(lines: Lines) -> bool:
@@ -92,12 +73,12 @@ def is_cutlass(lines: Lines) -> bool:
     return ({"m", "n", "k", "a", "b"} <= set(first) and ":" in first["a"]) or "operationkind" in first
 
 
-def read_cutlass(lines: Lines) -> Table:
+def read_cutlass(table: Table, lines: Lines) -> None:
     columns = Columns(lines, CUTLASS_COLUMNS)
-    table = Table(notes=["A and B keep the profiler's layouts, and the result is tuned row-major"])
+    table.notes.append("A and B keep the profiler's layouts, and the result is tuned row-major")
     for number, cells in columns.body:
         with table.tolerating(number, sizes_label(columns, cells)):
-            row = columns.row(cells)
+            row = columns.whole_row(cells)
             if (operation := row["OperationKind"].lower() or "gemm") != "gemm":
                 raise InputError(f"it is a {operation[:40]}, not a gemm")
             if row["gemm_kind"].lower() not in ("", "gemm", "universal"):
@@ -105,11 +86,7 @@ def read_cutlass(lines: Lines) -> Table:
             (a_type, _, a_layout), (b_type, _, b_layout) = (row[side].lower().partition(":") for side in "ab")
             if not {a_layout, b_layout} <= set(CUTLASS_LAYOUTS):
                 raise InputError("A and B must each be type:row or type:column")
-            if not re.fullmatch(r"(-?0(\.0*)?)?", row["beta"]):
-                raise InputError(f"beta is {row['beta'][:40]}, which adds a whole matrix")
-            if not re.fullmatch(r"(1(\.0*)?)?", row["alpha"]):
-                raise InputError(f"alpha is {row['alpha'][:40]}, and the kernels do not scale")
+            check_factors(row)
             kind = {"transpose_a": CUTLASS_LAYOUTS[a_layout], "transpose_b": CUTLASS_LAYOUTS[b_layout]}
             formats = arithmetic(a_type, b_type, (row["d"] or row["c"]).partition(":")[0])
             table.add(number, product(*sizes_of(row), kind | formats))
-    return table

@@ -9,6 +9,7 @@ from gemmsmith.artifact.fusion import title_of
 from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
+from gemmsmith.serving.causes import explained
 from gemmsmith.serving.workload import Usage, Workload, grouped, read_workload, sizes_in
 from gemmsmith.spec.problem import Problem, check_cast
 from gemmsmith.tuning.program_request import Source
@@ -23,7 +24,7 @@ class Job:
     backward: bool = False  # whether its gradients are wanted. A recording lists them as products of their own
     source: Source = None
     weight: float = 1.0  # its claim on the budget: the recorded time, if there is one
-    obstacle: str = ""  # why a row has no problem
+    obstacle: str = ""  # why there is no problem
     outcome: str = ""
     failed: bool = False
     folder: Path | None = None  # once it holds measured winners
@@ -42,7 +43,10 @@ def workload_jobs(workload: Workload) -> list[Job]:
     for axis, usages in grouped(workload.products):
         product, time_us = usages[0].product, sum(usage.time_us for usage in usages)
         label = f"{product}, at {sizes_in(usages)} sizes" if axis else str(product)
-        jobs.append(Job(label, None if product.obstacle else product.problem(axis), usages=usages, weight=time_us))
+        problem, obstacle = (
+            (None, explained(product, product.obstacle)) if product.obstacle else (product.problem(axis), "")
+        )
+        jobs.append(Job(label, problem, usages=usages, weight=time_us, obstacle=obstacle))
     return sorted(jobs, key=lambda job: -job.weight)
 
 

@@ -114,7 +114,8 @@ def pending(jobs: list[Job], request_for: Callable[[Job], Request], device: Devi
     folders: dict[Path, Record] | None = None
     for job in jobs:
         if not job.suits(device.kind):
-            job.outcome = ("failed" if job.failed else "not tuned") + f": {job.obstacle}" * bool(job.obstacle)
+            cause = job.obstacle or f"it ran on {job.usages[0].product.device}, and this run tunes on {device.kind}"
+            job.outcome = f"{'failed' if job.failed else 'not tuned'}: {cause}"
             continue
         try:
             request = request_for(job)

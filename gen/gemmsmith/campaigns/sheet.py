@@ -19,7 +19,8 @@ DTYPES = {
     **dict.fromkeys(("double", "fp64", "f64"), "float64"),
     **dict.fromkeys(("cfloat", "cf32", "c64", "c10::complex<float>"), "complex64"),
     **dict.fromkeys(("cdouble", "cf64", "c128", "c10::complex<double>"), "complex128"),
-    "bf16": "bfloat16",
+    **dict.fromkeys(("bfloat", "bf16"), "bfloat16"),
+    **{"f32_c": "complex64", "f64_c": "complex128", "xf32": "tf32"},
 }
 
 Lines = list[tuple[int, list[str]]]  # each with its number, as a spreadsheet counts
@@ -100,6 +101,27 @@ def whole_number(column: str, cell: str) -> int:
     return int(match[1])
 
 
+def factor(column: str, cell: str) -> complex:
+    """A real number, or a complex one in brackets."""
+    parts = re.split("[,:]", cell[1:-1]) if cell.startswith("(") else [cell.replace(",", ".")]
+    try:
+        return complex(*map(float, parts))
+    except (ValueError, TypeError):
+        raise InputError(f"{column} is {cell[:40]!r}, which is not a number") from None
+
+
+def whole_brackets(cells: list[str], is_wanted: Callable[[int], bool] = lambda _: True) -> list[str]:
+    """Joins again what a comma inside brackets has cut, as in an unquoted (64,32), in the wanted columns."""
+    joined: list[str] = []
+    for cell in cells:
+        if joined and len(joined[-1]) < 400 and is_wanted(len(joined) - 1) and re.search(r"[(\[][^)\]]*$", joined[-1]):
+            joined[-1] += f",{cell}"
+        else:
+            joined.append(cell)
+    return joined
+
+
 def dtype_name(cell: str) -> str:
-    name = cell.lower().removeprefix("torch.")
-    return DTYPES.get(name, name)
+    """From torch's spelling, a short one, rocBLAS's as in f32_r, or cuBLAS's as in CUDA_R_32F."""
+    name = re.sub(r"^(?:cuda|hip)_([rc])_([0-9]+)(b?f)$", r"\3\2_\1", cell.lower().removeprefix("torch."))
+    return DTYPES.get(name.removesuffix("_r"), name)

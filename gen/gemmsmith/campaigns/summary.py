@@ -46,8 +46,9 @@ class Summary:
     @property
     def rows(self) -> list[tuple[str, ...]]:
         return [
-            (line.product, str(line.calls), *figures(line.before_us, line.after_us), line.outcome, line.with_torch)
+            (line.product, str(line.calls), *figures(line.before_us, line.after_us), line.outcome, with_torch)
             for line in self.lines
+            for with_torch in ["" if line.is_ruled_out else line.with_torch]  # its outcome gives the cause
         ]
 
     @property
@@ -77,7 +78,7 @@ class Summary:
         for column in (table.columns[0], *table.columns[5:]):
             column.overflow = "fold"
         for place, (line, row) in enumerate(zip(self.lines, self.rows, strict=True)):
-            if place < MOST_ROWS or line.failed or line.outcome.startswith("not tuned:"):
+            if place < MOST_ROWS or line.failed or (line.is_ruled_out and not line.recorded):
                 table.add_row(*row)
         if rest := len(self.lines) - table.row_count:
             table.add_row(f"and {rest} more in the report")

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from gemmsmith.artifact.destination import check_name
-from gemmsmith.campaigns import formats
+from gemmsmith.campaigns import blas, formats
 from gemmsmith.campaigns.columns import Columns, is_header, keywords
-from gemmsmith.campaigns.sheet import Lines, Table, lines_from, read_text
+from gemmsmith.campaigns.sheet import Lines, Table, lines_from, read_text, whole_brackets
 from gemmsmith.errors import InputError
 from gemmsmith.spec.problem import Problem, parse_shape
 
@@ -15,7 +15,7 @@ COLUMNS = ("a", "b", "result", *formats.COMMON_COLUMNS)
 
 
 def read_table(path: Path, dtype: str | None = None, precision: str = "full") -> Table:
-    """`dtype` and `precision` are the command's flags, which only a table of M, N and K may need."""
+    """`dtype` and `precision` are the command's flags, for files that do not give the types."""
     text = read_text(path)
     try:
         table = read_any(text, dtype, precision)
@@ -27,28 +27,49 @@ def read_table(path: Path, dtype: str | None = None, precision: str = "full") ->
 
 
 def read_any(text: str, dtype: str | None, precision: str) -> Table:
-    lines = lines_from(text, lambda cells: formats.is_tunableop(cells) or is_header(cells))
+    lines, table = lines_from(text, lambda cells: blas.is_tunableop(cells) or is_header(cells)), Table()
     if not lines:
         raise InputError("no row names the columns a and b, or M, N and K, and none is a row of TunableOp's")
-    if formats.is_tunableop(lines[0][1]):
-        table = formats.read_tunableop(lines)
-    elif formats.is_cutlass(lines):
-        table = formats.read_cutlass(lines)
-    elif Columns(lines, COLUMNS).has("a", "b"):
-        table = read_operands(lines)
-    else:
-        return formats.read_sizes(lines, dtype, precision)
-    if dtype or precision != "full":
-        raise InputError(f"{'--dtype' if dtype else '--precision'} does not go with a file that describes each problem")
+    for part in by_header(lines):
+        read_part(table, part, dtype, precision)
+    table.rows = dict(sorted(table.rows.items(), key=lambda item: item[1]))
+    table.notes = list(dict.fromkeys(table.notes))
     return table
 
 
-def read_operands(lines: Lines) -> Table:
+def by_header(lines: Lines) -> list[Lines]:
+    """Files that were joined have several headers, which may differ. Each part is a header and all rows under it."""
+    part = lines[:1]
+    parts = {tuple(lines[0][1]): part}
+    for line in lines[1:]:
+        if line[1] == part[0][1] or (not any(cell[:1].isdigit() for cell in line[1]) and is_header(line[1])):
+            part = parts.setdefault(tuple(line[1]), [line])
+        else:
+            part.append(line)
+    return list(parts.values())
+
+
+def read_part(table: Table, lines: Lines, dtype: str | None, precision: str) -> None:
+    if blas.is_tunableop(lines[0][1]):
+        blas.read_tunableop(table, lines)
+    elif formats.is_cutlass(lines):
+        formats.read_cutlass(table, lines)
+    elif blas.is_bench(lines):
+        return blas.read_bench(table, lines, dtype, precision)
+    elif Columns(lines, ("a", "b")).has("a", "b"):
+        read_operands(table, lines)
+    else:
+        return formats.read_sizes(table, lines, dtype, precision)
+    if dtype or precision != "full":
+        raise InputError(f"{'--dtype' if dtype else '--precision'} does not go with a file that describes each problem")
+
+
+def read_operands(table: Table, lines: Lines) -> None:
     """Our own table. It was written for us, so a row that cannot be read is a mistake to hear of before tuning."""
     if len(lines) > MOST_ROWS:
         raise InputError(f"it is larger than the limit of {MOST_ROWS:,} rows")
     columns, named = Columns(lines, COLUMNS), dict[str, tuple[Problem, int]]()
-    table = Table(notes=columns.notes())
+    table.notes += columns.notes()
     for number, cells in columns.body:
         try:
             row = columns.row(whole_shapes(columns, cells))
@@ -63,15 +84,11 @@ def read_operands(lines: Lines) -> Table:
         except InputError as error:
             raise InputError(f"row {number}: {error}") from None
         table.add(number, problem, name or None)
-    return table
 
 
 def whole_shapes(columns: Columns, cells: list[str]) -> list[str]:
     """Puts together again the shapes that were written with commas and without quotation marks."""
-    cells = list(cells)
-    for place, column in enumerate(columns.names):
-        while column in ("a", "b") and place + 1 < len(cells) and re.search(r"[(\[][^)\]]*$", cells[place]):
-            cells[place : place + 2] = [f"{cells[place]},{cells[place + 1]}"]
+    cells = whole_brackets(cells, lambda place: columns.names[place : place + 1] in (["a"], ["b"]))
     row = columns.row(cells)
     strays = [cell for column, cell in zip(columns.names, cells, strict=False) if not column and cell.isdigit()]
     if strays and (bare := [column for column in "ab" if row[column].isdigit()]):

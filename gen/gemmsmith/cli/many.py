@@ -1,5 +1,6 @@
 """`tune` and `emit` for many problems: workloads, lists of shapes and several problem files."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import coming_from
 from gemmsmith.tuning.request import Request
 
-MOST_NOTES = 20  # on the console
+MOST_NOTES, MOST_CAUSES = 20, 3  # on the console
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,20 @@ def emit_files(paths: list[Path], request_of: Callable[[Path], Request], arch: s
     raise typer.Exit(1 if any(row["error"] for row in rows) else 0)
 
 
+def why_nothing(jobs: list[Job]) -> str:
+    """The first product for each of the first causes."""
+    firsts: dict[str, Job] = {}
+    for job in jobs:
+        firsts.setdefault(job.obstacle, job)
+    causes = [f"{job.label}: {cause}" for cause, job in firsts.items()]
+    return ". ".join(causes[:MOST_CAUSES]) or "No product ran while the program was recorded"
+
+
 def tune_files(paths: list[Path], dtype: str | None, precision: str, dynamic_rows: bool, options: Options) -> None:
     jobs, notes = read_jobs(paths, dtype, precision, dynamic_rows)
     if not any(job.problem for job in jobs):
-        causes = "".join(f". {job.label}: {job.obstacle}" for job in jobs[:3] if job.obstacle)
-        raise InputError(
-            f"{' and '.join(map(str, paths))} hold{'s' * (len(paths) == 1)} no product that can be tuned{causes}"
-        )
+        holds = f"{' and '.join(map(str, paths))} hold{'s' * (len(paths) == 1)}"
+        raise InputError(f"{holds} no product that can be tuned. {why_nothing(jobs)}")
     for note in notes[:MOST_NOTES] + [f"and {len(notes) - MOST_NOTES} more"] * (len(notes) > MOST_NOTES):
         tell(f"note: {note}")
 
@@ -97,7 +105,14 @@ def tune_files(paths: list[Path], dtype: str | None, precision: str, dynamic_row
     busiest = max(kinds, key=lambda kind: sum(job.weight for job in tunable if job.suits(kind)), default=None)
     device, source = flags.device or busiest, ", ".join(path.name for path in paths)
     page = page_for(paths, flags.out)
-    with pools.cluster_pool(options.scheduler, device) if options.scheduler else pools.local_pool(device) as pool:
+    with contextlib.ExitStack() as stack:
+        try:
+            workers = pools.cluster_pool(options.scheduler, device) if options.scheduler else pools.local_pool(device)
+            pool = stack.enter_context(workers)
+        except InputError as error:
+            if options.scheduler or flags.device or not busiest:
+                raise
+            raise InputError(f"the products of {source} ran mostly on {busiest}, and {error}") from None
         if not (count := sum(job.suits(pool.device.kind) for job in jobs)):
             raise InputError(f"no product of {source} ran on {pool.device.kind}: leave out --device")
         if options.dry_run:
