@@ -219,3 +219,22 @@ def test_a_workload_that_cannot_be_saved_is_one_line(record):
 def test_a_program_goes_on_where_its_kernels_are_gone(tmp_path):
     result = Launcher("run", tmp_path).run("import shutil; shutil.rmtree('tuned')" + MULTIPLY + "multiply()")
     assert result.returncode == 0 and "runs on torch alone: there is no folder" in result.stderr
+
+
+OWN_BLOCKS = """
+import gemmsmith
+multiply()
+with gemmsmith.use("tuned") as stats:
+    multiply(2)
+multiply(4)
+with gemmsmith.record("own.json") as calls:
+    multiply(8)
+multiply(16)
+print(stats.hits, calls.total())
+"""
+
+
+def test_a_program_may_have_blocks_of_its_own(either):
+    result = either.run(MULTIPLY + OWN_BLOCKS)
+    expected = ("2 8\n", 21) if either.command == "run" else ("0 8\n", 23)
+    assert (result.stdout, either.calls) == expected, result.stderr

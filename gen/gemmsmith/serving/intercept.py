@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
-from gemmsmith.errors import InputError
 from gemmsmith.serving.sites import SITES, Operands, Site, describe
 from gemmsmith.serving.workload import Signature
 
@@ -25,18 +24,7 @@ Key = torch._C.DispatchKey
 BELOW_HOOK = torch._C._dispatch_keyset_full_after(Key.BackendSelect)
 DEVICE_TYPES = {Key.CPU: "cpu", Key.CUDA: "cuda"}
 
-_hooked = threading.Lock()
 _inside = threading.local()  # torch's bmm may loop over addmm, which must not count again
-
-
-@contextlib.contextmanager
-def sole_hook() -> Iterator[None]:
-    if not _hooked.acquire(blocking=False):
-        raise InputError("gemmsmith's record, use and run cannot be nested or overlap")
-    try:
-        yield
-    finally:
-        _hooked.release()
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gemmsmith.serving.endings import called_before
+from gemmsmith.serving.turns import TURNS
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.serving.workload_file import WorkloadFile, edition
 from gemmsmith.targets.device import Device
@@ -55,7 +56,7 @@ def served(order: dict[str, Any], say: Say) -> Iterator[None]:
 
     folder = Path(order["tuned"]) if order["tuned"] else None
     service = Service(folder, True, [Device(**device) for device in order["devices"]])
-    with service.running(), summarized(service.stats, order, say):
+    with TURNS.for_command("run", service.running), summarized(service.stats, order, say):
         yield
 
 
@@ -74,6 +75,7 @@ def recorded(order: dict[str, Any], say: Say) -> Iterator[None]:
         else:
             say("No product ran.")
 
-    with called_before("_exit", summarize), recording(WorkloadFile(path, order["outdated"])):
+    file = WorkloadFile(path, order["outdated"])
+    with called_before("_exit", summarize), recording(file, lambda hook: TURNS.for_command("record", hook)):
         yield
     summarize()  # and not if saving failed

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from gemmsmith.serving.autosave import Autosave
 from gemmsmith.serving.endings import at_exit
-from gemmsmith.serving.intercept import intercepted, sole_hook
+from gemmsmith.serving.intercept import intercepted
 from gemmsmith.serving.sites import Operands, Site
+from gemmsmith.serving.turns import TURNS, Hook
 from gemmsmith.serving.workload import Signature
 from gemmsmith.serving.workload_file import WorkloadFile, check_output, edition
 
@@ -122,9 +123,11 @@ os.register_at_fork(after_in_child=after_fork)
 
 
 @contextlib.contextmanager
-def recording(file: WorkloadFile) -> Iterator[Counter[Signature]]:
+def recording(
+    file: WorkloadFile, turn: Callable[[Hook], contextlib.AbstractContextManager[None]]
+) -> Iterator[Counter[Signature]]:
     _recorders.add(recorder := WorkloadRecorder(file))
-    with sole_hook(), recorder.autosave.in_use(), at_exit(recorder.finish), intercepted(recorder.note):
+    with turn(lambda: intercepted(recorder.note)), recorder.autosave.in_use(), at_exit(recorder.finish):
         yield recorder.calls
 
 
@@ -136,5 +139,5 @@ def record(path: str | os.PathLike[str]) -> Iterator[Counter[Signature]]:
     """
     path = Path(path).resolve()
     check_output(path)
-    with recording(WorkloadFile(path, edition(path))) as calls:
+    with recording(WorkloadFile(path, edition(path)), TURNS.for_block) as calls:
         yield calls

@@ -12,11 +12,12 @@ from gemmsmith.artifact.loading import upgrade_advice
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue, Menu
-from gemmsmith.serving.intercept import intercepted, sole_hook
+from gemmsmith.serving.intercept import intercepted
 from gemmsmith.serving.native import native_hook
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, another_torch
 from gemmsmith.serving.server import Server
 from gemmsmith.serving.stats import Stats
+from gemmsmith.serving.turns import TURNS
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import Device
 
@@ -24,7 +25,7 @@ SLOWER = "every product will take some tens of microseconds longer: "
 
 _said: set[str] = set()
 # A block lasts until it is left, whoever holds its `use`.
-_open: list[tuple[contextlib.AbstractContextManager[Stats], Stats]] = []
+_open: list[tuple[contextlib.AbstractContextManager[None], Stats]] = []
 
 
 def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
@@ -91,7 +92,7 @@ class Service:
     @contextlib.contextmanager
     def running(self) -> Iterator[Stats]:
         kinds = self.stats.device_types
-        with sole_hook(), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             if kinds and not isinstance(hook := native_hook(), str):
                 stack.enter_context(hook.installed(self.server, kinds))
             elif kinds:
@@ -125,9 +126,15 @@ class use(contextlib.ContextDecorator):
 
     def __enter__(self) -> Stats:
         self.applied = True
-        service = Service(self.folder, self.any_shape)
-        warn_once(service.notices())
-        stats = (block := service.running()).__enter__()
+        block: contextlib.AbstractContextManager[None]
+        if TURNS.command == "record":
+            warn_once(["under `gemmsmith record`, use() leaves every product to torch, so that it is recorded"])
+            block, stats = contextlib.nullcontext(), Stats()
+        else:
+            service = Service(self.folder, self.any_shape)
+            warn_once(service.notices())
+            block, stats = TURNS.for_block(service.running), service.stats
+        block.__enter__()
         _open.append((block, stats))
         return stats
 
