@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES, StoredConfig
+from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
@@ -19,7 +19,7 @@ DATA = Path("tests/data")
 
 
 @dataclass(frozen=True)
-class Point(StoredConfig):
+class Point:
     family: str
     knobs: dict[str, int]
     estimate_us: float  # when the landscape was recorded

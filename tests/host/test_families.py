@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gemmsmith.artifact.records import migrated
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.families import FAMILIES, current_knobs, ranked_configs
+from gemmsmith.families import FAMILIES, ranked_configs
 from gemmsmith.families.packing import Packing
 from gemmsmith.families.tiling import AT_LAUNCH
 from gemmsmith.spec.epilogue import Epilogue
@@ -180,5 +181,5 @@ def test_every_family_has_kernels_for_any_shape(dtype):
 
 @pytest.mark.parametrize(("direct", "unpacked"), [(0, None), (1, "a"), (2, "b")])
 def test_format_1_knobs_mean_what_they_did(direct, unpacked):
-    config = FAMILIES["wgmma"](**current_knobs("wgmma", {"block_m": 64, "direct": direct}))
+    config = FAMILIES["wgmma"](**migrated({"family": "wgmma", "knobs": {"block_m": 64, "direct": direct}})["knobs"])
     assert (config.block_m, config.unpacked) == (64, unpacked)

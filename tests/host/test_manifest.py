@@ -68,13 +68,14 @@ def test_a_huge_file_is_not_parsed(folder):
 @pytest.mark.parametrize(
     ("field", "value", "words"),
     [
-        ("format", "1", "format cannot be"),
-        ("seed", True, "seed cannot be"),
+        ("format", "1", "got `str`.*format"),
+        ("seed", True, "got `bool`.*seed"),
+        ("seed", 10**30, "OutOfRange.*seed"),
         ("problem.a", [2048, 0], "positive"),
         ("problem.dtype", "float8", "unknown dtype"),
         ("device.arch", "sm_90a -o x", "device.arch"),
         ("kernels", {}, "must hold forward"),
-        ("kernels.forward.knobs.stages", "six", "kernels.forward.knobs.stages"),
+        ("kernels.forward.knobs.stages", "six", "got `str`.*kernels.*knobs"),
         ("kernels.forward.speed", None, "lacks its measurements"),
         ("kernels.forward.speed.sustained_us", float("nan"), "sustained_us"),
         ("kernels.forward.speed.bursts_us", [], "timings"),

@@ -134,9 +134,9 @@ def test_another_file_is_never_overwritten(tmp_path):
     ("content", "message"),
     [
         ("{", "not a workload"),
-        ('{"format": 1, "products": [{}]}', "product is missing"),
+        ('{"format": 1, "products": [{}]}', "missing required field `product`"),
         ('{"format": 99}', "upgrade"),
-        (f'{{"format": {10**400}}}', "too large"),
+        (f'{{"format": {10**400}}}', "OutOfRange.*format"),
     ],
 )
 def test_a_damaged_or_newer_workload_is_named(tmp_path, content, message):

@@ -10,7 +10,6 @@ from gemmsmith.artifact.manifest import (
     MANIFEST,
     Environment,
     Manifest,
-    ModuleReader,
     edited_sources,
     read_kind,
     read_manifest,
@@ -73,12 +72,12 @@ class Fusion:
     def title(self) -> str:
         return title_of(self.program)
 
-    def manifests(self, folder: Path, read: ModuleReader = read_manifest) -> dict[str, Manifest]:
+    def manifests(self, folder: Path) -> dict[str, Manifest]:
         """The parts', by name."""
-        return {name: self.manifest(folder, name, read) for name in self.parts}
+        return {name: self.manifest(folder, name) for name in self.parts}
 
-    def manifest(self, folder: Path, name: str, read: ModuleReader = read_manifest) -> Manifest:
-        manifest, part = read(folder / name), self.program.parts[self.parts.index(name)]
+    def manifest(self, folder: Path, name: str) -> Manifest:
+        manifest, part = read_manifest(folder / name), self.program.parts[self.parts.index(name)]
         if (manifest.problem, manifest.device.arch) != (part.problem, self.device.arch):
             raise InputError(f"{folder} is damaged: {name} holds another product than its program calls for")
         return manifest

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gemmsmith.artifact.fusion import Fusion, read_fusion
 from gemmsmith.artifact.library import Library, read_library
-from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, ModuleReader, kind_of, read_manifest
+from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, kind_of, read_manifest
 from gemmsmith.artifact.trials import TRIALS
 
 # Each has a name, command, device, environment, warnings and sources, and says whether it was `measured`, its `title`,
@@ -13,15 +13,15 @@ from gemmsmith.artifact.trials import TRIALS
 Record = Manifest | Library | Fusion
 
 
-def read_record(folder: Path, read_module: ModuleReader = read_manifest) -> Record:
+def read_record(folder: Path) -> Record:
     readers: dict[str, Callable[[Path], Record]] = {Library.kind: read_library, Fusion.kind: read_fusion}
-    return readers.get(kind_of(folder), read_module)(folder)
+    return readers.get(kind_of(folder), read_manifest)(folder)
 
 
-def records_in(folder: Path, read_module: ModuleReader = read_manifest) -> dict[Path, Record]:
+def records_in(folder: Path) -> dict[Path, Record]:
     """The folder's own record, then its parts', by folder."""
-    record = read_record(folder, read_module)
-    parts = record.manifests(folder, read_module) if isinstance(record, Fusion) else {}
+    record = read_record(folder)
+    parts = record.manifests(folder) if isinstance(record, Fusion) else {}
     return {folder: record, **{folder / name: part for name, part in parts.items()}}
 
 

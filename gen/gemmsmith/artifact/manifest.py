@@ -3,16 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.families import StoredConfig
 from gemmsmith.spec.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
@@ -46,7 +44,7 @@ class Environment:
 
 
 @dataclass(frozen=True)
-class Winner(StoredConfig):
+class Winner:
     family: str
     knobs: dict[str, int]
     workspace_bytes: int
@@ -114,9 +112,6 @@ class Manifest:
         return edited_sources(folder, self.sources)
 
 
-ModuleReader = Callable[[Path], Manifest]
-
-
 def write_manifest(folder: Path, content: dict[str, object]) -> None:
     text = json.dumps(content, indent=1, allow_nan=False)
     text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # one line each
@@ -159,23 +154,14 @@ def kind_of(folder: Path) -> str:
         return Manifest.kind
 
 
-def read_kind(folder: Path, record: type[Kind], newest: int, object_hook: Any = None) -> Kind:
+def read_kind(folder: Path, record: type[Kind], newest: int) -> Kind:
     """Raises InputError unless the folder is of that kind."""
     if (kind := kind_of(folder)) not in KINDS:
         raise InputError(f"{folder} is of a kind that this gemmsmith does not know, {kind[:40]!r}: upgrade gemmsmith")
     if kind != record.kind:
         raise InputError(f"{folder} is {KINDS[kind]}, and not {KINDS[record.kind]}")
-    return read_versioned(manifest_path(folder), record, newest, "damaged", object_hook)
+    return read_versioned(manifest_path(folder), record, newest, "damaged")
 
 
 def read_manifest(folder: Path) -> Manifest:
     return read_kind(folder, Manifest, FORMAT)
-
-
-def skim_manifest(folder: Path) -> Manifest:
-    """With one accuracy verdict a kernel. The others are most of the file, and choosing a kernel needs none."""
-
-    def abridged(record: dict[str, object]) -> dict[str, object]:
-        return record | {"verdicts": verdicts[:1]} if isinstance(verdicts := record.get("verdicts"), list) else record
-
-    return read_kind(folder, Manifest, FORMAT, abridged)

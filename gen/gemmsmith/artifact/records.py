@@ -1,72 +1,82 @@
-"""Reads dataclasses back from JSON, and names the field that is wrong."""
+"""Reads and writes the JSON files that gemmsmith stores. Everything that is read comes in through `parse`.
 
-import dataclasses
-import functools
+`parse` also brings records of older formats up to date, so the code behind it knows only today's.
+"""
+
+import contextlib
 import json
 import math
-import types
-import typing
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from gemmsmith.errors import InputError
+from gemmsmith.families import FAMILIES
 
 Record = TypeVar("Record")
 
-
-def decode(kind: type[Record], value: Any, path: str = "") -> Record:
-    """Raises ValueError unless `value` is what dataclasses.asdict and json would have made of a `kind`."""
-    return typing.cast(Record, _decode(kind, value, path))
+ADDED_KNOBS = {"gemv": ("swap_ab",), "wgmma": ("stage_split", "pack_meanwhile", "stream_k")}  # 0 where they are missing
 
 
-def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str, object_hook: Any = None) -> Record:
-    """A JSON file with a `format` of at most `newest`. `complaint` says what the file is if it cannot be read."""
+class Versioned(msgspec.Struct):
+    format: int
+
+
+class OutOfRange:
+    """Takes the place of NaN or a huge number, so that msgspec refuses it and names its field."""
+
+
+def bounded(kind: type[int | float], limit: float) -> Any:
+    return lambda text: number if abs(number := kind(text)) < limit else OutOfRange()
+
+
+def migrated(record: dict[str, Any]) -> dict[str, Any]:
+    """Any JSON object. In format 1, wgmma's knob `direct` was 0 for no operand, 1 for A and 2 for B."""
+    family, knobs = record.get("family"), record.get("knobs")
+    if not isinstance(family, str) or not isinstance(knobs, dict):
+        return record
+    if family == "wgmma" and (direct := knobs.get("direct")) in (0, 1, 2):
+        renamed = {**knobs, "register_split": int(direct != 0), "swap_ab": int(direct == 2)}
+        knobs = {name: renamed[name] for name in FAMILIES[family].choices() if name in renamed}
+    return record | {"knobs": knobs | {name: knobs.get(name, 0) for name in ADDED_KNOBS.get(family, ())}}
+
+
+def parse(text: bytes) -> tuple[int, Any]:
+    """The format's version, and the content. Raises ValueError for what is no record."""
+    whole, real = bounded(int, 2**63), bounded(float, math.inf)
+    content = json.loads(text, object_hook=migrated, parse_int=whole, parse_float=real, parse_constant=real)
+    return msgspec.convert(content, Versioned).format, content
+
+
+def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str) -> Record:
+    """A dataclass from a file with a `format` of at most `newest`. `complaint` says what a file is that holds none."""
     try:
-        content = json.loads(path.read_bytes(), object_hook=object_hook)
-        version = decode(int, content.get("format") if isinstance(content, dict) else None, "format")
+        version, content = parse(path.read_bytes())
         if version <= newest:
-            return decode(kind, content)
+            return msgspec.convert(content, kind)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is {complaint}: {error}") from None
     raise InputError(f"{path} has format {version}, and this gemmsmith reads up to {newest}: upgrade gemmsmith")
 
 
-@functools.cache
-def _anatomy(kind: Any) -> tuple[Any, tuple[Any, ...], list[tuple[str, Any, bool]] | None]:
-    """A type's origin and arguments. For a dataclass also each field's name, its type, and whether it is required."""
-    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
-        return typing.get_origin(kind), typing.get_args(kind), None
-    hints = typing.get_type_hints(kind)
-    fields = dataclasses.fields(kind)  # a required one has MISSING for both defaults
-    return None, (), [(one.name, hints[one.name], one.default is one.default_factory) for one in fields]
+def read_log(path: Path, kinds: dict[str | None, type[Record]], newest: int) -> Iterator[Record]:
+    """A record for each line, of the type that its `kind` names. Lines that a kill has torn are left out."""
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError, RecursionError, KeyError, TypeError):
+            version, content = parse(line)
+            if 1 <= version <= newest:
+                yield msgspec.convert(content, kinds[content.get("kind")])
 
 
-def _decode(kind: Any, value: Any, path: str) -> Any:
-    if type(value) is kind and (math.isfinite(value) if kind is float else kind in (str, bool)):  # as most are
-        return value
-    origin, parts, fields = _anatomy(kind)
-    if origin is types.UnionType:  # always "something or None"
-        return None if value is None else _decode(parts[0], value, path)
-    if origin in (list, tuple) and isinstance(value, list):
-        if parts[0] is float and set(map(type, value)) == {float} and all(map(math.isfinite, value)):
-            return origin(value)
-        return origin(_decode(parts[0], item, f"{path}[{index}]") for index, item in enumerate(value))
-    if origin is dict and isinstance(value, dict):
-        return {key: _decode(parts[1], item, f"{path}.{key}") for key, item in value.items()}
-    if fields is not None and isinstance(value, dict):
-        given, prefix = {}, f"{path}." if path else ""
-        for name, hint, required in fields:
-            if name in value:
-                given[name] = _decode(hint, value[name], prefix + name)
-            elif required:
-                raise ValueError(f"{prefix}{name} is missing")
-        return kind(**given)
-    if type(value) is int and abs(value) >= 1 << 63:
-        raise ValueError(f"{path or 'the top level'} is too large")
-    if kind is float and type(value) in (int, float) and math.isfinite(value):
-        return float(value)
-    if origin is typing.Literal and value in parts:
-        return value
-    if kind is int and type(value) is int:
-        return value
-    raise ValueError(f"{path or 'the top level'} cannot be {repr(value)[:40]}")
+def append_to_log(path: Path, lines: Iterable[dict[str, object]], sync: bool) -> None:
+    """With `sync`, they also survive a power cut, which costs some milliseconds."""
+    with path.open("a+b") as file:
+        if (size := file.seek(0, os.SEEK_END)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            file.write(b"\n")  # after a torn line
+        file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
+        file.flush()
+        if sync:
+            os.fsync(file.fileno())

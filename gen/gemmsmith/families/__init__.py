@@ -17,8 +17,6 @@ FAMILIES: dict[str, type[Config]] = {
     if issubclass(member, Config) and hasattr(member, "family")
 }
 TENSOR_FAMILIES = frozenset(name for name, member in FAMILIES.items() if member.tensor_cores)
-# These are 0 where a record lacks them.
-LATER_KNOBS = {"gemv": ("swap_ab",), "wgmma": ("stage_split", "pack_meanwhile", "stream_k")}
 
 
 def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) -> dict[Config, float]:
@@ -35,22 +33,6 @@ def ranked_configs(spec: KernelSpec, device: Device, family: str | None = None) 
         kind = arithmetic_name(spec.arithmetic, spec.precision)
         raise InputError(f"no {family or device.kind} kernel can run {spec} in {kind} on {device.name}")
     return dict(sorted(estimates.items(), key=lambda item: (item[1], item[0].off_defaults)))
-
-
-def current_knobs(family: str, knobs: dict[str, int]) -> dict[str, int]:
-    """Stored knobs under today's names. In format 1, wgmma's `direct` was 0 for no operand, 1 for A and 2 for B."""
-    if family == "wgmma" and "direct" in knobs:
-        renamed = {**knobs, "register_split": int(knobs["direct"] > 0), "swap_ab": int(knobs["direct"] == 2)}
-        knobs = {name: renamed[name] for name in FAMILIES[family].choices() if name in renamed}
-    return knobs | {name: knobs.get(name, 0) for name in LATER_KNOBS.get(family, ())}
-
-
-class StoredConfig:
-    """A base for records with a `family` and its `knobs`, which then go by today's names."""
-
-    def __post_init__(self) -> None:
-        stored = vars(self)
-        stored["knobs"] = current_knobs(stored["family"], stored["knobs"])
 
 
 def general_config(device: Device) -> Config:

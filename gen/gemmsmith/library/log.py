@@ -1,11 +1,9 @@
 """A library's trials.jsonl: all that was measured, a line at a time, so that a search resumes and can be refitted."""
 
-import contextlib
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from gemmsmith.artifact.records import decode
+from gemmsmith.artifact.records import append_to_log, read_log
 from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
 
@@ -61,7 +59,7 @@ class Check:
 
 
 Line = Start | Sample | Fault | Check
-KINDS: dict[str, type[Line]] = {kind.__name__.lower(): kind for kind in (Start, Sample, Fault, Check)}
+KINDS: dict[str | None, type[Line]] = {kind.__name__.lower(): kind for kind in (Start, Sample, Fault, Check)}
 
 
 @dataclass
@@ -75,22 +73,14 @@ class Log:
 
     @classmethod
     def read(cls, path: Path) -> "Log":
-        """Every whole line of a known format. A kill can tear the last one."""
         log = cls(path)
-        for text in path.read_bytes().splitlines() if path.exists() else []:
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                content = json.loads(text)
-                if content["format"] == FORMAT:
-                    log._take(decode(KINDS[content["kind"]], content))
+        for line in read_log(path, KINDS, FORMAT):
+            log._take(line)
         return log
 
     def add(self, line: Line) -> None:
         self._take(line)
-        content = {"format": FORMAT, "kind": type(line).__name__.lower(), **asdict(line)}
-        with self.path.open("a+b") as file:
-            file.seek(max(file.tell() - 1, 0))
-            torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * torn + json.dumps(content, separators=(",", ":")).encode() + b"\n")
+        append_to_log(self.path, [{"format": FORMAT, "kind": type(line).__name__.lower(), **asdict(line)}], sync=False)
 
     def _take(self, line: Line) -> None:
         if isinstance(line, Start):
@@ -99,8 +89,8 @@ class Log:
         elif isinstance(line, Sample):
             if len(line.times_us) == len(self.candidates):
                 self.samples.append(line)
-        elif not 0 <= line.candidate < len(self.candidates):
-            raise ValueError("there is no such candidate")
+        elif not 0 <= line.candidate < len(self.candidates):  # the line is damaged
+            return
         elif isinstance(line, Fault):
             self.faults.append(line)
         else:

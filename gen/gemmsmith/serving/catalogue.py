@@ -8,7 +8,7 @@ from pathlib import Path
 from gemmsmith.artifact.finding import tuned_folders
 from gemmsmith.artifact.kinds import records_in
 from gemmsmith.artifact.library import Library, shipped_libraries
-from gemmsmith.artifact.manifest import Manifest, skim_manifest
+from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offers_of
 from gemmsmith.targets.device import Device
 
@@ -33,7 +33,7 @@ class Catalogue:
         self.manifests: dict[Path, Manifest] = {}
         self.libraries: dict[Path, Library] = {}
         for root in tuned_folders(*roots):
-            for folder, record in records_in(root, skim_manifest).items():
+            for folder, record in records_in(root).items():
                 if isinstance(record, Library):
                     self.libraries[folder] = record
                 elif isinstance(record, Manifest):

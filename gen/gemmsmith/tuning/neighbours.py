@@ -8,7 +8,7 @@ from pathlib import Path
 from gemmsmith.artifact.manifest import FORMAT, MANIFEST, MOST_BYTES
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES, StoredConfig
+from gemmsmith.families import FAMILIES
 from gemmsmith.families.base import Config
 from gemmsmith.spec.kernel import AXES, KernelSpec
 from gemmsmith.spec.problem import ROLES, Problem
@@ -19,14 +19,14 @@ MOST_DISTANCE = 6.0
 
 
 @dataclass(frozen=True)
-class Choice(StoredConfig):
+class Choice:
     family: str
     knobs: dict[str, int]
 
 
 @dataclass(frozen=True)
-class Summary:
-    """The part of a manifest that matters here. Decoding its measurements too would take many times as long."""
+class Neighbour:
+    """The part of a manifest that matters here."""
 
     problem: Problem
     device: Device
@@ -41,10 +41,10 @@ def read_neighbours(folder: Path, device: Device) -> list[tuple[KernelSpec, Choi
         with contextlib.suppress(InputError, OSError):
             path = sibling / MANIFEST
             if sibling != folder and path.is_file() and path.stat().st_size <= MOST_BYTES:
-                summary = read_versioned(path, Summary, FORMAT, "damaged")
-                if summary.measured and (summary.device.name, summary.device.arch) == (device.name, device.arch):
-                    roles = (role for role in ROLES if role in summary.kernels)
-                    winners += [(summary.problem.spec(role), summary.kernels[role]) for role in roles]
+                neighbour = read_versioned(path, Neighbour, FORMAT, "damaged")
+                if neighbour.measured and (neighbour.device.name, neighbour.device.arch) == (device.name, device.arch):
+                    roles = (role for role in ROLES if role in neighbour.kernels)
+                    winners += [(neighbour.problem.spec(role), neighbour.kernels[role]) for role in roles]
     return winners
 
 

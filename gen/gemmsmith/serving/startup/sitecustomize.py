@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 HERE = __file__.rpartition(os.sep)[0]
-LIBRARIES = ("jinja2", "markupsafe")  # what gemmsmith imports in a program, beside torch and the standard library
+LIBRARIES = ("jinja2", "markupsafe", "msgspec")  # what we import in a program, beside torch and the standard library
 
 
 def is_watched(name: str) -> bool:
