@@ -10,8 +10,9 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.cli import main
 from gemmsmith.reports.console import print_summary
+from gemmsmith.reports.figures import duration
 from gemmsmith.version import VERSION
-from support import cli
+from support import cli, in_process
 
 BAD_INPUT = [
     ("8x16 17x4", "inner sizes"),
@@ -145,6 +146,19 @@ def test_json_is_all_that_is_printed_and_seconds_end_the_search(tmp_path):
     assert "forward: 0/500 trials: compiling" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ([], "from tuned.demo import matmul"),
+        (["--bias", "--out", "my kernels"], "linear = gemmsmith.load('my kernels/demo').linear"),
+    ],
+)
+def test_the_last_lines_say_how_to_use_the_folder_and_where_its_report_is(tmp_path, flags, line):
+    result = in_process("emit", "8x8", "8x8", "--arch", "cpu", "--name", "demo", *flags, cwd=tmp_path)
+    usage, report = result.stdout.splitlines()[-2:]
+    assert usage == f"Use it: {line}" and (tmp_path / report.removeprefix("Report: ")).is_file()
+
+
 def test_the_table_sets_each_winner_beside_torch(tuned_folder, capsys):
     manifest = read_manifest(tuned_folder)
     print_summary(manifest, tuned_folder)
@@ -154,6 +168,7 @@ def test_the_table_sets_each_winner_beside_torch(tuned_folder, capsys):
         (row,) = [line.split() for line in output.splitlines() if line.split()[:2] == [role, "cpu"]]
         errors = winner.accuracy.verdicts[0]
         assert row[2:4] == [f"{winner.speed.sustained_ratio:.2f}x", winner.speed.label]
+        assert " ".join(row[6:8]) == duration(winner.speed.torch_sustained_us)
         assert row[-3:] == [f"{winner.speed.ratio:.2f}x", f"{errors.ours.norm:.1e}", f"{errors.torch.norm:.1e}"]
     assert ("torch is faster" in output) == any(one.speed.label == "slower" for one in manifest.kernels.values())
 

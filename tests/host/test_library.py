@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.artifact.library import Area, Outcome, read_library, shape_of
+from gemmsmith.artifact.library import Area, HeldOutShape, read_library, shape_of
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.library import fitting, search
 from gemmsmith.library.folder import refit
@@ -125,7 +125,7 @@ def test_the_report_is_made_from_the_folder_alone_and_shows_losses(folder):
     assert render_report(folder) == (folder / "report.html").read_bytes()
     library = read_library(folder)
     everywhere = replace(library.entries[0], regions=[Area({}, speedup=2.0)])
-    loss = Outcome((1, 123, 456, 789, 0, 1, 0, 0), (20.0, 20.0, 10.0, 10.0))
+    loss = HeldOutShape((1, 123, 456, 789, 0, 1, 0, 0), (20.0, 20.0, 10.0, 10.0))
     replace(library, name="<b>", entries=[everywhere], held_out=(loss,)).write(folder)
     (folder / TRIALS).unlink()
     page = render_report(folder).decode()
@@ -158,7 +158,7 @@ def test_reproduce_finds_other_bits_and_edits(folder):
 
 def test_reproduce_times_again_and_finds_a_fall(folder):
     library = read_library(folder)
-    boasts = tuple(Outcome(one.shape, (0.001, 0.001, *one.times_us[2:])) for one in library.held_out)
+    boasts = tuple(HeldOutShape(one.shape, (0.001, 0.001, *one.times_us[2:])) for one in library.held_out)
     replace(library, held_out=boasts).write(folder)
     result = in_process("reproduce", folder, "--json")
     answer = json.loads(result.stdout)

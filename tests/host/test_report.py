@@ -54,22 +54,27 @@ def plant_text(folder):
     append_trials(folder / "trials.jsonl", [timed, replace(timed, stage="final"), failed])
 
 
-def test_the_page_opens_with_each_verdict_and_its_interval(original):
+def test_the_page_opens_with_each_verdict_and_no_heading_repeats(original):
     page = (original / "report.html").read_text(encoding="utf-8")
     order = ["verdict", "speed", "accuracy", "search", "winners", "environment", "repeat", "method"]
     assert re.findall('<section id="(.*?)"', page) == order
-    assert re.findall(r"(\w+) \S+ @ \S+ (\S+) (\w+) \w+ torch .*?interval (\S+ to \S+)", section(page, "verdict")) == [
-        ("forward", "3.50×", "faster", "3.50× to 3.50×"),
-        ("grad_a", "1.01×", "tie", "1.01× to 1.01×"),
-        ("grad_b", "0.80×", "slower", "0.80× to 0.80×"),
+    assert re.findall(r"(\w+) \S+ @ \S+ (\S+) (\w+) \w+ torch", section(page, "verdict")) == [
+        ("forward", "3.50×", "faster"),
+        ("grad_a", "1.01×", "tie"),
+        ("grad_b", "0.80×", "slower"),
     ]
+    assert "interval" not in section(page, "verdict")  # it is the bursts', and the headline is the loop's
+    for head in re.findall("<thead>(.*?)</thead>", page, re.DOTALL):
+        headings = re.findall(r"<th\b[^>]*>([^<\n]+)", head)
+        assert len(set(headings)) == len(headings)
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("speed", "forward back to back 125.0 µs 437.5 µs 137 39.3 3.50× in bursts 100.0 µs 350.0 µs 172 49.1 3.50×"),
-        ("speed", "forward 69% 172 of 250 TFLOP/s (tensor cores, 3 passes)"),
+        ("speed", "172 49.1 3.50× 3.50× to 3.50× grad_a"),
+        ("speed", "Share of the roof reached, in bursts forward 69% 172 of 250 TFLOP/s (tensor cores, 3 passes)"),
         ("speed", "3,000 GB/s in a copy, 750 TFLOP/s in float16 on the tensor cores, and 50.0 TFLOP/s in float32"),
         ("accuracy", "wide entries 1.1e-7 3.3e-7 2.2e-7 4.4e-7"),
         ("search", "grad_b 32 trials, 3 failed"),

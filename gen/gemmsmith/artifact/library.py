@@ -94,7 +94,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class HeldOutShape:
     """The kernel that the regions give a shape which had no part in fitting them, beside torch."""
 
     shape: tuple[int, ...]  # Shape's fields
@@ -115,7 +115,7 @@ class Library:
     seed: int
     entries: list[Member]
     sources: dict[str, str]  # by file name: source_hash of its text
-    held_out: tuple[Outcome, ...] = ()
+    held_out: tuple[HeldOutShape, ...] = ()
     warnings: tuple[str, ...] = ()
     format: int = FORMAT
     upgraded: bool = False  # the kernels were rendered again after they were measured

@@ -26,7 +26,7 @@ class Upgrade:
     kept: dict[str, str] = field(default_factory=dict)  # the files that stay as they were, and why
 
 
-class Plan(NamedTuple):
+class NewContents(NamedTuple):
     """What one folder, or one part of it, is to hold."""
 
     record: Record
@@ -56,7 +56,7 @@ def upgrade(folder: Path, force: bool = False, finish: Callable[[Path], object] 
     return outcome
 
 
-def planned(folder: Path, force: bool) -> tuple[dict[Path, Plan], Upgrade]:
+def planned(folder: Path, force: bool) -> tuple[dict[Path, NewContents], Upgrade]:
     """By path within the folder, and what that comes to."""
     homes = records_in(folder).items()
     plans = {home.relative_to(folder): PLANNERS[record.kind](record, home, force) for home, record in homes}
@@ -64,7 +64,7 @@ def planned(folder: Path, force: bool) -> tuple[dict[Path, Plan], Upgrade]:
     return plans, Upgrade(any(plan.outcome.changed for plan in plans.values()), kept)
 
 
-def plan_library(old: Library, folder: Path, force: bool) -> Plan:
+def plan_library(old: Library, folder: Path, force: bool) -> NewContents:
     """Its kernels share their headers, so all are rendered again or none."""
     if not old.command.isprintable():
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
@@ -80,19 +80,19 @@ def plan_library(old: Library, folder: Path, force: bool) -> Plan:
     if kept and hashes != old.sources:
         raise InputError(f"{folder} is left as it is, since the rest must match {next(iter(kept))}: {EDITED}")
     new = replace(old, format=FORMAT, sources=hashes, upgraded=old.upgraded or hashes != old.sources)
-    return Plan(new, sources, Upgrade(new != old or not set(differing) <= set(kept), kept))
+    return NewContents(new, sources, Upgrade(new != old or not set(differing) <= set(kept), kept))
 
 
-def plan_fusion(old: Fusion, folder: Path, force: bool) -> Plan:
+def plan_fusion(old: Fusion, folder: Path, force: bool) -> NewContents:
     sources = fusion_sources(old.program, old.device, old.command)
     differing = edited_sources(folder, old.sources)
     kept = {name: EDITED for name in differing if (folder / name).is_file() and not force}
     hashes = {name: old.sources[name] if name in kept else source_hash(text) for name, text in sources.items()}
     changed = hashes != old.sources or old.format < FORMAT or not set(differing) <= set(kept)
-    return Plan(replace(old, format=FORMAT, sources=hashes), sources, Upgrade(changed, kept))
+    return NewContents(replace(old, format=FORMAT, sources=hashes), sources, Upgrade(changed, kept))
 
 
-def plan_module(old: Manifest, folder: Path, force: bool) -> Plan:
+def plan_module(old: Manifest, folder: Path, force: bool) -> NewContents:
     if not old.command.isprintable():
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
     configs, obstacles = recorded_configs(old)
@@ -119,15 +119,15 @@ def plan_module(old: Manifest, folder: Path, force: bool) -> Plan:
             raise InputError(f"{folder} is left as it is, since the rest must match {name}: {why}")
     hashes |= {name: old.sources[name] for name in kept}
     if hashes == old.sources and old.format == FORMAT and set(differing) <= set(kept):
-        return Plan(old, sources, Upgrade(False, kept))
+        return NewContents(old, sources, Upgrade(False, kept))
     other_code = any(not is_python(name) for name in changing)
     warnings = dict.fromkeys([*old.warnings, *(f"{name} was not upgraded: {why}" for name, why in stranded.items())])
     upgraded = old.upgraded or (old.measured and other_code)
     new = replace(old, format=FORMAT, sources=hashes, warnings=tuple(warnings), upgraded=upgraded)
-    return Plan(new, sources, Upgrade(True, kept))
+    return NewContents(new, sources, Upgrade(True, kept))
 
 
-PLANNERS: dict[str, Callable[[Any, Path, bool], Plan]] = {
+PLANNERS: dict[str, Callable[[Any, Path, bool], NewContents]] = {
     Manifest.kind: plan_module,
     Library.kind: plan_library,
     Fusion.kind: plan_fusion,

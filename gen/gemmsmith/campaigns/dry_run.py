@@ -16,7 +16,7 @@ from gemmsmith.tuning.request import Request
 
 
 @dataclass(frozen=True)
-class Step:
+class DryRunLine:
     product: str
     outcome: str
     folder: str | None
@@ -25,14 +25,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DryRun:
     device: str
     workers: int
-    lines: list[Step]
+    lines: list[DryRunLine]
     notes: list[str]
 
     @classmethod
-    def of(cls, jobs: list[Job], waiting: dict[Request, Job], pool: Pool, notes: list[str]) -> "Plan":
+    def of(cls, jobs: list[Job], waiting: dict[Request, Job], pool: Pool, notes: list[str]) -> "DryRun":
         steps, shares = {}, [math.inf] * len(waiting)
         if waiting and (seconds := (first := next(iter(waiting))).seconds):
             weights = [job.weight for job in waiting.values()]
@@ -41,9 +41,9 @@ class Plan:
             needed = rough_seconds(request, pool.device) if request.trial_limit(pool.device) else share
             outcome, folder = "to search further" if job.folder else "to tune", request.destination(pool.device).folder
             kernels = len(request.roles) * len(making.searches(request, pool.device))
-            steps[id(job)] = Step(job.label, outcome, str(folder), kernels, min(share, needed))
+            steps[id(job)] = DryRunLine(job.label, outcome, str(folder), kernels, min(share, needed))
         lines = [
-            steps.get(id(job), Step(job.label, job.outcome, str(job.folder) if job.folder else None, 0, 0))
+            steps.get(id(job), DryRunLine(job.label, job.outcome, str(job.folder) if job.folder else None, 0, 0))
             for job in jobs
         ]
         return cls(pool.device.name, pool.size, lines, notes)

@@ -29,7 +29,7 @@ class Need(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class BuildSummary:
     cache: Path
     architectures: list[str] = field(default_factory=list)
     libraries: int = 0  # that the cache now holds for these needs
@@ -78,9 +78,9 @@ def native_needs(folder: Path) -> list[Need]:
 
 def prebuild(
     folders: Sequence[Path], asked: Sequence[str], jobs: int | None, progress: Callable[[str, int, int], None]
-) -> Outcome:
+) -> BuildSummary:
     """`asked` holds the architectures that are wanted; if it is empty, those of the folders."""
-    outcome, needs, found = Outcome(writable_cache()), list[Need](), set[str]()
+    outcome, needs, found = BuildSummary(writable_cache()), list[Need](), set[str]()
     for folder in folders:
         try:
             (arch, more), native = folder_needs(folder, asked), native_needs(folder)
@@ -115,7 +115,12 @@ def prebuild(
 
 
 def fill(
-    needs: list[Need], arch: str, flags: tuple[str, ...], jobs: int | None, progress: cache.Progress, outcome: Outcome
+    needs: list[Need],
+    arch: str,
+    flags: tuple[str, ...],
+    jobs: int | None,
+    progress: cache.Progress,
+    outcome: BuildSummary,
 ) -> None:
     compiler = require_compiler(arch)
     before = set(outcome.cache.glob("[0-9a-f]*/*/*.so"))  # the folders of running builds may vanish meanwhile

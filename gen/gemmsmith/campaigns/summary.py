@@ -86,7 +86,10 @@ class Summary:
         console.print(table)
         for warning in self.warnings[:MOST_ROWS]:
             console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
-        console.print(f"{self.verdict}\nReport: {page}", soft_wrap=True)
+        console.print(self.verdict, soft_wrap=True)
+        if any(line.folder for line in self.lines):
+            console.print(f"Use it: with gemmsmith.use({str(page.parent)!r}, any_shape=True):", soft_wrap=True)
+        console.print(f"Report: {page}", soft_wrap=True)
 
     def as_json(self, page: Path) -> dict[str, object]:
         return {**asdict(self), "before_us": self.totals_us[0], "after_us": self.totals_us[1], "report": str(page)}

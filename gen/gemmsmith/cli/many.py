@@ -11,8 +11,8 @@ from typing import NoReturn
 import typer
 
 from gemmsmith.campaigns import campaign, pools
+from gemmsmith.campaigns.dry_run import DryRun
 from gemmsmith.campaigns.jobs import Job, read_jobs
-from gemmsmith.campaigns.plan import Plan
 from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.summary import Summary, page_for
 from gemmsmith.cli.operands import check_problem_file
@@ -41,7 +41,7 @@ def tell(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def show_plan(plan: Plan, as_json: bool) -> None:
+def show_dry_run(plan: DryRun, as_json: bool) -> None:
     print(json.dumps(plan.as_json())) if as_json else plan.show()
 
 
@@ -51,7 +51,7 @@ def plan_one(request: Request, label: str, as_json: bool) -> None:
     with pools.local_pool(request.device) as pool:
         request.candidates(pool.device)
         making.check_destination(request, pool.device)
-        show_plan(Plan.of([job], {request: job}, pool, []), as_json)
+        show_dry_run(DryRun.of([job], {request: job}, pool, []), as_json)
 
 
 def emit_files(paths: list[Path], request_of: Callable[[Path], Request], arch: str, as_json: bool) -> NoReturn:
@@ -116,7 +116,7 @@ def tune_files(paths: list[Path], dtype: str | None, precision: str, dynamic_row
         if not (count := sum(job.suits(pool.device.kind) for job in jobs)):
             raise InputError(f"no product of {source} ran on {pool.device.kind}: leave out --device")
         if options.dry_run:
-            show_plan(Plan.of(jobs, pending(jobs, request_of, pool.device), pool, notes), options.as_json)
+            show_dry_run(DryRun.of(jobs, pending(jobs, request_of, pool.device), pool, notes), options.as_json)
             raise typer.Exit(1 if any(job.failed for job in jobs) else 0)
         tell(f"{count} problem{'s' * (count > 1)}, on {pool.size} x {pool.device.name}")
         campaign.run(jobs, request_of, pool, lambda job: tell(f"{job.label}: {job.outcome}"))

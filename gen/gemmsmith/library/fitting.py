@@ -8,7 +8,7 @@ import numpy as np
 import optuna
 from numpy.typing import NDArray
 
-from gemmsmith.artifact.library import Area, Outcome, shape_of, stored
+from gemmsmith.artifact.library import Area, HeldOutShape, shape_of, stored
 from gemmsmith.library import surrogate
 from gemmsmith.library.log import Sample
 from gemmsmith.library.shapes import importance, loops_us
@@ -159,10 +159,10 @@ class Timings(Costs):
             total += float((self.module_cost[picks, unseen] + served * serving).sum())
         return total / len(self.known) + KERNEL_COST * len(chosen)
 
-    def outcomes(self, leaves: Sequence[Leaf]) -> tuple[Outcome, ...]:
+    def outcomes(self, leaves: Sequence[Leaf]) -> tuple[HeldOutShape, ...]:
         picks, _ = self.apply(leaves, self.held_out)
         return tuple(
-            Outcome(stored(self.shapes[row]), tuple(round(float(time_us), 2) for time_us in times_us))
+            HeldOutShape(stored(self.shapes[row]), tuple(round(float(time_us), 2) for time_us in times_us))
             for row, pick in zip(self.held_out, picks, strict=True)
             for ours_us in [(self.device_us[pick, row], self.wall_us[pick, row])]
             for times_us in [(*ours_us, self.torch_device_us[row], self.torch_wall_us[row])]

@@ -1,6 +1,8 @@
 """Progress while tuning, and the table at the end."""
 
 import contextlib
+import keyword
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,7 +12,8 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Table
 
 from gemmsmith.artifact.kinds import Record
-from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.artifact.library import Library
+from gemmsmith.artifact.manifest import REPORT, Manifest
 from gemmsmith.reports.encoding import any_encoding
 from gemmsmith.reports.figures import duration
 from gemmsmith.tuning.kernel_tuner import Status
@@ -62,13 +65,17 @@ def progress() -> Iterator[Callable[[Status], None]]:
 def kernel_table(manifests: dict[str, Manifest]) -> Table:
     """Each manifest comes under what goes before its kernels' names."""
     table = Table("kernel", "winner", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("back to back", "time", "TFLOP/s", "in bursts", "error", "torch's"):
+    headings = ["back to back", "time", "torch's time", "TFLOP/s", "in bursts", "error", "torch's error"]
+    if plain_console().width < 110:  # like this, it fits 80 columns
+        table.padding, headings = 0, [name.replace(" ", "\n") if name.count(" ") == 1 else name for name in headings]
+    for heading in headings:
         table.add_column(heading, justify="right")
     for prefix, manifest in manifests.items():
         for role, winner in manifest.kernels.items():
             if (speed := winner.speed) and winner.accuracy:
                 normal, flops = winner.accuracy.verdicts[0], manifest.problem.spec(role).flops
-                looped = (f"{speed.sustained_ratio:.2f}x {speed.label}", duration(speed.sustained_us))
+                times = map(duration, (speed.sustained_us, speed.torch_sustained_us))
+                looped = (f"{speed.sustained_ratio:.2f}x {speed.label}", *times)
                 rates = (f"{flops / speed.sustained_us / 1e6:.3g}", f"{speed.ratio:.2f}x")
                 errors = (f"{normal.ours.norm:.1e}", f"{normal.torch.norm:.1e}")
                 table.add_row(prefix + role, winner.family, *looped, *rates, *errors)
@@ -89,11 +96,30 @@ def print_summary(manifest: Manifest, folder: Path) -> None:
     print_ending(console, manifest, folder)
 
 
+def usage_line(record: Record, folder: Path) -> str:
+    """The Python that takes the folder into a program that runs in the current directory."""
+    here = Path(os.path.relpath(folder))
+    path = str(folder if ".." in here.parts else here)
+    if isinstance(record, Library):
+        return f"with gemmsmith.use({path!r}):"
+    if not isinstance(record, Manifest):
+        name = "ModelNew" if record.program.origin.endswith(".py") else "fused"
+    elif record.model:
+        name = "ModelNew"
+    else:
+        problem = record.problem
+        name = "layer" if problem.chain or problem.triangle else "linear" if problem.fused else "matmul"
+    if all(part.isidentifier() and not keyword.iskeyword(part) for part in here.parts or ["."]):
+        return f"from {'.'.join(here.parts)} import {name}"
+    return f"{name} = gemmsmith.load({path!r}).{name}"
+
+
 def print_ending(console: Console, record: Record, folder: Path) -> None:
     for warning in record.warnings:
         console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
     unmeasured = "" if record.measured else ", unmeasured: these are the cost model's picks"
     console.print(f"Saved in {folder}{unmeasured}", soft_wrap=True)
+    console.print(f"Use it: {usage_line(record, folder)}\nReport: {folder / REPORT}", soft_wrap=True)
 
 
 def summary_json(manifest: Manifest, folder: Path) -> dict[str, object]:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 from rich import box
 from rich.table import Table
 
-from gemmsmith.artifact.library import Library, Outcome, read_library, shape_of
+from gemmsmith.artifact.library import HeldOutShape, Library, read_library, shape_of
 from gemmsmith.artifact.measurement import TIE
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.render import render
 from gemmsmith.library.log import Log
 from gemmsmith.library.tasks import spell
 from gemmsmith.reports import figures
-from gemmsmith.reports.console import plain_console
+from gemmsmith.reports.console import plain_console, print_ending
 from gemmsmith.runtime.selector import Shape, select
 
 BANDS_US = {
@@ -58,7 +58,7 @@ class Band(NamedTuple):
         return [str(self.shapes), str(self.served), *(f"{ratio:.2f}x" for ratio in self[2:])]
 
 
-def points_of(library: Library, outcomes: Sequence[Outcome]) -> list[Point]:
+def points_of(library: Library, outcomes: Sequence[HeldOutShape]) -> list[Point]:
     entries, points = library.selector_entries(None), []
     for outcome in outcomes:
         shape, (device_us, loop_us, torch_device_us, torch_us) = shape_of(outcome.shape), outcome.times_us
@@ -118,9 +118,7 @@ def print_library(library: Library, folder: Path) -> None:
     console.print(bands_table(points_of(library, library.held_out)))
     for member in library.entries:
         console.print(f"{member.name}: {member}", style="dim", soft_wrap=True)
-    for warning in library.warnings:
-        console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
-    console.print(f"Saved in {folder}", soft_wrap=True)
+    print_ending(console, library, folder)
 
 
 def library_json(library: Library, folder: Path) -> dict[str, object]:

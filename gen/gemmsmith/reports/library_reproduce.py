@@ -167,7 +167,7 @@ def time_again(result: LibraryReproduction, session: Session) -> list[Point]:
         if number in times:
             loop_us, torch_us = map(float, loops_us(*np.array([*times[number], *times[TORCH]])))
             times_us = (times[number][0], loop_us, times[TORCH][0], torch_us)
-            outcomes.append(record.Outcome(record.stored(point.shape), times_us))
+            outcomes.append(record.HeldOutShape(record.stored(point.shape), times_us))
     return points_of(result.library, outcomes)
 
 

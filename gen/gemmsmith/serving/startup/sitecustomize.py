@@ -75,7 +75,7 @@ def take_modules(package: str) -> "dict[str, ModuleType]":
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == package}
 
 
-class Program:
+class WatchedProcess:
     def __init__(self, is_main: bool) -> None:
         self.main_pid = os.getpid() if is_main else None
         self.order, self.stderr, self.path = os.environ["GEMMSMITH_PROGRAM"], standard_error(), list(sys.path)
@@ -149,7 +149,7 @@ def start() -> None:
         return
     if sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)].removeprefix("-m").split(".")[0] == "gemmsmith":
         return  # one of our own processes, which must time torch as it is
-    program = Program(pid == str(os.getpid()))
+    program = WatchedProcess(pid == str(os.getpid()))
     atexit.register(program.finish)  # the first to register runs last: after the program's threads and its handlers
     if "torch" in sys.modules:  # by a .pth file
         program.attach()
