@@ -7,8 +7,8 @@
 
 namespace gemmsmith {
 
-// Until the outputs need those registers, they hold the epilogue's operand number kHeld, a 16-bit matrix.
-template <typename P, int kWidth, int kHeld = -1>
+// Until the outputs need those registers, they hold the epilogue's operand number kHeld, a 16-bit matrix, if not -1.
+template <typename P, int kWidth, int kHeld>
 struct TmaStore {
   using Format = typename P::Format;
   static constexpr int kPanels = kWidth / 64;

@@ -140,13 +140,32 @@ class Wgmma(OnTensorCores):
             (1, self.cluster) if spec.halves(spec.a) > spec.halves(spec.b) and not self.unpacked else (self.cluster, 1)
         )
 
-    def held_operand(self, spec: KernelSpec) -> int | None:
-        """The epilogue's operand that is loaded ahead, into the registers in which the finished tile will wait."""
+    def held_operand(self, spec: KernelSpec) -> int:
+        """The epilogue's operand that is loaded ahead, into the registers where the finished tile will wait, or -1."""
         wholes = (i for i, x in enumerate(spec.epilogue.operands) if x.axes.endswith("mn") and x.dtype.endswith("16"))
-        return next(wholes, None) if self.stores_by_tma(spec) and not spec.epilogue.paired else None
+        return next(wholes, -1) if self.stores_by_tma(spec) and not spec.epilogue.paired else -1
 
     def stores_by_tma(self, spec: KernelSpec) -> bool:
         return bool(self.overlap) and not spec.scaled
+
+    def takes_unaligned_rows(self, spec: KernelSpec) -> bool:
+        """Whether the operand that is split in registers may have rows that TMA cannot load."""
+        return bool(self.register_split) and spec.a.strides == "any"
+
+    def ptx_type(self, spec: KernelSpec) -> str:
+        return "bf16" if spec.dtype == "bfloat16" and not spec.scaled else "f16"
+
+    def headers(self, spec: KernelSpec) -> dict[str, str]:
+        """The optional parts of the kernel that this config uses, and what each does."""
+        parts = [
+            ("sum_shared", not self.unpacked, "sums the stages as they are"),
+            ("sum_registers", self.register_split, "splits one operand in registers, and sums"),
+            ("sum_stages", self.stage_split, "splits both operands in their stages, and sums"),
+            ("pack_meanwhile", self.pack_meanwhile, "packs most of one operand while the first tiles are summed"),
+            ("store", not self.stores_by_tma(spec), "stores a tile through shared memory"),
+            ("tma_store", self.stores_by_tma(spec), "stores a tile by TMA"),
+        ]
+        return {name: purpose for name, used, purpose in parts if used}
 
     def promotions(self, spec: KernelSpec) -> list[tuple[int, int]]:
         """The intervals that the kernel chooses between by k, the longest first, each with its least k."""
