@@ -42,7 +42,7 @@ def hard_inputs(tuned: Path) -> None:
 
 
 def repair(tuned: Path) -> None:
-    """Few and all outputs repaired. With NVCC_APPEND_FLAGS="-include tests/data/as_h800.h", as an H800 repairs them."""
+    """Few and all outputs repaired. Where nvcc is told to include tests/data/as_h800.h, as an H800 repairs them."""
     module, (a, b) = load(tuned / "square"), (x.detach() for x in operands(SHAPES["square"].problem))
     print_head(torch.cuda.get_device_name(), ("inputs", "time", "speed-up", "error", "torch's error"))
     generator = torch.Generator(GPU).manual_seed(0)

@@ -87,7 +87,6 @@ def emitted(problem: Problem, family: str | None = None) -> ModuleType:
 def packed_weights(tuned: Path) -> None:
     """Inference with B packed on every call, and with B given to keep_packed."""
     modules = {SHAPES[name].problem: load(tuned / name) for name in HEADLINE}
-    modules |= {one: emitted(one) for one in (Problem((rows, 4096), (4096, 4096), False, True) for rows in (512, 1024))}
     print_head(torch.cuda.get_device_name(), ("product", "packed on every call", "speed-up", "kept packed", "speed-up"))
     for problem, share in [*((problem, 1) for problem in modules), (SHAPES["square"].problem, 0.01)]:
         module, (a, b) = modules[problem], (x.detach() for x in operands(problem))
