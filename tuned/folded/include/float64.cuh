@@ -8,7 +8,7 @@ namespace gemmsmith {
 
 // The driver's ratio may be that of the chip and not of the card, so the model must be a known one as well, as in
 // Device.has_fast_float64. Nothing is timed, so a card always gives the same bits. With no GPU, the answer is yes.
-static bool has_fast_float64(int device) {
+[[maybe_unused]] static bool has_fast_float64(int device) {
   enum Answer : char { kUnknown, kSlow, kFast };
   static thread_local Answer answers[256];
   Answer& answer = answers[device & 255];

@@ -81,7 +81,7 @@ struct Sweep {
     Tensors copied;
     const auto dense = [&](const Tensor& x) -> void* {
       if (!x.defined()) return nullptr;
-      const bool as_it_is = x.is_contiguous() && is_aligned(x);
+      const bool as_it_is = x.is_contiguous() && !misalignment(x);
       const Tensor& read = as_it_is ? x : copied.emplace_back(place.empty(x.sizes(), x.scalar_type()).copy_(x));
       return const_cast<void*>(read.const_data_ptr());
     };

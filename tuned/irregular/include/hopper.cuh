@@ -40,37 +40,27 @@ struct Barrier {
   }
 };
 
-// Copies a box to the same place in the first kBlocks blocks of the cluster, or with 1 to this block.
+// Copies a box to the same place in the first kBlocks blocks of the cluster, or with 1 to this block. `once` says that
+// nobody reads the box again, so that it is the first to leave L2. Other loads name no cache policy at all, since even
+// the normal one slows them.
 template <int kBlocks>
-__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
-  if constexpr (kBlocks == 1) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5}], [%2];"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z) : "memory");
+__device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z,
+                                bool once = false) {
+#define TMA_LOAD(qualifiers, operands, policy)                                                                  \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifiers         \
+               " [%0], [%1, {%3, %4, %5}], [%2]" operands ";"                                                   \
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),        \
+               "h"(uint16_t((1 << kBlocks) - 1)), "l"(policy) : "memory")
+  if (once) {
+    uint64_t evict_first;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
+    if constexpr (kBlocks == 1) TMA_LOAD(".L2::cache_hint", ", %7", evict_first);
+    else TMA_LOAD(".multicast::cluster.L2::cache_hint", ", %6, %7", evict_first);
   } else {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),
-                 "h"(uint16_t((1 << kBlocks) - 1)) : "memory");
+    if constexpr (kBlocks == 1) TMA_LOAD("", "", 0l);
+    else TMA_LOAD(".multicast::cluster", ", %6", 0l);
   }
-}
-// The same for a box that nobody reads again: it is the first to leave L2, and so displaces nothing else. The load
-// above has no policy at all, since naming even the normal one slows it.
-template <int kBlocks>
-__device__ inline void tma_load_once(void* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  if constexpr (kBlocks == 1) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),
-                 "h"(uint16_t((1 << kBlocks) - 1)), "l"(policy) : "memory");
-  }
+#undef TMA_LOAD
 }
 __device__ inline void tma_prefetch(const CUtensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"

@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Sequence
 
 CONVENTION = 5
-ALIGNMENT_BYTES = 16  # of every address in a call
+ALIGNMENT_BYTES = 16  # of every address in a call to a GPU
 MOST_OPERANDS = 8  # of an epilogue, beside the bias
 
 # C type, names, and what they mean.

@@ -37,7 +37,7 @@ struct Key {
     for (const Tensor& x : tensors) {
       add(x.key_set().raw_repr());
       if (!x.defined()) continue;
-      const int flags = is_aligned(x) << 1 | (recording && x.requires_grad());
+      const int flags = misalignment(x) << 1 | (recording && x.requires_grad());
       add(x.dim() << 24 | uint8_t(x.get_device()) << 16 | int(x.scalar_type()) << 8 | flags);
       for (const int64_t size : x.sizes()) add(size);
       for (const int64_t stride : x.strides()) add(stride);

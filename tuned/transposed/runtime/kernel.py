@@ -14,6 +14,10 @@ from .selector import Kernel, Strides, lies_transposed, row_stride
 Lend = Callable[[int, Tensor, Tensor], Sequence[Any]]  # see packed.py
 
 
+class LaunchError(RuntimeError):
+    """A kernel was not queued. The result may be partly written."""
+
+
 class Reading(NamedTuple):
     """How a kernel reads operands of one shape, stride and dtype."""
 
@@ -58,9 +62,14 @@ class Reading(NamedTuple):
         return torch.empty_strided(x.shape, self.strides[-x.ndim :], dtype=self.dtype, device=x.device).copy_(x)
 
 
+def is_aligned(x: Tensor) -> bool:
+    """A CPU's kernels read from any element on, such as the weights in a mapped safetensors file."""
+    return not x.data_ptr() % (x.itemsize if x.is_cpu else ALIGNMENT_BYTES)
+
+
 def is_addressable(x: Tensor) -> bool:
     """torch negates lazily, and has zeros with no memory behind them."""
-    return not (x.data_ptr() % ALIGNMENT_BYTES or x.is_neg() or x._is_zerotensor())
+    return is_aligned(x) and not (x.is_neg() or x._is_zerotensor())
 
 
 def is_readable(x: Tensor) -> bool:
@@ -165,6 +174,6 @@ class Launcher(Library):
             call.workspace = workspace.data_ptr()
         loans = lend(ctypes.addressof(call), a, b) if lend else ()
         if failure := self.launch(ctypes.byref(call)):
-            raise RuntimeError(f"a matmul kernel could not be launched: {failure.decode()}")
+            raise LaunchError(f"a matmul kernel could not be launched: {failure.decode()}")
         for loan in loans:
             loan.filled = True

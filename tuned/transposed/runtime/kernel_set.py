@@ -22,7 +22,10 @@ def architecture(device_index: int) -> str:
         return "cpu"
     if torch.version.hip:  # whose capabilities look like NVIDIA's
         raise RuntimeError("this torch is built for ROCm, and the kernels need an NVIDIA GPU")
-    major, minor = torch.cuda.get_device_capability(device_index)
+    return arch_name(*torch.cuda.get_device_capability(device_index))
+
+
+def arch_name(major: int, minor: int) -> str:
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 
@@ -178,8 +181,10 @@ class KernelSet:
         return self.launchers[kernel, arch]
 
     def explain_general(self, a: Tensor, b: Tensor, role: str) -> str:
+        portable = self.choose(a, b, role, self.others[:-1]) is None
+        kernel = "the slower general kernel" if portable else "a general kernel for any shape"
         if role not in self.kernels:
-            return "gradients run the slower general kernel. To tune them, run gemmsmith tune without --no-backward"
+            return f"gradients run {kernel}. To tune them, run gemmsmith tune without --no-backward"
         shapes = [spell(x.mT.shape if is_transposed(x) else x.shape) for x in (a, b)]
         layouts = [f"--transpose-{side}" for side, x in (("a", a), ("b", b)) if is_transposed(x)]
         has_rows = a.ndim == 2 and not is_transposed(a)
@@ -187,7 +192,7 @@ class KernelSet:
         command = " ".join(["gemmsmith tune", *shapes, *layouts, *flags])
         arch = architecture(a.get_device())
         cause = "was not tuned" if arch == self.arch else f"is on {arch}, but the winners are for {self.arch}"
-        return f"{spell(a.shape)} @ {spell(b.shape)} {cause}, so the slower general kernel runs. To tune it: {command}"
+        return f"{spell(a.shape)} @ {spell(b.shape)} {cause}, so {kernel} runs. To tune it: {command}"
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self.warned:

@@ -69,7 +69,7 @@ struct WithGil {
   ~WithGil() { PyGILState_Release(state); }
 };
 
-bool is_aligned(const Tensor& x) { return reinterpret_cast<uintptr_t>(x.const_data_ptr()) % ALIGNMENT_BYTES == 0; }
+int misalignment(const Tensor& x) { return reinterpret_cast<uintptr_t>(x.const_data_ptr()) % ALIGNMENT_BYTES; }
 
 // Where the kernels of one device get their memory and their stream.
 struct Place {

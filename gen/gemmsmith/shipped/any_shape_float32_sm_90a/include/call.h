@@ -1,4 +1,4 @@
-// What the caller hands over. Every address is a multiple of 16 bytes.
+// What the caller hands over. On a GPU, every address is a multiple of 16 bytes.
 #pragma once
 #include <stdint.h>
 

@@ -49,7 +49,9 @@ struct Queue {
   }
 
   void check(cudaError_t status) {
-    if (status != cudaSuccess && !failure) failure = cudaGetErrorString(status);
+    if (status == cudaSuccess) return;
+    if (!failure) failure = cudaGetErrorString(status);
+    cudaGetLastError();  // clears it: where the runtime is shared, torch would blame its own next launch
   }
 
   // Grants a kernel the most shared memory that it will ask for. Returns how many such blocks the device holds.

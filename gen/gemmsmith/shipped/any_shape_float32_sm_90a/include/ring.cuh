@@ -1,14 +1,11 @@
-// Fills a ring of stages in shared memory, and describes them to wgmma. A stage holds 128-byte rows under the 128-byte
-// swizzle: one a line if the operand is k-major, else one a term, in square panels. A 16-bit operand beside a split one
-// has 64-byte rows, under the 64-byte swizzle.
+// A ring of stages in shared memory. One role fills a stage and arrives at its `full` barrier; the summing warps wait
+// for that, read the stage, and arrive at its `empty` barrier.
 #pragma once
 #include "hopper.cuh"
-#include "workspace.cuh"
 
 namespace gemmsmith {
 
-constexpr int kPanelBytes = 64 * 128;
-
+// The stage that a role takes next, and the parity with which it waits for that stage's barriers.
 template <int kStages>
 struct RingPlace {
   int stage = 0, parity = 0;
@@ -23,117 +20,6 @@ template <int kCluster>
 __device__ inline void release(Barrier& empty) {
   const int lane = threadIdx.x % 32;
   if (lane < kCluster) kCluster == 1 ? empty.arrive() : empty.arrive_in_block(lane);
-}
-
-// Whether the tensor cores find a term's lines side by side in a stage, and not a line's terms.
-template <typename Side>
-constexpr bool kAcrossLines = !Feed<Side>::kKMajor && !Side::P::kScaled;
-
-// Describes to wgmma the 16 halves along k that are number `step` of a stage's four.
-template <typename Side>
-__device__ inline uint64_t descriptor(const uint8_t* stage, int step) {
-  constexpr bool kKMajor = !kAcrossLines<Side>;
-  constexpr uint64_t kSwizzle = uint64_t(128 / Side::kBlockBytes) << 62;
-  constexpr uint64_t kNextEightRows = uint64_t(8 * Side::kBlockBytes / 16) << 32;
-  constexpr uint64_t kNextPanel = uint64_t(kKMajor ? 1 : kPanelBytes / 16) << 16;
-  constexpr int kStepBytes = kKMajor ? 32 : 16 * 128;
-  return ((shared_address(stage) & 0x3ffff) / 16 | kNextPanel | kNextEightRows | kSwizzle) + step * (kStepBytes / 16);
-}
-
-// Calls take(offset in the stage, x, y, z) for each box in this block's share of k-block `block` of kLines lines, which
-// kSharers blocks need.
-template <typename Side, int kLines, int kSharers, typename Take>
-__device__ inline void each_box(const typename Side::P& p, const Tile& tile, int line, int block, Take take) {
-  constexpr int kSide = Feed<Side>::kBlockValues;
-  const int rank = blockIdx.x % kSharers, matrix = Side::matrix(p, tile);
-  const int value = Feed<Side>::first_value(p, tile) + block * kSide;
-  if constexpr (Feed<Side>::kKMajor) {
-    const int first = rank * (kLines / kSharers);
-    const bool halves = Side::gap(p);
-    take(first * Side::kBlockBytes, value, halves ? 0 : line + first, halves ? (line + first) / 2 : matrix);
-  } else {
-    const int first = rank * (kSide / kSharers);
-#pragma unroll
-    for (int panel = 0; panel < kLines; panel += kSide)
-      take((panel + first) * 128, line + panel, value + first, matrix);
-  }
-}
-
-// Brings the share to L2.
-template <typename Side, int kLines, int kSharers>
-__device__ inline void prefetch_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
-                                      int block) {
-  each_box<Side, kLines, kSharers>(p, tile, line, block, [&](int, int x, int y, int z) { tma_prefetch(map, x, y, z); });
-}
-
-// Brings it to the stage of every block that needs it. `once` says that nobody will load it again.
-template <typename Side, int kLines, int kSharers>
-__device__ inline void load_share(const typename Side::P& p, const CUtensorMap& map, const Tile& tile, int line,
-                                  int block, uint8_t* to, Barrier& full, bool once) {
-  each_box<Side, kLines, kSharers>(p, tile, line, block, [&](int offset, int x, int y, int z) {
-    if (once) tma_load_once<kSharers>(to + offset, map, full, x, y, z);
-    else tma_load<kSharers>(to + offset, map, full, x, y, z);
-  });
-}
-
-// The same for float32 rows that TMA cannot take, since they do not start on 16-byte boundaries. A whole warpgroup
-// copies them a value at a time, and each of its threads arrives.
-template <typename Side, int kLines>
-__device__ inline void copy_unaligned(const typename Side::P& p, const Tile& tile, int line, int block, uint8_t* to,
-                                      Barrier& full) {
-  constexpr bool kKMajor = Side::Source::kKMajor;
-  constexpr int kWarpRows = kLines / 4;
-  const auto source = Side::source(p, tile.batch);
-  const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * kWarpRows;
-  const int k = Feed<Side>::first_value(p, tile) + block * 32 + (kKMajor ? lane : first_row % 32);
-  line += kKMajor ? first_row : first_row / 32 * 32 + lane;
-  const int rows = line >= source.lines || k >= p.k() ? 0 : kKMajor ? source.lines - line : p.k() - k;
-  const float* from = source.at(line, k);
-  uint32_t address = shared_address(to) + first_row * 128 + lane * 4;
-#pragma unroll 1
-  for (int first = 0; first < kWarpRows; first += 8, address += 1024) {
-#pragma unroll
-    for (int i = 0; i < 8; from += source.offset(i + 1, 0) - source.offset(i, 0), ++i)
-      copy_word_async((address ^ i * 16) + i * 128, from, first + i < rows ? 4 : 0);
-  }
-  full.arrive_after_copies();
-}
-
-struct Extent {
-  int64_t columns, rows, matrices, pitch, step;
-};
-
-// Describes matrices to TMA, which moves them in boxes of `box_matrices` times `box_rows` rows of `row_bytes`.
-template <typename Value>
-static CUtensorMap tensor_map(Queue& queue, const Value* data, Extent extent, int box_rows, int row_bytes = 128,
-                              int box_matrices = 1) {
-  static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const int64_t step = extent.matrices > 1 || box_matrices > 1 ? extent.step : extent.rows * extent.pitch;
-  const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows), cuuint64_t(extent.matrices)};
-  const cuuint64_t strides[] = {extent.pitch * sizeof(Value), step * sizeof(Value)};
-  const cuuint32_t box[] = {cuuint32_t(row_bytes / sizeof(Value)), cuuint32_t(box_rows), cuuint32_t(box_matrices)};
-  const cuuint32_t steps[] = {1, 1, 1};
-  const auto type = sizeof(Value) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const auto swizzle = row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  CUtensorMap map = {};
-  if (queue.failure) return map;
-  if (!encode || encode(&map, type, 3, const_cast<Value*>(data), sizes, strides, box, steps,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
-    queue.failure = "the driver could not encode a tensor map";
-  return map;
-}
-
-template <typename Side>
-CUtensorMap operand_map(Queue& queue, const Feed<Side>& feed, int lines, int sharers) {
-  if (feed.gap)  // each pair of lines is a matrix of two rows, so a box brings the two weights' lines in turn
-    return tensor_map(queue, feed.data, {feed.length, 2, feed.lines / 2, feed.gap, feed.pitch}, 2, Side::kBlockBytes,
-                      lines / sharers / 2);
-  if (feed.kKMajor)
-    return tensor_map(queue, feed.data, {feed.length, feed.lines, feed.matrices, feed.pitch, feed.step},
-                      lines / sharers, Side::kBlockBytes);
-  return tensor_map(queue, feed.data, {feed.lines, feed.length, feed.matrices, feed.pitch, feed.step},
-                    feed.kBlockValues / sharers);
 }
 
 }  // namespace gemmsmith
