@@ -54,7 +54,7 @@ def gpu_folder(base):
         measured=True,
         kernels=kernels,
         seed=4242,
-        device=replace(manifest.device, name="Example GPU"),
+        device=replace(manifest.device, name="Example H100"),
         environment=Environment("0.0.7", "3.11.1", "2.11.0+cu130", "555.55", "nvcc 13.0.1", "-O3 -lineinfo"),
         ceilings=Ceilings(3000.0, 50.0, 750.0),
     ).write(folder)

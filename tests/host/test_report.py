@@ -82,7 +82,7 @@ def test_the_page_opens_with_each_verdict_and_no_heading_repeats(original):
         ("search", "wrong 1 broke the accuracy contract"),
         ("search", "detail of trial 20"),
         ("winners", "registers a thread 168 shared memory"),
-        ("environment", "Example GPU: sm_90a, 132 multiprocessors"),
+        ("environment", "Example H100: sm_90a, 132 multiprocessors"),
         ("environment", "driver 555.55 compiler nvcc 13.0.1 flags -O3 -lineinfo torch 2.11.0+cu130"),
         ("environment", "gemmsmith 0.0.7 seed 4242"),
         ("method", "4 samples at a time, for 6 rounds"),
