@@ -25,9 +25,14 @@ ENTER = "import torch, gemmsmith\nwith gemmsmith.use() as stats: print(stats.hoo
 def only_free(size_bytes: int) -> Iterator[None]:
     """Takes all the rest of the GPU's memory."""
     torch.cuda.empty_cache()
-    ballast = torch.empty(torch.cuda.mem_get_info()[0] - size_bytes, dtype=torch.uint8, device=GPU)
+    kept_free, ballast = torch.empty(size_bytes, dtype=torch.uint8, device=GPU), []
+    for power in range(36, 20, -1):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(1 << power, dtype=torch.uint8, device=GPU))
+    del kept_free
+    torch.cuda.empty_cache()
     yield
-    del ballast
 
 
 def cache_flushes() -> int:

@@ -72,7 +72,7 @@ def test_weights_that_no_kernel_can_read_in_place_are_copied(module, device, cop
     shifted = torch.cat([up.new_zeros(1), up.T.flatten()])[1:].view(12, 40).T
     for pair in ((gate, gate), (gate, up.contiguous()), (gate, shifted), (gate[None], up[None])):
         assert_right(module.gated, [x, *pair, *others])
-    assert len(copies) == 4
+    assert len(copies) == (4 if device == "cuda" else 3)  # a CPU reads the shifted one in place
     assert_right(module.gated, [x, gate.contiguous(), up.contiguous(), *others])
     with pytest.raises(ValueError, match="one shape"):
         module.gated(x, gate, up[:, :5], *others)
