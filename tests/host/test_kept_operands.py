@@ -64,6 +64,7 @@ WRITES = {
     "zeroed": (None, torch.Tensor.zero_),
     "sparse_doubled": (mostly_zero, lambda weight: weight.mul_(2)),
     "zeros_to_sparse": (torch.Tensor.zero_, mostly_zero),
+    "masked_but_one": (lambda weight: weight.mul_(0), planting(0.5)),  # its zeros have both signs
     "constant_but_one": (lambda weight: weight.fill_(1), planting(0.5)),
     "outlier_clamped": (planting(100), lambda weight: weight.masked_fill_(weight.abs() > 10, 10)),
     "nan_replaced": (planting(math.nan), torch.Tensor.nan_to_num_),
