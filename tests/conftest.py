@@ -6,12 +6,13 @@ import shutil
 import tarfile
 
 import pytest
+import torch
 from hypothesis import settings
 
 from gemmsmith.artifact.sources import native_build
-from gemmsmith.runtime.cache import cached_library
-from gemmsmith.serving.native import hook_recipe
-from support import ROOT, SMOKE, cli, module_maker, needs_gpu
+from gemmsmith.runtime.cache import cached_libraries, cached_library
+from gemmsmith.serving.builds import all_builds
+from support import ROOT, SMOKE, arch_of, cli, module_maker, needs_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -61,13 +62,14 @@ def environment(whole_run):
 
 @pytest.fixture(scope="session", autouse=True)
 def _slow_builds(pytestconfig, whole_run, environment):
-    """In a run of the whole suite, every worker would soon compile both of these for itself."""
-    if pytestconfig.option.file_or_dir or pytestconfig.option.keyword or pytestconfig.option.markexpr == "smoke":
+    """In a run of the whole suite, every worker would soon compile the C++ for itself. One builds ahead meanwhile."""
+    if pytestconfig.option.file_or_dir or pytestconfig.option.keyword:
         return
-    recipes = [native_build, hook_recipe]
-    for recipe in reversed(recipes) if os.environ.get("PYTEST_XDIST_WORKER") == "gw0" else recipes:
-        with one_at_a_time(whole_run / f"{recipe.__name__}.lock"), contextlib.suppress(RuntimeError):
-            cached_library(*recipe())  # a failure shows in the tests that need it
+    if os.environ.get("PYTEST_XDIST_WORKER") == "gw1" and torch.cuda.is_available():
+        shipped = [build.code for build in all_builds([]) if build.arch == arch_of("cuda")]
+        cached_libraries(shipped, arch_of("cuda"))
+    with one_at_a_time(whole_run / "native.lock"), contextlib.suppress(RuntimeError):
+        cached_library(*native_build())  # a failure shows in the tests that need it
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from gemmsmith.runtime.convention import CONVENTION
 from gemmsmith.tuning import harness
 
 
@@ -11,7 +10,7 @@ def judged(spec, product):
     """The whole contract's verdicts. It raises Rejection as for a kernel."""
 
     class StandIn:
-        version, workspace = CONVENTION, None
+        keeps_symmetry, workspace = True, None
 
         def __init__(self, kernel, library):
             pass

@@ -17,7 +17,6 @@ from gemmsmith.campaigns.prebuilding import folder_needs
 from gemmsmith.runtime.cache import cached_library, find_library
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.selector import Kernel
-from gemmsmith.serving.native import hook_recipe
 from serving_support import plant
 from support import PROGRAM, ROOT, cli, emit, needs_nvcc, seed_native
 
@@ -65,8 +64,6 @@ def image(environment):
     with tempfile.TemporaryDirectory() as scratch:  # pytest's own folders are closed to other users
         (root := Path(scratch)).chmod(0o755)
         plant(emit(root / "tuned", "40x24", "24x56", backward=False), "cpu")
-        hook = cached_library(*hook_recipe()).parents[1]  # it is slow to compile, and other tests need it too
-        shutil.copytree(hook, root / "built" / hook.name)
         seed_native(root / "built")
         result = cli("build", root / "tuned", "--json", env=os.environ | {"GEMMSMITH_CACHE": str(root / "built")})
         assert result.returncode == 0, result.stderr

@@ -14,6 +14,7 @@ from gemmsmith.artifact.kinds import records_in
 from gemmsmith.artifact.library import Area, read_library
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.artifact.upgrade import upgrade
+from gemmsmith.campaigns.prebuilding import native_needs
 from gemmsmith.errors import InputError
 from gemmsmith.library.log import Log
 from gemmsmith.reports.page import render_report
@@ -141,6 +142,11 @@ def test_upgrade_renders_a_library_again_unless_it_was_edited(format2):
     new = read_library(home)
     assert (new.entries, new.held_out, new.upgraded, new.edited_sources(home)) == (old.entries, old.held_out, True, [])
     assert new.sources != old.sources and len(Log.read(home / TRIALS).samples) == 892
+
+
+def test_build_makes_the_native_path_that_an_old_module_looks_for(format2):
+    module = gemmsmith.load(plain := format2 / "tuned" / "plain")
+    assert [tuple(need.build) for need in native_needs(plain)] == [module._native.build.recipe]
 
 
 def test_a_library_serves(format2):

@@ -11,7 +11,10 @@ from module_support import PATHS, exact, expects_general, forcing_repair, normal
 from cases import Case, build_cases, described, wgmma_case
 from chains import Function, swiglu
 from gemmsmith.families import ranked_configs
+from gemmsmith.runtime.convention import SLOTS
 from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.runtime.plan import Input as Read
+from gemmsmith.runtime.plan import Layout
 from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.graph import Input
 from gemmsmith.spec.kernel import KernelSpec
@@ -111,14 +114,11 @@ def test_every_way_of_loading_gives_the_bits_of_one_matrix(target, family, dtype
     a, b, bias = (x.to(getattr(torch, dtype)) for x in normal(where, (m, k), (n, k), (n,)))
     a, b = forcing_repair(a, b.T) if spec.scaled else (a, b.T)
     for case, library in zip(cases, build_cases(cases, tmp_path), strict=True):
-        launcher, results = Launcher(spec.kernel(""), library), []
-        plan = launcher.plan(a, b)
-        for order in (None, [0, 1], [1, 0]):
-            first = b
-            if order:
-                weights = torch.stack([b.T[half::2] for half in order])
-                first, plan.call.b_odd = weights[order[0]].T, weights[order[1]].data_ptr()
-            results.append((a.new_zeros(m, n // 2), a.new_zeros(m, n)))
-            launcher.queue(plan, a, first, results[-1][0], bias, True, results[-1][1])
+        layouts = [Layout((m, width), a.dtype) for width in (n // 2, n)]
+        plan = Launcher(spec.kernel(""), library).plan((a, b, bias), layouts, activate=True)
+        apart, results = plan._replace(inputs=[*plan.inputs, Read(SLOTS["b_odd"])]), [plan.run((a, b, bias))]
+        for order in ([0, 1], [1, 0]):
+            weights = torch.stack([b.T[half::2] for half in order])
+            results.append(apart.run((a, weights[order[0]].T, bias, weights[order[1]].T)))
         for result in results[1:]:
             torch.testing.assert_close(result, results[0], rtol=0, atol=0, msg=str(case.config))

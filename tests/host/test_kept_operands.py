@@ -10,6 +10,7 @@ from cases import Case, build_cases, described
 from gemmsmith.families import FAMILIES
 from gemmsmith.runtime.convention import Call
 from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.runtime.plan import Layout
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.kernel import KernelSpec
@@ -85,20 +86,21 @@ class Kept:
             return x.mT if transposed else x
 
         self.a, self.b = operand(shape.m, shape.k, shape.transpose_a), operand(shape.k, shape.n, shape.transpose_b)
-        self.plan, self.weight = self.launcher.plan(self.a, self.b), getattr(self, side)
-        call, layout = ctypes.byref(self.plan.call), ctypes.byref(ctypes.c_int64())
+        result = Layout((shape.batch, shape.m, shape.n), self.a.dtype)
+        self.plan, self.weight = self.launcher.plan((self.a, self.b, None), [result]), getattr(self, side)
+        call, layout = self.plan.parameters, ctypes.byref(ctypes.c_int64())
         size_bytes = self.launcher.packed_bytes(call, ctypes.c_int64(side == "b"), layout)
         self.memory = torch.randint(256, (size_bytes,), dtype=torch.uint8, device=where)
 
-    def lend(self, address, *operands):
+    def lend(self, address):
         call = Call.from_address(address)
         setattr(call, f"packed_{self.side}", self.memory.data_ptr())
         setattr(call, f"reuse_{self.side}", self.filled)
-        return [self]
+        self.filled = True
+        return self.launcher.launch(address)
 
     def result(self, lend):
-        c = self.a.new_empty((*self.a.shape[:-1], self.b.shape[-1]))
-        self.launcher.queue(self.plan, self.a, self.b, c, None, False, None, lend=lend)
+        (c,) = self.plan._replace(entry=lend or self.plan.entry).run((self.a, self.b, None))
         return c.view(torch.uint8)
 
     def is_current(self):

@@ -41,6 +41,14 @@ def test_random_cases(target, family, tmp_path):
 
 
 @pytest.mark.parametrize(("target", "family"), EVERY_FAMILY[1:])
+def test_one_ragged_layer(target, family, tmp_path):
+    """The smoke tier's share of this file."""
+    where, device = described(target, family)
+    spec = KernelSpec.of(3 if family == "gemv" else 300, 260, 1100, bias=True, activation="gelu")
+    assert all_failures([Case(spec, next(iter(ranked_configs(spec, device, family))), device)], where, tmp_path) == []
+
+
+@pytest.mark.parametrize(("target", "family"), EVERY_FAMILY[1:])
 def test_random_cases_in_mixed_and_complex_formats(target, family, tmp_path):
     where, device = described(target, family)
     cases = [random_case(family, seed, device, 500, (100, 600, 3000), in_other_formats) for seed in range(len(MIXED))]

@@ -229,7 +229,7 @@ def test_model_survives_duplication(module, device, duplicate):
 
 
 def test_a_bounded_number_of_shapes_is_remembered(module, device, monkeypatch):
-    monkeypatch.setattr(module._runtime.kernel_set, "MOST_ROUTES", 3)
+    monkeypatch.setattr(module._runtime.plan, "MOST_REMEMBERED", 3)
     (a,) = normal(device, (M, K + 10))
     b = operands(device)[1]
     for stride in range(K + 1, K + 10):

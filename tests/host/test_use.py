@@ -249,7 +249,7 @@ def test_out_is_written_in_place_or_left_to_torch(winners, device, either_hook):
 
 
 def test_endless_new_sizes_keep_the_stats_readable(winners, layer, device, either_hook, monkeypatch):
-    monkeypatch.setattr(server, "MOST_DECISIONS", 8)
+    monkeypatch.setattr("gemmsmith.runtime.plan.MOST_REMEMBERED", 8)
     inputs = [torch.randn(rows, 48, device=device) for rows in range(10, 30)]
     with gemmsmith.use(winners) as stats:
         results = [step(layer, x) for x in inputs]

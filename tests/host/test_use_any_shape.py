@@ -169,7 +169,7 @@ def test_only_a_true_transpose_is_mirrored(library, device, either_hook):
 
 
 def test_a_kernel_that_knows_no_mirror_leaves_it_to_torch(library, device, either_hook, monkeypatch):
-    monkeypatch.setattr(server.Launcher, "version", property(lambda _: 1, lambda *_: None), raising=False)
+    monkeypatch.setattr(server.Launcher, "keeps_symmetry", property(lambda _: False, lambda *_: None), raising=False)
     x, y = torch.randn(2, 8, 8, device=device)
     with gemmsmith.use(library) as counts:
         x @ y.T, x @ x.T, x @ x

@@ -81,7 +81,7 @@ def check(case, folder):
     assert set(symbols.split()) == {f"gemmsmith_{name}" for name in exported}
 
     library, call = Library(str(build.library)), Call(**call_for(case.spec))
-    assert library.version == CONVENTION
+    assert ctypes.CDLL(str(build.library)).gemmsmith_convention() == CONVENTION
     assert library.workspace_bytes(ctypes.byref(call)) == case.config.workspace_bytes(case.spec.real, case.device), case
     return build
 

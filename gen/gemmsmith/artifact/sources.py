@@ -2,19 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from gemmsmith.artifact.library import Member
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.other_sizes import other_sizes
 from gemmsmith.codegen.paste import copied, native_files
-from gemmsmith.codegen.render import backward_source, general_spec, header, headers, readable_source, render
+from gemmsmith.codegen.render import backward_source, general_spec, headers, readable_source, render
 from gemmsmith.families import FAMILIES, general_config
 from gemmsmith.families.base import Config
 from gemmsmith.runtime.any_shape import REGIONS
-from gemmsmith.runtime.code import LOCAL_INCLUDE, code_of
+from gemmsmith.runtime.code import LOCAL_INCLUDE, code_of, reader
 from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
+
+FORMAT_2_FLAGS = (
+    "-std=c++20 -w -O1 -DNDEBUG -fno-plt -fno-semantic-interposition"
+    " -DALIGNMENT_BYTES=16 -DMOST_OPERANDS=8 -DMOST_ROUTES=4096 -DCALL_BYTES=240"
+)
 
 
 def folder_sources(
@@ -56,7 +62,18 @@ def native_build() -> tuple[str, str, tuple[str, ...]]:
     from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe  # it imports torch
 
     files = {f"runtime/{file}": text for file, text in native_files().items()}
-    return native_recipe(code_of(NATIVE_SOURCE, lambda name: files.get(name) or header(name)))
+    return native_recipe(code_of(NATIVE_SOURCE, files.__getitem__))
+
+
+def native_build_of(folder: Path) -> tuple[str, str, tuple[str, ...]]:
+    """The one that this folder's own runtime will look for. That of format 2 has flags of its own."""
+    from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe  # it imports torch
+
+    code, arch, flags = native_recipe(code_of(NATIVE_SOURCE, reader(folder)))
+    if "CALL_BYTES" not in code:
+        return code, arch, flags
+    of_this_machine = (flag for flag in flags if flag.startswith(("-DBUILT_FOR", "-I", "-L", "-l")))
+    return code, arch, (*FORMAT_2_FLAGS.split(), *of_this_machine)
 
 
 def from_above(line: re.Match[str]) -> str:

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemmsmith.artifact.kinds import Record, records_in
+from gemmsmith.artifact.sources import native_build_of
 from gemmsmith.codegen.build import read_build, require_compiler
 from gemmsmith.errors import InputError
 from gemmsmith.runtime import cache
 from gemmsmith.runtime.cache_location import writable_cache
-from gemmsmith.runtime.code import code_of, read_code, reader
-from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe, python_headers
+from gemmsmith.runtime.code import read_code
+from gemmsmith.runtime.native_build import NATIVE_SOURCE, python_headers
 from gemmsmith.runtime.selector import Kernel
 from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
 from gemmsmith.serving.builds import all_builds
@@ -72,8 +73,8 @@ def record_needs(record: Record, folder: Path, asked: Sequence[str]) -> list[Nee
 
 def native_needs(folder: Path) -> list[Need]:
     """Folders of one release all have the same."""
-    sources = [home / NATIVE_SOURCE for home, record in records_in(folder).items() if NATIVE_SOURCE in record.sources]
-    return [Need(Build(*native_recipe(code_of(NATIVE_SOURCE, reader(x.parents[1])))), str(x)) for x in sources]
+    homes = [home for home, record in records_in(folder).items() if NATIVE_SOURCE in record.sources]
+    return [Need(Build(*native_build_of(home)), str(home / NATIVE_SOURCE)) for home in homes]
 
 
 def prebuild(

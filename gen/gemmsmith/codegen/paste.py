@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
-NATIVE = Path(__file__).parents[1] / "templates" / "module" / "native"
+NATIVE = Path(__file__).parents[1] / "templates" / "native"
 
 
 class Pasted(NamedTuple):

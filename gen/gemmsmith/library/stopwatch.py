@@ -1,6 +1,5 @@
 """In the worker: times torch and the candidates on shape after shape, with operands carved from one random buffer."""
 
-import ctypes
 import functools
 import math
 import os
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from gemmsmith.library.log import Fault
 from gemmsmith.library.tasks import TORCH, Times
-from gemmsmith.runtime.convention import Call
 from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.runtime.plan import LaunchError, Layout
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning.rejection import Rejection
@@ -71,19 +70,18 @@ class Stopwatch:
                 break
             self.mark(candidate)
             try:
-                launcher = self.launcher(kernel, library)
-                first = self.burst(functools.partial(launcher, a, b, c.fill_(torch.nan)), 1)
+                plan = self.launcher(kernel, library).plan((a, b, None), [Layout(c.shape, c.dtype)])
+                run = functools.partial(plan.run, (a, b, None))  # as a hit under `use`: the allocations and the launch
+                first = self.burst(functools.partial(run, [c.fill_(torch.nan)]), 1)
                 low, high = c.sub_(expected).aminmax()
                 if not (miss := float(high.maximum(-low))) <= PLAINLY_WRONG[c.element_size()] * math.sqrt(shape.k):
                     raise Rejection("wrong", f"an output is {miss:.3g} away from torch's")
-                times[candidate], rivals[candidate] = first, native_call(launcher, a, b, c.shape)
+                times[candidate], rivals[candidate] = first, run
             except torch.OutOfMemoryError:
                 continue
             except Rejection as rejection:
                 faults.append(Fault(candidate, rejection.cause, rejection.detail))
-            except RuntimeError as error:
-                if "could not be launched" not in str(error):
-                    raise
+            except LaunchError as error:
                 self.wait()  # raises if the device is lost with it
                 faults.append(Fault(candidate, "launch", str(error)))
         del c, expected
@@ -128,25 +126,6 @@ class Stopwatch:
     def mark(self, candidate: int) -> None:
         """Says who is running, for whoever finds this process dead."""
         os.pwrite(self.marker, f"{candidate:8}".encode(), 0)
-
-
-def native_call(launcher: Launcher, a: Tensor, b: Tensor, size: torch.Size) -> Rival:
-    """What a hit costs under `use`: the allocations and the launch. Operands that need a copy take Python's way."""
-    plan, empty = launcher.plan(a, b), a.new_empty
-    if not (plan.a.in_place and plan.b.in_place):
-        return lambda: launcher(a, b, empty(size))
-    call = Call.from_buffer_copy(plan.call)
-    call.a, call.b = a.data_ptr(), b.data_ptr()
-    call.stream = torch.cuda.current_stream().cuda_stream if a.is_cuda else None
-    pointer, workspace_elements = ctypes.byref(call), math.ceil(plan.workspace_bytes / a.element_size())
-
-    def run() -> None:
-        c, workspace = empty(size), empty(workspace_elements)
-        call.c, call.workspace = c.data_ptr(), workspace.data_ptr()
-        if failure := launcher.launch(pointer):
-            raise RuntimeError(f"a matmul kernel could not be launched: {failure.decode()}")
-
-    return run
 
 
 stopwatch = functools.lru_cache(maxsize=1)(Stopwatch)

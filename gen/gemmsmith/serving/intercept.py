@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 
+from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.serving.sites import SITES, Operands, Site, describe
 from gemmsmith.serving.workload import Signature
 
@@ -25,13 +25,6 @@ BELOW_HOOK = torch._C._dispatch_keyset_full_after(Key.BackendSelect)
 DEVICE_TYPES = {Key.CPU: "cpu", Key.CUDA: "cuda"}
 
 _inside = threading.local()  # torch's bmm may loop over addmm, which must not count again
-
-
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, Dynamo compiles every Python frame that it meets. torch.compiler.disable would import it."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 def new_library(kind: str, namespace: str) -> Any:

@@ -62,6 +62,7 @@ def served(order: dict[str, Any], say: Say) -> Iterator[None]:
 
 @contextlib.contextmanager
 def recorded(order: dict[str, Any], say: Say) -> Iterator[None]:
+    from gemmsmith.serving.causes import CPP_WRAPPER, has_cpp_wrapper_code
     from gemmsmith.serving.recording import recording  # imports torch
 
     path = Path(order["workload"])
@@ -73,7 +74,7 @@ def recorded(order: dict[str, Any], say: Say) -> Iterator[None]:
             calls = sum(usage.calls for usage in usages)
             say(f"Wrote {order['shown']}. Calls: {calls}. Distinct products: {len(usages)}.")
         else:
-            say("No product ran.")
+            say(f"No product was seen: {CPP_WRAPPER}." if has_cpp_wrapper_code() else "No product ran.")
 
     file = WorkloadFile(path, order["outdated"])
     with called_before("_exit", summarize), recording(file, lambda hook: TURNS.for_command("record", hook)):

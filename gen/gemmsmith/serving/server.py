@@ -4,7 +4,7 @@ import functools
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.code import read_code
-from gemmsmith.runtime.kernel import Launcher, LaunchError, Plan, is_addressable, is_aligned, is_readable
+from gemmsmith.runtime.kernel import Launcher, is_mirrored
+from gemmsmith.runtime.plan import LaunchError, LaunchPlan, Layout, Memo, is_aligned, is_readable, kinds_of
 from gemmsmith.runtime.selector import Kernel, Shape, row_stride
 from gemmsmith.serving.catalogue import Catalogue, Menu
 from gemmsmith.serving.offers import LAZY_SIGN, STRIDED, UNALIGNED, Copy, Pick, main_reason, picks
@@ -23,7 +24,6 @@ from gemmsmith.serving.stats import SHORT_OF_MEMORY, Stats, Tally
 from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe
 
-MOST_DECISIONS = 4096  # that Python remembers
 NOT_DETERMINISTIC = "it needs a copy, so under deterministic algorithms its bits would depend on free memory"
 
 BuildName = tuple[str, bool | None, bool | None]  # a source's path, and the layouts that it is built for
@@ -47,9 +47,7 @@ def build_name(source: str, kernel: Kernel) -> BuildName:
 
 class Launch(NamedTuple):
     name: str  # for the profiler
-    launcher: Launcher
-    plan: Plan
-    copies: tuple[bool, bool, bool]  # of A, B and the bias
+    plan: LaunchPlan  # its inputs are A, B and the addend
     need: Need
     workspace_on_host: bool = False
 
@@ -93,7 +91,7 @@ class Server:
         self.menus: dict[torch.device, Menu] = {}
         self.shortages: dict[torch.device, Shortage] = {}
         self.launchers: dict[BuildName, tuple[str, Launcher]] = {}
-        self.decisions: dict[Hashable, Decision] = {}
+        self.decisions = Memo()
         self.lock = threading.Lock()
 
     def menu_for(self, device: torch.device) -> Menu:
@@ -116,18 +114,12 @@ class Server:
             name, launcher = self.load(pick)
         except (OSError, RuntimeError) as error:
             return f"its build cannot be loaded: {error}"
-        a, b = matrices(x)
-        plan = launcher.plan(a, b)
-        plan.call.symmetric = plan.mirrored and not product.bias and a.data_ptr() == b.data_ptr()
-        if plan.call.symmetric and launcher.version < 2 and product.dtype == "float32":
+        (a, b), bias = matrices(x), x.addend if product.bias else None
+        if product.dtype == "float32" and not launcher.keeps_symmetry and bias is None and is_mirrored(a, b):
             return "x @ x.T must be exactly symmetric, which needs `gemmsmith upgrade`"
-        bias = x.addend if product.bias else None
-        copies = (
-            not plan.a.reads(a),
-            not plan.b.reads(b),
-            bias is not None and not (bias.is_contiguous() and is_readable(bias)),
-        )
-        copied = [y for y, copied in zip((a, b, bias), copies, strict=True) if copied and y is not None]
+        result = Layout((*x.a.shape[:-1], *x.b.shape[x.a.ndim - 1 :]), launcher.out_dtype)  # B may be a vector
+        plan = launcher.plan((a, b, bias), [result])
+        copied = [y for y, read in zip((a, b, bias), plan.inputs, strict=True) if y is not None and read and read.copy]
         extra = [
             Copy(y.numel(), why_copied(y)) for y in copied if y is bias or lies_in_rows(y)
         ]  # torch copies the rest
@@ -137,7 +129,7 @@ class Server:
             return NOT_DETERMINISTIC
         result_bytes = product.shape.outputs * launcher.out_dtype.itemsize
         extra_bytes = plan.workspace_bytes + sum(y.nbytes for y in copied) + result_bytes * adds_in_place(product, x)
-        return Launch(name, launcher, plan, copies, Need(result_bytes * (x.out is None), extra_bytes))
+        return Launch(name, plan, Need(result_bytes * (x.out is None), extra_bytes))
 
     def choose(self, site: Site, product: Signature, x: Operands, kernel_below: object) -> Launch | str:
         if product.obstacle:
@@ -180,15 +172,14 @@ class Server:
         return Decision(tally, launch, until_ns)
 
     def serve(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
-        """What templates/hook/hook.cpp does, some tens of microseconds slower."""
+        """What templates/native/hook.h does, some tens of microseconds slower."""
         below = f"aten/{site.overload}/{product.device.upper()}" in torch.library._impls
-        layouts = [(y.stride(), is_addressable(y), y.is_conj()) for y in x[:3] if y is not None]
         overlaps = x.a.data_ptr() == x.b.data_ptr(), adds_in_place(product, x)
         deterministic = torch.are_deterministic_algorithms_enabled()
-        key = (site, product, *layouts, overlaps, x.a.get_device(), torch.get_num_threads(), below, deterministic)
+        key = (site, product, kinds_of(x[:4]), overlaps, below, deterministic)
         decision = self.decisions.get(key)
         if decision is None or 0 < decision.until_ns < time.monotonic_ns():
-            decision = self.keep(key, self.decide(site, product, x, below, False))
+            decision = self.decisions.keep(key, self.decide(site, product, x, below, False))
         while decision.launch:
             try:
                 result = self.launch(decision.launch, product, x)
@@ -203,19 +194,11 @@ class Server:
             if result is not None:
                 self.count(decision.tally)
                 return result
-            with self.lock:
-                self.decisions.clear()
-            decision = self.keep(key, self.decide(site, product, x, below, True))
+            self.decisions.clear()  # other kinds of call may have to wait for memory too
+            decision = self.decisions.keep(key, self.decide(site, product, x, below, True))
         else:
             self.count(decision.tally)
         return by_torch()
-
-    def keep(self, key: Hashable, decision: Decision) -> Decision:
-        with self.lock:
-            if len(self.decisions) >= MOST_DECISIONS:
-                del self.decisions[next(iter(self.decisions))]
-            self.decisions[key] = decision
-        return decision
 
     def count(self, tally: Tally) -> None:
         with self.lock:
@@ -223,18 +206,14 @@ class Server:
 
     def launch(self, launch: Launch, product: Signature, x: Operands) -> Tensor | None:
         """None if there is no memory for more than the result. Then nothing has been written."""
-        a, b, addend, out, beta, alpha, _ = x
-        shape, dtype = (*a.shape[:-1], *b.shape[a.ndim - 1 :]), launch.launcher.out_dtype
+        (a, b, addend, out, beta, alpha, _), plan, workspace = x, launch.plan, None
         with torch._C._profiler._RecordFunctionFast(launch.name), torch._C._AutoDispatchBelowADInplaceOrView():
-            result = torch.empty(shape, dtype=dtype, device=a.device) if out is None else out
+            result = plan.outputs[0].layout.allocate(a.device) if out is None else out
             try:
                 c = torch.empty_like(result) if adds_in_place(product, x) else result
-                plan, bias = launch.plan, addend if product.bias else None
                 if launch.workspace_on_host:
                     workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-                    plan = plan._replace(call=type(plan.call).from_buffer_copy(plan.call), workspace_bytes=0)
-                    plan.call.workspace = workspace.data_ptr()
-                launch.launcher.queue(plan, *matrices(x), c, bias, False, None)
+                plan.run((a, b, addend), [c], workspace)
             except RuntimeError as error:  # which is all that the CPU's allocator raises
                 if isinstance(error, LaunchError) or launch.workspace_on_host:
                     raise

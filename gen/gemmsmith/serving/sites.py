@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.runtime.convention import ALIGNMENT_BYTES
-from gemmsmith.runtime.kernel import is_aligned, is_mirrored, is_readable
+from gemmsmith.runtime.kernel import is_mirrored
+from gemmsmith.runtime.plan import is_aligned, is_readable
 from gemmsmith.runtime.selector import row_stride
 from gemmsmith.runtime.shapes import MAX_SIZE
 from gemmsmith.serving.workload import NO_KERNELS, SCALED_OR_ADDED, Signature
@@ -26,7 +27,7 @@ Sizes = tuple[int, ...]
 
 
 class Form(enum.IntEnum):
-    """An operator's arguments. templates/hook/hook.cpp has the same names."""
+    """An operator's arguments. templates/native/hook.h has the same names."""
 
     PLAIN = 0
     PLAIN_OUT = 1
@@ -203,7 +204,7 @@ def describe(site: Site, x: Operands, device: str, no_tf32: bool = False) -> Sig
         adds = beta != 0 and not bias  # with beta = 0 the addend is not read, so its NaNs do not spread
     settable = dtype is torch.float32 or (dtype is torch.complex64 and device == "cuda")
     precision = torch_precision(device) if settable and not no_tf32 else "full"
-    mirrored = site.ranks[1] > 1 and a.data_ptr() == b.data_ptr() and is_mirrored(a, b)
+    mirrored = site.ranks[1] > 1 and is_mirrored(a, b)
     names, extras = (dtype_name(dtype), dtype_name(made)), (bias, adds, alpha != 1, mirrored)
     read = (("a", a), ("b", b), ("bias", addend if bias else None))
     unaligned = tuple([name for name, y in read if y is not None and not is_aligned(y)])

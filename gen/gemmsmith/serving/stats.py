@@ -24,7 +24,7 @@ TUNING_MAY_HELP = (NOT_TUNED, ANOTHER_DEVICE, LIBRARY_LOSES, "not measured to be
 
 
 class Tally(ctypes.Structure):
-    """As in templates/hook/decisions.h, which counts in it."""
+    """As in templates/native/hook.h, which counts in it."""
 
     _fields_ = (("calls", ctypes.c_int64), ("refused", ctypes.c_int64), ("refusal", ctypes.c_char_p))
     workspace_bytes = 0

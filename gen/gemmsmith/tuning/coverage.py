@@ -82,7 +82,7 @@ def check_range(spec: KernelSpec, library: Path, seed: int, where: torch.device)
 def check_any_shape(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], seed: int, where: torch.device) -> None:
     """`builds` holds a library for each pair of transpose_a and transpose_b that is to be checked."""
     for (transpose_a, transpose_b), library in builds.items():
-        takes_strides = Library(str(library)).version > 1
+        takes_strides = Library(str(library)).takes_strides
         for shape, padding in ANY_SHAPES:
             shape = shape._replace(transpose_a=transpose_a, transpose_b=transpose_b)
             check_at(spec, shape, library, seed, where, padding * takes_strides, drift=shape.k > 256)

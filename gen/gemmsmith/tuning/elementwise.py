@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.runtime.convention import Library
-from gemmsmith.runtime.derivative import queue_derivative
+from gemmsmith.runtime.derivative import derivative_plan
+from gemmsmith.runtime.plan import Layout
 from gemmsmith.spec.evaluation import activated
 from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.tuning import inputs
@@ -88,7 +89,9 @@ def check_derivative(spec: KernelSpec, library: Path, seed: int, where: torch.de
         given, grad = by_output(spec, sums, operands), grad.to(dtype)
         result = torch_function(spec, *given).to(dtype)
         into = [torch.full_like(sums, torch.nan), *(grad.new_full(shape, 1, dtype=x.dtype) for x in operands)]
-        queue_derivative(Library(str(library)), grad, result if chain.kept == "result" else sums, operands, into)
+        inputs = (grad, result if chain.kept == "result" else sums, *operands)
+        layouts = {number: Layout(x.shape, x.dtype) for number, x in enumerate(into)}
+        derivative_plan(Library(str(library)), inputs, layouts).run(inputs, into)
 
         with torch.enable_grad():
             leaves = [x.clone() if x.dtype is torch.bool else x.clone().requires_grad_() for x in given]

@@ -12,6 +12,7 @@ from torch import Tensor
 from gemmsmith.artifact.measurement import Accuracy, Verdict
 from gemmsmith.runtime.convention import ALIGNMENT_BYTES
 from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.runtime.plan import LaunchPlan
 from gemmsmith.spec.epilogue import Epilogue
 from gemmsmith.spec.evaluation import activated, dtypes_of, torch_product
 from gemmsmith.spec.kernel import KernelSpec
@@ -49,10 +50,10 @@ class GuardedLauncher(Launcher):
     filler = POISON
     workspace: Guarded | None = None
 
-    def allocate(self, size_bytes: int, beside: Tensor) -> Tensor:
+    def workspace_for(self, plan: LaunchPlan) -> Tensor | None:
         self.workspace = None  # frees the last one first
-        self.workspace = Guarded(size_bytes, beside.device, self.filler)
-        return self.workspace.inside
+        self.workspace = Guarded(plan.workspace_bytes, plan.device, self.filler) if plan.workspace_bytes else None
+        return self.workspace.inside if self.workspace else None
 
 
 def stored_operands(spec: KernelSpec, device: torch.device, padding: int = 0) -> tuple[Tensor, Tensor]:
@@ -154,7 +155,7 @@ class Harness:
                 raise Rejection("unstable", "the same inputs gave other bits")
         if self.sums is not None:
             self._check_activation(launcher)
-        if launcher.version > 1:  # the first calling convention knew no symmetry
+        if launcher.keeps_symmetry:
             self._check_symmetry(launcher)
         if self.spec.result.structure != "full":
             self._check_structure(launcher)

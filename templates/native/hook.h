@@ -1,28 +1,24 @@
-// Takes torch's matrix products just before they reach a device's kernel. Python decides once for each kind of call.
-// From then on a call is counted, and launched or handed on to torch, without entering Python.
+// For `gemmsmith.use`: takes torch's matrix products just before they reach a device's kernel. A call is counted, and
+// launched or handed on to torch. A tuned module makes no use of this file.
 //
-// It needs no CUDA header: it compiles against any build of torch, and the CPU runs the very code that a GPU does.
 // A call that stays with torch may take only some tenths of a microsecond longer, so it reads a few private members.
-
+#pragma once
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/add.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
-#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <chrono>
 
-#include "decisions.h"
+#include "memo.h"
+#include "plan.h"
 
+namespace gemmsmith {
 namespace {
+namespace hook {
 
 using at::Scalar;
-using at::Tensor;
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
@@ -47,23 +43,32 @@ struct Operands {
   const at::ScalarType* out_dtype = nullptr;
 };
 
-Decisions& decisions = *static_cast<Decisions*>(std::calloc(1, sizeof(Decisions)));  // zeros, and never freed
-torch::Library* registrations = nullptr;
-std::atomic<uint32_t> failed_allocations = 0;  // part of every key, so that after one all is decided again
-thread_local bool inside_product = false;  // torch's bmm may loop over addmm, which must not count again
+// serving/stats.py has the same structure.
+struct Tally {
+  int64_t calls, refused;
+  const char* refusal;  // why the last launch was refused
+};
 
-C10_ALWAYS_INLINE bool add_tensor(Key& key, const Tensor* tensor) {
-  if (!tensor) return true;
-  const c10::TensorImpl& x = *tensor->unsafeGetTensorImpl();
-  const c10::IntArrayRef sizes = x.sizes(), strides = x.strides();
-  if (sizes.size() > 3) return false;
-  const uint64_t misalignment = reinterpret_cast<uintptr_t>(x.data()) % ALIGNMENT_BYTES;
-  key.add(x.key_set().raw_repr());  // which holds the kind of device, and whether it is negated, conjugated or named
-  const uint64_t device = uint8_t(x.device().index());
-  key.add(device << 32 | int(tensor->scalar_type()) << 16 | sizes.size() << 8 | misalignment);
-  for (size_t axis = 0; axis < sizes.size(); ++axis) key.add(sizes[axis]), key.add(strides[axis]);
-  return true;
-}
+// serving/native.py writes the words, and serving/server.py says what they mean.
+struct Decision {
+  Tally* tally;
+  int64_t until_ns;
+  const char* name;  // for the profiler. Null leaves the call to torch
+  int64_t scales = 0, adds = 0, workspace_on_host = 0;
+  std::optional<LaunchPlan> plan;
+
+  Decision(Words x) : tally(x.address<Tally>()), until_ns(x), name(x.address<const char>()) {
+    if (name) scales = x, adds = x, workspace_on_host = x, plan.emplace(x);
+  }
+
+  bool has_expired() const {
+    return until_ns && std::chrono::steady_clock::now().time_since_epoch() > std::chrono::nanoseconds(until_ns);
+  }
+};
+
+Memo<Decision>& decisions = *new Memo<Decision>;  // never freed: threads may multiply while the process ends
+torch::Library* registrations = nullptr;
+thread_local bool inside_product = false;  // torch's bmm may loop over addmm, which must not count again
 
 uint64_t kind_of(const Scalar* scale) {
   if (!scale) return 1;
@@ -99,102 +104,67 @@ const c10::KernelFunction& kernel_below(const Site& site, DispatchKeySet below) 
   return site.op.operatorDef_->op.lookup(below);
 }
 
-C10_NOINLINE void ask_python(const Site& site, const Operands& x, int64_t below, bool no_tf32, bool no_memory,
-                             Decision& decision) {
+// Null if the call is no product, and torch will say why.
+C10_NOINLINE Memo<Decision>::Kept ask_python(const Site& site, const Operands& x, int64_t below, bool no_tf32,
+                                             bool no_memory) {
   static const auto ask = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide", "");
   const auto optional = [](const auto* value) { return value ? c10::IValue(*value) : c10::IValue(); };
-  decision = {};
-  torch::jit::Stack stack{reinterpret_cast<int64_t>(&decision), site.index, below, no_tf32, no_memory, x.a, x.b};
+  torch::jit::Stack stack{site.index, below, no_tf32, no_memory, x.a, x.b};
   stack.insert(stack.end(), {optional(x.addend), optional(x.out), optional(x.beta), optional(x.alpha)});
   stack.push_back(optional(x.out_dtype));
   ask.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
-  // The allocator may be one that is plugged in.
-  if (decision.launch) decision.allocator = at::empty({0}, x.a.options()).storage().allocator();
+  const Sizes words = stack[0].toIntVector();
+  return words.empty() ? nullptr : std::make_shared<const Decision>(Words{words.data()});
 }
 
-int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
-
-// False if the call is none of our business. `no_memory` says that its launch has just found none.
-bool decide(const Site& site, DispatchKeySet below, const Operands& x, bool no_memory, Decision& decision) {
+// Null if the call is none of our business. `no_memory` says that its launch has just found none.
+Memo<Decision>::Kept decide(const Site& site, DispatchKeySet below, const Operands& x, bool no_memory) {
   const DispatchKey backend = below.highestPriorityTypeId();  // or sparse, meta and so on
   const bool cuda = backend == DispatchKey::CUDA;
-  if (!(cuda ? site.on_cuda : site.on_cpu && backend == DispatchKey::CPU)) return false;
+  if (!(cuda ? site.on_cuda : site.on_cpu && backend == DispatchKey::CPU)) return nullptr;
   static const at::Context& context = at::globalContext();
   const uint64_t precision = cuda ? precision_setting<at::Float32Backend::CUDA>(context)
                                   : precision_setting<at::Float32Backend::MKLDNN>(context);
   const uint64_t threads = cuda ? 0 : at::get_num_threads();
   const bool no_tf32 = precision && at::NoTF32Guard::should_disable_tf32();  // as inside torch.linalg
   const auto kernel = reinterpret_cast<int64_t>(kernel_below(site, below).boxed_kernel_func_.getFunctor());
+  const int out_dtype = x.out_dtype ? int(*x.out_dtype) : 0;
 
   Key key;
-  const int out_dtype = x.out_dtype ? int(*x.out_dtype) : 0;
-  const uint64_t edition = site.block << 20 ^ failed_allocations.load(std::memory_order_relaxed);
-  key.add(edition << 16 | context._deterministic_algorithms << 15 | out_dtype << 8 | site.index);
+  key.add(site.block << 16 | context._deterministic_algorithms << 15 | out_dtype << 8 | site.index);
   key.add(kernel);
   key.add(threads << 32 | precision << 16 | no_tf32 << 8 | overlaps(x) << 4 | kind_of(x.beta) << 2 | kind_of(x.alpha));
-  if (!add_tensor(key, &x.a) || !add_tensor(key, &x.b) || !add_tensor(key, x.addend) || !add_tensor(key, x.out))
-    return false;
-  if (no_memory || !decisions.find(key, decision) || (decision.until_ns && decision.until_ns < now_ns())) {
-    ask_python(site, x, kernel, no_tf32, no_memory, decision);
-    decisions.keep(key, decision);
-  }
-  return decision.tally;
+  for (const Tensor* one : {&x.a, &x.b, x.addend, x.out})
+    if (one) key.add(*one);
+  if (no_memory) decisions.clear();  // other kinds of call may have to wait for memory too
+  else if (auto found = decisions.find(key); found && !(*found && (*found)->has_expired())) return std::move(*found);
+  const auto decision = ask_python(site, x, kernel, no_tf32, no_memory);
+  decisions.keep(key, decision);
+  return decision;
 }
 
 void count(int64_t& calls) { __atomic_fetch_add(&calls, 1, __ATOMIC_RELAXED); }
 
-Tensor copy_of(const Tensor& given, bool transposed, bool shared, int64_t ld, int64_t step) {
-  const Tensor x = given.dim() == 1 ? given.unsqueeze(1) : shared ? given.select(0, 0) : given;
-  const int64_t strides[] = {step, transposed ? 1 : ld, transposed ? ld : 1};
-  return at::empty_strided(x.sizes(), c10::IntArrayRef(strides).slice(3 - x.dim()), x.options()).copy_(x);
-}
-
 // The result, or an undefined tensor if the launch was refused or there is `no_memory` for more than the result. Then
 // `out` may be partly written, but never where it is the addend, so torch can still do the call.
-C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Operands& x, bool& no_memory) {
+C10_NOINLINE Tensor run(const Decision& decision, const Operands& x, bool& no_memory) {
   RECORD_FUNCTION(decision.name, c10::ArrayRef<const c10::IValue>{});
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const c10::DeviceGuard on_device(x.a.device());
-  auto* allocator = static_cast<c10::Allocator*>(decision.allocator);
-  Call& call = decision.call;
-
-  const auto new_result = [&]() -> Tensor {
-    const int64_t sizes[] = {call.batch, call.m, call.n};
-    const auto shape = c10::IntArrayRef(sizes).slice(3 - x.a.dim(), x.b.dim());  // B may be a vector
-    const DispatchKeySet backend(below.highestPriorityTypeId());
-    return at::detail::empty_generic(shape, allocator, backend, x.out_dtype ? *x.out_dtype : x.a.scalar_type(), {});
-  };
-  Tensor c = x.out ? *x.out : new_result();
-
-  // Copies and workspace are freed on return: torch reuses their memory only behind this stream's work.
-  Tensor a, b, bias;
-  c10::DataPtr workspace;
+  Launch launch(*decision.plan);
+  Tensor c = x.out ? *x.out : launch.new_output(0);
   try {
-    if (x.out && decision.adds && x.addend->const_data_ptr() == x.out->const_data_ptr()) c = new_result();
-    auto* source = decision.workspace_on_host ? at::globalContext().getPinnedMemoryAllocator(at::kCUDA) : allocator;
-    if (decision.workspace_bytes) workspace = source->allocate(decision.workspace_bytes);
-    if (decision.copies_a) a = copy_of(x.a, call.transpose_a, call.shared_a, call.lda, call.a_step);
-    if (decision.copies_b) b = copy_of(x.b, call.transpose_b, call.shared_b, call.ldb, call.b_step);
-    if (decision.copies_bias) bias = x.addend->clone(c10::MemoryFormat::Contiguous);
+    if (x.out && decision.adds && x.addend->const_data_ptr() == x.out->const_data_ptr()) c = launch.new_output(0);
+    auto* on_host = decision.workspace_on_host ? at::globalContext().getPinnedMemoryAllocator(at::kCUDA) : nullptr;
+    launch.prepare(std::array{&x.a, &x.b, x.addend}, c, on_host);
   } catch (const c10::Error&) {  // if the cause is another, torch's kernel will meet it too
     if (decision.workspace_on_host) throw;
     no_memory = true;
     return {};
   }
-
-  call.a = (a.defined() ? a : x.a).const_data_ptr();
-  call.b = (b.defined() ? b : x.b).const_data_ptr();
-  call.conjugate_a = !a.defined() && x.a.is_conj();  // a copy holds the conjugated values
-  call.conjugate_b = !b.defined() && x.b.is_conj();
-  if (decision.takes_bias) call.bias = (bias.defined() ? bias : *x.addend).const_data_ptr();
-  call.c = c.mutable_data_ptr();
-  call.workspace = workspace.get();
-  TORCH_CHECK(!decision.find_stream || !decision.find_stream(call.device, &call.stream), "there is no current stream");
-  const char* failure = decision.launch(&call);
+  const char* failure = launch.queue();
   if (decision.workspace_on_host) c10::impl::VirtualGuardImpl(at::kCUDA).getStream(x.a.device()).synchronize();
   if (failure) {
     const bool bits_at_risk = at::globalContext().deterministicAlgorithms() && std::strstr(failure, "out of memory");
-    TORCH_CHECK_WITH(OutOfMemoryError, !bits_at_risk, "a matmul kernel could not be launched: ", failure);
+    TORCH_CHECK_WITH(OutOfMemoryError, !bits_at_risk, "a kernel could not be launched: ", failure);
     decision.tally->refusal = failure;
     count(decision.tally->refused);
     return {};
@@ -202,9 +172,9 @@ C10_NOINLINE Tensor launch(Decision& decision, DispatchKeySet below, const Opera
   count(decision.tally->calls);
 
   if (decision.scales) c.mul_(*x.alpha);
+  if (!decision.adds) return c;
   Tensor result = x.out ? *x.out : c;
-  if (decision.adds) at::add_out(result, c, *x.addend, *x.beta);
-  return result;
+  return at::add_out(result, c, *x.addend, *x.beta);
 }
 
 // Lasts as long as the call.
@@ -214,17 +184,16 @@ class Product {
 
   // The result, or an undefined tensor if it is for torch to compute.
   Tensor serve(const Site& site, DispatchKeySet below, const Operands& x) {
-    Decision decision;
-    if (nested_ || !decide(site, below, x, false, decision)) return {};
+    auto decision = nested_ ? nullptr : decide(site, below, x, false);
+    if (!decision) return {};
     inside_ = true;
-    while (decision.launch) {
+    while (decision->plan) {
       bool no_memory = false;
-      Tensor result = launch(decision, below, x, no_memory);
+      Tensor result = run(*decision, x, no_memory);
       if (!no_memory) return result;
-      ++failed_allocations;
-      decide(site, below, x, true, decision);
+      decision = decide(site, below, x, true);
     }
-    count(decision.tally->calls);
+    count(decision->tally->calls);
     return {};
   }
 
@@ -298,13 +267,13 @@ torch::CppFunction kernel_for(Form form, const Site& site) {
   }
 }
 
+}  // namespace hook
 }  // namespace
-
-static_assert(sizeof(Decision) == DECISION_BYTES, "serving/native.py disagrees with Decision");
 
 // Returns null, or why it failed.
 extern "C" const char* hook_install(int block, int index, const char* name, const char* overload, int form, int first,
                                     int on_cpu, int on_cuda) try {
+  using namespace hook;
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   const Site site{op, index, first, uint64_t(block), on_cpu != 0, on_cuda != 0};
   if (!registrations)
@@ -316,4 +285,9 @@ extern "C" const char* hook_install(int block, int index, const char* name, cons
   return (failure = error.what()).c_str();
 }
 
-extern "C" void hook_remove() { delete std::exchange(registrations, nullptr); }
+extern "C" void hook_remove() {
+  delete std::exchange(hook::registrations, nullptr);
+  hook::decisions.clear();
+}
+
+}  // namespace gemmsmith

@@ -1,8 +1,5 @@
-// A module's calls, and their gradients, without the time that Python would take. Python decides once for each kind of
-// call, and keeps all that is unusual.
-//
-// One build serves every module. It needs no CUDA header, so the CPU runs the very code that a GPU does.
-
+// A module's calls, with an autograd node of their own. Python keeps all that is unusual.
+#pragma once
 #include <ATen/record_function.h>
 #include <Python.h>
 #include <torch/csrc/autograd/function.h>
@@ -11,6 +8,7 @@
 
 #include "gradients.h"
 
+namespace gemmsmith {
 namespace {
 
 namespace autograd = torch::autograd;
@@ -86,24 +84,21 @@ auto make_node(Arguments&&... arguments) {
 }
 
 // Saves in the order that Python does, since checkpointing may run one path first and the other again.
-void record(const std::shared_ptr<const Gradients>& gradients, const Tensors& x, const Results& results) {
+void record(const std::shared_ptr<const Gradients>& gradients, const Tensors& x, const Tensors& results) {
   autograd::edge_list edges;
   edges.reserve(x.size());
   for (const Tensor& one : x) edges.push_back(one.defined() ? autograd::impl::gradient_edge(one) : autograd::Edge());
   const auto node = make_node<Backward>(gradients, std::move(edges));
-  for (const Tensor* result : {&results.c, &results.sums})
-    if (result->defined()) autograd::impl::set_gradient_edge(*result, {node, node->add_input_metadata(*result)});
+  for (const Tensor& one : results) autograd::impl::set_gradient_edge(one, {node, node->add_input_metadata(one)});
   node->saved.resize(gradients->saves.size());
   for (size_t i = 0; i < node->saved.size(); ++i) {
-    if (!gradients->saves[i]) continue;
-    const Tensor& one = i != kKept ? x[i] : results.sums.defined() ? results.sums : results.c;
-    node->saved[i] = autograd::SavedVariable(one, i == kKept);
+    if (gradients->saves[i]) node->saved[i] = autograd::SavedVariable(i == kKept ? results.back() : x[i], i == kKept);
   }
 }
 
 // The result, or None if Python must compute it.
 PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) try {
-  if (count < 2 || count > 3 + MOST_OPERANDS) Py_RETURN_NONE;
+  if (count < 2) Py_RETURN_NONE;
   Tensors x(count);
   for (Py_ssize_t i = 0; i < count; ++i) {
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(arguments[i]));
@@ -114,25 +109,22 @@ PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) 
   const auto decision = are_ordinary(x) ? shortcut.find(x) : nullptr;
   if (!decision) Py_RETURN_NONE;
 
-  Results results;
+  Tensors results;
   {
     RECORD_FUNCTION("TunedMatmul", c10::ArrayRef<const c10::IValue>());
-    Tally tally{shortcut.kernels};
+    LaunchCounter counter{shortcut.kernels};
     for (size_t i = 0; i < decision->views.size(); ++i) decision->views[i].apply(x[i]);
     const py::gil_scoped_release no_gil;
-    results = decision->launch(x);
-    tally.names.push_back(decision->launch.name);
+    results = decision->run(x, counter);
   }
   if (decision->gradients) record(decision->gradients, x, results);
-  return THPVariable_Wrap(results.c);
+  return THPVariable_Wrap(results[0]);
 } catch (const std::exception&) {
   torch::translate_exception_to_python(std::current_exception());
   return nullptr;
 }
 
 }  // namespace
-
-static_assert(sizeof(Call) == CALL_BYTES, "runtime/convention.py disagrees with Call");
 
 // What Python can compare with the tensor's `_cdata`.
 extern "C" const void* gemmsmith_unpacked(PyObject* tensor) { return unpack(tensor).unsafeGetTensorImpl(); }
@@ -145,3 +137,5 @@ extern "C" PyObject* gemmsmith_shortcut(PyObject* decide, PyObject* kernels) {
                           +[](PyObject* capsule) { delete &Shortcut::in(capsule); });
   return PyCFunction_New(&method, owner.ptr());
 }
+
+}  // namespace gemmsmith
