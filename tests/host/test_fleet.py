@@ -29,8 +29,10 @@ def measured(out, device, ratio, **kind):
 
 
 def served_from(root, device, rows=40):
-    menu = Catalogue([root], shipped=False).menu(device)
-    pick = choose(menu.of_width(56), Signature("mm", "cuda", "float32", "full", 1, rows, 56, 48, False, False), device)
+    kernels = Catalogue([root], shipped=False).kernels_for(device)
+    pick = choose(
+        kernels.of_width(56), Signature("mm", "cuda", "float32", "full", 1, rows, 56, 48, False, False), device
+    )
     return pick if isinstance(pick, str) else pick.offer.device.name
 
 
@@ -54,7 +56,7 @@ def test_a_win_carries_over_to_a_like_gpu_by_its_margin(tmp_path, there, ratio, 
 
 def test_the_shipped_library_goes_by_the_cards_tensor_cores():
     def serves(device):
-        return not Catalogue([], shipped=True).menu(device).libraries[0].objection
+        return not Catalogue([], shipped=True).kernels_for(device).libraries[0].objection
 
     assert list(map(serves, (H100, H800, H20, replace(H20, units=132)))) == [True, True, False, False]
 
@@ -66,7 +68,7 @@ def test_kernels_that_always_repair_in_float64_serve_no_h800_until_they_are_upgr
         replace(read_record(home), format=2).write(home)
 
     def objections(device):
-        return [offer.objection for offer in Catalogue([tmp_path], shipped=False).menu(device).offers]
+        return [offer.objection for offer in Catalogue([tmp_path], shipped=False).kernels_for(device).offers]
 
     assert objections(H100) == [None, None]
     assert ["float64" in (text or "") and "upgrade" in text for text in objections(H800)] == [True, True]

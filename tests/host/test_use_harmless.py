@@ -92,7 +92,7 @@ def test_a_gpu_is_tried_again_only_when_it_has_room(monkeypatch):
     clock, free = [100.0], [60]
     monkeypatch.setattr(shortage.time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(shortage, "free_bytes", lambda device: free[0])
-    gpu, need = shortage.Shortage(torch.device("cuda")), shortage.Need(result_bytes=50, extra_bytes=100)
+    gpu, need = shortage.Shortage(torch.device("cuda")), shortage.MemoryNeed(result_bytes=50, extra_bytes=100)
     assert gpu.wait_s(need) == 0
     gpu.note_failure(need)
     clock[0] += 3600

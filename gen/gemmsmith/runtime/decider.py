@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.runtime.activation import Activation, Lining
+from gemmsmith.runtime.activation import Activation, Broadcast
 from gemmsmith.runtime.decisions import ByKernel, Decision, Gradients, Operator, Sizes, View, plan_words
 from gemmsmith.runtime.derivative import Derivative
 from gemmsmith.runtime.gated import GatedLayer, stand_in
@@ -109,18 +109,18 @@ class Decider:
     def layer(self, a: Tensor, b: Tensor, bias: Tensor | None, *operands: Tensor) -> Decision | None:
         if not (layer := self.fused) or torch.is_autocast_enabled(self.kernels.device_type):
             return None
-        x, y, _, shape, linings = layer.fit(a, b, bias, operands)
-        if linings is None or not (x.numel() and y.numel()):
+        x, y, _, shape, broadcasts = layer.fit(a, b, bias, operands)
+        if broadcasts is None or not (x.numel() and y.numel()):
             return None
         if self.kernels.otherwise and not self.kernels.is_tuned(x, y, "forward"):
             return None
-        lined = list(map(Lining.apply, linings, operands))
-        wanted = layer.wanted(x, y, bias, lined) if torch.is_grad_enabled() else []
+        fitted = list(map(Broadcast.apply, broadcasts, operands))
+        wanted = layer.wanted(x, y, bias, fitted) if torch.is_grad_enabled() else []
         if (keep := layer.keeps_sums(wanted)) is None:
             return None
-        taken = (x, y, bias, *lined)
+        taken = (x, y, bias, *fitted)
         route = self.kernels.route("forward", taken, activate=True, keep=keep, halved=layer.activation.paired)
-        views = [View.of(one, *lining) for one, lining in zip(operands, linings, strict=True)]
+        views = [View.of(one, *broadcast) for one, broadcast in zip(operands, broadcasts, strict=True)]
         gradients = self.layer_gradients(layer, keep, *taken) if any(wanted) else None
         views = [*matrix_views(a, b, x, y), View(), *views]
         return self.decision(route, shape, views, (a, b, bias, *operands), taken, gradients)
@@ -132,11 +132,11 @@ class Decider:
             return None
         if not (layer.takes(a, even, odd) and a.numel()):
             return None
-        x, _, _, shape, linings = layer.fit(a, stand_in(even), bias, operands)
-        if linings is None:
+        x, _, _, shape, broadcasts = layer.fit(a, stand_in(even), bias, operands)
+        if broadcasts is None:
             return None
-        taken = (x, even, bias, *map(Lining.apply, linings, operands), odd)
-        views = [View.of(one, *lining) for one, lining in zip(operands, linings, strict=True)]
+        taken = (x, even, bias, *map(Broadcast.apply, broadcasts, operands), odd)
+        views = [View.of(one, *broadcast) for one, broadcast in zip(operands, broadcasts, strict=True)]
         views = [View.of(a, a.shape, x.shape), View(), View(), *views]
         return self.decision(layer.route_apart(taken, False), shape, views, (a, even, bias, *others), taken, None)
 

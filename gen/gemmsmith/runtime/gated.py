@@ -65,11 +65,11 @@ class GatedLayer(Layer):
         if even.shape != odd.shape:
             raise ValueError(f"expected two weights of one shape, got {spell(even.shape)} and {spell(odd.shape)}")
         if self.takes(a, even, odd):
-            x, _, bias, shape, linings = self.fit(a, stand_in(even), bias, operands)
-            if linings is not None:
-                lined = [lining.apply(one) for lining, one in zip(linings, operands, strict=True)]
+            x, _, bias, shape, broadcasts = self.fit(a, stand_in(even), bias, operands)
+            if broadcasts is not None:
+                fitted = [broadcast.apply(one) for broadcast, one in zip(broadcasts, operands, strict=True)]
                 dispatch = self.entry_apart if torch.compiler.is_compiling() else self.dispatch_apart
-                c: Tensor = dispatch(x, even, odd, bias, shape, *lined)
+                c: Tensor = dispatch(x, even, odd, bias, shape, *fitted)
                 return c
         self.product.admit(even, odd)  # torch.stack would promote one
         return self.apply(a, interleaved(even, odd), bias, *operands)

@@ -13,7 +13,7 @@ from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offer
 from gemmsmith.targets.device import Device
 
 
-class Menu:
+class KernelsForDevice:
     """All offers as they stand on one device, the best first."""
 
     def __init__(self, device: Device, winners: list[Offer], libraries: list[Offer]) -> None:
@@ -47,12 +47,12 @@ class Catalogue:
     def offers(self) -> list[Offer]:
         return [*self.winners, *self.library_offers]
 
-    def menu(self, device: Device) -> Menu:
+    def kernels_for(self, device: Device) -> KernelsForDevice:
         libraries = [
             offer.on(device) if self.libraries[offer.folder].fits(device) else replace(offer, objection=ANOTHER_DEVICE)
             for offer in self.library_offers
         ]
-        return Menu(device, list(self.winners_on(device)), libraries)
+        return KernelsForDevice(device, list(self.winners_on(device)), libraries)
 
     def winners_on(self, device: Device) -> Iterator[Offer]:
         """What was measured on this very model has the last word, also where it lost."""

@@ -16,9 +16,9 @@ from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.kernel import Launcher, is_mirrored
 from gemmsmith.runtime.plan import LaunchError, LaunchPlan, Layout, Memo, is_aligned, is_readable, kinds_of
 from gemmsmith.runtime.selector import Kernel, Shape, row_stride
-from gemmsmith.serving.catalogue import Catalogue, Menu
+from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
 from gemmsmith.serving.offers import LAZY_SIGN, STRIDED, UNALIGNED, Copy, Pick, main_reason, picks
-from gemmsmith.serving.shortage import Need, Shortage
+from gemmsmith.serving.shortage import MemoryNeed, Shortage
 from gemmsmith.serving.sites import Operands, Site
 from gemmsmith.serving.stats import SHORT_OF_MEMORY, Stats, Tally
 from gemmsmith.serving.workload import Signature
@@ -48,11 +48,11 @@ def build_name(source: str, kernel: Kernel) -> BuildName:
 class Launch(NamedTuple):
     name: str  # for the profiler
     plan: LaunchPlan  # its inputs are A, B and the addend
-    need: Need
+    need: MemoryNeed
     workspace_on_host: bool = False
 
 
-class Decision(NamedTuple):
+class HookDecision(NamedTuple):
     tally: Tally  # where such calls are counted
     launch: Launch | None  # None leaves them to torch
     until_ns: int = 0  # by time.monotonic_ns, when to decide again. 0 for never
@@ -88,17 +88,17 @@ def adds_in_place(product: Signature, x: Operands) -> bool:
 class Server:
     def __init__(self, catalogue: Catalogue, builds: dict[BuildName, Build], stats: Stats) -> None:
         self.catalogue, self.builds, self.stats = catalogue, builds, stats
-        self.menus: dict[torch.device, Menu] = {}
+        self.by_device: dict[torch.device, KernelsForDevice] = {}
         self.shortages: dict[torch.device, Shortage] = {}
         self.launchers: dict[BuildName, tuple[str, Launcher]] = {}
         self.decisions = Memo()
         self.lock = threading.Lock()
 
-    def menu_for(self, device: torch.device) -> Menu:
+    def kernels_for(self, device: torch.device) -> KernelsForDevice:
         """Asked at its first product: until then, the program may have changed CUDA_VISIBLE_DEVICES."""
-        if device not in self.menus:
-            self.menus[device] = self.catalogue.menu(probe.describe(device))
-        return self.menus[device]
+        if device not in self.by_device:
+            self.by_device[device] = self.catalogue.kernels_for(probe.describe(device))
+        return self.by_device[device]
 
     def load(self, pick: Pick) -> tuple[str, Launcher]:
         """When a kernel is first needed. That does nothing on the device, so a CUDA graph may be capturing."""
@@ -120,16 +120,15 @@ class Server:
         result = Layout((*x.a.shape[:-1], *x.b.shape[x.a.ndim - 1 :]), launcher.out_dtype)  # B may be a vector
         plan = launcher.plan((a, b, bias), [result])
         copied = [y for y, read in zip((a, b, bias), plan.inputs, strict=True) if y is not None and read and read.copy]
-        extra = [
-            Copy(y.numel(), why_copied(y)) for y in copied if y is bias or lies_in_rows(y)
-        ]  # torch copies the rest
+        # torch too copies an operand that does not lie in rows.
+        extra = [Copy(y.numel(), why_copied(y)) for y in copied if y is bias or lies_in_rows(y)]
         if objection := pick.objection_to_passes(product, extra):
             return objection
         if (extra or adds_in_place(product, x)) and torch.are_deterministic_algorithms_enabled():
             return NOT_DETERMINISTIC
         result_bytes = product.shape.outputs * launcher.out_dtype.itemsize
         extra_bytes = plan.workspace_bytes + sum(y.nbytes for y in copied) + result_bytes * adds_in_place(product, x)
-        return Launch(name, plan, Need(result_bytes * (x.out is None), extra_bytes))
+        return Launch(name, plan, MemoryNeed(result_bytes * (x.out is None), extra_bytes))
 
     def choose(self, site: Site, product: Signature, x: Operands, kernel_below: object) -> Launch | str:
         if product.obstacle:
@@ -139,18 +138,20 @@ class Server:
         a, b = matrices(x)
         reasons = []
         shape = Shape.of(a.shape, a.stride(), b.shape, b.stride())
-        for pick in picks(self.menu_for(a.device).of_width(product.n), product, shape):
+        for pick in picks(self.kernels_for(a.device).of_width(product.n), product, shape):
             outcome = pick if isinstance(pick, str) else self.prepare(pick, product, x)
             if not isinstance(outcome, str):
                 return outcome
             reasons.append(outcome)
         return main_reason(reasons)
 
-    def decide(self, site: Site, product: Signature, x: Operands, kernel_below: object, no_memory: bool) -> Decision:
+    def decide(
+        self, site: Site, product: Signature, x: Operands, kernel_below: object, no_memory: bool
+    ) -> HookDecision:
         """It may depend only on what is in both hooks' keys. `no_memory` says that this call's launch found none."""
         launch = self.choose(site, product, x, kernel_below)
         if isinstance(launch, str):
-            return Decision(self.stats.tally(product, launch), None)
+            return HookDecision(self.stats.tally(product, launch), None)
         shortage = self.shortages.setdefault(x.a.device, Shortage(x.a.device))
         if no_memory:
             shortage.note_failure(launch.need)
@@ -158,7 +159,7 @@ class Server:
         if (wait_s := shortage.wait_s(launch.need)) or no_memory:
             until_ns = time.monotonic_ns() + int(wait_s * 1e9)
             if not torch.are_deterministic_algorithms_enabled():
-                return Decision(self.stats.tally(product, SHORT_OF_MEMORY), None, until_ns)
+                return HookDecision(self.stats.tally(product, SHORT_OF_MEMORY), None, until_ns)
             # torch would give other bits, so the kernel must run, however slowly.
             if x.a.is_cuda and not torch.cuda.is_current_stream_capturing():
                 launch, self.stats.used_host_memory = launch._replace(workspace_on_host=True), True
@@ -169,7 +170,7 @@ class Server:
                 )
         tally = self.stats.tally(product, None)
         tally.workspace_bytes = max(tally.workspace_bytes, launch.plan.workspace_bytes)
-        return Decision(tally, launch, until_ns)
+        return HookDecision(tally, launch, until_ns)
 
     def serve(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
         """What templates/native/hook.h does, some tens of microseconds slower."""

@@ -15,7 +15,7 @@ SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.05, 5.0  # between two looks at the free mem
 LONGEST_PAUSE_S = 300.0  # after allocations have failed although there seemed to be room
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     """The memory of one call."""
 
     result_bytes: int  # torch would need these too
@@ -44,12 +44,12 @@ class Shortage:
     least_bytes: float = float("inf")  # a call that needs less is not held back
     useless_bytes: int = 0  # were free at the last failure, perhaps in pieces
 
-    def note_failure(self, need: Need) -> None:
+    def note_failure(self, need: MemoryNeed) -> None:
         self.failures, self.failed_at = self.failures + 1, time.monotonic()
         self.least_bytes = min(self.least_bytes, max(1, need.extra_bytes // 2))
         self.useless_bytes = max(0, (free_bytes(self.device) or 0) - need.result_bytes)
 
-    def wait_s(self, need: Need) -> float:
+    def wait_s(self, need: MemoryNeed) -> float:
         """How long such calls should do without device memory before this is asked again. 0 if they may try now."""
         if need.extra_bytes < self.least_bytes:
             return 0.0

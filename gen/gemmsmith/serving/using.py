@@ -11,7 +11,7 @@ import torch
 from gemmsmith.artifact.loading import upgrade_advice
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.serving import builds
-from gemmsmith.serving.catalogue import Catalogue, Menu
+from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
 from gemmsmith.serving.intercept import intercepted
 from gemmsmith.serving.native import native_hook
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, another_torch
@@ -41,8 +41,8 @@ class Service:
         self.folder, self.any_shape = folder, any_shape or folder is None
         self.catalogue = Catalogue([folder] if folder else [], self.any_shape)
         self.devices = devices or visible_devices(self.catalogue, self.any_shape)
-        self.menus = [self.catalogue.menu(device) for device in self.devices]
-        self.usable = [offer for menu in self.menus for offer in menu.offers if not offer.objection]
+        self.by_device = [self.catalogue.kernels_for(device) for device in self.devices]
+        self.usable = [offer for kernels in self.by_device for offer in kernels.offers if not offer.objection]
         self.stats, self.failure = Stats(passed_over=self.passed_over()), None
         try:
             kernels = builds.kernel_builds(self.usable)
@@ -63,7 +63,8 @@ class Service:
         return {source: reason for source, reason in reasons.items() if source not in serving}
 
     def notices(self) -> Iterator[str | None]:
-        lacking = [menu.device for menu in self.menus[:-1] or self.menus if not has_library(menu)] * self.any_shape
+        main = self.by_device[:-1] or self.by_device  # the GPUs, or else the CPU
+        lacking = [kernels.device for kernels in main if self.any_shape and not has_library(kernels)]
         if lacking:
             yield (
                 f"no library for any shape was measured for {' or '.join(device.name for device in lacking)}, so"
@@ -108,8 +109,8 @@ def warn_once(notices: Iterable[str | None]) -> None:
             warnings.warn(f"gemmsmith: {notice}", stacklevel=3)
 
 
-def has_library(menu: Menu) -> bool:
-    return any(offer.objection != ANOTHER_DEVICE for offer in menu.libraries)
+def has_library(kernels: KernelsForDevice) -> bool:
+    return any(offer.objection != ANOTHER_DEVICE for offer in kernels.libraries)
 
 
 class use(contextlib.ContextDecorator):
