@@ -60,7 +60,7 @@ def measure(shape: Shape) -> None:
 
 def short_of_memory(tuned: Path) -> None:
     """Back to back by the wall clock, with 8 MiB free beside the result."""
-    entered = subprocess.run([sys.executable, "-c", ENTER], stdout=subprocess.PIPE, text=True, check=True)
+    entered = subprocess.run([sys.executable, "-Wignore", "-c", ENTER], stdout=subprocess.PIPE, text=True, check=True)
     print_head("On entering use()", ("stats.hooked", "torch.cuda.is_initialized()"))
     print_row(*entered.stdout.split())
     headings = ("m x n x k", "use, with room", "torch", "use", "use / torch", "served", "cache flushes")

@@ -95,9 +95,10 @@ def test_deterministic_bits_do_not_depend_on_free_memory(either_hook, allow, mas
     with gemmsmith.use() as stats:
         roomy = (a @ b).cpu()
         allow(a.nbytes + (8 << 20))
-        tight = [(a @ b).cpu() for _ in range(2)]
+        with pytest.warns(UserWarning, match="host's memory"):
+            tight = [(a @ b).cpu() for _ in range(2)]
     assert all(torch.equal(one, roomy) for one in tight)
-    assert stats.hits == 3 and "host's memory" in str(stats)
+    assert stats.hits == 3
 
 
 GREEN = """

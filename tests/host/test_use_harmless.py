@@ -152,3 +152,18 @@ def test_a_refused_launch_goes_to_torch_and_spoils_no_addend(library, device, ei
         results = [call() for call in calls * 2]
     assert all(torch.equal(result, call()) for result, call in zip(results, calls * 2, strict=True))
     assert (stats.hits, stats.reasons) == (0, {"the launch was refused: no such cluster fits": 12})
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_gpus_workspace_moves_to_the_host_with_a_warning(library, device, deterministic, monkeypatch):
+    from gemmsmith.serving.sites import SITES, Operands, describe
+
+    server, x = using.Service(library, False).server, Operands(*torch.ones(2, 16, 16))
+    product = describe(SITES[0], x, "cpu")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    deterministic(True)
+    assert not server.decide(SITES[0], product, x, None, False).launch.workspace_on_host
+    with pytest.warns(UserWarning, match="host's memory"):
+        decision = server.decide(SITES[0], product, x, None, True)
+    assert decision.launch.workspace_on_host and decision.until_ns

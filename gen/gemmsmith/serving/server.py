@@ -4,6 +4,7 @@ import functools
 import re
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,11 @@ from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe
 
 NOT_DETERMINISTIC = "it needs a copy, so under deterministic algorithms its bits would depend on free memory"
+WORKSPACE_ON_HOST = (
+    "gemmsmith: the GPU has no memory for a kernel's workspace. To keep the same bits under"
+    " torch.use_deterministic_algorithms(True), it goes in the host's memory, and such products take many times as long"
+    " as torch's. Free some GPU memory, or run without gemmsmith"
+)
 
 BuildName = tuple[str, bool | None, bool | None]  # a source's path, and the layouts that it is built for
 
@@ -162,7 +168,9 @@ class Server:
                 return HookDecision(self.stats.tally(product, SHORT_OF_MEMORY), None, until_ns)
             # torch would give other bits, so the kernel must run, however slowly.
             if x.a.is_cuda and not torch.cuda.is_current_stream_capturing():
-                launch, self.stats.used_host_memory = launch._replace(workspace_on_host=True), True
+                launch = launch._replace(workspace_on_host=True)
+                if no_memory:
+                    warnings.warn(WORKSPACE_ON_HOST, stacklevel=1)
             elif no_memory:
                 raise torch.OutOfMemoryError(
                     f"gemmsmith found no memory for a workspace of {launch.plan.workspace_bytes:,} bytes. Under"

@@ -16,10 +16,6 @@ MOST_COMMANDS = 5
 MOST_PRODUCTS = 100_000  # beyond these, sizes are counted to three binary digits, so that the stats stop growing
 NEXT_TO_NOTHING = 0.05  # of the FLOPs
 SHORT_OF_MEMORY = "no memory for the kernel's workspace"
-WORKSPACE_ON_HOST = (
-    "the GPU had no memory for a workspace. To keep the same bits under torch.use_deterministic_algorithms(True), it"
-    " was put in the host's memory, which is slower than torch"
-)
 TUNING_MAY_HELP = (NOT_TUNED, ANOTHER_DEVICE, LIBRARY_LOSES, "not measured to be faster at this size")
 
 
@@ -61,7 +57,6 @@ class Stats:
     passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
     tallies: dict[tuple[Signature, str | None], Tally] = field(default_factory=dict, repr=False)  # None for a hit
     device_types: tuple[str, ...] = ()  # on which products are counted
-    used_host_memory: bool = False
 
     def tally(self, product: Signature, reason: str | None) -> Tally:
         if len(self.tallies) >= MOST_PRODUCTS and (product, reason) not in self.tallies:
@@ -129,7 +124,7 @@ class Stats:
     @property
     def notes(self) -> list[str]:
         """What the user should hear at the end, even without asking for the counts."""
-        notes = [WORKSPACE_ON_HOST] * self.used_host_memory
+        notes = []
         if self.hooked and not self.hits + self.misses:
             return [f"nothing was served: {causes.why_nothing_was_seen(self.device_types)}"]
         if self.misses and self.flops_share < NEXT_TO_NOTHING:
