@@ -1,34 +1,35 @@
 """Runs the generated derivative of an epilogue: see include/derivative.h."""
 
-import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .convention import Call, Library, addresses
-from .kernel import dense
+from .convention import SLOTS, TABLE_SLOT, Call, Library
 from .kernel_set import KernelSet, architecture
+from .plan import Input, LaunchPlan, Layout, Memo, Output, kinds_of
 
 
-def queue_derivative(
-    library: Library,
-    grad: Tensor,
-    kept: Tensor | None,
-    operands: Sequence[Tensor | None],
-    into: Sequence[Tensor | None],
-) -> None:
-    """`into` holds the gradient of the sums and then of each operand, or None for one that is not wanted."""
-    given = [x if x is None else dense(x) for x in (grad, kept, *operands)]
-    places = [0 if x is None else x.data_ptr() for x in (*given, *into)]
-    m, n, index = *grad.shape[-2:], grad.get_device()
-    call = Call(a=places[0], b=places[1], c=places.pop(len(given)), batch=grad.numel() // (m * n), m=m, n=n)
-    table = addresses(places[2:])
-    call.operands, call.device, call.threads = ctypes.addressof(table), max(index, 0), torch.get_num_threads()
-    with torch.cuda.device(index):
-        call.stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else None
-        if failure := library.launch(ctypes.byref(call)):
-            raise RuntimeError(f"a derivative's kernel could not be launched: {failure.decode()}")
+def derivative_plan(library: Library, tensors: Sequence[Any], results: dict[int, Layout]) -> LaunchPlan:
+    """The inputs are `tensors`: the result's gradient, what was kept, and the operands, of which any may be None.
+
+    `results` holds the wanted gradients by number: 0 for the sums', and then each operand's.
+    """
+    grad, count = tensors[0], len(tensors) - 2
+    (m, n), table = grad.shape[-2:], range(TABLE_SLOT, TABLE_SLOT + 2 * count)  # the operands, then their gradients
+    call = Call(batch=grad.numel() // (m * n), m=m, n=n)
+    call.device, call.threads = max(grad.get_device(), 0), torch.get_num_threads()
+    written = [SLOTS["c"], *table[count:]]
+    return LaunchPlan(
+        entry=library.launch,
+        device=grad.device,
+        parameters=bytes(call) + bytes(8 * len(table)),
+        inputs=list(map(Input.dense, [SLOTS["a"], SLOTS["b"], *table[:count]], tensors)),
+        outputs=[Output(written[number], layout) for number, layout in results.items()],
+        stream_slot=SLOTS["stream"],
+        links=[(SLOTS["operands"], TABLE_SLOT)],
+    )
 
 
 class Derivative:
@@ -38,21 +39,29 @@ class Derivative:
         self.kernels, self.source, self.paired, self.same_as = kernels, source, paired, same_as
         self.dtypes = [kernels.dtypes["forward"][2], *(getattr(torch, dtype) for dtype in dtypes)]
         self.libraries: dict[str, Library] = {}
+        self.plans = Memo()
 
-    def library(self, arch: str) -> Library:
-        if arch not in self.libraries:
+    def results(self, grad: Tensor, numbers: Sequence[int]) -> dict[int, Layout]:
+        *rows, n = grad.shape
+        return {i: Layout((*rows, 2 * n if self.paired and i == 0 else n), self.dtypes[i]) for i in numbers}
+
+    def plan(self, tensors: Sequence[Any], numbers: Sequence[int]) -> LaunchPlan:
+        """Its outputs are the gradients with these numbers. The kernel is built when it is first needed."""
+        if (arch := architecture(tensors[0].get_device())) not in self.libraries:
             self.libraries[arch] = Library(str(self.kernels.build(self.source, (), arch)))
-        return self.libraries[arch]
+        return derivative_plan(self.libraries[arch], tensors, self.results(tensors[0], numbers))
 
     def __call__(
         self, grad: Tensor, kept: Tensor | None, operands: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         """The wanted gradients, of the sums and then of each operand, element by element."""
-        into: list[Tensor | None] = [None] * len(wanted)
-        for index in {same for same, asked in zip(self.same_as, wanted, strict=True) if asked and same >= 0}:
-            columns = grad.shape[-1] * (2 if self.paired and index == 0 else 1)
-            into[index] = grad.new_empty((*grad.shape[:-1], columns), dtype=self.dtypes[index])
-        if grad.numel() and any(x is not None for x in into):
-            queue_derivative(self.library(architecture(grad.get_device())), grad, kept, operands, into)
+        numbers = sorted({same for same, asked in zip(self.same_as, wanted, strict=True) if asked and same >= 0})
+        found, tensors = {-1: grad}, (grad, kept, *operands)
+        if numbers and grad.numel():
+            key = (kinds_of(tensors), *numbers)
+            plan = self.plans.get(key) or self.plans.keep(key, self.plan(tensors, numbers))
+            found.update(zip(numbers, plan.run(tensors), strict=True))
             self.kernels.launches["backward"] += 1
-        return [[*into, grad][same] if asked else None for same, asked in zip(self.same_as, wanted, strict=True)]
+        else:
+            found |= {i: layout.allocate(grad.device) for i, layout in self.results(grad, numbers).items()}
+        return [found[same] if asked else None for same, asked in zip(self.same_as, wanted, strict=True)]

@@ -2,8 +2,11 @@
 #pragma once
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <bit>
+
 #include "shortcut.h"
 
+namespace gemmsmith {
 namespace {
 
 using Asked = uint32_t;  // a bit for each argument
@@ -38,63 +41,23 @@ struct Operator {
 };
 
 // A chain's derivative, as in runtime/derivative.py.
-struct Sweep {
-  py::object name, find_entry;
-  Place place;
+struct ByKernel {
+  py::object shortcut;
   Sizes same_as;
-  std::vector<at::ScalarType> dtypes;
-  bool paired;
-  mutable std::atomic<Entry> entry = nullptr;  // it is built for the first backward
 
-  Sweep(const Field& x)
-      : name(x["name"].value),
-        find_entry(x["find_entry"].value),
-        place(x["place"]),
-        same_as(x["same_as"].list<int64_t>()),
-        dtypes(x["dtypes"].list<at::ScalarType>()),
-        paired(x["paired"]) {}
+  ByKernel(const Field& x) : shortcut(x["shortcut"].value), same_as(x["same_as"].list<int64_t>()) {}
 
   // `given` holds what was kept and then the operands. The gradients, and the bits of `asked`, are in the same order.
-  Tensors operator()(const Tensor& grad, c10::ArrayRef<Tensor> given, Asked asked, Tally& tally) const {
-    const c10::DeviceGuard on_device(place.device);
-    Tensors into(given.size()), found(given.size());
-    bool computes = false;
-    for (size_t i = 0; i < given.size(); ++i) {
-      if (!(asked >> i & 1)) continue;
-      const int64_t same = same_as[i];
-      if (same >= 0 && !into[same].defined()) {
-        Sizes shape = grad.sizes().vec();
-        shape.back() <<= paired && same == 0;
-        into[same] = place.empty(shape, dtypes[same]), computes = true;
-      }
-      found[i] = same < 0 ? grad : into[same];
-    }
-    if (computes) queue(grad, given, into), tally.names.push_back(name);
+  Tensors operator()(const Tensor& grad, c10::ArrayRef<Tensor> given, Asked asked, LaunchCounter& counter) const {
+    Asked written = 0;
+    for (size_t i = 0; i < given.size(); ++i)
+      if (asked >> i & 1 && same_as[i] >= 0) written |= 1 << same_as[i];
+    Tensors inputs{grad}, outputs, found(given.size());
+    inputs.append(given.begin(), given.end());
+    if (written) outputs = Shortcut::behind(shortcut).find(inputs, written)->run(inputs, counter);
+    for (size_t i = 0; i < given.size(); ++i)
+      if (asked >> i & 1) found[i] = same_as[i] < 0 ? grad : outputs[std::popcount(written % (1 << same_as[i]))];
     return found;
-  }
-
-  void queue(const Tensor& grad, c10::ArrayRef<Tensor> given, const Tensors& into) const {
-    if (!entry) {
-      const WithGil gil;
-      entry = Field{find_entry()}.address<const char*(const Call*)>();
-    }
-    Tensors copied;
-    const auto dense = [&](const Tensor& x) -> void* {
-      if (!x.defined()) return nullptr;
-      const bool as_it_is = x.is_contiguous() && !misalignment(x);
-      const Tensor& read = as_it_is ? x : copied.emplace_back(place.empty(x.sizes(), x.scalar_type()).copy_(x));
-      return const_cast<void*>(read.const_data_ptr());
-    };
-    void* table[2 * MOST_OPERANDS];
-    const size_t count = given.size() - 1;
-    for (size_t i = 0; i < count; ++i) table[i] = dense(given[1 + i]), table[count + i] = dense(into[1 + i]);
-    Call call = {};
-    call.a = dense(grad), call.b = dense(given[0]), call.c = dense(into[0]), call.operands = table;
-    call.m = grad.size(-2), call.n = grad.size(-1), call.batch = grad.numel() / (call.m * call.n);
-    call.device = std::max<int>(place.device.index(), 0), call.threads = at::get_num_threads();
-    place.set_stream(call);
-    const char* failure = entry.load()(&call);
-    TORCH_CHECK(!failure, "a derivative's kernel could not be launched: ", failure);
   }
 };
 
@@ -108,7 +71,7 @@ struct Gradients {
   Sizes matrices, a_strides, b_strides;
   bool native;
   std::optional<Operator> by_operator;
-  std::optional<Sweep> by_sweep;
+  std::optional<ByKernel> by_kernel;
   std::vector<Sizes> operand_shapes;
   std::vector<at::ScalarType> operand_dtypes;
 
@@ -124,7 +87,7 @@ struct Gradients {
         b_strides(x["b_strides"].list<int64_t>()),
         native(x["native"]),
         by_operator(x["by_operator"].optional<Operator>()),
-        by_sweep(x["by_sweep"].optional<Sweep>()),
+        by_kernel(x["by_kernel"].optional<ByKernel>()),
         operand_dtypes(x["operand_dtypes"].list<at::ScalarType>()) {
     for (const Field& shape : x["operand_shapes"].list<Field>()) operand_shapes.push_back(shape.list<int64_t>());
   }
@@ -140,19 +103,19 @@ struct Gradients {
     for (size_t i = 0; i < found.size(); ++i) asked &= ~(Asked(!differentiable[i]) << i);
     if (!grads[0].defined() || !asked) return found;
 
-    Tally tally{Shortcut::behind(grad_a).kernels};
+    LaunchCounter counter{Shortcut::behind(grad_a).kernels};
     Tensor grad = as_matrices(grads[0]);
     if (by_operator) grad = (*by_operator)(grad, saved[kKept].defined() ? as_matrices(saved[kKept]) : Tensor());
-    if (by_sweep) {
-      const Asked of_sweep = (asked >> kKept & ~1) | bool(asked & kForSums);
-      const Tensors all = (*by_sweep)(grad, c10::ArrayRef<Tensor>(saved).slice(kKept), of_sweep, tally);
+    if (by_kernel) {
+      const Asked of_chain = (asked >> kKept & ~1) | bool(asked & kForSums);
+      const Tensors all = (*by_kernel)(grad, c10::ArrayRef<Tensor>(saved).slice(kKept), of_chain, counter);
       for (size_t i = 1; i < all.size(); ++i)
         if (all[i].defined()) found[kKept + i] = all[i].sum_to_size(operand_shapes[i - 1]);
       grad = all[0];
     }
     if (asked & kForBias) found[2] = grad.sum(c10::IntArrayRef(Sizes{0, 1}).slice(0, grad.dim() - 1));
-    if (asked & kForA) found[0] = laid_out(multiply(grad_a, {grad, adjoint(saved[1])}, tally), a_strides);
-    if (asked & kForB) found[1] = laid_out(multiply(grad_b, {adjoint(saved[0]), grad}, tally), b_strides);
+    if (asked & kForA) found[0] = laid_out(multiply(grad_a, {grad, adjoint(saved[1])}, counter), a_strides);
+    if (asked & kForB) found[1] = laid_out(multiply(grad_b, {adjoint(saved[0]), grad}, counter), b_strides);
     return found;
   }
 
@@ -181,12 +144,10 @@ struct Gradients {
     return x.is_complex() ? x.transpose(-1, -2).conj() : x.transpose(-1, -2);
   }
 
-  static Tensor multiply(py::handle role, c10::ArrayRef<Tensor> operands, Tally& tally) {
+  static Tensor multiply(py::handle role, c10::ArrayRef<Tensor> operands, LaunchCounter& counter) {
     const auto decision = Shortcut::behind(role).find(operands);
     TORCH_CHECK(decision, "a saved tensor has become empty");
-    const Tensor c = decision->launch(operands).c;
-    tally.names.push_back(decision->launch.name);  // it is interned, and so outlives the decision
-    return c;
+    return decision->run(operands, counter)[0];
   }
 
   static Tensor laid_out(const Tensor& grad, c10::IntArrayRef strides) {
@@ -198,3 +159,4 @@ struct Gradients {
 std::shared_ptr<const Gradients> gradients_from(const Field& x) { return shared_from<Gradients>(x); }
 
 }  // namespace
+}  // namespace gemmsmith

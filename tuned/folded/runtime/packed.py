@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .convention import Call
-from .kernel import Launcher, Lend, Plan
-from .kernel_set import KernelSet
+from .kernel import Launcher
+from .kernel_set import KernelSet, Lend
 from .native_build import hidden_from_dynamo
+from .plan import LaunchPlan
 from .product import is_plain
 
 MOST_GROWTH = 8  # the copies of a weight may be this many times its size. Beyond that, they make way for the next
@@ -119,17 +120,24 @@ class Packed:
                 if marked := self.marked.get(storage_key(x)):
                     marked.copies.clear()
 
-    def lender(self, launcher: Launcher, plan: Plan, a: Tensor, b: Tensor) -> Lend | None:
+    def lender(self, launcher: Launcher, plan: LaunchPlan, a: Tensor, b: Tensor) -> Lend | None:
         if not launcher.packed_bytes:
             return None
         slots, layout = [], ctypes.c_int64()
         for side, x in enumerate((a, b)):
-            size_bytes = launcher.packed_bytes(ctypes.byref(plan.call), ctypes.c_int64(side), ctypes.byref(layout))
+            size_bytes = launcher.packed_bytes(plan.parameters, ctypes.c_int64(side), ctypes.byref(layout))
             if 0 < size_bytes <= max(MOST_PADDING * extent_bytes(x), SMALL_BYTES):
                 slots.append(Slot(side, size_bytes, (launcher, side, layout.value, x.shape, x.stride())))
-        return functools.partial(self.lend, slots) if slots else None
+        return functools.partial(self.launch, launcher, slots) if slots else None
 
     @hidden_from_dynamo
+    def launch(self, launcher: Launcher, slots: list[Slot], a: Tensor, b: Tensor, address: int) -> bytes | None:
+        loans = self.lend(slots, address, a, b)
+        failure: bytes | None = launcher.launch(address)
+        for loan in loans:
+            loan.filled |= not failure
+        return failure
+
     def lend(self, slots: list[Slot], address: int, *operands: Tensor) -> list[Packing]:
         """Points the Call at `address` to the copies that it is to fill or to reuse.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .product import is_plain, is_traced, is_transformed
 
 
-class Lining(NamedTuple):
+class Broadcast(NamedTuple):
     """How an operand becomes what the kernel reads."""
 
     expanded: Sequence[int]
@@ -35,12 +35,14 @@ class Activation(NamedTuple):
     def needed(self, wanted: Sequence[bool]) -> set[str | int]:
         return {one for needs, asked in zip(self.needs, wanted, strict=True) if asked for one in needs or ()}
 
-    def linings(self, operands: Sequence[Tensor], axes: str, shape: Sequence[int], like: Tensor) -> list[Lining] | None:
+    def broadcasts(
+        self, operands: Sequence[Tensor], axes: str, shape: Sequence[int], like: Tensor
+    ) -> list[Broadcast] | None:
         """One for each operand, or None if one does not fit the kernel.
 
         The result has `shape`, and `axes` says for each of its dimensions whether that is part of b, m or n.
         """
-        lined = []
+        fitted = []
         for x, (varying, dtype) in zip(operands, self.operands, strict=True):
             if x.ndim > len(shape) or x.dtype is not getattr(torch, dtype) or x.device != like.device:
                 return None
@@ -50,8 +52,8 @@ class Activation(NamedTuple):
                 merged[axis] *= sizes[-1]
                 if size != 1 and size != sizes[-1]:
                     return None
-            lined.append(Lining(sizes, tuple(merged.values())))
-        return lined
+            fitted.append(Broadcast(sizes, tuple(merged.values())))
+        return fitted
 
     def gradients(
         self, grad: Tensor, kept: Any, operands: Sequence[Any], shapes: Sequence[Sequence[int]], wanted: Sequence[bool]

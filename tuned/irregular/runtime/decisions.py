@@ -8,20 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .kernel import Lend, Reading, is_readable
+from .kernel_set import Lend
 from .native_build import TORCH
+from .plan import Input, LaunchPlan, Layout
 from .product import Shortcut
 
 Sizes = Sequence[int]
-
-
-class Place(NamedTuple):
-    example: Tensor  # its device, and its allocator
-    find_stream: int
-
-    @classmethod
-    def of(cls, x: Tensor) -> "Place":
-        return cls(torch.empty(0, device=x.device), stream_finder() if x.is_cuda else 0)
 
 
 class View(NamedTuple):
@@ -37,55 +29,19 @@ class View(NamedTuple):
         return cls(False, x.shape != shape, expanded, shape)
 
 
-class Copy(NamedTuple):
-    """From there to where the kernel can read it."""
-
-    needed: bool = False
-    dtype: torch.dtype = torch.float32
-    shared: bool = False  # of the first matrix alone
-    strides: Sizes = ()  # none if it is contiguous
-
-    @classmethod
-    def of(cls, reading: Reading, x: Tensor, swapped: bool) -> "Copy":
-        step, down, across = reading.strides
-        strides = (step, across, down) if swapped else (step, down, across)
-        return cls(not reading.reads(x), reading.dtype, reading.shared, strides[3 - x.ndim + reading.shared :])
-
-    @classmethod
-    def dense(cls, x: Tensor, dtype: torch.dtype) -> "Copy":
-        return cls(not (x.dtype is dtype and x.is_contiguous() and is_readable(x)), dtype)
-
-
-class Launch(NamedTuple):
-    name: str  # in `launches`
-    lend: Lend | None
-    place: Place
-    entry: int
-    call: bytes  # it lacks only addresses
-    workspace_bytes: int
-    swapped: bool
-    mirrored: bool
-    copies: Sequence[Copy]
-    shape: Sizes
-    strides: Sizes  # none if it is contiguous
-    sums_shape: Sizes  # none if they are not kept
-    written_dtype: torch.dtype
-    dtype: torch.dtype
-
-
 class Operator(NamedTuple):
+    """An activation's derivative that is one operator of torch's."""
+
     name: str
     takes_kept: bool  # after the gradient
     constants: Sequence[object]
 
 
-class Sweep(NamedTuple):
-    name: str
-    find_entry: Callable[[], int]
-    place: Place
+class ByKernel(NamedTuple):
+    """A chain's derivative, as in derivative.py."""
+
+    shortcut: Shortcut
     same_as: Sequence[int]
-    dtypes: Sequence[torch.dtype]
-    paired: bool
 
 
 class Gradients(NamedTuple):
@@ -100,21 +56,60 @@ class Gradients(NamedTuple):
     b_strides: Sizes
     native: bool = True  # or else always `in_python`
     by_operator: Operator | None = None
-    by_sweep: Sweep | None = None
+    by_kernel: ByKernel | None = None
     operand_shapes: Sequence[Sizes] = ()
     operand_dtypes: Sequence[torch.dtype] = ()
 
 
 class Decision(NamedTuple):
-    views: Sequence[View]  # none if the arguments' addresses are all that is needed
-    launch: Launch
-    gradients: Gradients | None
+    name: str  # in `launches`
+    plan: Sequence[int]  # see plan_words
+    dtype: torch.dtype | None = None  # to which the results are cast
+    lend: Lend | None = None
+    views: Sequence[View] = ()  # none if the arguments' addresses are all that is needed
+    gradients: Gradients | None = None
+
+
+def plan_words(plan: LaunchPlan) -> list[int]:
+    """The plan as plan.h reads it. A list is its length and then its items."""
+
+    def listed(items: Sequence[Sequence[int]]) -> list[int]:
+        return [len(items), *(word for item in items for word in item)]
+
+    def sizes(numbers: Sequence[int]) -> list[int]:
+        return [len(numbers), *numbers]
+
+    def layout(x: Layout) -> list[int]:
+        return [*sizes(x.shape), *sizes(x.strides), dtype_number(x.dtype)]
+
+    def read(x: Input | None) -> list[int]:
+        return [x.slot, 1, *layout(x.copy), *sizes(x.source_strides)] if x and x.copy else [x.slot if x else -1, 0]
+
+    on_gpu = plan.device.type == "cuda"
+    return [
+        address(plan.entry),
+        address(torch_library("cuda").aoti_torch_get_current_cuda_stream) if on_gpu else 0,
+        plan.device.index if on_gpu else -1,
+        *sizes(memoryview(plan.parameters).cast("q").tolist()),
+        *listed([read(x) for x in plan.inputs]),
+        *listed([[y.slot, *layout(y.layout)] for y in plan.outputs]),
+        plan.stream_slot,
+        plan.workspace_slot,
+        plan.workspace_bytes,
+        *sizes([slot for link in plan.links for slot in link]),
+    ]
 
 
 def address(function: Any) -> int:
-    return ctypes.c_void_p.from_address(ctypes.addressof(function)).value or 0
+    return ctypes.c_void_p.from_address(ctypes.addressof(function)).value or 0  # ten times as quick as ctypes.cast
 
 
 @functools.cache
-def stream_finder() -> int:
-    return address(ctypes.CDLL(str(TORCH / "lib" / "libtorch_cuda.so")).aoti_torch_get_current_cuda_stream)
+def torch_library(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(TORCH / "lib" / f"libtorch_{name}.so"))
+
+
+@functools.cache
+def dtype_number(dtype: torch.dtype) -> int:
+    """As at::ScalarType counts them."""
+    return int(torch_library("cpu")[f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}"]())

@@ -15,8 +15,7 @@ from torch._C._dynamo import eval_frame
 from .cache import cached_library, entry_key, find_library
 from .cache_location import cache_root
 from .compiling import Aside
-from .convention import ALIGNMENT_BYTES, MOST_OPERANDS, Call
-from .kernel_set import MOST_ROUTES
+from .convention import ALIGNMENT_BYTES
 
 NATIVE_SOURCE = "runtime/native.cc"
 TORCH = Path(torch.__file__).parent
@@ -37,13 +36,12 @@ def python_headers() -> Path | None:
 
 def native_recipe(code: str) -> tuple[str, str, tuple[str, ...]]:
     """For the build cache. Each build of torch and each Python has its own, and any CPU of this kind runs it."""
-    constants = {"ALIGNMENT_BYTES": ALIGNMENT_BYTES, "MOST_OPERANDS": MOST_OPERANDS, "MOST_ROUTES": MOST_ROUTES}
     against = f"{torch.__version__}-{torch.version.git_version}-{sysconfig.get_config_var('SOABI')}"
-    named = constants | {"CALL_BYTES": ctypes.sizeof(Call), "BUILT_FOR": against}
-    flags = ("-std=c++20", "-w", "-O1", "-DNDEBUG", "-fno-plt", "-fno-semantic-interposition")
+    quick = ("-O2", "-DNDEBUG", "-fno-plt", "-fno-semantic-interposition", "-fvisibility-inlines-hidden")
+    flags = ("-std=c++20", "-w", "-fno-access-control", *quick)
+    constants = (f"-DALIGNMENT_BYTES={ALIGNMENT_BYTES}", f"-DBUILT_FOR={against}")
     places = (f"-I{TORCH / 'include'}", f"-I{python_headers()}", f"-L{TORCH / 'lib'}")
-    libraries = ("-lc10", "-ltorch_cpu", "-ltorch_python")
-    return code, "host", (*flags, *(f"-D{name}={value}" for name, value in named.items()), *places, *libraries)
+    return code, "host", (*flags, *constants, *places, "-lc10", "-ltorch_cpu", "-ltorch_python")
 
 
 class NativeBuild:

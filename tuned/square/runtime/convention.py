@@ -4,7 +4,6 @@ A version only appends fields, so a kernel of an earlier one can still be called
 """
 
 import ctypes
-from collections.abc import Sequence
 
 CONVENTION = 5
 ALIGNMENT_BYTES = 16  # of every address in a call to a GPU
@@ -38,20 +37,23 @@ class Call(ctypes.Structure):
     )
 
 
-def addresses(places: Sequence[int]) -> "ctypes.Array[ctypes.c_void_p]":
-    return (ctypes.c_void_p * len(places))(*places)
+SLOTS = {name: slot for slot, (name, *_) in enumerate(Call._fields_)}  # each field has 8 bytes
+TABLE_SLOT = len(SLOTS)  # the addresses that `operands` points to follow the Call
 
 
 class Library:
-    """The entry points of a compiled source. All take a pointer to a Call."""
+    """The entry points of a compiled source, which all take a pointer to a Call, and what its version can do."""
 
     def __init__(self, path: str) -> None:
         functions = ctypes.CDLL(path)
         self.launch, self.workspace_bytes = functions.gemmsmith_launch, functions.gemmsmith_workspace_bytes
         self.launch.restype, self.workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64  # null, or why it failed
+        self.launch.argtypes = [ctypes.c_void_p]
         self.packed_bytes = getattr(functions, "gemmsmith_packed_bytes", None)  # only where something is packed
         if self.packed_bytes:
             self.packed_bytes.restype = ctypes.c_int64
-        self.version: int = functions.gemmsmith_convention() if hasattr(functions, "gemmsmith_convention") else 1
-        if self.version > CONVENTION:
-            raise RuntimeError(f"{path} has calling convention {self.version}, and this caller knows {CONVENTION}")
+        version = functions.gemmsmith_convention() if hasattr(functions, "gemmsmith_convention") else 1
+        if version > CONVENTION:
+            raise RuntimeError(f"{path} has calling convention {version}, and this caller knows {CONVENTION}")
+        self.takes_strides = self.keeps_symmetry = version >= 2
+        self.takes_two_weights = version >= 5

@@ -1,4 +1,4 @@
-"""Decides each kind of call for the native path. A decision may depend only on what is in shortcut.h's Key."""
+"""Decides each kind of call for the native path. A decision may depend only on the key in shortcut.h."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .activation import Activation, Lining
-from .convention import Call
-from .decisions import Copy, Decision, Gradients, Launch, Operator, Place, Sizes, Sweep, View, address
+from .activation import Activation, Broadcast
+from .decisions import ByKernel, Decision, Gradients, Operator, Sizes, View, plan_words
 from .derivative import Derivative
 from .gated import GatedLayer, stand_in
-from .kernel_set import Route, architecture
+from .kernel_set import Route
 from .layer import NO_ACTIVATION, Layer, is_trained
 from .native_build import hidden_from_dynamo
 from .product import Product, Shortcut, as_matrices
@@ -30,11 +29,10 @@ class Spy:
         return Operator(schema.name, spies > 1, [*args[spies:], *others])
 
 
-def slope(activation: Activation, like: Tensor) -> dict[str, Any]:
+def derivative_fields(activation: Activation, by_kernel: Shortcut) -> dict[str, Any]:
     """The fields of Gradients that say how the activation's derivative is computed."""
     if isinstance(derivative := activation.backward, Derivative):
-        arch, kinds = architecture(like.get_device()), (derivative.same_as, derivative.dtypes, derivative.paired)
-        return {"by_sweep": Sweep("backward", lambda: address(derivative.library(arch).launch), Place.of(like), *kinds)}
+        return {"by_kernel": ByKernel(by_kernel, derivative.same_as)}
     if derivative is None or activation is NO_ACTIVATION:
         return {"native": derivative is not None}
     with torch._C._EnableTorchFunction():
@@ -63,7 +61,15 @@ class Decider:
 
     def by_name(self) -> dict[str, Callable[..., Decision | None]]:
         roles = {role: lambda a, b, role=role: self.multiply(a, b, role) for role in self.kernels.dtypes}
-        return {**roles, "matmul": self.matmul, "layer": self.layer, "linear": self.linear, "gated": self.gated}
+        return roles | {name: getattr(self, name) for name in ("matmul", "layer", "linear", "gated", "derivative")}
+
+    def derivative(self, *arguments: Any) -> Decision:
+        """The last argument has a bit for each gradient that the kernel is to write."""
+        *tensors, bits = arguments
+        derivative = self.fused and self.fused.activation.backward
+        assert isinstance(derivative, Derivative)
+        plan = derivative.plan(tensors, [number for number in range(bits.bit_length()) if bits >> number & 1])
+        return Decision(sys.intern("backward"), plan_words(plan))
 
     def multiply(self, a: Tensor, b: Tensor, role: str) -> Decision | None:
         if role != "forward" and records(a, b):
@@ -87,7 +93,7 @@ class Decider:
     ) -> Decision | None:
         if not (a.numel() and b.numel()):
             return None
-        launch, gradients = self.launch((a, b), role, shape), None
+        route, gradients = self.kernels.route(role, (a, b, None)), None
         if records(a, b):
             ctx = SimpleNamespace(role=role, strides=(a.stride(), b.stride()))
             matrices = (*a.shape[:-1], b.shape[-1])
@@ -98,27 +104,26 @@ class Decider:
 
             saves = b.requires_grad, a.requires_grad
             gradients = self.gradients("TunedMatmulBackward", in_python, saves, (True, True), matrices, *ctx.strides)
-        return self.decision(views, given, (a, b), launch, gradients)
+        return self.decision(route, shape, views, given, (a, b), gradients)
 
     def layer(self, a: Tensor, b: Tensor, bias: Tensor | None, *operands: Tensor) -> Decision | None:
         if not (layer := self.fused) or torch.is_autocast_enabled(self.kernels.device_type):
             return None
-        x, y, _, shape, linings = layer.fit(a, b, bias, operands)
-        if linings is None or not (x.numel() and y.numel()):
+        x, y, _, shape, broadcasts = layer.fit(a, b, bias, operands)
+        if broadcasts is None or not (x.numel() and y.numel()):
             return None
         if self.kernels.otherwise and not self.kernels.is_tuned(x, y, "forward"):
             return None
-        lined = list(map(Lining.apply, linings, operands))
-        wanted = layer.wanted(x, y, bias, lined) if torch.is_grad_enabled() else []
+        fitted = list(map(Broadcast.apply, broadcasts, operands))
+        wanted = layer.wanted(x, y, bias, fitted) if torch.is_grad_enabled() else []
         if (keep := layer.keeps_sums(wanted)) is None:
             return None
-        taken = (x, y, bias, *lined)
-        launch = self.launch(taken, "forward", layer.result_shape(x, y) if shape is None else shape, keep)
-        views = [View.of(one, *lining) for one, lining in zip(operands, linings, strict=True)]
+        taken = (x, y, bias, *fitted)
+        route = self.kernels.route("forward", taken, activate=True, keep=keep, halved=layer.activation.paired)
+        views = [View.of(one, *broadcast) for one, broadcast in zip(operands, broadcasts, strict=True)]
         gradients = self.layer_gradients(layer, keep, *taken) if any(wanted) else None
-        return self.decision(
-            [*matrix_views(a, b, x, y), View(), *views], (a, b, bias, *operands), taken, launch, gradients
-        )
+        views = [*matrix_views(a, b, x, y), View(), *views]
+        return self.decision(route, shape, views, (a, b, bias, *operands), taken, gradients)
 
     def gated(self, a: Tensor, even: Tensor, bias: Tensor | None, *others: Tensor) -> Decision | None:
         """The second weight comes last. Python records the gradients."""
@@ -127,15 +132,13 @@ class Decider:
             return None
         if not (layer.takes(a, even, odd) and a.numel()):
             return None
-        x, y, _, shape, linings = layer.fit(a, stand_in(even), bias, operands)
-        if linings is None or not (route := layer.route_apart(x, even, odd)):
+        x, _, _, shape, broadcasts = layer.fit(a, stand_in(even), bias, operands)
+        if broadcasts is None:
             return None
-        taken = (x, even, bias, *map(Lining.apply, linings, operands))
-        launch = self.launch(taken, "forward", layer.result_shape(x, y) if shape is None else shape, route=route)
-        launch = launch._replace(copies=[*launch.copies, Copy()])
-        views = [View.of(one, *lining) for one, lining in zip(operands, linings, strict=True)]
+        taken = (x, even, bias, *map(Broadcast.apply, broadcasts, operands), odd)
+        views = [View.of(one, *broadcast) for one, broadcast in zip(operands, broadcasts, strict=True)]
         views = [View.of(a, a.shape, x.shape), View(), View(), *views]
-        return self.decision(views, (a, even, bias, *operands), taken, launch, None)
+        return self.decision(layer.route_apart(taken, False), shape, views, (a, even, bias, *others), taken, None)
 
     def layer_gradients(self, layer: Layer, keep: bool, a: Any, b: Any, bias: Any, *operands: Any) -> Gradients:
         saves: list[bool] = []
@@ -151,48 +154,33 @@ class Decider:
         of_sums, *of_operands = (needs is not None for needs in layer.activation.needs)
         differentiable = [of_sums] * 3 + of_operands
         found = self.gradients("TunedLayerBackward", in_python, saves, differentiable, ctx.matrices, *ctx.strides)
-        return found._replace(operand_shapes=ctx.shapes[1:], operand_dtypes=ctx.dtypes, **slope(layer.activation, a))
+        fields = derivative_fields(layer.activation, self.shortcuts["derivative"])
+        return found._replace(operand_shapes=ctx.shapes[1:], operand_dtypes=ctx.dtypes, **fields)
 
     def gradients(self, name: str, in_python: Any, *fields: Any) -> Gradients:
         shortcuts = self.shortcuts
         return Gradients(name, hidden_from_dynamo(in_python), shortcuts["grad_a"], shortcuts["grad_b"], *fields)
 
-    def launch(
-        self, taken: Sequence[Any], role: str, shape: Sizes, keep: bool = False, route: Route | None = None
-    ) -> Launch:
-        """A layer takes more than A and B."""
-        (a, b, *others), swapped = taken, role in self.kernels.swapped
-        route = route or self.kernels.route(a, b, role)
-        assert route, "empty products stay with Python"
-        name, launcher, plan, matrices, strides, dtype, lend = route
-        readings = (plan.b, plan.a) if swapped else (plan.a, plan.b)
-        copies = [Copy.of(reading, x, swapped) for reading, x in zip(readings, (a, b), strict=True)]
-        call = Call.from_buffer_copy(plan.call)
-        conjugated = [x.is_conj() and not copy.needed for x, copy in zip((a, b), copies, strict=True)]
-        call.activate, (call.conjugate_a, call.conjugate_b) = bool(others), conjugated[:: -1 if swapped else 1]
-        bias, *operands = others or [None]
-        copies += [Copy() if bias is None else Copy.dense(bias, launcher.out_dtype)]
-        copies += [Copy.dense(x, x.dtype) for x in operands]
-        return Launch(
-            name=sys.intern(name),
-            lend=None if records(*taken) else lend,
-            place=Place.of(a),
-            entry=address(launcher.launch),
-            call=bytes(call),
-            workspace_bytes=plan.workspace_bytes,
-            swapped=swapped,
-            mirrored=plan.mirrored and bias is None,
-            copies=copies,
-            shape=shape,
-            strides=strides if swapped else (),
-            sums_shape=matrices if keep else (),
-            written_dtype=launcher.out_dtype,
-            dtype=dtype,
-        )
-
     def decision(
-        self, views: list[View], given: Sequence[Any], taken: Sequence[Any], launch: Launch, gradients: Gradients | None
-    ) -> Decision:
+        self,
+        route: Route | None,
+        shape: Sizes | None,
+        views: list[View],
+        given: Sequence[Any],
+        taken: Sequence[Any],
+        gradients: Gradients | None,
+    ) -> Decision | None:
+        """The kernel writes its result in the final `shape`. `views` make what it has `taken` of what was `given`."""
+        if not route:
+            return None
+        result, *sums = route.plan.outputs
+        result = result if shape is None else result._replace(layout=result.layout._replace(shape=shape))
         moved = any(x is not None and x.data_ptr() != y.data_ptr() for x, y in zip(given, taken, strict=True))
-        needed = gradients or moved or any(copy.needed for copy in launch.copies)
-        return Decision(views if needed else [], launch, gradients)
+        return Decision(
+            name=sys.intern(route.name),
+            plan=plan_words(route.plan._replace(outputs=[result, *sums])),
+            dtype=None if route.dtype is route.launcher.out_dtype else route.dtype,
+            lend=None if gradients or records(*taken) else route.lend,
+            views=views if gradients or moved else [],
+            gradients=gradients,
+        )

@@ -1,5 +1,6 @@
 """A gated pair's layer on its two weights. The kernel's B has their columns in turn, and reads both where they lie."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from .activation import Activation
-from .convention import Call
+from .convention import SLOTS, Call
 from .kernel import Reading
 from .kernel_set import Route
 from .layer import Layer, Sizes
+from .plan import Input, kinds_of
 from .product import (
     Product,
     bare_apply,
@@ -63,11 +65,11 @@ class GatedLayer(Layer):
         if even.shape != odd.shape:
             raise ValueError(f"expected two weights of one shape, got {spell(even.shape)} and {spell(odd.shape)}")
         if self.takes(a, even, odd):
-            x, _, bias, shape, linings = self.fit(a, stand_in(even), bias, operands)
-            if linings is not None:
-                lined = [lining.apply(one) for lining, one in zip(linings, operands, strict=True)]
+            x, _, bias, shape, broadcasts = self.fit(a, stand_in(even), bias, operands)
+            if broadcasts is not None:
+                fitted = [broadcast.apply(one) for broadcast, one in zip(broadcasts, operands, strict=True)]
                 dispatch = self.entry_apart if torch.compiler.is_compiling() else self.dispatch_apart
-                c: Tensor = dispatch(x, even, odd, bias, shape, *lined)
+                c: Tensor = dispatch(x, even, odd, bias, shape, *fitted)
                 return c
         self.product.admit(even, odd)  # torch.stack would promote one
         return self.apply(a, interleaved(even, odd), bias, *operands)
@@ -77,23 +79,27 @@ class GatedLayer(Layer):
         alike = even.shape == odd.shape and even.dtype is odd.dtype and even.device == odd.device
         return alike and even.ndim == 2 and 0 not in even.shape and not torch.is_autocast_enabled(a.device.type)
 
-    def route_apart(self, a: Tensor, even: Tensor, odd: Tensor) -> Route | None:
-        """None if the kernel cannot read them in place. On a GPU they must be stored as torch.nn.Linear's are."""
+    def route_apart(self, inputs: Sequence[Any], keep: bool) -> Route | None:
+        """For A, the even weight, the bias, the operands and the odd weight. None if the two cannot be read in place.
+
+        On a GPU they must be stored as torch.nn.Linear's are.
+        """
+        a, even, *others, odd = inputs
         k, n = even.shape
         strides = (2 * n, 1) if even.stride(1) == 1 else (1, k)
         whole = torch.empty_strided((k, 2 * n), strides, dtype=even.dtype, device="meta")
-        route = self.product.kernels.route(a, whole, "forward")
-        if not route or route.launcher.version < 5 or route.dtype is not route.launcher.out_dtype:
+        route = self.product.kernels.route("forward", (a, whole, *others), activate=True, keep=keep, halved=True)
+        if not route or not route.launcher.takes_two_weights or route.dtype is not route.launcher.out_dtype:
             return None
-        wanted = route.plan.b
+        wanted, plan = route.launcher.readings(a, whole)[1], route.plan
         first, second = (Reading.of(x, wanted.dtype, wanted.transposed, False, "any") for x in (even, odd))
         if even.shape != odd.shape or first != second or not (first.reads(even) and second.reads(odd)):
             return None
         if a.is_cuda and not (wanted.transposed and wanted.in_place and first.ld == wanted.ld):
             return None
-        call = Call.from_buffer_copy(route.plan.call)
-        call.ldb, call.b_odd = first.ld, odd.data_ptr()
-        return route._replace(plan=route.plan._replace(b=first, call=call, mirrored=False), lend=None)
+        Call.from_buffer(parameters := bytearray(plan.parameters)).ldb = first.ld
+        read = [plan.inputs[0], Input(SLOTS["b"]), *plan.inputs[2:], Input(SLOTS["b_odd"])]
+        return route._replace(plan=plan._replace(parameters=bytes(parameters), inputs=read), lend=None)
 
     def dispatch_apart(
         self, a: Tensor, even: Tensor, odd: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor
@@ -112,13 +118,15 @@ class GatedLayer(Layer):
     def run_apart(
         self, a: Tensor, even: Tensor, odd: Tensor, bias: Tensor | None, keep: bool, shape: Sizes, *operands: Tensor
     ) -> list[Tensor]:
-        if not (are_near(even, odd) and (route := self.route_apart(a, even, odd))):
+        inputs, route = (a, even, bias, *operands, odd), None
+        if are_near(even, odd):
+            routes, key = self.product.kernels.routes, (kinds_of(inputs), keep)
+            route = routes.get(key) or routes.keep(key, self.route_apart(inputs, keep))
+        if not route:
             return self.run(a, interleaved(even, odd), bias, keep, shape, *operands)
-        c = a.new_empty((a.shape[0], even.shape[1]))
-        sums = a.new_empty(route.shape) if keep else None
-        route.launcher.queue(route.plan, a, even, c, bias, True, sums, operands)
+        c, *sums = route.plan.run(inputs)
         self.product.kernels.launches[route.name] += 1
-        return [reshaped(c, shape), *([] if sums is None else [sums])]
+        return [reshaped(c, shape), *sums]
 
     def remember_apart(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         """Saves what the layer would, with the two weights in the place of B."""

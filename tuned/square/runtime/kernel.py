@@ -1,21 +1,16 @@
-"""Calls one compiled kernel."""
+"""Plans the launches of one compiled matmul kernel."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .convention import ALIGNMENT_BYTES, Call, Library, addresses
+from .convention import ALIGNMENT_BYTES, SLOTS, TABLE_SLOT, Call, Library
+from .plan import Input, LaunchPlan, Layout, Output, is_addressable
 from .selector import Kernel, Strides, lies_transposed, row_stride
-
-Lend = Callable[[int, Tensor, Tensor], Sequence[Any]]  # see packed.py
-
-
-class LaunchError(RuntimeError):
-    """A kernel was not queued. The result may be partly written."""
 
 
 class Reading(NamedTuple):
@@ -45,61 +40,26 @@ class Reading(NamedTuple):
         in_place = strides != "dense" or (ld, step) == copy
         return cls(dtype, transposed, shared, *((ld, step) if in_place else copy), in_place)
 
-    @property
-    def strides(self) -> tuple[int, int, int]:
-        return (self.step, 1, self.ld) if self.transposed else (self.step, self.ld, 1)
-
     def reads(self, x: Tensor) -> bool:
         """Whether `x` needs no copy. If it is lazily conjugated, the call must say so."""
         return self.in_place and is_addressable(x)
 
-    def arrange(self, x: Tensor) -> Tensor:
-        """`x`, or a copy that the kernel can read."""
+    def input(self, slot: int, x: Tensor) -> Input:
         if self.reads(x):
-            return x
-        if self.shared:
-            x = x[0]
-        return torch.empty_strided(x.shape, self.strides[-x.ndim :], dtype=self.dtype, device=x.device).copy_(x)
-
-
-def is_aligned(x: Tensor) -> bool:
-    """A CPU's kernels read from any element on, such as the weights in a mapped safetensors file."""
-    return not x.data_ptr() % (x.itemsize if x.is_cpu else ALIGNMENT_BYTES)
-
-
-def is_addressable(x: Tensor) -> bool:
-    """torch negates lazily, and has zeros with no memory behind them."""
-    return is_aligned(x) and not (x.is_neg() or x._is_zerotensor())
-
-
-def is_readable(x: Tensor) -> bool:
-    """Whether its memory holds its very values."""
-    return is_addressable(x) and not x.is_conj()
-
-
-def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """`x`, or a copy that a kernel can read from its first element to its last."""
-    as_it_is = dtype in (None, x.dtype) and x.is_contiguous() and is_readable(x)
-    return x if as_it_is else x.new_empty(x.shape, dtype=dtype).copy_(x)
+            return Input(slot)
+        rank = x.ndim - self.shared  # of a shared operand, only the first matrix is copied
+        strides = (self.step, 1, self.ld) if self.transposed else (self.step, self.ld, 1)
+        return Input(slot, Layout(x.shape[-rank:], self.dtype, strides[-rank:]), x.stride()[-rank:])
 
 
 def is_mirrored(a: Tensor, b: Tensor) -> bool:
-    """Whether B has the shape and strides of A's transpose, so that at A's address it is that transpose."""
-    if a.dtype is not b.dtype or a.is_complex():  # the real product that stands for a complex one is not symmetric
+    """Whether B is the transpose of A's own memory."""
+    if a.data_ptr() != b.data_ptr() or a.dtype is not b.dtype:
+        return False
+    if a.is_complex():  # the real product that stands for a complex one is not symmetric
         return False
     strides = zip(a.shape, a.stride(), b.mT.stride(), strict=True)
     return a.shape[-2] == b.shape[-1] and all(size == 1 or ours == theirs for size, ours, theirs in strides)
-
-
-class Plan(NamedTuple):
-    """The part of a launch that does not depend on addresses."""
-
-    a: Reading
-    b: Reading
-    device_index: int
-    call: Call
-    workspace_bytes: int
-    mirrored: bool
 
 
 class Launcher(Library):
@@ -107,21 +67,48 @@ class Launcher(Library):
 
     def __init__(self, kernel: Kernel, library: Path | str) -> None:
         super().__init__(str(library))
-        self.kernel = kernel if self.version > 1 else kernel._replace(strides="dense")  # strides came with version 2
+        self.kernel = kernel if self.takes_strides else kernel._replace(strides="dense")
         self.dtype, self.dtype_b, self.out_dtype = (getattr(torch, name) for name in kernel.formats)
 
-    def allocate(self, size_bytes: int, beside: Tensor) -> Tensor:
-        return beside.new_empty(size_bytes, dtype=torch.uint8)
+    def readings(self, a: Tensor, b: Tensor) -> tuple[Reading, Reading]:
+        kernel = self.kernel
+        return (
+            Reading.of(a, self.dtype, kernel.transpose_a, kernel.shared_a, kernel.strides),
+            Reading.of(b, self.dtype_b, kernel.transpose_b, kernel.shared_b, kernel.strides),
+        )
 
-    def plan(self, a: Tensor, b: Tensor) -> Plan:
-        kernel, index = self.kernel, a.get_device()
-        x = Reading.of(a, self.dtype, kernel.transpose_a, kernel.shared_a, kernel.strides)
-        y = Reading.of(b, self.dtype_b, kernel.transpose_b, kernel.shared_b, kernel.strides)
-        call = Call(device=max(index, 0), threads=torch.get_num_threads(), batch=a.shape[0] if a.ndim == 3 else 1)
+    def plan(self, tensors: Sequence[Tensor | None], results: Sequence[Layout], activate: bool = False) -> LaunchPlan:
+        """For c = activation(a @ b + bias, *operands). `tensors` are a, b, the bias or None, and the operands.
+
+        The outputs are c, and with a second layout in `results` also the sums before the activation.
+        """
+        a, b, bias, *operands = tensors
+        assert a is not None and b is not None
+        x, y = self.readings(a, b)
+        call = Call(device=max(a.get_device(), 0), threads=torch.get_num_threads(), batch=len(a) if a.ndim == 3 else 1)
         call.m, call.n, call.k = a.shape[-2], b.shape[-1], a.shape[-1]
         call.transpose_a, call.shared_a, call.lda, call.a_step = x.transposed, x.shared, x.ld, x.step
         call.transpose_b, call.shared_b, call.ldb, call.b_step = y.transposed, y.shared, y.ld, y.step
-        return Plan(x, y, index, call, self.workspace_bytes(ctypes.byref(call)), is_mirrored(a, b))
+        workspace_bytes = self.workspace_bytes(ctypes.byref(call))
+        call.activate, call.symmetric = activate, bias is None and is_mirrored(a, b)
+        call.conjugate_a = a.is_conj() and x.reads(a)  # a copy holds the conjugated values
+        call.conjugate_b = b.is_conj() and y.reads(b)
+        inputs = [x.input(SLOTS["a"], a), y.input(SLOTS["b"], b), Input.dense(SLOTS["bias"], bias, self.out_dtype)]
+        return LaunchPlan(
+            entry=self.launch,
+            device=a.device,
+            parameters=bytes(call) + bytes(8 * len(operands)),
+            inputs=inputs + [Input.dense(slot, one) for slot, one in enumerate(operands, TABLE_SLOT)],
+            outputs=list(map(Output, (SLOTS["c"], SLOTS["sums"]), results)),
+            stream_slot=SLOTS["stream"],
+            workspace_slot=SLOTS["workspace"],
+            workspace_bytes=workspace_bytes,
+            links=[(SLOTS["operands"], TABLE_SLOT)] if operands else [],
+        )
+
+    def workspace_for(self, plan: LaunchPlan) -> Tensor | None:
+        """None leaves it to the plan."""
+        return None
 
     def __call__(
         self,
@@ -133,47 +120,7 @@ class Launcher(Library):
         sums: Tensor | None = None,
         operands: Sequence[Tensor] = (),
     ) -> None:
-        """Queues c = activation(a @ b + bias, *operands) on the current stream; `sums` receives a @ b + bias."""
-        self.queue(self.plan(a, b), a, b, c, bias, activate, sums, operands)
-
-    def queue(
-        self,
-        plan: Plan,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor,
-        bias: Tensor | None,
-        activate: bool,
-        sums: Tensor | None,
-        operands: Sequence[Tensor] = (),
-        lend: Lend | None = None,
-    ) -> None:
-        index, call = plan.device_index, Call.from_buffer_copy(plan.call)
-        if index >= 0:
-            if index != torch._C._cuda_getDevice():
-                with torch.cuda.device(index):
-                    return self.queue(plan, a, b, c, bias, activate, sums, operands, lend)
-            call.stream = torch._C._cuda_getCurrentRawStream(index)
-        call.symmetric = plan.mirrored and bias is None and a.data_ptr() == b.data_ptr()
-
-        # Copies and workspace are dropped on return: torch reuses their memory only behind this stream's work.
-        x, y = plan.a.arrange(a), plan.b.arrange(b)
-        call.a, call.b, call.c, call.activate = x.data_ptr(), y.data_ptr(), c.data_ptr(), activate
-        call.conjugate_a, call.conjugate_b = x.is_conj(), y.is_conj()
-        if bias is not None:
-            bias = dense(bias, self.out_dtype)
-            call.bias = bias.data_ptr()
-        if operands:
-            operands = [dense(one) for one in operands]
-            table = addresses([one.data_ptr() for one in operands])
-            call.operands = ctypes.addressof(table)
-        if sums is not None:
-            call.sums = sums.data_ptr()
-        if plan.workspace_bytes:
-            workspace = self.allocate(plan.workspace_bytes, c)
-            call.workspace = workspace.data_ptr()
-        loans = lend(ctypes.addressof(call), a, b) if lend else ()
-        if failure := self.launch(ctypes.byref(call)):
-            raise LaunchError(f"a matmul kernel could not be launched: {failure.decode()}")
-        for loan in loans:
-            loan.filled = True
+        """Plans and runs one call, into tensors that are given."""
+        inputs, outputs = (a, b, bias, *operands), [c] if sums is None else [c, sums]
+        plan = self.plan(inputs, [Layout(y.shape, y.dtype) for y in outputs], activate)
+        plan.run(inputs, outputs, self.workspace_for(plan))

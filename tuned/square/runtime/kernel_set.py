@@ -4,16 +4,17 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from .kernel import Launcher, Lend, Plan
+from .kernel import Launcher
+from .plan import LaunchPlan, Layout, Memo, kinds_of
 from .selector import Choice, Entry, Formats, Kernel, Shape, select
 from .shapes import MAX_SIZE, spell
 
-MOST_ROUTES = 4096  # remembered at once; with dynamic rows there is no end to them
+Lend = Callable[[Tensor, Tensor, int], bytes | None]  # stands for a plan's entry, given A and B: see packed.py
 
 
 @functools.cache
@@ -34,14 +35,12 @@ def is_transposed(x: Tensor) -> bool:
 
 
 class Route(NamedTuple):
-    """What is decided once for all operands of the same shapes, strides, dtype and device."""
+    """What is decided once for each kind of call."""
 
-    name: str
+    name: str  # in `launches`
     launcher: Launcher
-    plan: Plan
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype  # of the result
+    plan: LaunchPlan
+    dtype: torch.dtype  # of the result, which under autocast is not the kernel's
     lend: Lend | None
 
 
@@ -76,10 +75,10 @@ class KernelSet:
         self.launches: Counter[str] = Counter()
         self.others = [*any_shape, Entry("general", kernels["general"], None)]
         self.launchers: dict[tuple[Kernel, str], Launcher] = {}
-        self.routes: dict[tuple[object, ...], Route] = {}
+        self.routes = Memo()
         self.warned: set[str] = set()
         self.say = warn
-        self.lender: Callable[[Launcher, Plan, Tensor, Tensor], Lend | None] | None = None  # once weights stay packed
+        self.lender: Callable[[Launcher, LaunchPlan, Tensor, Tensor], Lend | None] | None = None  # see packed.py
         self.otherwise = otherwise  # does in place what only the winner's kernel does, where that is asked for
 
     def choose(self, a: Tensor, b: Tensor, role: str, others: Iterable[Entry]) -> Choice | None:
@@ -98,14 +97,13 @@ class KernelSet:
         """Autocast changes it, unless the module names a format for each tensor."""
         return self.dtypes[role][2] if self.mixed else a.dtype
 
-    def result_layout(self, a: Tensor, b: Tensor, role: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Shape and strides."""
-        m, n = a.shape[-2], b.shape[-1]
-        strides = (m * n, 1, m) if role in self.swapped else (m * n, n, 1)
-        return (*a.shape[:-2], m, n), strides[-a.ndim :]
+    def result_layout(self, a: Tensor, b: Tensor, role: str, dtype: torch.dtype, halved: bool = False) -> Layout:
+        m, n = a.shape[-2], b.shape[-1] // 2 if halved else b.shape[-1]
+        return Layout((*a.shape[:-2], m, n), dtype, (m * n, 1, m)[-a.ndim :] if role in self.swapped else ())
 
-    def empty_result(self, a: Tensor, b: Tensor, role: str) -> Tensor:
-        return a.new_empty_strided(*self.result_layout(a, b, role), dtype=self.result_dtype(a, role))
+    def empty_result(self, a: Tensor, b: Tensor, role: str, halved: bool = False) -> Tensor:
+        shape, dtype, strides = self.result_layout(a, b, role, self.result_dtype(a, role), halved)
+        return a.new_empty_strided(shape, strides, dtype=dtype) if strides else a.new_empty(shape, dtype=dtype)
 
     def run(
         self,
@@ -124,54 +122,52 @@ class KernelSet:
         The activation takes `operands`, and with `halved` makes one output of two sums.
         An eager call that records nothing says `inference`, and may then use weights that stay packed.
         """
-        if not (route := self.route(a, b, role)):
-            c = self.empty_result(a, b, role)
-            c = c.new_empty((*a.shape[:-1], b.shape[-1] // 2)) if halved else c
-            return [c, *[self.empty_result(a, b, role)] * keep]
-        name, launcher, plan, shape, strides, dtype, lend = route
-        if role in self.swapped:
-            a, b = b.mT, a.mT
-        if halved:
-            c = a.new_empty((*shape[:-1], shape[-1] // 2), dtype=launcher.out_dtype)
-        else:  # new_empty_strided would first copy a conjugated A
-            c = torch.empty_strided(shape, strides, dtype=launcher.out_dtype, device=a.device)
-        sums = c.new_empty(shape) if keep else None
-        launcher.queue(plan, a, b, c, bias, activate, sums, operands, lend if inference else None)
+        inputs = (a, b, bias, *operands)
+        if not (route := self.route(role, inputs, activate, keep, halved)):
+            return [self.empty_result(a, b, role, halved), *[self.empty_result(a, b, role)] * keep]
+        name, launcher, plan, dtype, lend = route
+        if lend and inference:
+            plan = plan._replace(entry=functools.partial(lend, a, b))
+        results = plan.run(inputs)
         self.launches[name] += 1
         if activate and self.otherwise and name == "general":
-            self.otherwise(c)
-        results = [c] if sums is None else [c, sums]
+            self.otherwise(results[0])
         return results if dtype is launcher.out_dtype else [result.to(dtype) for result in results]
 
-    def route(self, a: Tensor, b: Tensor, role: str) -> Route | None:
-        """None if the result is empty. Warns of a slow one."""
-        layouts = a.shape, b.shape, a.stride(), b.stride()
-        key = (role, layouts, a.dtype, b.dtype, a.get_device(), torch.get_num_threads())
-        if (route := self.routes.get(key)) is None:
-            if 0 in (*a.shape[:-1], b.shape[-1]):
-                return None
-            if len(self.routes) >= MOST_ROUTES:
-                self.routes.clear()
-            route = self.routes[key] = self.find_route(a, b, role)
-        if route.dtype is not self.dtypes[role][2]:
-            self.warn("dtype", f"autocast asks for {route.dtype}, but these kernels were tuned for {self.dtype}")
-        elif route.name == "general" and route.name not in self.warned and a.numel():
-            self.warn(route.name, self.explain_general(a, b, role))
+    def route(
+        self, role: str, inputs: Sequence[Any], activate: bool = False, keep: bool = False, halved: bool = False
+    ) -> Route | None:
+        """None if the result is empty. `inputs` are A, B, the bias or None, and the activation's operands."""
+        a, b = inputs[0], inputs[1]
+        key = (role, kinds_of(inputs), a.data_ptr() == b.data_ptr(), activate, keep, halved)
+        route: Route | None = self.routes.get(key)
+        if route is None and 0 not in (*a.shape[:-1], b.shape[-1]):
+            route = self.routes.keep(key, self.find_route(role, inputs, activate, keep, halved))
         return route
 
-    def find_route(self, a: Tensor, b: Tensor, role: str) -> Route:
+    def find_route(self, role: str, inputs: Sequence[Any], activate: bool, keep: bool, halved: bool) -> Route:
+        """Warns of a slow one."""
+        a, b, *others = inputs
         if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:  # a saved tensor may have been given other data
             raise ValueError(f"expected sizes that multiply, got {spell(a.shape)} @ {spell(b.shape)}")
         if max(*a.shape, *b.shape) > MAX_SIZE:
             raise ValueError(f"expected sizes of at most {MAX_SIZE}, got {spell(a.shape)} @ {spell(b.shape)}")
         choice = self.choose(a, b, role, self.others)
         assert choice, "the general kernel takes every product"
-        entry, _, kernel = choice
-        launcher = self.launcher(kernel, entry.name == role, architecture(a.get_device()))
-        plan = launcher.plan(b.mT, a.mT) if role in self.swapped else launcher.plan(a, b)
-        name = role if entry.name == role else "general"
+        name, dtype = role if choice.entry.name == role else "general", self.result_dtype(a, role)
+        launcher = self.launcher(choice.kernel, name == role, architecture(a.get_device()))
+        results = [self.result_layout(a, b, role, launcher.out_dtype, half) for half in (halved, *[False] * keep)]
+        if role in self.swapped:
+            plan = launcher.plan((b.mT, a.mT, *others), results, activate)
+            plan = plan._replace(inputs=[plan.inputs[1], plan.inputs[0], *plan.inputs[2:]])
+        else:
+            plan = launcher.plan(inputs, results, activate)
+        if dtype is not self.dtypes[role][2]:
+            self.warn("dtype", f"autocast asks for {dtype}, but these kernels were tuned for {self.dtype}")
+        elif name == "general" and name not in self.warned and a.numel():
+            self.warn(name, self.explain_general(a, b, role))
         lend = self.lender(launcher, plan, a, b) if self.lender and role == "forward" and a.numel() else None
-        return Route(name, launcher, plan, *self.result_layout(a, b, role), self.result_dtype(a, role), lend)
+        return Route(name, launcher, plan, dtype, lend)
 
     def launcher(self, kernel: Kernel, tuned: bool, arch: str) -> Launcher:
         """The winners are built together, since a training step needs them all. Any other is built for its call."""

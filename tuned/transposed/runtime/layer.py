@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
-from .activation import Activation, Lining
+from .activation import Activation, Broadcast
 from .product import (
     Product,
     as_matrices,
@@ -61,18 +61,18 @@ class Layer:
     def apply(self, a: Tensor, b: Tensor, bias: Tensor | None, *operands: Tensor) -> Tensor:
         if not is_dynamo_compiling() and (y := self.shortcuts["layer"](a, b, bias, *operands)) is not None:
             return y
-        a, b, bias, shape, linings = self.fit(a, b, bias, operands)
-        if linings is None:
+        a, b, bias, shape, broadcasts = self.fit(a, b, bias, operands)
+        if broadcasts is None:
             sums = self.product.multiply(a, b, "forward")
             return self.activation.forward(reshaped(sums if bias is None else sums + bias, shape), *operands)
-        lined = [lining.apply(x) for lining, x in zip(linings, operands, strict=True)]
-        c: Tensor = (self.entry if torch.compiler.is_compiling() else self.dispatch)(a, b, bias, shape or None, *lined)
+        fitted = [broadcast.apply(x) for broadcast, x in zip(broadcasts, operands, strict=True)]
+        c: Tensor = (self.entry if torch.compiler.is_compiling() else self.dispatch)(a, b, bias, shape or None, *fitted)
         return c.view(()) if shape == () else c  # an operator would take an empty list for one of tensors
 
     def fit(
         self, a: Tensor, b: Tensor, bias: Tensor | None, operands: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor | None, Sizes, list[Lining] | None]:
-        """What the kernel takes, and the final shape of what it writes. With no linings, it is to write only a @ b."""
+    ) -> tuple[Tensor, Tensor, Tensor | None, Sizes, list[Broadcast] | None]:
+        """What the kernel takes, and the final shape of what it writes. With None for broadcasts, that is a @ b."""
         admitted = self.product.admit(a, b) if bias is None else self.product.admit(a, b, bias)
         a, b, bias = admitted[0], admitted[1], None if bias is None else admitted[2]
         shape, rows, columns = None, a.ndim > 1, b.ndim > 1
@@ -88,8 +88,9 @@ class Layer:
         whole: tuple[int, ...] = (a.shape[0], b.shape[1]) if shape is None else shape
         result = (*whole[:-1], whole[-1] // 2) if self.activation.paired else whole
         axes = "mb"[a.ndim - 2] * (len(whole) - rows - columns) + "m" * rows + "n" * columns
-        linings = self.activation.linings(operands, axes, result, a) if a.dtype is self.product.kernels.dtype else None
-        return a, b, bias, shape if shape is None or linings is None else result, linings
+        own_dtype = a.dtype is self.product.kernels.dtype
+        broadcasts = self.activation.broadcasts(operands, axes, result, a) if own_dtype else None
+        return a, b, bias, shape if shape is None or broadcasts is None else result, broadcasts
 
     def entered(self, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor) -> Tensor:
         self.check(a, b, bias, operands)

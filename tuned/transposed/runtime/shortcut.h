@@ -1,12 +1,12 @@
-// Remembers what Python has decided about each kind of call to one function.
+// One function of a module: it finds the decision for a call's tensors, and launches it.
+// runtime/decisions.py has the same structures, and says what their fields mean.
 #pragma once
 #include <ATen/Parallel.h>
 
-#include <mutex>
-#include <unordered_map>
+#include "memo.h"
+#include "python.h"
 
-#include "launch.h"
-
+namespace gemmsmith {
 namespace {
 
 using c10::DispatchKey;
@@ -25,35 +25,21 @@ bool are_ordinary(c10::ArrayRef<Tensor> tensors) {
   return is_within(c10::impl::tls_local_dispatch_key_set().included_, c10::default_included_set);
 }
 
-// All that a decision may depend on.
-struct Key {
-  c10::SmallVector<uint64_t, 48> words;
-  uint64_t hash = 0;
+// Adds to a module's `launches` as it goes out of scope, so that a backward node takes the GIL once.
+struct LaunchCounter {
+  const py::handle kernels;
+  c10::SmallVector<py::handle, 3> names;  // interned, so they outlive their decisions
 
-  explicit Key(c10::ArrayRef<Tensor> tensors) {
-    add(c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr());  // which says whether autocast is on
-    add(tensors[0].defined() && tensors[0].is_cpu() ? at::get_num_threads() : 0);
-    const bool recording = c10::GradMode::is_enabled();
-    for (const Tensor& x : tensors) {
-      add(x.key_set().raw_repr());
-      if (!x.defined()) continue;
-      const int flags = misalignment(x) << 1 | (recording && x.requires_grad());
-      add(x.dim() << 24 | uint8_t(x.get_device()) << 16 | int(x.scalar_type()) << 8 | flags);
-      for (const int64_t size : x.sizes()) add(size);
-      for (const int64_t stride : x.strides()) add(stride);
+  ~LaunchCounter() {
+    if (names.empty()) return;
+    const WithGil gil;
+    static PyObject* const attribute = PyUnicode_InternFromString("launches");
+    const auto launches = py::reinterpret_steal<py::object>(PyObject_GetAttr(kernels.ptr(), attribute));
+    for (const py::handle name : names) {
+      PyObject* before = PyDict_GetItem(launches.ptr(), name.ptr());
+      PyDict_SetItem(launches.ptr(), name.ptr(), py::int_(before ? PyLong_AsLongLong(before) + 1 : 1).ptr());
     }
   }
-
-  void add(uint64_t word) {
-    words.push_back(word);
-    hash = ((hash << 23 | hash >> 41) ^ word) * 0x9e3779b97f4a7c15;
-  }
-
-  bool operator==(const Key&) const = default;
-
-  struct Hash {
-    size_t operator()(const Key& key) const { return key.hash; }
-  };
 };
 
 struct View {
@@ -77,12 +63,40 @@ struct Gradients;
 std::shared_ptr<const Gradients> gradients_from(const Field&);
 
 struct Decision {
+  py::object name, lend;
+  LaunchPlan plan;
+  std::optional<at::ScalarType> dtype;
   std::vector<View> views;
-  Launch launch;
   std::shared_ptr<const Gradients> gradients;
 
   Decision(const Field& x)
-      : views(x["views"].list<View>()), launch(x["launch"]), gradients(gradients_from(x["gradients"])) {}
+      : name(x["name"].value),
+        lend(x["lend"].value),
+        plan(Words{x["plan"].list<int64_t>().data()}),
+        dtype(x["dtype"].optional<at::ScalarType>()),
+        views(x["views"].list<View>()),
+        gradients(gradients_from(x["gradients"])) {}
+
+  // Returns the plan's outputs. Needs no GIL.
+  Tensors run(c10::ArrayRef<Tensor> inputs, LaunchCounter& counter) const {
+    Launch launch(plan);
+    Tensors outputs;
+    for (size_t i = 0; i < plan.outputs.size(); ++i) outputs.push_back(launch.new_output(i));
+    launch.prepare(inputs, outputs);
+    if (lend.is_none()) {
+      check(launch.queue());
+    } else {  // with the packed weights of runtime/packed.py
+      const WithGil gil;
+      const py::object failure = lend(wrap(inputs[0]), wrap(inputs[1]), uintptr_t(launch.parameters()));
+      check(failure.is_none() ? nullptr : PyBytes_AsString(failure.ptr()));
+    }
+    counter.names.push_back(name);
+    if (dtype)
+      for (Tensor& one : outputs) one = one.to(*dtype);
+    return outputs;
+  }
+
+  static void check(const char* failure) { TORCH_CHECK(!failure, "a kernel could not be launched: ", failure); }
 };
 
 // It holds Python's objects, and its last owner may be an autograd node, on any thread.
@@ -105,26 +119,26 @@ class Shortcut {
   static Shortcut& behind(py::handle function) { return in(PyCFunction_GET_SELF(function.ptr())); }
   static Shortcut& in(PyObject* capsule) { return *static_cast<Shortcut*>(PyCapsule_GetPointer(capsule, nullptr)); }
 
-  // For ordinary tensors. Null leaves the call to Python. The GIL is never waited for with the mutex held.
-  std::shared_ptr<const Decision> find(c10::ArrayRef<Tensor> tensors) {
-    const Key key(tensors);
-    {
-      const std::lock_guard lock(mutex_);
-      if (const auto found = decisions_.find(key); found != decisions_.end()) return found->second;
-    }
+  // For ordinary tensors. Null leaves the call to Python. `bits`, unless it is 0, is a further argument of `decide`.
+  std::shared_ptr<const Decision> find(c10::ArrayRef<Tensor> x, uint32_t bits = 0) {
+    Key key;
+    key.add(c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr());  // which says whether autocast is on
+    const uint64_t threads = x[0].is_cpu() ? at::get_num_threads() : 0;
+    key.add(threads << 33 | uint64_t(bits) << 1 | (x[1].defined() && x[0].const_data_ptr() == x[1].const_data_ptr()));
+    const bool recording = c10::GradMode::is_enabled();
+    for (const Tensor& one : x) key.add(one, recording && one.requires_grad());
+    if (auto found = decisions_.find(key)) return std::move(*found);
+
     const WithGil gil;
-    const auto decision = shared_from<Decision>({decide_(*wrap_all(tensors))});
-    decltype(decisions_) forgotten;
-    const std::lock_guard lock(mutex_);
-    if (decisions_.size() >= MOST_ROUTES) forgotten.swap(decisions_);
-    decisions_.emplace(key, decision);
+    const auto decision = shared_from<Decision>({bits ? decide_(*wrap_all(x), bits) : decide_(*wrap_all(x))});
+    decisions_.keep(key, decision);
     return decision;
   }
 
  private:
   const py::object decide_;
-  std::mutex mutex_;
-  std::unordered_map<Key, std::shared_ptr<const Decision>, Key::Hash> decisions_;
+  Memo<Decision> decisions_;
 };
 
 }  // namespace
+}  // namespace gemmsmith
