@@ -4,7 +4,6 @@ import math
 import random
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -74,12 +73,7 @@ def spelled(shape: Shape) -> str:
 
 def loop_us(call: timing.Rival, calls: int) -> float:
     call()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e6 / calls
+    return timing.wall_us(call, torch.device("cuda"), calls) / calls
 
 
 def loops_us(call: timing.Rival, rounds: int, loop_s: float) -> tuple[float, float, bool]:

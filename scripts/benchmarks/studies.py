@@ -3,7 +3,6 @@
 import operator
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -35,10 +34,7 @@ def issue_us(call: timing.Rival, calls: int = 40) -> float:
     """Too few calls to fill the device's queue, so the host never waits."""
     torch.cuda.synchronize()
     call()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    return (time.perf_counter() - start) * 1e6 / calls
+    return timing.host_us(call, calls) / calls
 
 
 def operands(problem: Problem, draw: Callable[..., Tensor] = torch.randn) -> tuple[Tensor, Tensor]:

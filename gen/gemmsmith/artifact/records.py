@@ -1,6 +1,6 @@
-"""Reads and writes the JSON files that gemmsmith stores. Everything that is read comes in through `parse`.
+"""Reads the JSON files that gemmsmith stores into dataclasses, and appends to its logs.
 
-`parse` also brings records of older formats up to date, so the code behind it knows only today's.
+Every record comes in through `parse`, which brings those of older formats up to date.
 """
 
 import contextlib

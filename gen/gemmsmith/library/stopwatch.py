@@ -3,8 +3,6 @@
 import functools
 import math
 import os
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,13 +14,11 @@ from gemmsmith.runtime.kernel import Launcher
 from gemmsmith.runtime.plan import LaunchError, Layout
 from gemmsmith.runtime.selector import Shape
 from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.targets.timing import Rival, burst_us, wait
 from gemmsmith.tuning.rejection import Rejection
-
-Rival = Callable[[], object]
 
 GAP = 512  # elements, so that B starts as well aligned as an allocation
 BURST_US, MOST_CALLS = 500, 6
-HEAD_START_CYCLES = 120_000  # a call: the device sleeps while the host queues a burst
 CLOSE = 1.4  # to the best, and so worth a second burst
 SURE_US = 3000  # a first call this slow stands, unless it is close or the host was loading its kernels
 PATIENCE_US = 1e6  # of the device's time, after which no further candidate starts on a shape
@@ -31,15 +27,14 @@ PLAINLY_WRONG = {4: 0.01, 2: 0.5}  # by an element's bytes: the distance from to
 
 class Stopwatch:
     def __init__(self, spec: KernelSpec, where: torch.device, elements: int, seed: int, marker: Path) -> None:
-        self.spec, self.where, self.on_gpu = spec, where, where.type == "cuda"
+        self.spec, self.where = spec, where
         self.marker = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o600)
         self.launcher = functools.cache(Launcher)
         generator = torch.Generator(where).manual_seed(seed)
         self.buffer = torch.empty(elements + GAP, dtype=getattr(torch, spec.dtype), device=where)
         for part in self.buffer.split(1 << 28):
             part.normal_(generator=generator)
-        if self.on_gpu:
-            self.start, self.end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if where.type == "cuda":
             torch.mm(*self.operands(Shape(1, 16, 16, 16)))
             # Freed at once, it is what torch carves all results and workspaces from, with no call to the driver.
             torch.empty(torch.cuda.mem_get_info(where)[0] // 2, dtype=torch.uint8, device=where)
@@ -61,7 +56,7 @@ class Stopwatch:
         torchs = functools.partial(torch.mm if shape.batch == 1 else torch.bmm, a, b)
         rivals: dict[int, Rival] = {TORCH: torchs}
         expected = torchs()
-        times, faults, c = {TORCH: self.burst(torchs, 1)}, [], a.new_empty(expected.shape)
+        times, faults, c = {TORCH: burst_us(torchs, self.where, 1)}, [], a.new_empty(expected.shape)
         if times[TORCH][0] < SURE_US:  # now, while the host's caches still hold torch's code
             times[TORCH] = self.again(torchs, self.again(torchs, times[TORCH]))
         kernel = self.spec.kernel("")._replace(transpose_a=shape.transpose_a, transpose_b=shape.transpose_b)
@@ -72,7 +67,7 @@ class Stopwatch:
             try:
                 plan = self.launcher(kernel, library).plan((a, b, None), [Layout(c.shape, c.dtype)])
                 run = functools.partial(plan.run, (a, b, None))  # as a hit under `use`: the allocations and the launch
-                first = self.burst(functools.partial(run, [c.fill_(torch.nan)]), 1)
+                first = burst_us(functools.partial(run, [c.fill_(torch.nan)]), self.where, 1)
                 low, high = c.sub_(expected).aminmax()
                 if not (miss := float(high.maximum(-low))) <= PLAINLY_WRONG[c.element_size()] * math.sqrt(shape.k):
                     raise Rejection("wrong", f"an output is {miss:.3g} away from torch's")
@@ -82,7 +77,7 @@ class Stopwatch:
             except Rejection as rejection:
                 faults.append(Fault(candidate, rejection.cause, rejection.detail))
             except LaunchError as error:
-                self.wait()  # raises if the device is lost with it
+                wait(self.where)  # raises if the device is lost with it
                 faults.append(Fault(candidate, "launch", str(error)))
         del c, expected
 
@@ -102,26 +97,8 @@ class Stopwatch:
         """The better of two timings. After dozens of other libraries, a first call is slow on the host."""
         if before[0] < BURST_US:
             rival()
-        device_us, host_us = self.burst(rival, max(1, min(MOST_CALLS, int(BURST_US / before[0]))))
+        device_us, host_us = burst_us(rival, self.where, max(1, min(MOST_CALLS, int(BURST_US / before[0]))))
         return min(device_us, before[0]), min(host_us, before[1])
-
-    def burst(self, rival: Rival, calls: int) -> Times:
-        """A CPU is its own host, so all its time counts as the device's."""
-        if self.on_gpu:
-            torch.cuda._sleep(HEAD_START_CYCLES * (calls + 1))
-            self.start.record()
-        start = time.perf_counter()
-        for _ in range(calls):
-            rival()
-        host_us = (time.perf_counter() - start) * 1e6 / calls
-        if not self.on_gpu:
-            return host_us, 0.0
-        self.end.record()
-        self.end.synchronize()
-        return max(self.start.elapsed_time(self.end) * 1e3 / calls, 0.1), host_us
-
-    def wait(self) -> None:
-        getattr(torch, self.where.type).synchronize(self.where)
 
     def mark(self, candidate: int) -> None:
         """Says who is running, for whoever finds this process dead."""

@@ -98,7 +98,8 @@ def before_fork() -> None:
     _forking.paused = []
     for autosave in _in_use:
         autosave.control.acquire()
-        _forking.paused.append((autosave, autosave.stop()))
+        _forking.paused.append((autosave, autosave.alive.locked()))
+        autosave.stop()
 
 
 def after_fork_in_parent() -> None:
