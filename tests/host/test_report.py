@@ -206,7 +206,7 @@ def test_doubts_stand_beside_the_verdict(folder):
     page = page_of(folder)
     assert "Edited or missing since this folder was made: grad_b.cu." in section(page, "verdict")
     assert "the GPU was busy" in section(page, "verdict")
-    assert "grad_a 1 of 2 families pass" in section(page, "accuracy")
+    assert "grad_a 1 of 2 kinds of input pass" in section(page, "accuracy")
 
 
 def test_text_from_users_and_compilers_stays_text(folder):

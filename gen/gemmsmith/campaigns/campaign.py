@@ -39,7 +39,7 @@ class Line:
 
 
 def allot(weights: list[float], seconds: float, workers: int, least_s: float) -> list[float]:
-    """Seconds for as many of the first jobs as fit: each gets the least that is of use, and its share of the rest."""
+    """Seconds for as many of the first jobs as fit. Each gets `least_s`, and a share of the rest by its weight."""
     weights = weights[: max(1, int(seconds // least_s)) * workers]
     weights = weights if any(weights) else [1.0] * len(weights)  # products that were only captured have no time
     spare_s, total = max(0.0, seconds * workers - least_s * len(weights)), sum(weights)
@@ -97,7 +97,7 @@ def line_for(job: Job, device: Device, out: Path) -> Line:
 
 
 def row_figures(folder: Path | None, record: Record | None, job: Job) -> tuple[float | None, float | None, str, str]:
-    """A program stands beside whichever of eager torch and torch.compile gives its verdict."""
+    """For a table's row or a problem file. A fused one is compared with the rival against which it does worse."""
     if isinstance(record, Fusion) and record.contest:
         speed, objection = record.contest.speed, record.contest.speed.objection
     elif folder and isinstance(record, Manifest) and (forward := record.kernels["forward"].speed):

@@ -19,8 +19,9 @@ from gemmsmith.targets.device import Device
 from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 
-REACH = 16  # a kernel for a run-time size stands for sizes within this factor of the one that it was tuned at
-MEASURED_REACH = 4  # but a winner is timed, and so used, only up to this multiple
+# A kernel tuned with --dynamic-rows at 1,024 rows is reused for 64 to 16,384 rows. If it beat torch, only up to 4,096,
+# since `use` takes it only at sizes where it was timed.
+REACH, MEASURED_REACH = 16, 4
 ROUND_S, CLOSING_S = {"cuda": 5.0, "cpu": 2.0}, 4.0  # about: one candidate a core, and a kernel's checks and timing
 
 
@@ -56,7 +57,7 @@ def modules_in(folder: Path) -> dict[Path, Manifest]:
 
 
 def earlier_folder(job: Job, request: Request, device: Device, folders: dict[Path, Record]) -> Path | None:
-    """The job's own folder, or for a recorded product whichever serves it best, under any name."""
+    """A folder that makes tuning needless: the job's own or, for a recorded product, the nearest in size."""
 
     def has_roles(record: Record) -> bool:
         return isinstance(record, Manifest) and set(request.roles) <= set(record.kernels)
@@ -78,7 +79,7 @@ def tried_in(folder: Path) -> Counter[str]:
 
 
 def trials_left(request: Request, device: Device) -> list[int]:
-    """For each kernel, by the trials that a search of its folder would resume from."""
+    """How many trials each kernel still needs, given those that its search would resume from."""
     limit, home, left = request.trial_limit(device) or 0, request.destination(device).folder, list[int]()
     for search in making.searches(request, device):
         at = search.destination(device)
