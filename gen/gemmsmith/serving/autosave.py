@@ -23,8 +23,9 @@ class Autosave:
     stopped for each fork. `save` must not call CUDA, which would break a graph capture on another thread.
     """
 
-    def __init__(self, save: Callable[[], None]) -> None:
-        self.save = save
+    def __init__(self, save: Callable[[], None], resumes: bool) -> None:
+        """Unless it `resumes`, it waits for `start` after a fork, since early 3.13s count threads only then."""
+        self.save, self.resumes = save, resumes
         self.reset()
 
     def reset(self) -> None:
@@ -98,13 +99,13 @@ def before_fork() -> None:
     _forking.paused = []
     for autosave in _in_use:
         autosave.control.acquire()
-        _forking.paused.append((autosave, autosave.alive.locked()))
+        _forking.paused.append((autosave, autosave.resumes and autosave.alive.locked()))
         autosave.stop()
 
 
 def after_fork_in_parent() -> None:
-    for autosave, was_running in _forking.paused:
-        if was_running:
+    for autosave, resumes in _forking.paused:
+        if resumes:
             autosave.start()
         autosave.control.release()
 

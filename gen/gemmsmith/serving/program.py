@@ -1,6 +1,6 @@
 """Runs a user's program under `record` or `use`.
 
-The command's process becomes `python PROGRAM`, so nothing about the program is imitated. startup/sitecustomize.py
+The command's process becomes `python PROGRAM`, so nothing about the program is imitated. startup/
 joins it there, and in every child that it starts.
 """
 

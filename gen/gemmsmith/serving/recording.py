@@ -30,7 +30,7 @@ STUCK_S = 2.0  # at the end, a GPU that finishes no call in this time is not wai
 class WorkloadRecorder:
     def __init__(self, file: WorkloadFile) -> None:
         self.calls: Counter[Signature] = Counter()
-        self.autosave = Autosave(self.save)
+        self.autosave = Autosave(self.save, resumes=False)
         self.inherited: list[object] = []
         self.begin(file)
 

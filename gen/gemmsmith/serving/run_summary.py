@@ -52,7 +52,7 @@ def summarized(stats: Stats, order: dict[str, Any], say: Callable[[str], None]) 
                 with given.open("a", encoding="utf-8") as stream:
                     stream.write(json.dumps(stats.as_json(), indent=1) + "\n")
 
-    autosave, streams = Autosave(save), is_stream(given)
+    autosave, streams = Autosave(save, resumes=True), is_stream(given)
     with autosave.in_use(), at_exit(finish):
         if not streams:
             autosave.start()
