@@ -7,12 +7,12 @@ import pytest
 
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.families import FAMILIES
-from gemmsmith.families.base import Config
+from gemmsmith.ops.matmul.epilogue import ACTIVATIONS, Epilogue
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.runtime.selector import Kernel
+from gemmsmith.ops.matmul.spec import STRUCTURES, Fixed, KernelSpec, Operand, Range, Result
+from gemmsmith.protocol.config import Config
 from gemmsmith.runtime.compiling import usable_cores
-from gemmsmith.runtime.selector import Kernel
-from gemmsmith.spec.epilogue import ACTIVATIONS, Epilogue
-from gemmsmith.spec.kernel import STRUCTURES, Fixed, KernelSpec, Operand, Range, Result
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import Device
 from support import ROOT

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from gemmsmith.spec.graph import Input
+from gemmsmith.ops.matmul.graph import Input
 from gemmsmith.tracing.chain import chain_of, is_elementwise
 
 ACTIVATIONS = "relu relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink"

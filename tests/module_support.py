@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gemmsmith.runtime.product import no_shortcut
+from gemmsmith.ops.matmul.runtime.product import no_shortcut
 from support import arch_of
 
 M, N, K = 203, 141, 270

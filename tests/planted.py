@@ -11,7 +11,7 @@ import pytest
 from gemmsmith.artifact.manifest import Manifest, read_manifest
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.tuning import kernel_tuner, tuner
 from gemmsmith.tuning.request import Request
 

@@ -5,7 +5,7 @@ import textwrap
 import torch
 
 from gemmsmith.codegen.render import render
-from gemmsmith.spec.evaluation import activated
+from gemmsmith.ops.matmul.evaluation import activated
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tracing.problem_file import read_problem_file
 

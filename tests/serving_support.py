@@ -10,10 +10,10 @@ from gemmsmith.artifact.library import Area, Library, Member
 from gemmsmith.artifact.manifest import Environment, read_manifest, source_hash
 from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.families import ranked_configs
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.serving import using
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 
 EXACT = Errors(0.0, 0.0, True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gemmsmith.tuning import harness
+from gemmsmith.ops.matmul.checks import harness
 
 
 def judged(spec, product):

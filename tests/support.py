@@ -14,11 +14,11 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.sources import native_build
 from gemmsmith.cli import main
+from gemmsmith.ops.matmul.problem import Problem, parse_shape
 from gemmsmith.reports.page import write_report
+from gemmsmith.runtime.architecture import architecture
 from gemmsmith.runtime.cache import cached_library
-from gemmsmith.runtime.kernel_set import architecture
 from gemmsmith.runtime.toolchain import find_compiler
-from gemmsmith.spec.problem import Problem, parse_shape
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith.spec.evaluation import activated
+from gemmsmith.ops.matmul.evaluation import activated
 from gemmsmith.tracing.terms import layout
 
 

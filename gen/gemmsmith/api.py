@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.artifact.loading import import_apart, load
 from gemmsmith.errors import InputError
+from gemmsmith.ops.matmul.problem import Problem, as_used, check_cast, parse_shape
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made
-from gemmsmith.spec.problem import Problem, as_used, check_cast, parse_shape
 from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import ProgramRequest
 from gemmsmith.tuning.request import Request

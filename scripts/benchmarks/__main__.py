@@ -22,7 +22,7 @@ from benchmarks import (
 )
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.spec.problem import check_choice
+from gemmsmith.ops.matmul.problem import check_choice
 from gemmsmith.targets import probe
 
 STUDIES = {

@@ -16,15 +16,16 @@ import gemmsmith
 from benchmarks.problems import HEADLINE, SHAPES
 from benchmarks.studies import GPU, issue_us, operands, times_us
 from benchmarks.table import print_head, print_row
-from gemmsmith.runtime.any_shape import any_shape_entries
+from gemmsmith.ops.matmul.checks import contract
+from gemmsmith.ops.matmul.checks.harness import stored_operands
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.runtime.any_shape import any_shape_entries
+from gemmsmith.ops.matmul.runtime.selector import Entry, Shape, select
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.code import reader
-from gemmsmith.runtime.selector import Entry, Shape, select
 from gemmsmith.serving.using import Service
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import timing
-from gemmsmith.tuning import contract, tuner
-from gemmsmith.tuning.harness import stored_operands
+from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 
 SEED, COUNT = 2027, 200  # the search draws its shapes in another way

@@ -10,9 +10,9 @@ from benchmarks.problems import SHAPES
 from benchmarks.studies import GPU, emitted, error, operands, times_us
 from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.loading import load
+from gemmsmith.ops.matmul.checks import inputs
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports.figures import duration
-from gemmsmith.spec.problem import Problem
-from gemmsmith.tuning import inputs
 
 DEEP = Problem((256, 65536), (65536, 384))  # few outputs, each a long sum
 MASKS = {"finfo.min": torch.finfo(torch.float32).min, "-inf": -torch.inf}

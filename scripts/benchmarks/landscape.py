@@ -7,9 +7,9 @@ from typing import Any
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
-from gemmsmith.families.base import Config
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.config import Config
 from gemmsmith.targets.device import Device
 
 FORMAT = 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gemmsmith.spec.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.problem import Problem, parse_shape
 
 
 @dataclass(frozen=True)

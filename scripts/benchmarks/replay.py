@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, read_landscape
 from benchmarks.table import print_head, print_row
-from gemmsmith.families.base import Config
+from gemmsmith.protocol.config import Config
 from gemmsmith.tuning.kernel_tuner import FINALISTS
 from gemmsmith.tuning.request import DEFAULT_TRIALS
 from gemmsmith.tuning.search import Search

@@ -13,7 +13,7 @@ import gemmsmith
 from benchmarks.any_shape import drawn, loop_us
 from benchmarks.studies import GPU
 from benchmarks.table import print_head, print_row
-from gemmsmith.runtime.selector import Shape
+from gemmsmith.ops.matmul.runtime.selector import Shape
 
 SHAPES = [Shape(1, 4096, 4096, 4096), Shape(1, 2048, 2048, 2048), Shape(1, 16384, 1024, 4096)]
 SPARE_BYTES = 8 << 20

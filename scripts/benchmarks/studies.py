@@ -15,8 +15,8 @@ from benchmarks.problems import HEADLINE, SHAPES
 from benchmarks.table import print_head, print_row
 from gemmsmith.artifact.loading import load
 from gemmsmith.artifact.measurement import median_us
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports.figures import duration
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.measuring import import_for_timing

@@ -21,14 +21,14 @@ from benchmarks.table import print_head, print_row
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.families import ranked_configs
-from gemmsmith.families.base import Config
+from gemmsmith.ops.matmul.checks.harness import GuardedLauncher
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.protocol.config import Config
 from gemmsmith.reports.figures import duration
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.bench import Bench
-from gemmsmith.tuning.harness import GuardedLauncher
 from gemmsmith.tuning.kernel_tuner import Subject, hang_limit_s
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.search import best_of_each_family

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from cases import Case, build_cases
-from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets import probe
 
 N, K = 389, 1100

@@ -16,8 +16,8 @@ from module_support import (
     warnings_of,
 )
 
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.runtime.cache import cached_library
-from gemmsmith.runtime.kernel import Launcher
 from support import arch_of, emit
 
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from cases import build_cases, call_for, in_other_formats, random_case, structured, wgmma_case
-from gemmsmith.families import FAMILIES
-from gemmsmith.runtime.convention import Call
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.runtime.convention import Call
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets import probe
 
 pytestmark = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -9,12 +9,12 @@ import torch
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.families import ranked_configs
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.checks.harness import Harness
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets import probe
 from gemmsmith.tuning import tuner
-from gemmsmith.tuning.harness import Harness
 from gemmsmith.tuning.request import Request
 
 OTHER_WORK = """

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from cases import Case, build_cases
-from gemmsmith.families import FAMILIES
-from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.checks import coverage
+from gemmsmith.ops.matmul.checks.harness import Harness
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets import probe
-from gemmsmith.tuning import coverage
-from gemmsmith.tuning.harness import Harness
 
 # By name: the dtype, the family and its knobs, and whether A and B are transposed.
 KERNELS = {

@@ -8,7 +8,7 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.cli import make
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 

@@ -14,7 +14,7 @@ from gemmsmith.campaigns.campaign import Line, allot
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.pools import Pool, local_pool, one_model
 from gemmsmith.campaigns.summary import Summary
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.targets.device import NOMINAL
 from gemmsmith.tuning.request import Request
 from support import in_process

@@ -15,14 +15,14 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.upgrade import upgrade
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import backward_source, header
-from gemmsmith.families import FAMILIES
+from gemmsmith.ops.matmul.checks.elementwise import check_derivative
+from gemmsmith.ops.matmul.checks.harness import Harness
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.graph import Graph, Input, Step
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.code import joined
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.graph import Graph, Input, Step
-from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
-from gemmsmith.tuning.elementwise import check_derivative
-from gemmsmith.tuning.harness import Harness
 from gemmsmith.tuning.rejection import Rejection
 from support import arch_of, emit
 

@@ -9,10 +9,10 @@ from stand_in import judged
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.campaigns.jobs import workload_jobs
+from gemmsmith.ops.matmul.checks import contract, inputs
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.serving.workload import read_workload
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem
-from gemmsmith.tuning import contract, inputs
 from gemmsmith.tuning.rejection import Rejection
 from problem_files import assert_alike, both, write
 from serving_support import either_hook, plant  # noqa: F401

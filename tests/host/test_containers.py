@@ -14,9 +14,9 @@ import pytest
 
 import gemmsmith
 from gemmsmith.campaigns.prebuilding import folder_needs
+from gemmsmith.ops.matmul.runtime.selector import Kernel
 from gemmsmith.runtime.cache import cached_library, find_library
 from gemmsmith.runtime.code import read_code
-from gemmsmith.runtime.selector import Kernel
 from serving_support import plant
 from support import PROGRAM, ROOT, cli, emit, needs_nvcc, seed_native
 

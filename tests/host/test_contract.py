@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from gemmsmith.spec.evaluation import dtypes_of, torch_product
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.tuning import contract, inputs
-from gemmsmith.tuning.harness import checksum, stored_operands
+from gemmsmith.ops.matmul.checks import contract, inputs
+from gemmsmith.ops.matmul.checks.harness import checksum, stored_operands
+from gemmsmith.ops.matmul.evaluation import dtypes_of, torch_product
+from gemmsmith.ops.matmul.spec import KernelSpec
 
 CPU = torch.device("cpu")
 

@@ -14,8 +14,8 @@ from gemmsmith.artifact.destination import Destination
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports.page import write_report
-from gemmsmith.spec.problem import Problem
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 from support import cli, in_process

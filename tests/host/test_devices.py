@@ -9,10 +9,10 @@ import planted
 from gemmsmith.campaigns.pools import worker_here
 from gemmsmith.cli.doctor import driver_problems
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.runtime.kernel_set import architecture
+from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.runtime.architecture import architecture
 from gemmsmith.runtime.toolchain import Compiler
-from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import NOMINAL, nominal_device
 

@@ -54,7 +54,7 @@ REJECTED = r"\b(try|except|pass|threading|multiprocessing|__file__|__future__)\b
 
 def test_no_kernel_template_holds_a_rejected_word():
     """Whichever config wins, its comments are exported too."""
-    folders = ("common", "cpu", "cuda", "include")
+    folders = ("include", "matmul/common", "matmul/cpu", "matmul/cuda", "matmul/include")
     templates = [path for folder in folders for path in (ROOT / "templates" / folder).rglob("*.*")]
     assert templates and [path.name for path in templates if re.search(REJECTED, path.read_text())] == []
 

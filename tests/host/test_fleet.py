@@ -8,7 +8,8 @@ import pytest
 from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.library import shipped_libraries
 from gemmsmith.artifact.upgrade import upgrade
-from gemmsmith.serving import builds, sites
+from gemmsmith.ops.matmul.serving import sites
+from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.offers import choose
 from gemmsmith.serving.workload import Signature

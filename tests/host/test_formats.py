@@ -10,12 +10,14 @@ from stand_in import judged
 import gemmsmith
 from gemmsmith.artifact.loading import import_apart
 from gemmsmith.artifact.manifest import read_manifest
-from gemmsmith.runtime.selector import Shape, select
-from gemmsmith.serving import server, sites
+from gemmsmith.ops.matmul.checks import contract, inputs
+from gemmsmith.ops.matmul.problem import ROLES, Problem
+from gemmsmith.ops.matmul.runtime.selector import Shape, select
+from gemmsmith.ops.matmul.serving import sites
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.serving import server
 from gemmsmith.serving.workload import read_workload
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import ROLES, Problem
-from gemmsmith.tuning import contract, inputs, making
+from gemmsmith.tuning import making
 from gemmsmith.tuning.rejection import Rejection
 from serving_support import either_hook, plant  # noqa: F401
 from support import arch_of, emit, in_process, needs_gpu

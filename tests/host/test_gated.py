@@ -10,14 +10,14 @@ from module_support import PATHS, exact, expects_general, forcing_repair, normal
 
 from cases import Case, build_cases, described, wgmma_case
 from chains import Function, swiglu
-from gemmsmith.families import ranked_configs
-from gemmsmith.runtime.convention import SLOTS
-from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.graph import Input
+from gemmsmith.ops.matmul.runtime.convention import SLOTS
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.plan import Input as Read
 from gemmsmith.runtime.plan import Layout
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.graph import Input
-from gemmsmith.spec.kernel import KernelSpec
 
 pytestmark = [expects_general, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 SCALED = Function(lambda gate, up, scale: torch.tanh(gate) * up * scale, (Input("mn"),), paired=True)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from cases import Case, build_cases, described
-from gemmsmith.families import FAMILIES
-from gemmsmith.runtime.convention import Call
-from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.runtime.convention import Call
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.plan import Layout
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec
 
 of, ANY_SHAPE = KernelSpec.of, KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
 # By name: the product, its family and knobs, and the operand that is kept. A GPU's are too large to be read whole.

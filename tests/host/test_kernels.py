@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from cases import MIXED, Case, build_cases, described, in_other_formats, random_case, wgmma_case
-from gemmsmith.families import ranked_configs
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.tuning import inputs
-from gemmsmith.tuning.harness import Harness
+from gemmsmith.ops.matmul.checks import inputs
+from gemmsmith.ops.matmul.checks.harness import Harness
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.spec import KernelSpec
 
 GPU_CASES = {"wgmma": 20, "mma": 10, "simt": 5, "gemv": 10}
 EVERY_FAMILY = [("cpu", "cpu"), *(("cuda", family) for family in GPU_CASES)]

@@ -25,7 +25,7 @@ from torch.nn import functional
 
 import gemmsmith
 from gemmsmith.errors import InputError
-from gemmsmith.spec import epilogue
+from gemmsmith.ops.matmul import epilogue
 from problem_files import assert_alike, both, write
 from support import emit
 

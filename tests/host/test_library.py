@@ -15,10 +15,10 @@ from gemmsmith.library import fitting, search
 from gemmsmith.library.folder import refit
 from gemmsmith.library.log import Log
 from gemmsmith.library.request import Request
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.runtime.selector import Shape, select
 from gemmsmith.reports.page import render_report, write_report
 from gemmsmith.runtime.cache import find_library
-from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.runtime.selector import Shape, select
 from support import in_process
 
 WRAPPER = """#define gemmsmith_launch honest_launch

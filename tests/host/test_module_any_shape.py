@@ -20,12 +20,13 @@ from module_support import (
 from gemmsmith.artifact import sources
 from gemmsmith.artifact.export import export
 from gemmsmith.artifact.manifest import read_manifest
-from gemmsmith.artifact.other_sizes import Carried, other_sizes
 from gemmsmith.codegen.render import general_spec, kernel_source
-from gemmsmith.families import FAMILIES, TENSOR_FAMILIES
-from gemmsmith.runtime.selector import Region, Shape, select
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.spread import spread
+from gemmsmith.ops.matmul.families import FAMILIES, TENSOR_FAMILIES
+from gemmsmith.ops.matmul.library.other_sizes import Carried, other_sizes
+from gemmsmith.ops.matmul.library.spread import spread
+from gemmsmith.ops.matmul.runtime.selector import Shape, select
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.runtime.regions import Region
 from support import emit
 
 pytestmark = expects_general

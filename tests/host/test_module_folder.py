@@ -13,11 +13,11 @@ import pytest
 from module_support import check_with_gradients, folder_of, import_anew, operands, ragged, run_python
 
 import gemmsmith
-from gemmsmith.codegen.paste import RUNTIME, paste
+from gemmsmith.codegen.paste import part_text, paste
 from support import emit
 
 EXPORTED = ("inline", "code", "shapes", "selector", "convention", "kernel", "kernel_set", "product", "layer")
-EXPORTED += ("any_shape",)
+EXPORTED += ("any_shape", "architecture", "entry_points", "regions")
 ALONE = """
 import sys
 sys.modules.update(dict.fromkeys(["gemmsmith", "optuna", "jinja2", "ninja"]))  # importing any of them fails
@@ -96,8 +96,8 @@ def test_pasted_parts_define_no_name_twice():
 def test_the_runtime_lies_beside_the_interface(module):
     folder = folder_of(module)
     assert len((folder / "__init__.py").read_text().splitlines()) < 100
-    copy, original = ((home / "product.py").read_text() for home in (folder / "runtime", RUNTIME))
-    assert copy == original.replace("gemmsmith.runtime", "")
+    original = part_text("product").replace("gemmsmith.runtime", "").replace("gemmsmith.ops.matmul.runtime", "")
+    assert (folder / "runtime" / "product.py").read_text() == original
 
 
 def test_loading_writes_nothing(tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gemmsmith.artifact.loading import import_apart
 from gemmsmith.artifact.sources import folder_sources
-from gemmsmith.runtime.selector import Kernel, Shape
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.runtime.selector import Kernel, Shape
 from gemmsmith.targets.device import nominal_device
 from support import fresh
 

@@ -35,8 +35,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from gemmsmith.artifact.sources import native_build
+from gemmsmith.ops.matmul.runtime.native import LOOP_CALLS
 from gemmsmith.runtime.cache import cached_library
-from gemmsmith.runtime.native import LOOP_CALLS
 
 pytestmark = expects_general
 

@@ -12,7 +12,7 @@ import torch
 from fused_support import emit_fused, tensors
 from module_support import PATHS, K, M, N, expects_general, import_anew, normal, on_path, ragged, same_bits
 
-from gemmsmith.runtime.packed import MOST_GROWTH
+from gemmsmith.ops.matmul.runtime.packed import MOST_GROWTH
 
 pytestmark = expects_general
 

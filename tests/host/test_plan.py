@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemmsmith.artifact.sources import native_build
+from gemmsmith.ops.matmul.runtime.convention import Library
+from gemmsmith.ops.matmul.runtime.decisions import Decision
 from gemmsmith.runtime.cache import cached_library
-from gemmsmith.runtime.convention import Library
-from gemmsmith.runtime.decisions import Decision, plan_words
 from gemmsmith.runtime.plan import Input, LaunchPlan, Layout, Output
+from gemmsmith.runtime.plan_words import plan_words
 from gemmsmith.serving import native
 
 KERNEL = """

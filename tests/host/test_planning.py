@@ -11,7 +11,7 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.campaigns.jobs import read_jobs
 from gemmsmith.campaigns.planning import distance
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 from problem_files import write
 from support import in_process
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemmsmith.errors import InputError
-from gemmsmith.runtime.shapes import lower
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.runtime.shapes import lower
+from gemmsmith.ops.matmul.spec import KernelSpec
 
 
 @pytest.mark.parametrize("text", ["512x384", "512X384", "512×384", "512,384", "512, 384", "(512, 384)", " 512 x 384 "])

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.tracing.problem_file import read_problem_file
 from problem_files import assert_alike, both, write
 from support import ROOT

@@ -18,7 +18,7 @@ import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.cli import make
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.tracing.problem_file import read_problem_file
 from problem_files import assert_alike, write
 from support import cli, in_process

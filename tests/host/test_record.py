@@ -6,9 +6,9 @@ import torch
 
 import gemmsmith
 from gemmsmith.campaigns.jobs import workload_jobs
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.serving.workload_file import WorkloadFile, edition
-from gemmsmith.spec.problem import Problem
 from support import cli
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith.serving import sites
+from gemmsmith.ops.matmul.serving import sites
 from gemmsmith.serving.workload import read_workload
 from support import cli
 

@@ -12,19 +12,20 @@ import torch
 from gemmsmith.artifact import library as libraries
 from gemmsmith.artifact.library import Area, Library, Member, read_library, stored
 from gemmsmith.artifact.manifest import MANIFEST, Environment
-from gemmsmith.artifact.other_sizes import covering, other_sizes
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
 from gemmsmith.library import fitting, surrogate
 from gemmsmith.library.candidates import choose_candidates, niche
 from gemmsmith.library.log import Sample
+from gemmsmith.library.regions import measure
 from gemmsmith.library.request import Request
 from gemmsmith.library.shapes import timed_shapes
-from gemmsmith.runtime.selector import ENDLESS, Shape
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.regions import measure
-from gemmsmith.spec.spread import spread
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.library.other_sizes import covering, other_sizes
+from gemmsmith.ops.matmul.library.spread import spread
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.runtime.regions import ENDLESS
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.neighbours import read_neighbours
 

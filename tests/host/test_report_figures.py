@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from gemmsmith.artifact.manifest import Winner
 from gemmsmith.artifact.measurement import Ceilings
 from gemmsmith.artifact.trials import Trial
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.reports import figures
 from gemmsmith.reports.history import history
 from gemmsmith.reports.plots import log_ticks
 from gemmsmith.reports.roofline import roofline, torch_roofline
-from gemmsmith.spec.kernel import KernelSpec
 
 CEILINGS = Ceilings(3000.0, 50.0, 750.0)
 SQUARE = KernelSpec.of(4096, 4096, 4096)

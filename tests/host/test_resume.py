@@ -17,7 +17,7 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS, Trial, append_trials, read_trials
 from gemmsmith.codegen import render
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.tuning import kernel_tuner, tuner
 from gemmsmith.tuning.request import Request
 from gemmsmith.tuning.worker import Worker
@@ -158,7 +158,7 @@ def test_a_new_shape_starts_from_a_neighbours_winner_and_still_resumes(start, tm
     assert (forward.times_us, forward.hints) == ({config: 5.0}, [promising])
 
 
-@pytest.mark.parametrize("name", ["cpu/gemm.cpp.j2", "include/product.h"])
+@pytest.mark.parametrize("name", ["matmul/cpu/gemm.cpp.j2", "matmul/include/product.h", "include/queue.cuh"])
 def test_trials_of_an_edited_template_are_not_mixed_in(start, tmp_path, monkeypatch, name):
     monkeypatch.setattr(render, "TEMPLATES", shutil.copytree(render.TEMPLATES, tmp_path / "templates"))
     config = log_one(start())

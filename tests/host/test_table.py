@@ -4,7 +4,7 @@ import pytest
 
 from gemmsmith.campaigns import table
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 
 CLEAN = "name,a,b,transpose_b,dtype,note\nup,64x32,48x32,1,float32,x\n,8x4x16,16x2,0,bfloat16,\n"
 EXPECTED = [

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from traced import assert_same, loaded, reference_of
 
 from gemmsmith.errors import InputError
-from gemmsmith.spec.graph import Input
+from gemmsmith.ops.matmul.graph import Input
 from gemmsmith.tracing.programs import read_function, trace_function
 
 

@@ -6,8 +6,8 @@ import gemmsmith
 from benchmarks.problems import HEADLINE, SHAPES
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
+from gemmsmith.ops.matmul.problem import ROLES
 from gemmsmith.reports.page import render_report
-from gemmsmith.spec.problem import ROLES
 from support import ROOT
 
 

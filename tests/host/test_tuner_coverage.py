@@ -9,15 +9,16 @@ from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import general_source, general_spec, kernel_source
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.families import ranked_configs
+from gemmsmith.ops.matmul.checks import coverage
+from gemmsmith.ops.matmul.checks.harness import stored_operands
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.runtime.selector import Kernel, Shape
+from gemmsmith.ops.matmul.spec import KernelSpec, Range
 from gemmsmith.runtime.compiling import usable_cores
-from gemmsmith.runtime.selector import Kernel, Shape
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec, Range
 from gemmsmith.targets import probe
-from gemmsmith.tuning import coverage, tasks, tuner
+from gemmsmith.tuning import tasks, tuner
 from gemmsmith.tuning.bench import Bench
-from gemmsmith.tuning.harness import stored_operands
 from gemmsmith.tuning.rejection import Rejection
 from planted import PROBLEM, planted_source, tune_planted
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import gemmsmith
 from gemmsmith.artifact import library as libraries
-from gemmsmith.serving import offers, server, sites, stats, using
+from gemmsmith.ops.matmul.serving import sites
+from gemmsmith.serving import offers, server, stats, using
 from gemmsmith.serving.workload import read_workload
 from serving_support import LEAST_K, assert_close, either_hook, layer, plant, plant_library, step  # noqa: F401
 from support import arch_of, emit

@@ -102,7 +102,7 @@ def test_a_gpu_is_tried_again_only_when_it_has_room(monkeypatch):
 
 
 def test_serving_goes_on_once_the_workspace_fits(library, device, either_hook, monkeypatch):
-    from gemmsmith.runtime.kernel import Launcher
+    from gemmsmith.ops.matmul.runtime.kernel import Launcher
 
     x, plan = torch.randn(16, 16, device=device), Launcher.plan
     with gemmsmith.use(library) as stats:
@@ -156,7 +156,7 @@ def test_a_refused_launch_goes_to_torch_and_spoils_no_addend(library, device, ei
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_gpus_workspace_moves_to_the_host_with_a_warning(library, device, deterministic, monkeypatch):
-    from gemmsmith.serving.sites import SITES, Operands, describe
+    from gemmsmith.ops.matmul.serving.sites import SITES, Operands, describe
 
     server, x = using.Service(library, False).server, Operands(*torch.ones(2, 16, 16))
     product = describe(SITES[0], x, "cpu")

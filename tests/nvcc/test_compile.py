@@ -9,11 +9,11 @@ import pytest
 
 from cases import AS_H800, Case, call_for, code_of
 from gemmsmith.codegen.build import build_all
-from gemmsmith.families import FAMILIES, general_config, ranked_configs
-from gemmsmith.runtime.convention import CONVENTION, Call, Library
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families import FAMILIES, general_config, ranked_configs
+from gemmsmith.ops.matmul.runtime.convention import CONVENTION, Call, Library
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets.device import NOMINAL
 from support import needs_nvcc
 

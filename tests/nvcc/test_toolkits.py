@@ -7,10 +7,10 @@ import pytest
 
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.families import ranked_configs
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.toolchain import find_compiler, numbers_in
-from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import NOMINAL
 from support import ROOT, needs_nvcc
 

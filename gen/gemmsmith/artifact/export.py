@@ -12,8 +12,8 @@ from gemmsmith.artifact.manifest import Manifest, read_manifest, read_source
 from gemmsmith.artifact.model import INTERFACE
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
-from gemmsmith.families import TENSOR_FAMILIES
-from gemmsmith.runtime.any_shape import REGIONS
+from gemmsmith.ops.matmul.families import TENSOR_FAMILIES
+from gemmsmith.ops.matmul.runtime.any_shape import REGIONS
 
 MARK = "# Exported by gemmsmith"
 

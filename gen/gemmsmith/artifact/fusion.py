@@ -19,7 +19,7 @@ from gemmsmith.artifact.measurement import Agreement, Contest
 from gemmsmith.artifact.program import Program
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import arithmetic_name
+from gemmsmith.ops.matmul.problem import arithmetic_name
 from gemmsmith.targets.device import Device
 
 REFERENCE = "reference.py"

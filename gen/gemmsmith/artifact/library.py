@@ -7,10 +7,11 @@ from typing import ClassVar
 
 from gemmsmith.artifact.manifest import FORMAT, Environment, edited_sources, read_kind, write_manifest
 from gemmsmith.artifact.measurement import plausible
+from gemmsmith.ops.matmul.runtime.selector import Entry, Shape
+from gemmsmith.ops.matmul.runtime.shapes import MAX_SIZE
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.code import read_code
-from gemmsmith.runtime.selector import ENDLESS, Entry, Region, Shape
-from gemmsmith.runtime.shapes import MAX_SIZE
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.runtime.regions import ENDLESS, Region
 from gemmsmith.targets.device import Device
 
 SHIPPED = Path(__file__).parents[1] / "shipped"

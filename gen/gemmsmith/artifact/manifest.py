@@ -11,7 +11,7 @@ from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import ROLES, Problem
+from gemmsmith.ops.matmul.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
 FORMAT = 3  # of every kind of folder. 3 has the fields of 2, and kernels that mend its faults

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 
 
 @dataclass(frozen=True)

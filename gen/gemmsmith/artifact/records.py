@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
+from gemmsmith.ops.matmul.families import FAMILIES
 
 Record = TypeVar("Record")
 

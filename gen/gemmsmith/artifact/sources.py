@@ -7,14 +7,14 @@ from pathlib import Path
 from gemmsmith.artifact.library import Member
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import Model
-from gemmsmith.artifact.other_sizes import other_sizes
 from gemmsmith.codegen.paste import copied, native_files
 from gemmsmith.codegen.render import backward_source, general_spec, headers, readable_source, render
-from gemmsmith.families import FAMILIES, general_config
-from gemmsmith.families.base import Config
-from gemmsmith.runtime.any_shape import REGIONS
+from gemmsmith.ops.matmul.families import FAMILIES, general_config
+from gemmsmith.ops.matmul.library.other_sizes import other_sizes
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.runtime.any_shape import REGIONS
+from gemmsmith.protocol.config import Config
 from gemmsmith.runtime.code import LOCAL_INCLUDE, code_of, reader
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import Device
 
 FORMAT_2_FLAGS = (

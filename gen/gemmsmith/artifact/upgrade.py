@@ -14,7 +14,7 @@ from gemmsmith.artifact.manifest import FORMAT, REPORT, Manifest, edited_sources
 from gemmsmith.artifact.sources import folder_sources, library_sources, recorded_configs
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
+from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.runtime.code import LOCAL_INCLUDE
 
 EDITED = "it was edited, and --force replaces it"

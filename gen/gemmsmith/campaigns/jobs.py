@@ -9,9 +9,9 @@ from gemmsmith.artifact.fusion import title_of
 from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
+from gemmsmith.ops.matmul.problem import Problem, check_cast
 from gemmsmith.serving.causes import explained
 from gemmsmith.serving.workload import Usage, Workload, grouped, read_workload, sizes_in
-from gemmsmith.spec.problem import Problem, check_cast
 from gemmsmith.tuning.program_request import Source
 
 

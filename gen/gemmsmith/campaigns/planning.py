@@ -13,8 +13,8 @@ from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.errors import InputError
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.compiling import usable_cores
-from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request

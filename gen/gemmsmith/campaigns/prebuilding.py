@@ -13,11 +13,11 @@ from gemmsmith.artifact.kinds import Record, records_in
 from gemmsmith.artifact.sources import native_build_of
 from gemmsmith.codegen.build import read_build, require_compiler
 from gemmsmith.errors import InputError
+from gemmsmith.ops.matmul.runtime.selector import Kernel
 from gemmsmith.runtime import cache
 from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.native_build import NATIVE_SOURCE, python_headers
-from gemmsmith.runtime.selector import Kernel
 from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
 from gemmsmith.serving.builds import all_builds
 from gemmsmith.serving.server import Build

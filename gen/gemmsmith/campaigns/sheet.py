@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
 
 MOST_BYTES = 64 << 20
 TRUTHS = dict.fromkeys(("", "false", "no", "n"), False) | dict.fromkeys(("true", "yes", "y", "t"), True)

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from gemmsmith.artifact.destination import check_name
-from gemmsmith.campaigns import blas, formats
-from gemmsmith.campaigns.columns import Columns, is_header, keywords
 from gemmsmith.campaigns.sheet import Lines, Table, lines_from, read_text, whole_brackets
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.tables import blas, formats
+from gemmsmith.ops.matmul.tables.columns import Columns, is_header, keywords
 
 MOST_ROWS = 100_000
 COLUMNS = ("a", "b", "result", *formats.COMMON_COLUMNS)

@@ -13,15 +13,15 @@ from gemmsmith.campaigns.jobs import label_of
 from gemmsmith.cli import many
 from gemmsmith.cli.operands import Kind, check_flags_for_many, files_among, problem_of
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
 from gemmsmith.library.request import DEFAULT_SECONDS
 from gemmsmith.library.request import Request as LibraryRequest
+from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports import console
 from gemmsmith.reports.library import library_progress
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made, summary_of
-from gemmsmith.spec.epilogue import ACTIVATIONS
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import NOMINAL
 from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import coming_from

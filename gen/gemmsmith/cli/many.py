@@ -17,10 +17,10 @@ from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.summary import Summary, page_for
 from gemmsmith.cli.operands import check_problem_file
 from gemmsmith.errors import InputError
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports.comparison import printable
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made, summary_of
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import coming_from

@@ -11,7 +11,7 @@ from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.jobs import problem_file
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.problem import Problem, parse_shape
 from gemmsmith.tuning.program_request import Source
 
 FILES = "a workload (.json), a list of shapes (.csv) or a problem file (.py)"

@@ -16,6 +16,13 @@ class Pasted(NamedTuple):
     code: str
 
 
+def part_text(name: str) -> str:
+    """A file of gemmsmith.runtime, or of an operator's runtime. No two of them have the same name."""
+    paths = [RUNTIME / f"{name}.py", *RUNTIME.parent.glob(f"ops/*/runtime/{name}.py")]
+    (path,) = filter(Path.exists, paths)
+    return path.read_text(encoding="utf-8")
+
+
 def copied(importer: str) -> dict[str, str]:
     """By file name, the parts that `importer` needs, directly or not. Their imports of each other become relative."""
     copies: dict[str, str] = {}
@@ -23,8 +30,7 @@ def copied(importer: str) -> dict[str, str]:
     for text in texts:
         for name in re.findall(r"^from \.(\w+) import", text, re.MULTILINE):
             if f"{name}.py" not in copies:
-                original = (RUNTIME / f"{name}.py").read_text(encoding="utf-8")
-                copies[f"{name}.py"] = original.replace("\nfrom gemmsmith.runtime.", "\nfrom .")
+                copies[f"{name}.py"] = re.sub(r"\nfrom [\w.]+\.runtime\.", "\nfrom .", part_text(name))
                 texts.append(copies[f"{name}.py"])
     return copies
 
@@ -39,7 +45,7 @@ def paste(*parts: str, excerpted: tuple[str, ...] = ()) -> Pasted:
 
     Of the `excerpted` parts, only the definitions that the others need are taken.
     """
-    texts = {part: (RUNTIME / f"{part}.py").read_text(encoding="utf-8") for part in parts}
+    texts = {part: part_text(part) for part in parts}
     trees = {part: ast.parse(text) for part, text in texts.items()}
     imports = [node for tree in trees.values() for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     used = names_in(tree for part, tree in trees.items() if part not in excerpted)

@@ -8,15 +8,16 @@ from typing import Any
 
 import jinja2
 
-from gemmsmith.codegen import expressions
 from gemmsmith.codegen.paste import paste
-from gemmsmith.families import general_config
-from gemmsmith.families.base import Config
-from gemmsmith.runtime import convention
+from gemmsmith.ops.matmul import expressions
+from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
+from gemmsmith.ops.matmul.families import general_config
+from gemmsmith.ops.matmul.runtime import convention
+from gemmsmith.ops.matmul.runtime.selector import Strides
+from gemmsmith.ops.matmul.spec import AXES, KernelSpec
+from gemmsmith.protocol.config import Config
 from gemmsmith.runtime.code import joined
-from gemmsmith.runtime.selector import Strides
-from gemmsmith.spec.epilogue import ACTIVATIONS
-from gemmsmith.spec.kernel import AXES, KernelSpec
+from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES
 from gemmsmith.targets.device import Device
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -74,16 +75,17 @@ def readable_source(spec: KernelSpec, config: Config, device: Device, command: s
 
 def backward_source(spec: KernelSpec, device: Device, command: str) -> str:
     """The derivative of the spec's chain, as it is saved."""
-    return render("common/backward.j2", epilogue=spec.epilogue, dtype=spec.dtype, device=device, command=command)
+    return render("matmul/common/backward.j2", epilogue=spec.epilogue, dtype=spec.dtype, device=device, command=command)
 
 
 def call_header() -> str:
-    return render("common/call.h.j2", convention=convention)
+    return render("matmul/common/call.h.j2", convention=convention, ALIGNMENT_BYTES=ALIGNMENT_BYTES)
 
 
 def header(name: str) -> str:
     """By its path in a folder, such as include/tiles.cuh."""
-    return call_header() if name == "include/call.h" else (TEMPLATES / name).read_text(encoding="utf-8")
+    path = TEMPLATES / name if (TEMPLATES / name).exists() else TEMPLATES / "matmul" / name
+    return call_header() if name == "include/call.h" else path.read_text(encoding="utf-8")
 
 
 def headers(sources: Iterable[str]) -> dict[str, str]:
@@ -110,6 +112,10 @@ def general_source(forward: KernelSpec, device: Device, command: str) -> str:
 
 def kernel_recipe(device_kind: str) -> str:
     """Changes whenever a template or a family's rules do, and so whenever a config could mean another kernel."""
-    files = [path for folder in ("common", "include", device_kind) for path in (TEMPLATES / folder).rglob("*.*")]
-    files += (Path(__file__).parents[1] / "families").glob("*.py")
+    files = [
+        path
+        for folder in ("include", "matmul/common", "matmul/include", f"matmul/{device_kind}")
+        for path in (TEMPLATES / folder).rglob("*.*")
+    ]
+    files += (Path(__file__).parents[1] / "ops/matmul/families").glob("*.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()

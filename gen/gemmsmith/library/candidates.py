@@ -6,14 +6,14 @@ from dataclasses import fields
 
 import numpy as np
 
-from gemmsmith.artifact.other_sizes import estimates_us, regrets
-from gemmsmith.families import ranked_configs
-from gemmsmith.families.base import Config
-from gemmsmith.families.tiling import Tiled
+from gemmsmith.library.regions import cover
 from gemmsmith.library.shapes import importance, rough_us
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.regions import cover
+from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.families.tiling import Tiled
+from gemmsmith.ops.matmul.library.other_sizes import estimates_us, regrets
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.config import Config
 from gemmsmith.targets.device import Device
 
 MOST_CANDIDATES = {"cuda": 56, "cpu": 8}

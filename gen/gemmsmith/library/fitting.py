@@ -9,12 +9,12 @@ import optuna
 from numpy.typing import NDArray
 
 from gemmsmith.artifact.library import Area, HeldOutShape, shape_of, stored
-from gemmsmith.library import surrogate
+from gemmsmith.library import regions, surrogate
 from gemmsmith.library.log import Sample
+from gemmsmith.library.regions import Bounds, Rows, Table
 from gemmsmith.library.shapes import importance, loops_us
-from gemmsmith.runtime.selector import ENDLESS, Shape
-from gemmsmith.spec import regions
-from gemmsmith.spec.regions import Bounds, Rows, Table
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.runtime.regions import ENDLESS
 
 KERNELS = {"cuda": (12, 14), "cpu": (1, 3)}  # the least and the most
 MOST_REGIONS = 300

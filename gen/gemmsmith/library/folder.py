@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmsmith.artifact.library import Library, Member, read_library
-from gemmsmith.artifact.other_sizes import kernel_names
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
 from gemmsmith.library import fitting
 from gemmsmith.library.fitting import Leaf, Timings
 from gemmsmith.library.log import Candidate, Log
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.library.other_sizes import kernel_names
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets.device import Device
 
 

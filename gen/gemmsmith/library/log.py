@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gemmsmith.artifact.records import append_to_log, read_log
-from gemmsmith.families import FAMILIES
-from gemmsmith.families.base import Config
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.protocol.config import Config
 
 FORMAT = 2
 

@@ -9,7 +9,8 @@ import numpy as np
 from gemmsmith.library.fitting import Leaf, Timings
 from gemmsmith.library.shapes import LAYOUTS, is_cheap
 from gemmsmith.library.tasks import Probe
-from gemmsmith.runtime.selector import ENDLESS, Region, Shape
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.runtime.regions import ENDLESS, Region
 
 TELLING_K = 1536  # the whole contract is judged near this k, which has room for every family of inputs
 # Kernels promote their sums more often as k shrinks, and split it as it grows.

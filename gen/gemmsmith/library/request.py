@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gemmsmith.artifact.destination import Destination, check_name
 from gemmsmith.errors import InputError
-from gemmsmith.spec.epilogue import Epilogue
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem, check_formats
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.problem import Problem, check_formats
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets.device import Device
 
 DEFAULT_SECONDS = 330.0

@@ -16,7 +16,6 @@ from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.families.base import Config
 from gemmsmith.library import fitting
 from gemmsmith.library.candidates import choose_candidates
 from gemmsmith.library.fitting import Leaf, Settings, Timings
@@ -27,9 +26,10 @@ from gemmsmith.library.request import Request
 from gemmsmith.library.session import Builds, Session
 from gemmsmith.library.shapes import LAYOUTS, most_elements, timed_shapes
 from gemmsmith.library.tasks import TORCH, Track
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.protocol.config import Config
 from gemmsmith.runtime.cache import build_into, store_library
 from gemmsmith.runtime.cache_location import writable_cache
-from gemmsmith.runtime.selector import Shape
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.request import default_jobs

@@ -7,7 +7,7 @@ from gemmsmith.errors import GemmsmithError
 from gemmsmith.library import tasks
 from gemmsmith.library.log import Check, Fault
 from gemmsmith.library.tasks import TORCH, Probe, Times, Track
-from gemmsmith.runtime.selector import Shape
+from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.regions import Table
-from gemmsmith.spec.spread import spread
+from gemmsmith.library.regions import Table
+from gemmsmith.ops.matmul.library.spread import spread
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets.device import Device
 
 LAYOUTS = ((False, False), (False, True), (True, False), (True, True))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from gemmsmith.library.log import Fault
 from gemmsmith.library.tasks import TORCH, Times
-from gemmsmith.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.plan import LaunchError, Layout
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec
 from gemmsmith.targets.timing import Rival, burst_us, wait
 from gemmsmith.tuning.rejection import Rejection
 

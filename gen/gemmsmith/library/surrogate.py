@@ -9,9 +9,9 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.regions import MEASURES, Table, measure
-from gemmsmith.spec.spread import spread
+from gemmsmith.library.regions import MEASURES, Table, measure
+from gemmsmith.ops.matmul.library.spread import spread
+from gemmsmith.ops.matmul.runtime.selector import Shape
 
 # How far apart a doubling of a size puts two shapes, and the size in doublings past which it stops mattering.
 SIZES = (

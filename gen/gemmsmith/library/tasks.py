@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gemmsmith.artifact.library import stored
 from gemmsmith.library.log import Check, Fault
-from gemmsmith.runtime.selector import Shape
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.tuning.rejection import Rejection
 
 if TYPE_CHECKING:
@@ -56,8 +56,8 @@ def race(
 def check(bench: "Bench", spec: KernelSpec, probe: Probe, library: Path, seed: int) -> Check | Fault:
     """A wrong result is an answer, so it does not cost the process."""
     from gemmsmith.library.stopwatch import stopwatch
-    from gemmsmith.tuning import coverage
-    from gemmsmith.tuning.harness import Harness
+    from gemmsmith.ops.matmul.checks import coverage
+    from gemmsmith.ops.matmul.checks.harness import Harness
 
     if stopwatch.cache_info().currsize:
         stopwatch.cache_clear()

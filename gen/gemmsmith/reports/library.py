@@ -17,9 +17,9 @@ from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.render import render
 from gemmsmith.library.log import Log
 from gemmsmith.library.tasks import spell
+from gemmsmith.ops.matmul.runtime.selector import Shape, select
 from gemmsmith.reports import figures
 from gemmsmith.reports.console import plain_console, print_ending
-from gemmsmith.runtime.selector import Shape, select
 
 BANDS_US = {
     "under 20 µs": (0, 20),

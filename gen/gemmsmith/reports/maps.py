@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import NullLocator
 
+from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.reports.plots import MUTED, address, canvas, label_log_axis
-from gemmsmith.runtime.selector import Shape
 
 SCALE = (0.25, 0.5, 1, 2, 4)
 

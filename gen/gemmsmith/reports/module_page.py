@@ -9,13 +9,13 @@ from gemmsmith.artifact.manifest import Manifest, Winner, read_manifest
 from gemmsmith.artifact.measurement import RESAMPLES, TIE, Ceilings
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import render
-from gemmsmith.families import TENSOR_FAMILIES
 from gemmsmith.interrupts import uninterrupted
+from gemmsmith.ops.matmul.families import TENSOR_FAMILIES
+from gemmsmith.ops.matmul.problem import ROLES
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.reports import figures
 from gemmsmith.reports.history import History, history
 from gemmsmith.reports.roofline import Roofline, roofline, tflops, torch_roofline
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import ROLES
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's, for colour blindness
 ROLE_COLOURS = dict(zip(ROLES, ("#3b3fa8", "#8f7be8", "#e0559b"), strict=True))

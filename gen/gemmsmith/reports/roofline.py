@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gemmsmith.artifact.measurement import Ceilings
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.spec import KernelSpec
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch._C._dynamo import eval_frame
 from gemmsmith.runtime.cache import cached_library, entry_key, find_library
 from gemmsmith.runtime.cache_location import cache_root
 from gemmsmith.runtime.compiling import Aside
-from gemmsmith.runtime.convention import ALIGNMENT_BYTES
+from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES
 
 NATIVE_SOURCE = "runtime/native.cc"
 TORCH = Path(torch.__file__).parent

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.ops.matmul.serving.sites import SITES, Operands, Site, describe
 from gemmsmith.runtime.native_build import hidden_from_dynamo
-from gemmsmith.serving.sites import SITES, Operands, Site, describe
 from gemmsmith.serving.workload import Signature
 
 # Its last argument is a call that leaves the work to torch.

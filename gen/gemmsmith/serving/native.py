@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from gemmsmith.artifact.sources import native_build
+from gemmsmith.ops.matmul.serving.sites import SITES, Operands, describe
 from gemmsmith.runtime.cache import cached_library, find_library
-from gemmsmith.runtime.decisions import plan_words
 from gemmsmith.runtime.native_build import hidden_from_dynamo, python_headers
+from gemmsmith.runtime.plan_words import plan_words
 from gemmsmith.serving.intercept import new_library
 from gemmsmith.serving.server import Server
-from gemmsmith.serving.sites import SITES, Operands, describe
 
 DECIDE = (
     "decide(int site, int kernel_below, bool no_tf32, bool no_memory,"

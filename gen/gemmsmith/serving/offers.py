@@ -8,9 +8,10 @@ from typing import NamedTuple, cast
 
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Manifest, edited_sources
-from gemmsmith.runtime.selector import Entry, Kernel, Region, Shape, select
+from gemmsmith.ops.matmul.runtime.selector import Entry, Kernel, Shape, select
+from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, KernelSpec, is_scaled
+from gemmsmith.runtime.regions import Region
 from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
-from gemmsmith.spec.kernel import ELEMENT_BYTES, KernelSpec, is_scaled
 from gemmsmith.targets.device import Device
 
 NOT_TUNED, ANOTHER_DEVICE = "not tuned", "tuned on another device"

@@ -13,10 +13,10 @@ from statistics import median_low
 import torch
 from torch import Tensor
 
+from gemmsmith.ops.matmul.serving.sites import Operands, Site
 from gemmsmith.serving.autosave import Autosave
 from gemmsmith.serving.endings import at_exit
 from gemmsmith.serving.intercept import intercepted
-from gemmsmith.serving.sites import Operands, Site
 from gemmsmith.serving.turns import TURNS, Hook
 from gemmsmith.serving.workload import Signature
 from gemmsmith.serving.workload_file import WorkloadFile, check_output, edition

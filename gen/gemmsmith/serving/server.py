@@ -12,15 +12,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith.ops.matmul.runtime.kernel import Launcher, is_mirrored
+from gemmsmith.ops.matmul.runtime.selector import Kernel, Shape, row_stride
+from gemmsmith.ops.matmul.serving.sites import Operands, Site
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.code import read_code
-from gemmsmith.runtime.kernel import Launcher, is_mirrored
 from gemmsmith.runtime.plan import LaunchError, LaunchPlan, Layout, Memo, is_aligned, is_readable, kinds_of
-from gemmsmith.runtime.selector import Kernel, Shape, row_stride
 from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
 from gemmsmith.serving.offers import LAZY_SIGN, STRIDED, UNALIGNED, Copy, Pick, main_reason, picks
 from gemmsmith.serving.shortage import MemoryNeed, Shortage
-from gemmsmith.serving.sites import Operands, Site
 from gemmsmith.serving.stats import SHORT_OF_MEMORY, Stats, Tally
 from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe

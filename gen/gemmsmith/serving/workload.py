@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.runtime.selector import Formats, Shape
-from gemmsmith.spec.kernel import KernelSpec, spell_formats
-from gemmsmith.spec.problem import Problem, arithmetic_name, as_used, check_choice
+from gemmsmith.ops.matmul.problem import Problem, arithmetic_name, as_used, check_choice
+from gemmsmith.ops.matmul.runtime.selector import Formats, Shape
+from gemmsmith.ops.matmul.spec import KernelSpec, spell_formats
 
 FORMAT = 3
 MOST_BYTES = 64 << 20

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import Problem, arithmetic_name
+from gemmsmith.ops.matmul.problem import Problem, arithmetic_name
 
 KIB, GIB = 1 << 10, 1 << 30
 USABLE_MEMORY = 0.9  # the share that operands and result may take

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from gemmsmith.errors import InputError
-from gemmsmith.runtime.kernel_set import arch_name, architecture
+from gemmsmith.runtime.architecture import arch_name, architecture
 from gemmsmith.targets.device import Device, host_memory_bytes, parse_device_name
 
 BUSY_PERCENT = 10

@@ -10,8 +10,8 @@ from gemmsmith.artifact.model import Method
 from gemmsmith.artifact.program import Program
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
-from gemmsmith.spec.kernel import PRECISIONS
-from gemmsmith.spec.problem import REAL_FORMATS, check_choice
+from gemmsmith.ops.matmul.problem import REAL_FORMATS, check_choice
+from gemmsmith.ops.matmul.spec import PRECISIONS
 from gemmsmith.tracing.calls import CHECK, LAYER, PRODUCT, RANK, Call, values_in
 from gemmsmith.tracing.constructor import Name, lists_of, statements
 from gemmsmith.tracing.fusion import Fusion

@@ -12,9 +12,9 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from gemmsmith.errors import InputError
-from gemmsmith.spec.evaluation import evaluate
-from gemmsmith.spec.graph import DTYPES, Chain, Graph, Input, Step
-from gemmsmith.spec.operators import OPERATORS, arity
+from gemmsmith.ops.matmul.evaluation import evaluate
+from gemmsmith.ops.matmul.graph import DTYPES, Chain, Graph, Input, Step
+from gemmsmith.ops.matmul.pointwise import OPERATORS, arity
 
 aten = torch.ops.aten
 CASTS = {"to", "_to_copy", "type_as", "convert_element_type"}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gemmsmith.spec.graph import Chain, Input
+from gemmsmith.ops.matmul.graph import Chain, Input
 from gemmsmith.tracing import chain
 from gemmsmith.tracing.calls import DEVICE, LAYER, PRODUCT, Call, Formula, Value, leaves, mapped
 from gemmsmith.tracing.meta import META, stand_in

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.errors import InputError
-from gemmsmith.spec.epilogue import ACTIVATIONS
+from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
 from gemmsmith.tracing.meta import META, Placeless, Watcher, Weightless, storage_of
 from gemmsmith.tracing.terms import Term, as_columns, call, contraction, product, source, subscripts, summed_subscripts
 

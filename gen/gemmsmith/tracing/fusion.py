@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from gemmsmith.artifact.program import Part
 from gemmsmith.errors import InputError
-from gemmsmith.runtime.convention import MOST_OPERANDS
-from gemmsmith.spec.graph import Chain, Input
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.graph import Chain, Input
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.runtime.convention import MOST_OPERANDS
 from gemmsmith.tracing.calls import (
     PRODUCT,
     RANK,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemmsmith.spec.problem import obstacle_to_halving
+from gemmsmith.ops.matmul.problem import obstacle_to_halving
 from gemmsmith.tracing.calls import CHECK, PRODUCT, RANK, Call, Formula, Value, is_transpose, leaves, users
 from gemmsmith.tracing.terms import layout
 

@@ -16,8 +16,8 @@ from torch import nn
 
 from gemmsmith.artifact.model import INTERFACE, Method, Model
 from gemmsmith.errors import InputError
-from gemmsmith.spec.kernel import ELEMENT_BYTES
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.spec import ELEMENT_BYTES
 from gemmsmith.tracing.arguments import Arguments
 from gemmsmith.tracing.constructor import follow_arguments, statements
 from gemmsmith.tracing.forward import read_forward

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gemmsmith.artifact.model import Method
 from gemmsmith.artifact.program import Program
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import check_cast
+from gemmsmith.ops.matmul.problem import check_cast
 from gemmsmith.tracing.arguments import Arguments, is_literal, is_reserved
 from gemmsmith.tracing.assembly import Construction, assemble
 from gemmsmith.tracing.constructor import as_it_stands, called_layers, follow_arguments, lists_of, with_modules

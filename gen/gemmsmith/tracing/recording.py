@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from gemmsmith.errors import InputError
-from gemmsmith.spec.problem import REAL_FORMATS
+from gemmsmith.ops.matmul.problem import REAL_FORMATS
 from gemmsmith.tracing import products
 from gemmsmith.tracing.calls import (
     CHECK,

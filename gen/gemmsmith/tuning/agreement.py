@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from gemmsmith.artifact.measurement import Agreement
-from gemmsmith.tuning.contract import HUGE, SLAB_ELEMENTS
+from gemmsmith.ops.matmul.checks.contract import HUGE, SLAB_ELEMENTS
 from gemmsmith.tuning.whole import Rivals
 
 SLACK = 4.0

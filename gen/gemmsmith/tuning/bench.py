@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from gemmsmith.artifact.measurement import median_us
-from gemmsmith.runtime.kernel import Launcher
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.checks.harness import Harness
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets import probe, timing
-from gemmsmith.tuning.harness import Harness
 from gemmsmith.tuning.speed import rounds_within
 
 

@@ -12,8 +12,8 @@ from gemmsmith.artifact.measurement import Accuracy
 from gemmsmith.artifact.trials import Trial, append_trials
 from gemmsmith.codegen.build import Build
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.families.base import Config
-from gemmsmith.spec.kernel import KernelSpec
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.config import Config
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Answer, Worker

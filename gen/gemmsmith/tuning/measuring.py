@@ -14,16 +14,16 @@ from torch import Tensor
 from gemmsmith.artifact.loading import import_folder
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Ceilings, Speed, verdict_of
-from gemmsmith.runtime.product import as_matrices
+from gemmsmith.ops.matmul.checks.coverage import resized, timed_sizes
+from gemmsmith.ops.matmul.checks.elementwise import draw_operands, result_shape
+from gemmsmith.ops.matmul.checks.harness import stored_operands
+from gemmsmith.ops.matmul.evaluation import activated, dtypes_of, torch_product
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.runtime.product import as_matrices
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
-from gemmsmith.spec.evaluation import activated, dtypes_of, torch_product
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem
 from gemmsmith.targets import probe, timing
 from gemmsmith.targets.device import Device
-from gemmsmith.tuning.coverage import resized, timed_sizes
-from gemmsmith.tuning.elementwise import draw_operands, result_shape
-from gemmsmith.tuning.harness import stored_operands
 from gemmsmith.tuning.speed import speed_of
 from gemmsmith.version import VERSION
 

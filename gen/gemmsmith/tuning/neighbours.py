@@ -8,10 +8,10 @@ from pathlib import Path
 from gemmsmith.artifact.manifest import FORMAT, MANIFEST, MOST_BYTES
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES
-from gemmsmith.families.base import Config
-from gemmsmith.spec.kernel import AXES, KernelSpec
-from gemmsmith.spec.problem import ROLES, Problem
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.problem import ROLES, Problem
+from gemmsmith.ops.matmul.spec import AXES, KernelSpec
+from gemmsmith.protocol.config import Config
 from gemmsmith.targets.device import Device
 
 MOST_HINTS = 3

@@ -10,8 +10,8 @@ from gemmsmith.artifact.fusion import arithmetic_of, subject_of
 from gemmsmith.artifact.manifest import source_hash
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.program import Part, Program
-from gemmsmith.families.base import Config
-from gemmsmith.runtime.shapes import spell
+from gemmsmith.ops.matmul.runtime.shapes import spell
+from gemmsmith.protocol.config import Config
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import Request
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from gemmsmith.artifact.destination import Destination, check_name
 from gemmsmith.artifact.model import Model
 from gemmsmith.errors import InputError
-from gemmsmith.families import FAMILIES, ranked_configs
-from gemmsmith.families.base import Config
+from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.ops.matmul.problem import ROLES, Problem, check_choice
+from gemmsmith.protocol.config import Config
 from gemmsmith.runtime.compiling import usable_cores
-from gemmsmith.spec.problem import ROLES, Problem, check_choice
 from gemmsmith.targets.device import GIB, USABLE_MEMORY, Device
 
 DEFAULT_TRIALS = {"cuda": 32, "cpu": 12}

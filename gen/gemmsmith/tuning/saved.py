@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gemmsmith.artifact.manifest import Manifest
-from gemmsmith.artifact.other_sizes import carried_specs
 from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.codegen.render import general_spec
 from gemmsmith.errors import GemmsmithError
+from gemmsmith.ops.matmul.library.other_sizes import carried_specs
+from gemmsmith.ops.matmul.runtime.selector import Kernel
 from gemmsmith.runtime.cache import store_library
 from gemmsmith.runtime.code import code_of, reader
-from gemmsmith.runtime.selector import Kernel
 from gemmsmith.tuning import kernel_tuner, tasks
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker

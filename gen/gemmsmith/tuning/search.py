@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import optuna
 
-from gemmsmith.families.base import Config
+from gemmsmith.protocol.config import Config
 
 TRUST = 15.0  # in snapping, an estimate that is 7% longer weighs like one more knob that differs
 MOST_FAMILY_LAG = 1.5  # a family whose best is further behind does not catch up

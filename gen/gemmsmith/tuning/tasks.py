@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
-from gemmsmith.spec.kernel import KernelSpec
-from gemmsmith.spec.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets.device import Device
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def race(bench: "Bench", libraries: list[Path]) -> list[float]:
 
 def judge(bench: "Bench", library: Path) -> Accuracy:
     """The whole contract. If that holds, a run-time size is also checked at other values, which may raise Rejection."""
-    from gemmsmith.tuning import coverage
+    from gemmsmith.ops.matmul.checks import coverage
 
     spec, seed, accuracy = bench.harness.spec, bench.harness.seed, bench.harness.judge(library)
     if len(spec.ranges) == 1 and not accuracy.failures:
@@ -56,19 +56,19 @@ def judge(bench: "Bench", library: Path) -> Accuracy:
 
 
 def check_any_shape(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
-    from gemmsmith.tuning import coverage
+    from gemmsmith.ops.matmul.checks import coverage
 
     coverage.check_any_shape(spec, builds, seed, bench.cleared(spec.precision))
 
 
 def check_general(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
-    from gemmsmith.tuning import coverage
+    from gemmsmith.ops.matmul.checks import coverage
 
     coverage.check_general(spec, builds, seed, bench.cleared(spec.precision))
 
 
 def check_derivative(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
-    from gemmsmith.tuning import elementwise
+    from gemmsmith.ops.matmul.checks import elementwise
 
     (library,) = builds.values()
     elementwise.check_derivative(spec, library, seed, bench.cleared(spec.precision))

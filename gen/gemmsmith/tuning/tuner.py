@@ -16,11 +16,11 @@ from gemmsmith.artifact.trials import TRIALS, Trial, append_trials, read_trials
 from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.families.base import Config
 from gemmsmith.interrupts import uninterrupted
+from gemmsmith.ops.matmul.runtime.selector import Kernel
+from gemmsmith.protocol.config import Config
 from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import code_of
-from gemmsmith.runtime.selector import Kernel
 from gemmsmith.targets.device import Device, nominal_device, tf32_overrides
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.kernel_tuner import KernelTuner, Status

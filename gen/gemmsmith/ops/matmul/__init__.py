@@ -1,0 +1,1 @@
+"""Matrix products, with the bias and the elementwise work that follow them."""

@@ -1,0 +1,1 @@
+"""Finds out whether a product's kernel is right."""

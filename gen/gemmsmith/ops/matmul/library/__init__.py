@@ -1,0 +1,1 @@
+"""The shapes that kernels for any shape are compared on."""

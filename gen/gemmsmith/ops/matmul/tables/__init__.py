@@ -1,0 +1,1 @@
+"""Reads lists of products from CSV files."""

@@ -1,0 +1,1 @@
+"""What the rest of gemmsmith knows of an operator."""

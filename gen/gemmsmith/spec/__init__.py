@@ -1,1 +1,0 @@
-"""What is to be computed: a problem as the user names it, and the kernels that it takes."""
