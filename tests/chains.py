@@ -8,8 +8,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
+from gemmsmith.fusing.chain import chain_of, is_elementwise
 from gemmsmith.ops.matmul.graph import Input
-from gemmsmith.tracing.chain import chain_of, is_elementwise
 
 ACTIVATIONS = "relu relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink"
 ACTIVATIONS += " tanhshrink softsign softplus logsigmoid sigmoid tanh rrelu"

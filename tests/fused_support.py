@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional
 
+from gemmsmith.fusing.functions import read_function
 from gemmsmith.reports.page import write_report
-from gemmsmith.tracing.programs import read_function
 from gemmsmith.tuning import making
 from gemmsmith.tuning.program_request import ProgramRequest
 from support import arch_of

@@ -5,9 +5,10 @@ import textwrap
 import torch
 
 from gemmsmith.codegen.render import render
+from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.ops.matmul.evaluation import activated
+from gemmsmith.runtime.guards import Guards
 from gemmsmith.targets.device import nominal_device
-from gemmsmith.tracing.problem_file import read_problem_file
 
 FILE = """\
 import math
@@ -54,9 +55,11 @@ def both(path):
             assert bias is None or bias.shape == b.shape[-1:]
             return activated(problem.epilogue, a @ b if bias is None else a @ b + bias)
 
-    reference, ours = {}, {"torch": torch, "_product": torch, "_layer": Layer}
+    reference, ours = {}, {"torch": torch, "Tensor": torch.Tensor, "_product": torch, "_layer": Layer, "Guards": Guards}
     exec(path.read_text(), reference)
-    exec(render("module/model.py.j2", problem=problem, model=model, device=nominal_device("cpu")), ours)
+    exec(
+        render("module/model.py.j2", problem=problem, model=model, device=nominal_device("cpu"), runtime_name=""), ours
+    )
     return problem, reference, ours["ModelNew"]
 
 

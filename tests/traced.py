@@ -3,8 +3,10 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gemmsmith.fusing.nodes import layout
 from gemmsmith.ops.matmul.evaluation import activated
-from gemmsmith.tracing.terms import layout
+from gemmsmith.ops.matmul.runtime.gated import interleaved
+from gemmsmith.runtime.guards import Guards
 
 
 class OnTorch:
@@ -26,9 +28,13 @@ class OnTorch:
             return getattr(torch, self.problem.triangle)(sums)
         return activated(self.problem.epilogue, sums if bias is None else sums + bias, operands)
 
+    def gated(self, a, even, odd, *others):
+        return self.layer(a, interleaved(even, odd), *others)
+
 
 def loaded(program, strict=False):
-    names = {"torch": torch} | {part.name: OnTorch(part, strict) for part in program.parts}
+    names = {"torch": torch, "_Guards": Guards} | {part.name: OnTorch(part, strict) for part in program.parts}
+    names["_public"] = names
     exec(program.code, names)
     return names
 

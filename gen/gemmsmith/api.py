@@ -1,6 +1,7 @@
 """gemmsmith.tune and gemmsmith.fuse: the command line's flags as keywords."""
 
 import contextlib
+import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -136,30 +137,32 @@ def fuse(
     """Tunes each product of `function` together with the elementwise operators that follow it.
 
     Saves the folder under `out`, and returns it imported: `module.fused(*tensors)` computes the function. The examples
-    give the sizes, dtypes, layouts and device. `dtype` stands in for that of every floating-point one.
+    give the sizes, dtypes, layouts and device. `dtype` stands in for that of every floating-point one. Any other
+    keyword that the function takes is an example too.
     """
-    from gemmsmith.tracing.programs import trace_function  # it imports Dynamo, which takes seconds
+    from gemmsmith.fusing.functions import parameters_of, read_function  # it imports Dynamo, which takes seconds
 
+    keywords = {name: others.pop(name) for name in parameters_of(function, len(examples), others)}
     for keyword, value in others.items():
         if keyword not in OF_ONE_PRODUCT:
             raise TypeError(f"fuse() got an unexpected keyword argument {keyword!r}")
         if value is not None and value is not False and (keyword, value) != ("result", "full"):
             raise InputError(f"{keyword} does not go with fuse, whose function describes each product itself")
-    tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
+    tensors = [x for x in tree_leaves((examples, keywords)) if isinstance(x, torch.Tensor)]
     device = device or common("device", {str(x.device) for x in tensors if x.ndim and not x.is_meta})
     if dtype is not None:
         check_cast(spelled(dtype))
         wanted = getattr(torch, spelled(dtype))
-        examples = tree_map_only(torch.Tensor, lambda x: x.to(wanted) if x.is_floating_point() else x, examples)
-    program, owner = trace_function(function, examples, precision=precision, dynamic_rows=bool(dynamic_rows))
+        cast = functools.cache(lambda x: x.to(wanted) if x.is_floating_point() else x)
+        examples, keywords = tree_map_only(torch.Tensor, cast, (examples, keywords))
+    on_gpu = torch.cuda.is_available() and str(device or "cuda").startswith("cuda")
+    kind = {"precision": precision, "dynamic_rows": bool(dynamic_rows), "on_gpu": on_gpu}
+    program = read_function(function, examples, keywords, **kind)  # type: ignore[arg-type]
     place = (name, Path(out).expanduser(), backward and not no_backward, family, force)
     search = (None if device is None else str(device), trials, seconds, seed, jobs)
     request = ProgramRequest(program.parts[0].problem, *place, *search, program=program)
-    folder = made(request, quiet)
-    if owner is None:
-        return load(folder)
-    module = import_apart(folder)  # another layer of the same sizes has the same folder, and other weights
-    module.bind(owner)
+    module = import_apart(made(request, quiet))  # another layer of the same sizes has the same folder
+    module.bind(function)
     return module
 
 

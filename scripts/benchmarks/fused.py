@@ -37,6 +37,7 @@ CASES = {
     "swiglu": Case(swiglu, GATED, torch.float32, 3.6),
     "swiglu_bf16": Case(swiglu, GATED, torch.bfloat16, 1.3),
     "residual_bf16": Case(residual, ((8192, 1024), (1024, 1024), (1024,)), torch.bfloat16, 1.3),
+    "swiglu_token": Case(swiglu, ((1, 4096), (14336, 4096), (14336, 4096)), torch.bfloat16, 1.0),
 }
 
 

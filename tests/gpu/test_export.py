@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from gemmsmith.artifact.export import export
-from gemmsmith.tracing.problem_file import read_problem_file
+from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 from support import arch_of

@@ -20,10 +20,10 @@ from torch.utils import cpp_extension
 from gemmsmith.artifact.export import export, literal
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.errors import InputError
+from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.runtime import inline
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.toolchain import find_compiler
-from gemmsmith.tracing.problem_file import read_problem_file
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 from support import ROOT, emit, in_process, needs_nvcc

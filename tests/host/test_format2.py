@@ -52,6 +52,9 @@ def test_no_value_of_a_manifest_is_lost(format2, name):
     for home, record in records_in(format2 / "tuned" / name).items():
         stored = json.loads((home / "manifest.json").read_text())
         del stored["format"]
+        stored.get("program", {}).pop("code", None)  # which is mended as it is read
+        if model := stored.pop("model", None):
+            assert all(text in record.model.code for text in (*model["setup"], *model["operands"]))
         assert values(stored) <= values(record.as_json())
         assert record.edited_sources(home) == []
 
@@ -106,6 +109,28 @@ def test_a_fused_layer_is_bound_and_runs(format2, folder):
     results = step(module.fused, inputs := tensors("cpu", [(20, 32)]))
     assert_like(results, inputs, layer.double())
     assert module.launches["forward"]
+
+
+def test_upgrade_mends_bind(format2):
+    upgrade(home := format2 / "tuned" / "layer")
+    module, x = gemmsmith.load(home), torch.randn(20, 32)
+    layers = [runpy.run_path(format2 / "fuse.py")["Layer"]() for _ in range(2)]
+    wanted = [layer(x) for layer in layers]
+    for layer in layers:
+        module.bind(layer)
+        layer.forward = module.fused
+    torch.testing.assert_close([layer(x) for layer in layers], wanted)
+
+    upgrade(home := format2 / "tuned" / "block")
+    module = gemmsmith.load(home)
+    layer = module.ModelNew(*runpy.run_path(format2 / "problem.py")["get_init_inputs"]())
+    layer.gate.bias = torch.nn.Parameter(torch.ones(len(layer.gate.weight)))
+    with pytest.raises(ValueError, match=r"gate\.bias=None"):
+        module.bind(layer)
+
+
+def test_the_same_file_still_replaces_its_folder(format2):
+    assert in_process("emit", "problem.py", "--arch", "cpu", "--name", "block", cwd=format2).returncode == 0
 
 
 def test_a_fused_function_runs(format2, folder):

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from fused_support import SHAPES, assert_like, block, emit_fused, request_for, step, tensors
+from module_support import run_python
 from report_support import amend, snapshot, steady
 
 import gemmsmith
@@ -116,6 +117,38 @@ def test_two_layers_of_one_size_keep_their_own_weights(tmp_path, monkeypatch):
     modules = [gemmsmith.fuse(layer, x, out=tmp_path, backward=False, quiet=True) for layer in layers]
     torch.testing.assert_close([module.fused(x) for module in modules], [layer(x) for layer in layers])
     assert len(list(tmp_path.iterdir())) == 1
+
+
+LAYER = """
+import torch
+GAIN = 2.0
+class Layer(torch.nn.Module):
+    def __init__(self, temperature=0.5):
+        super().__init__()
+        self.fc, self.temperature = torch.nn.Linear(16, 8), temperature
+    def forward(self, x, bias=None):
+        return (self.fc(x) / self.temperature * GAIN + bias).tanh()
+"""
+ELSEWHERE = """
+import sys
+sys.modules["gemmsmith"] = None
+import mlp, pytest
+x, bias, layer = torch.randn(24, 16), torch.randn(8), Layer()
+assert torch.allclose(mlp.bind(layer)(x, bias=bias), layer(x, bias), atol=1e-5)
+with pytest.raises(ValueError, match="self.temperature=0.5, and it is now 0.1"):
+    mlp.bind(Layer(0.1))
+GAIN = 3.0
+with pytest.raises(ValueError, match="GAIN=2.0"):
+    mlp.fused(x, bias)
+"""
+
+
+def test_a_folder_is_bound_in_another_process_without_gemmsmith(tmp_path, monkeypatch):
+    monkeypatch.setattr(making, "tune", lambda request, watch, finish: making.emit(request, "cpu"))
+    exec(LAYER, names := {})
+    options = {"name": "mlp", "out": tmp_path, "backward": False, "quiet": True}
+    gemmsmith.fuse(names["Layer"](), torch.randn(24, 16), bias=torch.randn(8), **options)
+    run_python(LAYER + ELSEWHERE, tmp_path)
 
 
 def test_default_names_tell_functions_and_sizes_apart(tmp_path):

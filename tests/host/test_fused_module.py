@@ -102,7 +102,7 @@ def test_the_check_covers_both_modes_and_every_gradient(device, bench, tmp_path)
 )
 def test_the_check_finds_wrong_wiring(folder, module, bench, monkeypatch, fault, failing):
     wrong = eval(f"lambda x, gate, up, down: {fault}", {"right": module.fused, "torch": torch})
-    monkeypatch.setattr(module, "fused", wrong)
+    monkeypatch.setattr(module.ModelNew, "forward", staticmethod(wrong))
     assert next(one.name for one in whole_tasks.check(bench, folder)[0] if not one.passed) == failing
 
 
@@ -119,7 +119,7 @@ def test_with_dropout_the_check_takes_torch_under_the_same_seed(folder, bench, t
 def test_eager_torch_is_never_passed_off_as_compiled(folder, bench, monkeypatch):
     rivals = whole.Rivals(bench, folder)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    assert torch.equal(rivals.compiled()(*rivals.inputs()), block(*rivals.inputs()))
+    assert torch.equal(rivals.on_inputs(rivals.compiled())(), rivals.on_inputs(block)())
     monkeypatch.setattr(torch, "compile", lambda model: model)
     with pytest.raises(Rejection, match="compiled nothing"):
         rivals.compiled()

@@ -17,7 +17,7 @@ from torch.nn.utils import parameters_to_vector, parametrizations, prune, vector
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmsmith
-from gemmsmith.tracing.problem_file import read_problem_file
+from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
 from support import arch_of
@@ -217,7 +217,7 @@ def test_a_models_layer_is_not_wrapped_in_silence(tmp_path, device, layer):
     prune.identity(pruned.get_submodule(path), "weight")
     parametrizations.weight_norm(parametrized.get_submodule(path))  # which computes the weight when it is read
     assert parametrized.to("meta")(x).shape == (3, 5)
-    for changed, cause in [(wrapped, "fc.* is now a .*Adapted"), (pruned, "fc.* computes its weights in a hook")]:
+    for changed, cause in [(wrapped, "fc.*=Linear, and it is now Adapted"), (pruned, "fc.* Linear with 1 hook")]:
         with pytest.raises(TypeError, match=cause):
             changed(x)
 

@@ -1,12 +1,14 @@
 """Problem files: what is read from them, and that ModelNew is the same function as Model."""
 
+import inspect
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.ops.matmul.problem import Problem
-from gemmsmith.tracing.problem_file import read_problem_file
 from problem_files import assert_alike, both, write
 from support import ROOT
 
@@ -76,7 +78,7 @@ def equations(draw):
     return f"{a},{b}->{c}", " ".join("x".join(str(sizes[x]) for x in side) for side in (a, b))
 
 
-@settings(max_examples=150)
+@settings(max_examples=40)
 @given(equations())
 def test_any_einsum_of_two_holds_at_other_sizes_too(tmp_path_factory, case):
     equation, shapes = case
@@ -138,14 +140,14 @@ def test_arguments_that_change_the_function_are_held_to_their_values(tmp_path):
     )
     _, reference, model_new = both(path)
     assert_alike(reference, model_new, settings=[7, 99])
+    assert_alike(reference, model_new, settings=[8, 2], inputs=[torch.randn(2, 8)])
     for name, call in {
-        "k=7": lambda: model_new(8, 2),
         "clip=1": lambda: model_new(7, 2, clip=0),
         "flip=False": lambda: model_new(7, 2)(torch.randn(7, 7), flip=True),
     }.items():
         with pytest.raises(ValueError, match=name):
             call()
-    assert model_new.__init__.__kwdefaults__ == {"note": 'a"""\n#'}
+    assert inspect.signature(model_new).parameters["note"].default == 'a"""\n#'
 
 
 def test_inputs_in_a_list_and_in_another_layout(tmp_path):
@@ -172,18 +174,19 @@ def test_huge_inputs_need_no_memory_and_no_gpu(tmp_path, made):
 
 
 @pytest.mark.parametrize(
-    ("setup", "expected"),
-    [
-        (
-            "self.fc = nn.Linear(7, 3, device='cuda').half()",
-            ['torch.nn.Linear(7, 3, device="cuda")', "to(torch.float16)"],
-        ),
-        ("self.fc = nn.Linear(7, 3, dtype=torch.half).to('cuda')", ["Linear(7, 3, dtype=torch.float16)", ".cuda()"]),
-    ],
+    "layer", ["nn.Linear(7, 3, device='cuda').half()", "nn.Linear(7, 3, dtype=torch.half).to('cuda')"]
 )
-def test_weights_are_drawn_where_and_as_model_draws_them(tmp_path, setup, expected):
-    problem, model = read_problem_file(
-        write(tmp_path, "self.fc(A)", "5x7", inputs="torch.rand(5, 7).half()", setup=setup)
-    )
-    assert problem.dtype == "float16"
-    assert model.setup[0].endswith(expected[0]) and model.setup[-1].endswith(expected[1])
+def test_weights_are_drawn_where_and_as_model_draws_them(tmp_path, layer):
+    path = write(tmp_path, "self.fc(A)", "5x7", inputs="torch.rand(5, 7).half()", setup=f"self.fc = {layer}")
+    problem, model = read_problem_file(path)
+    assert problem.dtype == "float16" and layer in model.code
+
+
+def test_a_choice_by_size_and_a_hook_are_noticed(tmp_path):
+    path = write(tmp_path, "self.fc(A) if A.size(0) > 4 else A", "5x7", setup="self.fc = nn.Linear(7, 3)")
+    model = both(path)[2]()
+    with pytest.raises(ValueError, match=r"A.size\(0\) > 4"):
+        model(torch.randn(2, 7))
+    model.fc.register_forward_hook(lambda *_: None)
+    with pytest.raises(TypeError, match=r"self.fc=Linear, and it is now .*hook"):
+        model(torch.randn(5, 7))

@@ -16,10 +16,11 @@ from typer.testing import CliRunner
 
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.artifact.program import Program
 from gemmsmith.cli import make
 from gemmsmith.errors import InputError
+from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.ops.matmul.problem import Problem
-from gemmsmith.tracing.problem_file import read_problem_file
 from problem_files import assert_alike, write
 from support import cli, in_process
 
@@ -27,57 +28,44 @@ from support import cli, in_process
 @pytest.mark.parametrize(
     ("body", "parts", "cause"),
     [
-        ("torch.softmax(A @ B, -1)", {}, "uses softmax"),
-        ("torch.triu(A @ B)", {}, "uses triu"),
-        ("A @ B * 2", {}, "uses mul"),
-        ("A @ B + 1", {}, "uses add"),
-        ("A.relu() @ B", {}, "uses relu"),
-        ("(A @ B).sigmoid()", {}, "uses sigmoid"),
-        ("F.gelu((A @ B).relu())", {}, "uses gelu after relu"),
-        ("A @ B @ B.T", {}, "uses matmul for a second product"),
-        ("torch.minimum(A @ B, torch.tensor(0.0))", {}, "uses minimum"),
-        ("self.norm(A @ B)", {"setup": "self.norm = nn.BatchNorm1d(3)"}, "uses batch_norm"),
-        ("A[:2] @ B", {}, "uses slice"),
-        ("A.detach() @ B", {}, "uses detach"),
-        ("(A.half() @ B.half()).float()", {}, "uses to"),
-        ("F.dropout(A @ B)", {}, "uses dropout"),
-        ("A @ B if A.sum() > 0 else A", {}, "uses sum"),
-        ("(A @ B).relu() + C", {"shapes": "5x7 7x3 3"}, "uses add after"),
-        ("(A @ B).T + C", {"shapes": "3x7 7x3 3"}, "uses add for other than a bias"),
-        ("(A @ A.T).T + B", {"shapes": "3x7 3"}, "uses add for other than a bias"),
-        ("A @ B + C", {"shapes": "3x7 7x3 3x1"}, "uses add for other than a bias"),
-        ("torch.addmm(C, A, B, alpha=2)", {"shapes": "5x7 7x3 3"}, "uses addmm with alpha"),
-        ("torch.mm(A, B, out=C)", {"shapes": "5x7 7x3 5x3"}, "uses mm with out="),
-        ("torch.einsum('ij,jk->k', A, B)", {}, "uses einsum"),
-        ("torch.einsum('ii,ik->k', A, B)", {"shapes": "7x7 7x3"}, "uses einsum"),
-        ("A.view(7, 5) @ B", {"shapes": "5x7 5x3"}, "uses view to split"),
-        ("y = A @ B; z = y.T; y.relu_(); z", {}, "does not return a matrix product"),
+        ("A @ B if A.sum() > 0 else A", {}, "chooses by a tensor's value"),
+        ("torch.mm(A, B, out=C)", {"shapes": "5x7 7x3 5x3"}, "holds no matrix product"),
+        ("torch.einsum('ij,jk->k', A, B)", {}, "it runs einsum"),
+        ("torch.einsum('ii,ik->k', A, B)", {"shapes": "7x7 7x3"}, "it runs einsum"),
         ("A @ KEPT", {"prelude": "KEPT = torch.rand(7, 3)"}, "no input, parameter or buffer"),
-        ("A @ B if self.training else (A @ B).relu()", {}, "another in eval mode"),
-        ("torch.autocast('cuda')(torch.mm)(A, B)", {}, "uses autocast"),
-        ("with contextlib.suppress(Exception): A = A.tanh(); A @ B", {"prelude": "import contextlib"}, "uses tanh"),
-        ("A", {}, "does not return a matrix product"),
-        ("A @ B, A", {}, "returns tuple"),
-        ("A @ B", {"inputs": "torch.rand(5, 7).double(), torch.rand(7, 3).double()"}, "are float64"),
+        ("with torch.autocast('cpu'): A = A @ B; A", {}, "uses autocast"),
+        ("self.last = A @ B; A", {}, "(line 12, in `self.last = A @ B`)"),
+        ("A @ B", {"inputs": "torch.rand(5, 7).double(), torch.rand(7, 3).double()"}, "multiplies float64"),
         ("A @ B", {"inputs": "torch.rand(5, 7).half(), torch.rand(7, 3)"}, "float16"),
-        ("A @ B", {"inputs": "torch.rand(0, 7), torch.rand(7, 3)"}, "sizes must be positive"),
+        ("A @ B", {"inputs": "torch.rand(0, 7), torch.rand(7, 3)"}, "no matrix product"),
         ("A @ B", {"inputs": "torch.rand(5, 7)"}, "get_inputs() does not fit"),
-        ("A @ B", {"shapes": "5x7 6x3"}, "line 12: RuntimeError"),
+        ("A @ B", {"shapes": "5x7 6x3"}, "fails on its examples: RuntimeError"),
         ("A @ B", {"prelude": "import no_such_module"}, "line 5: ModuleNotFoundError"),
         ("A @ B", {"prelude": "raise SystemExit(0)"}, "line 5: SystemExit"),
         ("A @ B", {"prelude": "def ("}, "SyntaxError"),
-        ("A @ B", {"constructor": "self, kind=nn.ReLU"}, "argument kind"),
-        ("A @ B", {"setup": "torch.manual_seed(0)"}, "constructor uses manual_seed"),
-        ("A @ B", {"setup": "torch.rand(3)"}, "no parameter or buffer"),
-        ("self.fc(A)", {"setup": "self.fc = nn.Linear(7, 3).half().float()"}, "round a weight twice"),
-        ("A @ self.w", {"setup": "self.w = nn.Parameter(torch.eye(7))"}, "constructor uses eye"),
-        ("self.fc(A)", {"setup": "self.fc = nn.Linear(7, 3); nn.init.orthogonal_(self.fc.weight)"}, "constructor uses"),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, body, parts, cause):
     with pytest.raises(InputError, match=re.escape(cause)) as refusal:
         read_problem_file(write(tmp_path, body, **parts))
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "A @ B * 2",
+        "A.relu() @ B",
+        "torch.triu(A @ B)",
+        "F.gelu((A @ B).relu())",
+        "A @ B @ B.T",
+        "(A @ B).relu() + B[0]",
+        "A @ B if self.training else (A @ B).relu()",
+        "A @ B, A",
+    ],
+)
+def test_more_than_a_layer_is_a_program(tmp_path, body):
+    assert isinstance(read_problem_file(write(tmp_path, body))[1], Program)
 
 
 def test_files_that_are_no_problem_files(tmp_path):

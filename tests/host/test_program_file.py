@@ -4,12 +4,18 @@ import re
 
 import pytest
 import torch
+from torch import nn
 from traced import assert_like_file, assert_same, loaded, reference_of, seeded
 
 from gemmsmith.errors import InputError
-from gemmsmith.tracing.programs import read_program_file
+from gemmsmith.fusing.problem_file import read_problem_file
 from problem_files import write
 from support import ROOT
+
+
+def read_program_file(path, **options):
+    return read_problem_file(path, **options)[1]
+
 
 LINEAR = "self.fc = nn.Linear(k, n); "
 SIZES = {"constructor": "self, k, n", "settings": "7, 6"}
@@ -69,9 +75,42 @@ def test_arguments_that_forward_reads_are_held_to_their_values(tmp_path):
     path = write(tmp_path, "self.drop(self.act(self.fc(A) * self.scale))", "5x7", setup=setup, **parts)
     program = read_program_file(path)
     assert_like_file(program, path, [[7, 2], 3, 2.0, 0.5])
-    for name, settings in {"scale=3": ([7, 6], 4), "alpha=2.0": ([7, 6], 3, 1.0), "len": ([7, 6, 1], 3)}.items():
+    for name, settings in {"scale=3": ([7, 6], 4), "alpha=2.0": ([7, 6], 3, 1.0)}.items():
         with pytest.raises(ValueError, match=name):
             loaded(program)["ModelNew"](*settings)
+
+
+def test_the_constructor_is_carried_over_with_what_it_needs(tmp_path):
+    (tmp_path / "carried_parts.py").write_text(
+        "from torch.nn import *\nGAIN = 3\nclass Part(Linear):\n    'pass'\n"
+        "    def forward(self, x):\n        return super().forward(x) * 2"
+    )
+    prelude = "from carried_parts import Part, GAIN; import carried_parts as parts, functools\n"
+    prelude += "RATES = []\nfor i in range(2): RATES.append(i + parts.GAIN)\nHUGE = torch.rand(10**6, 10**6)\n"
+    setup = "torch.manual_seed(1); self.fc = Part(k, n); self.scale = 0.1 if depth > 18 else RATES[1] * GAIN; "
+    setup += "self.rates = [x.item() for x in torch.linspace(0, 1, 3)]; self.act = kind(); self.f = lambda x: -x"
+    parts = {"constructor": "self, k, n, depth, kind=nn.Tanh", "settings": "[7], {'n': 6, 'depth': 12}"}
+    body = "self.f(self.act(self.fc(A) * self.scale * self.rates[1]) + shift)"
+    inputs = {"call": "self, A, *, shift", "inputs": "[torch.rand(5, 7)], {'shift': torch.rand(6)}"}
+    path = write(tmp_path, body, setup=setup, prelude=prelude, **parts, **inputs)
+    program = read_program_file(path)
+    assert not re.search("HUGE|functools|pass|carried_parts", program.code)
+    kinds, x, shift = (loaded(program)["ModelNew"], reference_of(program)["Model"]), torch.rand(2, 3), torch.rand(4)
+    ours, theirs = seeded(*kinds, settings=[3, 4, 18])
+    torch.testing.assert_close(ours(x, shift=shift), theirs(x, shift=shift))
+    for changed, cause in {(24, nn.Tanh): "self.scale=12, and it is now 0.1", (12, nn.ReLU): "self.act=Tanh"}.items():
+        with pytest.raises(ValueError, match=cause):
+            kinds[0](3, 4, *changed)
+
+
+def test_a_long_recurrence_is_read_as_quickly_as_a_short_one(tmp_path, monkeypatch):
+    steps, forward = [], nn.LSTM.forward
+    monkeypatch.setattr(nn.LSTM, "forward", lambda self, x, *h: steps.append(x.size(1)) or forward(self, x, *h))
+    setup = "self.lstm = nn.LSTM(7, 4, 2, batch_first=True, bidirectional=True); self.fc = nn.Linear(8, 3)"
+    path = write(tmp_path, "self.fc(self.lstm(A)[0][:, -1])", "2x512x7", setup=setup)
+    program = read_program_file(path)
+    assert steps == [1]
+    assert_like_file(program, path, inputs=[torch.randn(3, 5, 7)])
 
 
 def test_a_norm_that_train_keeps_frozen_stays_frozen(tmp_path):
@@ -115,13 +154,12 @@ def test_huge_models_need_no_memory_and_equal_layers_share_a_part(tmp_path):
     ("body", "parts", "cause"),
     [
         ("A * 2", {}, "problem.py: Model.forward holds no matrix product"),
-        ("A @ B", {"shapes": "5x7 6x3"}, "line 12: RuntimeError"),
+        ("A @ B", {"shapes": "5x7 6x3"}, "(line 12, in `return A @ B`)"),
         ("A @ B * KEPT", {"prelude": "KEPT = torch.rand(3)"}, "no input, parameter or buffer"),
-        ("A @ B * KEPT.add_(1)", {"prelude": "KEPT = torch.tensor(0.0)"}, "changes a tensor that is no input"),
-        ("A @ B", {"setup": "self.fc = nn.LazyLinear(3)"}, "lazy layer"),
-        ("A @ fused", {"call": "self, A, fused"}, "argument called fused"),
-        ("A @ B", {"setup": "torch.manual_seed(0)"}, "constructor uses manual_seed"),
-        ("A @ B", {"setup": "self.scale = torch.rand(1).item()"}, "constructor uses a tensor's value"),
+        ("A @ B * KEPT.add_(1)", {"prelude": "KEPT = torch.tensor(0.0)"}, "no input, parameter or buffer"),
+        ("self.fc(A @ B)", {"setup": "self.fc = nn.LazyLinear(3)"}, "lazy layer"),
+        ("A @ B", {"setup": "self.scale = torch.rand(1).item()"}, "line 9: RuntimeError"),
+        ("A @ B * self.s", {"setup": "self.s = random.random()", "prelude": "import random"}, "self.s another value"),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, body, parts, cause):

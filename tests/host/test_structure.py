@@ -20,6 +20,7 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.campaigns.jobs import workload_jobs
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.codegen.build import build_all
+from gemmsmith.fusing.functions import read_function
 from gemmsmith.ops.matmul.checks.harness import Harness
 from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.spec import KernelSpec
@@ -27,7 +28,6 @@ from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.offers import NOT_TUNED, choose
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.targets import probe
-from gemmsmith.tracing.programs import read_function
 from gemmsmith.tuning.rejection import Rejection
 from serving_support import plant
 from support import arch_of, emit, in_process

@@ -3,8 +3,10 @@
 import copy
 import functools
 import math
+import os
 import random
 import re
+import types
 
 import numpy as np
 import pytest
@@ -13,19 +15,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from traced import assert_same, loaded, reference_of
 
 from gemmsmith.errors import InputError
+from gemmsmith.fusing.functions import read_function
 from gemmsmith.ops.matmul.graph import Input
-from gemmsmith.tracing.programs import read_function, trace_function
 
 
-def function_of(body, count=3):
+def function_of(body, count=3, **others):
     *statements, result = body.split("; ")
     lines = "".join(f"\n    {line}" for line in (*statements, f"return {result}"))
-    exec(
-        f"def function({', '.join('abcd'[:count])}):{lines}", names := {"torch": torch, "F": F, "math": math, "np": np}
-    )
+    names = {"torch": torch, "F": F, "math": math, "np": np, **others}
+    exec(f"def function({', '.join('abcd'[:count])}):{lines}", names)
     return names["function"]
 
 
@@ -74,7 +76,7 @@ def summary(program):
         ("torch.ops.aten.mm.default(a, b) + torch.inner(a, b.T)", "mx7 7x3", "pair @ @ add"),
         ("c.clone().addmm_(a, b) + a @ b", "mx7 7x3 mx3", "@ add / clone addmm"),
         # What a chain takes
-        ("y = a @ b; 2 - y * y.sigmoid() ** 2 / (1 + y.abs())", "mx7 7x3", "@ sigmoid pow mul abs add div rsub"),
+        ("y = a @ b; 2 - y * y.sigmoid() ** 2 / (1 + y.abs())", "mx7 7x3", "@ sigmoid pow mul abs add div sub"),
         ("y = a @ b; y += c; y *= 2; F.relu(y, inplace=True)", "mx7 7x3 3", "@ add mul relu"),
         ("y = a @ b; y.clone().detach() * y.contiguous()", "mx7 7x3", "@ clone detach contiguous mul"),
         ("y = a @ b; torch.where(y > c, y, torch.zeros_like(y))", "mx7 7x3 mx1", "@ gt zeros_like where"),
@@ -82,11 +84,15 @@ def summary(program):
         ("torch.min(a @ b, torch.tensor(0.5, device=a.device))", "mx7 7x3", "@ min / tensor"),
         ("a + a @ b * c.exp()", "mx7 7x7 7", "@ mul add / exp"),
         ("y = c.exp() * 2; y += a @ b; y.relu()", "mx7 7x3 mx3", "@ add relu / exp mul"),
-        ("(a @ b).to(a.device) / np.sqrt(a.shape[1]) + torch.from_numpy(np.ones(3, 'f'))", "mx7 7x3", "@ to div add"),
+        ("(a @ b).to(a.device) / np.sqrt(a.shape[1])", "mx7 7x3", "@ to div"),
         ("(a @ b).half().float() * 2", "mx7 7x3", "@ half float mul"),
         ("a @ a.T * a.shape[0] ** -0.5", "mx7", "@ mul"),
         ("(a.view(-1, 7) @ b + c).view(*a.shape[:2], 3).tanh() * d", "mx2x7 7x3 3 mx2x3", "@ add tanh mul"),
         ("y = a @ b; rows = len(y); y.relu().view(rows, y.size(-1), 1)", "mx7 7x3", "@ relu"),
+        ("a @ b / math.sqrt(len(a)) + a.numel()", "mx7 7x3", "@ div add"),
+        ("y = a @ b; (y * torch.finfo(y.dtype).eps).to(y.device) + 1", "mx7 7x3", "@ mul to add"),
+        ("torch.einsum('nk,mk->mn', a, b).relu().view(-1)", "3x7 mx7", "@ relu"),
+        ("(a @ b).masked_fill(torch.ones(3, dtype=bool), 1)", "mx7 7x3", "@ masked_fill / ones"),
         ("(a @ b).relu().matmul(b).relu().matmul(b)", "mx7 7x7", "@ relu | @"),
         # Where it ends
         ("y = (a @ b).relu(); y.exp() * 2, y", "mx7 7x3", "@ relu / exp mul"),
@@ -172,7 +178,10 @@ def test_an_example_of_one_row_fixes_nothing():
     ("body", "condition"),
     [
         ("(a @ b).relu() if a.shape[0] > 4 else a @ b", "a.size(0) > 4"),
-        ("a @ b / math.sqrt(a.size(0))", "a.size(0) == 5"),
+        ("sum(row for row in a @ b)", "a.size(0) == 5"),
+        ("(a @ b).split(2)[-1]", "len(split(...)) == 3"),
+        ("a @ b * a.nbytes", "a.nbytes == 140"),
+        ("a @ b * torch.numel(a)", "torch.numel(a) == 35"),
         ("a @ b * {5: 2, 2: 3}[a.size(0)]", "a.size(0) == 5"),
     ],
 )
@@ -191,8 +200,8 @@ def test_ranks_halves_and_other_arguments_are_checked_too():
             loaded(checked(body, "mx7 7x6"))["fused"](*tensors(other))
     a, b = tensors("5x7 7x3")
     fused = loaded(read_function(lambda xs, torch, note: xs[0] @ xs[1] * torch, [[a, b], 2, '"""\n{0}']))["fused"]
-    torch.testing.assert_close(fused([a, b]), a @ b * 2)
-    for arguments in (([a, b], 3), ([a, b, b], 2)):
+    torch.testing.assert_close(fused([a, b], 2, ""), a @ b * 2)
+    for arguments in (([a, b], 3, ""), ([a, b], 2.0, ""), ([a, None], 2, "")):
         with pytest.raises(ValueError, match="made for"):
             fused(*arguments)
 
@@ -210,17 +219,17 @@ def test_closures_use_the_very_tensors_and_modules():
     (x, w, shift), norm = tensors("5x7 7x3 3"), nn.BatchNorm1d(3)
     w.requires_grad_()
     function = functools.partial(lambda x, shift, act: norm(act(x @ w) + shift), shift=shift, act=F.mish)
-    program, owner = trace_function(function, [x])
+    program = read_function(function, [x])
     assert norm.num_batches_tracked == 0 and norm.training
     names = loaded(program)
     with pytest.raises(RuntimeError, match="bind"):
         names["fused"](x)
-    names["bind"](owner)
+    names["bind"](function)
     shift += 1
     gradients = [torch.autograd.grad(one(x).exp().sum(), w) for one in (names["fused"], function)]
     torch.testing.assert_close(*gradients)
     assert norm.num_batches_tracked == 2
-    names["ModelNew"]().load_state_dict(owner.state_dict())
+    names["ModelNew"]().load_state_dict({"w": w, "shift": shift} | norm.state_dict(prefix="norm."))
 
 
 class Block(nn.Module):
@@ -259,33 +268,24 @@ class Noisy(nn.Module):
         return F.dropout(x, 0.5, self.training)
 
 
-class Either(nn.Sequential):
-    def forward(self, x):
-        return F.dropout(x @ x.T, 0.5, self[0].training or self[1].training)
-
-
-def test_each_modules_mode_is_handed_on_or_else_they_must_agree():
-    theirs, examples = nn.Sequential(nn.Linear(7, 9), *(Noisy() for _ in range(5))), tensors("5x7")
+def test_both_modes_are_kept_and_so_is_the_mixture_that_was_traced():
+    theirs, examples = nn.Sequential(nn.Linear(7, 9), Noisy(), Noisy()), tensors("5x7")
+    theirs[1].eval()
     ours = loaded(read_function(theirs, examples))["ModelNew"]()
     ours.load_state_dict(theirs.state_dict())
-    for name in "12345":
-        for model in (ours, theirs):
-            model.eval().get_submodule(name).train()
-        assert_same(ours, theirs, examples)
-    theirs = Either(Noisy(), Noisy())
-    ours = loaded(read_function(theirs, examples))["ModelNew"]()
+    assert_same(ours, theirs, examples)
     for mode in (True, False):
         assert_same(ours.train(mode), theirs.train(mode), examples)
-    ours.get_submodule("0").train()
-    with pytest.raises(ValueError, match="training =="):
+    ours.get_submodule("1").train()
+    with pytest.raises(ValueError, match="training all alike"):
         ours(*examples)
 
 
 def test_the_code_compiles_whole():
     layer = nn.Sequential(nn.Linear(7, 6), nn.GLU(), nn.BatchNorm1d(3))
-    program, owner = trace_function(lambda x: layer(x.view(x.shape[0], -1)), tensors("5x1x7"))
-    names = loaded(program)
-    names["bind"](owner)
+    function = function_of("layer(a.view(a.shape[0], -1))", 1, layer=layer)
+    names = loaded(read_function(function, tensors("5x1x7")))
+    names["bind"](function)
     compiled = torch.compile(names["fused"], fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(compiled, lambda x: layer(x.flatten(1)), tensors("4x1x7"))
 
@@ -305,24 +305,33 @@ class Counting(nn.Linear):
     [
         (lambda a, b: a.softmax(0) * 2, "holds no matrix product to generate: it runs softmax, mul"),
         (lambda a, b: a.double() @ b.double(), "multiplies float64 matrices"),
-        (lambda a, b: a.half() @ b, "float16"),
-        (lambda a, b: a @ b if a.sum() > 0 else a, "reads a tensor's value (bool)"),
-        (lambda a, b: a @ b * a.max().item(), "reads a tensor's value (item)"),
+        (lambda a, b: a.half() @ b, "multiplies float16 and float32"),
+        (lambda a, b: a @ b if a.sum() > 0 else a, "chooses by a tensor's value"),
+        (lambda a, b: a @ b * a.max().item(), "uses item"),
+        (lambda a, b: a @ b * float(a.max()), "a tensor's values"),
         (lambda a, b: (a @ b)[a[:, 0] > 0], "uses getitem, whose result cannot be told without its data"),
-        (lambda a, b: a @ b * a.stride(0), "reads stride"),
-        (lambda a, b: a @ b * random.random(), "something else in each call"),
+        (lambda a, b: a @ b * random.random(), "random numbers"),
+        (lambda a, b: a @ b if random.random() < 0.9 else a, "random numbers"),
+        (lambda a, b: a @ b * np.random.rand(), "NumPy"),
         (lambda a, b: Doubled.apply(a @ b), "autograd.Function"),
-        (lambda a, b: torch.vmap(torch.sum)(a @ b), "vmap"),
-        (torch.autocast("cpu")(torch.mm), "autocast"),
-        (lambda a, b: (a @ b, object()), "object is given to torch or returned"),
-        (lambda a, b: nn.Linear(7, 30)(a), "no input, parameter or buffer"),
+        (lambda a, b: (a @ b).register_hook(print), "uses register_hook"),
+        (lambda a, b: a @ b * a.requires_grad, "uses requires_grad"),
+        (lambda a, b: torch.vmap(torch.sum)(a @ b), "torch.func"),
+        (lambda a, b: checkpoint(torch.relu, a @ b, use_reentrant=False), "checkpointing"),
+        (lambda a, b: torch.autocast("cpu")(torch.mm)(a, b), "autocast"),
+        (lambda a, b: (a @ b, types.SimpleNamespace()), "returns a SimpleNamespace"),
+        (lambda a, b: nn.Linear(7, 30)(a), "Move that out"),
+        (lambda a, b: (print(a), a @ b), "print"),
+        (lambda a, b: a @ b * len(os.environ.get("HOME", "")), "reads the environment"),
+        (lambda a, b: a @ b * isinstance(b, nn.Parameter), "is a Parameter"),
         (lambda a, b: a @ a, "fails on its examples: RuntimeError"),
-        (lambda a: a, "the examples do not fit"),
-        (Counting(1, 1), "sets the attribute 'last'"),
-        ("a @ b", "expected a function"),
+        (lambda a: a, "does not fit its examples"),
+        (lambda a, b, kept=[]: kept.append(a @ b), "changes a Python object"),
+        (Counting(1, 1), "self.last = a @ b"),
     ],
 )
-def test_refusals_name_the_cause(function, cause):
-    with pytest.raises(InputError, match=re.escape(cause)):
+def test_refusals_name_the_cause_and_the_line(function, cause):
+    with pytest.raises(InputError, match=re.escape(cause)) as refusal:
         read_function(function, tensors("5x7 7x3"))
+    assert f"{__file__}, line " in str(refusal.value) and "\n" not in str(refusal.value)
     assert not hasattr(function, "last")

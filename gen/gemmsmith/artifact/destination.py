@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gemmsmith.artifact.fusion import is_traced_again
 from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.manifest import FORMAT, KINDS, MANIFEST, REPORT, Manifest, kind_of, read_source
 from gemmsmith.artifact.records import read_versioned
@@ -91,7 +92,7 @@ class Destination:
             old = read_record(self.folder)
         except InputError as error:
             return str(error)
-        if old.subject != subject:
+        if old.subject != subject and not is_traced_again(old.subject, subject):
             return f"{self.folder} holds another problem ({old.title})"
         if old.measured and not measured:
             return f"{self.folder} holds measured winners"

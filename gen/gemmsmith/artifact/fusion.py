@@ -16,13 +16,15 @@ from gemmsmith.artifact.manifest import (
     write_manifest,
 )
 from gemmsmith.artifact.measurement import Agreement, Contest
+from gemmsmith.artifact.migration import MENDED
 from gemmsmith.artifact.program import Program
+from gemmsmith.codegen.paste import copied
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.ops.matmul.problem import arithmetic_name
 from gemmsmith.targets.device import Device
 
-REFERENCE = "reference.py"
+REFERENCE, GUARDS = "reference.py", "guards.py"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Fusion:
             raise ValueError("a program needs parts, each with a name of its own")
         if strays := [name for name in self.parts if not re.fullmatch("product_[0-9]{1,6}", name)]:
             raise ValueError(f"a part cannot be named {strays[0][:40]!r}")
-        if set(self.sources) != {"__init__.py", REFERENCE}:
+        if set(self.sources) - {GUARDS} != {"__init__.py", REFERENCE}:
             raise ValueError(f"sources must list __init__.py and {REFERENCE}")
         if not (self.command.isprintable() and self.program.origin.isprintable()):
             raise ValueError("the command and the origin must each be one line of text")
@@ -104,6 +106,13 @@ def subject_of(program: Program) -> Program:
     return replace(program, origin="")
 
 
+def is_traced_again(old: object, new: object) -> bool:
+    """Whether `new` may be the function of a folder that an earlier gemmsmith made, which wrote it in other words."""
+    if not (isinstance(old, Program) and isinstance(new, Program) and old.code.startswith(MENDED)):
+        return False
+    return [part.problem for part in old.parts] == [part.problem for part in new.parts]
+
+
 def arithmetic_of(program: Program) -> list[str]:
     return list(dict.fromkeys(arithmetic_name(part.problem.dtype, part.problem.precision) for part in program.parts))
 
@@ -116,7 +125,8 @@ def title_of(program: Program) -> str:
 
 def fusion_sources(program: Program, device: Device, command: str) -> dict[str, str]:
     templates = {"__init__.py": "module/fused.py.j2", REFERENCE: "module/fused_reference.py.j2"}
-    return {name: render(file, program=program, device=device, command=command) for name, file in templates.items()}
+    sources = {name: render(file, program=program, device=device, command=command) for name, file in templates.items()}
+    return sources | copied("from .guards import Guards")
 
 
 def read_fusion(folder: Path) -> Fusion:

@@ -14,7 +14,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.ops.matmul.problem import ROLES, Problem
 from gemmsmith.targets.device import Device
 
-FORMAT = 3  # of every kind of folder. 3 has the fields of 2, and kernels that mend its faults
+FORMAT = 3  # of every kind of folder. records.py reads the earlier ones
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 MOST_BYTES = 8 << 20

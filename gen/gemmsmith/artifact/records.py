@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gemmsmith.artifact.migration import with_todays_code
 from gemmsmith.errors import InputError
 from gemmsmith.ops.matmul.families import FAMILIES
 
@@ -35,6 +36,8 @@ def bounded(kind: type[int | float], limit: float) -> Any:
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
     """Any JSON object. In format 1, wgmma's knob `direct` was 0 for no operand, 1 for A and 2 for B."""
+    if "result_views" in record or ("reference" in record and "code" in record):
+        return with_todays_code(record)
     family, knobs = record.get("family"), record.get("knobs")
     if not isinstance(family, str) or not isinstance(knobs, dict):
         return record

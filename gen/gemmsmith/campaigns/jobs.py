@@ -1,7 +1,7 @@
 """The problems that some files pose: workloads, lists of shapes and problem files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
@@ -9,7 +9,7 @@ from gemmsmith.artifact.fusion import title_of
 from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.problem import Problem, check_cast
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.serving.causes import explained
 from gemmsmith.serving.workload import Usage, Workload, grouped, read_workload, sizes_in
 from gemmsmith.tuning.program_request import Source
@@ -51,23 +51,9 @@ def workload_jobs(workload: Workload) -> list[Job]:
 
 
 def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bool = False) -> tuple[Problem, Source]:
-    """One product or layer if that is all that the file holds, and else a program.
+    from gemmsmith.fusing.problem_file import read_problem_file  # it imports torch
 
-    A file in float32 takes another `dtype`, as KernelBench's evaluator casts its model and inputs.
-    """
-    from gemmsmith.tracing.problem_file import read_problem_file  # these import torch
-    from gemmsmith.tracing.programs import read_program_file
-
-    try:
-        problem, model = read_problem_file(path)
-    except InputError:
-        program = read_program_file(path, dtype=dtype, precision=precision, dynamic_rows=dynamic_rows)
-        return program.parts[0].problem, program
-    if dtype and problem.dtype not in ("float32", dtype):
-        raise InputError(f"--dtype {dtype} contradicts {path}, which computes {problem} in {problem.dtype}")
-    if dtype and dtype != problem.dtype:
-        check_cast(dtype)
-    return replace(problem, dtype=dtype or problem.dtype, precision=precision, dynamic_rows=dynamic_rows), model
+    return read_problem_file(path, dtype=dtype, precision=precision, dynamic_rows=dynamic_rows)
 
 
 def label_of(problem: Problem, source: Source) -> str:

@@ -68,10 +68,15 @@ class Exercise:
         with torch.set_grad_enabled(differentiate):
             state = {name: fresh(name, x) for name, x in reference.named_parameters()}
             state |= {name: fresh(name, x, False) for name, x in reference.named_buffers() if name in held}
-            inputs = tree_unflatten([fresh(f"input {at + 1}", x) for at, x in enumerate(self.leaves)], self.layout)
+            for path, module in reference.named_modules():  # tensors that are plain attributes may be state too
+                plain = {f"{path}.{name}".lstrip("."): x for name, x in vars(module).items() if isinstance(x, Tensor)}
+                state |= {name: fresh(name, x, False) for name, x in plain.items()}
+            args, kwargs = tree_unflatten(
+                [fresh(f"input {at + 1}", x) for at, x in enumerate(self.leaves)], self.layout
+            )
             torch.manual_seed(self.seed)
             before = self.random_state()
-            returned = torch.func.functional_call(model.train(self.training), state, tuple(inputs))
+            returned = torch.func.functional_call(model.train(self.training), state, tuple(args), kwargs)
             self.drew |= not torch.equal(before, self.random_state())
         results = [x for x in tree_leaves(returned) if isinstance(x, Tensor)]
         suffix = " in training" * self.training

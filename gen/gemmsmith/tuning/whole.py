@@ -14,6 +14,7 @@ from gemmsmith.artifact.fusion import REFERENCE, read_fusion
 from gemmsmith.artifact.loading import import_file, import_folder
 from gemmsmith.artifact.manifest import read_source, source_hash
 from gemmsmith.artifact.measurement import Speed
+from gemmsmith.artifact.program import arguments_for
 from gemmsmith.tuning.bench import Bench
 from gemmsmith.tuning.measuring import import_for_timing
 from gemmsmith.tuning.rejection import Rejection
@@ -37,16 +38,23 @@ class Rivals:
     def built(self, model: Callable[..., torch.nn.Module]) -> torch.nn.Module:
         torch.manual_seed(self.seed)
         with self.where:
-            return model(*self.file.get_init_inputs()).to(self.where)
+            args, kwargs = arguments_for(self.file.Model, self.file.get_init_inputs())
+            return model(*args, **kwargs).to(self.where)
 
-    def inputs(self, draw: int = 0) -> list[Any]:
+    def inputs(self, draw: int = 0) -> Any:
+        """The arguments, and the keywords."""
         torch.manual_seed(self.seed + 1 + draw)
         with self.where:
-            return list(tree_map_only(Tensor, lambda x: x.to(self.where), self.file.get_inputs()))
+            given = arguments_for(self.reference.forward, self.file.get_inputs())
+            return tree_map_only(Tensor, lambda x: x.to(self.where), given)
+
+    def on_inputs(self, function: Callable[..., object]) -> Callable[[], object]:
+        args, kwargs = self.inputs()
+        return partial(function, *args, **kwargs)
 
     def untuned_calls(self) -> int:
         self.module.launches.clear()
-        self.ours(*self.inputs())
+        self.on_inputs(self.ours)()
         return int(self.module.launches["general"])
 
     def compiled(self) -> Callable[..., object]:
@@ -56,7 +64,7 @@ class Rivals:
         graphs = torch._dynamo.utils.counters["stats"]
         before, compiled = graphs["unique_graphs"], torch.compile(self.reference)
         with config.patch(compile_threads=1):  # a pool of compilers would still be starting during the timings
-            compiled(*self.inputs())
+            self.on_inputs(compiled)()
         if graphs["unique_graphs"] == before:  # its time would be eager torch's under another name
             raise Rejection("compile", "it compiled nothing, as when TORCHDYNAMO_DISABLE is set")
         return compiled
@@ -64,7 +72,7 @@ class Rivals:
     def beside(self, rival: Callable[..., object]) -> Speed:
         """Forward calls, with no gradients, in the mode in which a Model is built."""
         import_for_timing(self.folder)
-        return speed_of(partial(self.ours, *self.inputs()), partial(rival, *self.inputs()), self.where)
+        return speed_of(self.on_inputs(self.ours), self.on_inputs(rival), self.where)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from gemmsmith.errors import InputError
+from gemmsmith.fusing.nodes import dtype_name
 from gemmsmith.ops.matmul.evaluation import evaluate
 from gemmsmith.ops.matmul.graph import DTYPES, Chain, Graph, Input, Step
 from gemmsmith.ops.matmul.pointwise import OPERATORS, arity
@@ -60,10 +61,6 @@ REWRITES: dict[str, Callable[..., Tensor]] = {
     "softshrink_backward": shrink_backward,
     "rrelu_with_noise": idle_rrelu,
 }
-
-
-def dtype_name(x: Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
 
 
 def number(value: float) -> str:

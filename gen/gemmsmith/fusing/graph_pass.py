@@ -1,0 +1,191 @@
+"""Gives each product of an FX graph the longest chain that it can take, and puts one call in their place."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+from torch import fx
+
+from gemmsmith.artifact.program import Part
+from gemmsmith.errors import InputError
+from gemmsmith.fusing.elementwise import chain_of, is_elementwise
+from gemmsmith.fusing.heads import Head, bare, halves, is_gram, single, triangles, twins
+from gemmsmith.fusing.nodes import (
+    aliases,
+    before,
+    call_part,
+    dtype_name,
+    follows_inputs,
+    is_given,
+    is_item,
+    is_tensor,
+    layout,
+    may_overlap,
+    name_of,
+    product,
+    require,
+    same_mode,
+    substitute,
+    tensors_read,
+    val,
+    written,
+)
+from gemmsmith.fusing.products import restate_products
+from gemmsmith.fusing.rewriting import rewrite
+from gemmsmith.ops.matmul.graph import Chain, Input
+from gemmsmith.ops.matmul.problem import REAL_FORMATS, Problem
+from gemmsmith.ops.matmul.runtime.convention import MOST_OPERANDS
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one kernel does."""
+
+    head: Head
+    steps: tuple[fx.Node, ...] = ()
+    chain: Chain | None = None
+
+    @property
+    def calls(self) -> tuple[fx.Node, ...]:
+        return self.head.calls + self.steps
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        read = dict.fromkeys(x for step in self.steps for x in tensors_read(step))
+        return [x for x in read if x not in self.head.sums and x not in self.steps]
+
+
+@dataclass
+class GraphPass:
+    """Call it on each graph of a program. Places that pose the same problem share a part."""
+
+    precision: str = "full"
+    dynamic_rows: bool = False
+    dtypes: Collection[str] = REAL_FORMATS
+    parts: dict[Problem, Part] = field(default_factory=dict)
+
+    def __call__(self, graph: fx.Graph) -> None:
+        """Changes `graph`: its products become calls of `call_part`. See nodes.py for what its nodes must say."""
+        for node in graph.nodes:
+            follows_inputs(node)
+        restate_products(graph, self.dtypes)
+        rewrite(graph)
+        groups: dict[fx.Node, Group] = {}
+        for node in graph.nodes:
+            if node.target is product and node not in groups:
+                group = self.best(node, groups)
+                groups |= dict.fromkeys(group.calls, group)
+        places = [groups[node] for node in graph.nodes if node in groups and node is groups[node].calls[-1]]
+        problems, kernels = [self.whole_problem(group) for group in places], {}
+        for group, problem in zip(places, problems, strict=True):
+            names = ("matmul" if x.target is product else name_of(x) for x in group.calls if not is_item(x))
+            part = self.parts.setdefault(problem, Part(f"product_{len(self.parts) + 1}", problem, tuple(names)))
+            self.parts[problem] = replace(part, calls=max(part.calls, problems.count(problem)))
+            kernels[group.calls[-1]] = kernel_call(group, part)
+        for node in reversed(graph.nodes):
+            if node in groups:
+                substitute(node, kernels[node]) if node in kernels else graph.erase_node(node)
+
+    def problem(self, head: Head) -> Problem:
+        (a, transpose_a), (b, transpose_b), dtype = layout(val(head.a)), head.stored_b(), dtype_name(val(head.a))
+        precision = self.precision if dtype == "float32" else "full"
+        problem = Problem(a, b, transpose_a, transpose_b, dtype, precision, bias=any(head.biases))
+        free = self.dynamic_rows and follows_inputs(head.a) and not (transpose_a or problem.lowered.stack)
+        return replace(problem, dynamic_rows=free)
+
+    def whole_problem(self, group: Group) -> Problem:
+        problem = self.problem(group.head)
+        if is_gram(group.head) and not (group.chain or problem.dynamic_rows or val(group.head.a).is_complex()):
+            return replace(problem, result="symmetric")
+        return replace(problem, chain=group.chain, result=group.head.triangle or "full")
+
+    def best(self, node: fx.Node, taken: Collection[fx.Node]) -> Group:
+        head = single(node)
+        for start in itertools.chain(triangles(node), halves(head), twins(head), (head, bare(node))):
+            if any(call in taken for call in start.calls):
+                continue
+            for group in sorted(groups_from(start, taken), key=lambda group: -len(group.steps)):
+                if len(group.operands) > MOST_OPERANDS or not is_closed(group) or is_disturbed(group):
+                    continue
+                if not group.steps:
+                    return group
+                try:
+                    chain = chain_of(group.steps, start.sums, {x: self.kind(x, start) for x in group.operands})
+                except InputError:
+                    continue
+                changed = any(group.calls[-1] in aliases(x) for call in node.graph.nodes for x in written(call))
+                if not (chain and chain.kept == "result" and changed) and (chain or not start.paired):
+                    return replace(group, chain=chain)  # backward needs a kept result as it was
+        raise AssertionError("a product alone is always a group")
+
+    def kind(self, operand: fx.Node, head: Head) -> Input:
+        """Along which axes it varies. Where the example has one row, an operand that follows the inputs does."""
+        x, result = val(operand), val(head.sums[0])
+        letters = ["n"] * (val(head.b[0]).ndim > 1) + ["m"] * (val(head.a).ndim > 1)
+        letters += ["b" if self.problem(head).lowered.stack else "m"] * result.ndim
+        sizes = zip(letters, x.shape[::-1], result.shape[::-1], strict=False)
+        axes = {axis for axis, size, whole in sizes if size > 1 or (whole == 1 and follows_inputs(operand))}
+        return Input("".join(sorted(axes)), dtype_name(x))
+
+
+def kernel_call(group: Group, part: Part) -> fx.Node:
+    problem, last = part.problem, group.calls[-1]
+    with before(last) as builder:
+        if any(name_of(step) == "prelu" for step in group.steps):  # its channels are the columns only in a matrix
+            builder.call(require, f"{{0}} == {val(group.head.a).ndim}", builder(group.head.a).ndim)
+        args, operands = group.head.arguments(builder), builder(group.operands)
+        if problem.chain:  # so that the result requires a gradient only if torch's would
+            needs = zip((*args, *operands), problem.chain.needs[:1] * len(args) + problem.chain.needs[1:], strict=True)
+            args = [
+                x.detach() if x is not None and need is None and val(x).is_floating_point() else x for x, need in needs
+            ]
+        function = "gated" if group.head.paired else "layer" if problem.has_layer else "matmul"
+        node: fx.Node = builder.call(call_part, f"{part.name}.{function}", *(args if problem.fused else args[:2])).node
+    node.meta["problem"] = problem
+    return node
+
+
+def groups_from(head: Head, taken: Collection[fx.Node]) -> Iterator[Group]:
+    """For each elementwise call that could end a chain, all the calls between the head and it."""
+    sums = val(head.sums[0])
+    needs: dict[fx.Node, set[fx.Node]] = {x: set() for x in head.sums}
+    beyond: set[fx.Node] = set()  # depends on the product, and is not in the chain
+    if not head.paired:
+        yield Group(head)
+    for node in () if head.triangle else head.a.graph.nodes:
+        reads = set(node.all_input_nodes)
+        if node in head.calls or (reads.isdisjoint(needs) and reads.isdisjoint(beyond)):
+            continue
+        fits = is_tensor(node) and val(node).shape == sums.shape and reads.isdisjoint(beyond) and node not in taken
+        if not (fits and same_mode(node, head.calls[0]) and is_elementwise(node) and is_unobserved(node)):
+            beyond.add(node)
+            continue
+        needs[node] = {node}.union(*(needs.get(x, ()) for x in reads))
+        if val(node).dtype == sums.dtype and val(node).is_contiguous() and name_of(node) not in ("detach", "clone"):
+            yield Group(head, tuple(sorted(needs[node])))
+
+
+def is_unobserved(call: fx.Node) -> bool:
+    """Whether nothing could tell if it left its arguments as they are."""
+    later = [x for node in call.graph.nodes if node > call for x in node.all_input_nodes] if written(call) else []
+    return not any(is_given(x) or any(y < call and may_overlap(x, y) for y in later) for x in written(call))
+
+
+def is_closed(group: Group) -> bool:
+    """Whether the last result is all that the rest needs, and is made of every sum."""
+    inner, head = group.calls[:-1], group.head
+    used = not group.steps or all(any(user in group.steps for user in x.users) for x in head.sums)
+    handed_on = any(x in inner for x in (*head.b, *head.biases, *group.operands))
+    return used and not handed_on and all(user in group.calls for x in inner for user in x.users)
+
+
+def is_disturbed(group: Group) -> bool:
+    """Whether something changes what the kernel reads: before it runs in the last call's place, or before backward."""
+    read: list[fx.Node] = []
+    last = group.calls[-1]
+    for node in last.graph.nodes:
+        if node in group.calls:
+            read = group.operands if node is last else read + tensors_read(node)
+        elif any(may_overlap(x, y) for x in written(node) if last not in aliases(x) for y in read):
+            return True
+    return False
