@@ -14,10 +14,10 @@ from report_support import accuracy, amend, gpu_folder, snapshot, steady
 from gemmsmith.artifact.manifest import read_manifest, source_hash
 from gemmsmith.artifact.measurement import Speed
 from gemmsmith.errors import InputError
-from gemmsmith.reports import reproduce as reproducing
-from gemmsmith.reports.comparison import print_comparison
-from gemmsmith.reports.reproduce import Reproducer, reproduce, template_changes
+from gemmsmith.reports.module_reproduce import ModuleReproduction, template_changes
+from gemmsmith.reports.views import reproduce
 from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.worker import Worker
 from planted import planted_source
 from support import arch_of, cli, emit, in_process, seed_native
 
@@ -189,9 +189,11 @@ def scripted(recorded_gpu, monkeypatch):
                 raise answer
             return answer
 
-        monkeypatch.setattr(reproducing.Worker, "__enter__", lambda worker: worker)
-        monkeypatch.setattr(reproducing.Worker, "call", call)
-        monkeypatch.setattr(Reproducer, "build", lambda self, folder: {role: {(): role} for role in manifest.kernels})
+        monkeypatch.setattr(Worker, "__enter__", lambda worker: worker)
+        monkeypatch.setattr(Worker, "call", call)
+        monkeypatch.setattr(
+            ModuleReproduction, "build", lambda self, folder: {role: {(): role} for role in manifest.kernels}
+        )
         return reproduce(recorded_gpu, tolerance)
 
     return play
@@ -211,27 +213,27 @@ def scripted(recorded_gpu, monkeypatch):
 def test_slower_means_that_three_timings_all_fell_past_the_tolerance(scripted, ratios, tolerance, status, shown):
     result = scripted(ratios=ratios, tolerance=tolerance)
     rerun = result.reruns["forward"]
-    assert (result.outcome, rerun.timings, rerun.speed.ratio) == (status, len(ratios), pytest.approx(shown))
+    assert (result.status, rerun.timings, rerun.speed.ratio) == (status, len(ratios), pytest.approx(shown))
 
 
 @pytest.mark.parametrize("device", [{"name": "Other GPU"}, {"units": 16}])
 def test_another_model_is_shown_but_not_judged(scripted, capsys, device):
     result = scripted(device, ratios=[0.5], judged={"forward": accuracy("f" * 16)})
-    assert result.outcome == 0
-    print_comparison(result)
+    assert result.status == 0
+    result.show()
     output = capsys.readouterr().out
     assert "0.50× slower" in output and "not judged" in output
     assert output.endswith("Reproduced: the accuracy contract holds.\n")
 
 
 def test_another_model_must_still_keep_the_contract(scripted):
-    assert scripted({"name": "Other GPU"}, judged={"grad_b": accuracy(passed=False)}).outcome == 4
+    assert scripted({"name": "Other GPU"}, judged={"grad_b": accuracy(passed=False)}).status == 4
 
 
 @pytest.mark.parametrize("device", [{"arch": "sm_80"}, {"memory_bytes": 1 << 20}])
 def test_another_architecture_or_too_little_memory_is_6(scripted, device):
     result = scripted(device)
-    assert (result.outcome, result.reruns, len(result.differences)) == (6, {}, 1)
+    assert (result.status, result.reruns, len(result.differences)) == (6, {}, 1)
 
 
 @pytest.mark.parametrize(
@@ -240,7 +242,7 @@ def test_another_architecture_or_too_little_memory_is_6(scripted, device):
 )
 def test_bits_count_only_where_they_must_be_the_same(scripted, changed, status, same_bits):
     result = scripted(environment={changed: "new"}, judged={"forward": accuracy("f" * 16)})
-    assert (result.outcome, result.reruns["forward"].same_bits) == (status, same_bits)
+    assert (result.status, result.reruns["forward"].same_bits) == (status, same_bits)
     assert [(one.name, one.here) for one in result.differences] == [(changed, "new")]
     assert bool(result.warnings) == (changed == "torch")
 
@@ -248,7 +250,7 @@ def test_bits_count_only_where_they_must_be_the_same(scripted, changed, status, 
 @pytest.mark.parametrize(("cause", "status"), [("crash", 4), ("hang", 4), ("overrun", 4), ("memory", 6), ("launch", 6)])
 def test_a_kernel_that_fails_does_not_stop_the_others(scripted, cause, status):
     result = scripted(judged={"forward": Rejection(cause, "its words")})
-    assert result.outcome == status and result.reruns["grad_b"].speed
+    assert result.status == status and result.reruns["grad_b"].speed
 
 
 def test_6_outranks_4_and_5_whichever_came_first(scripted):
@@ -262,7 +264,7 @@ def test_a_busy_device_is_pointed_out(scripted):
 
 
 def test_a_compilers_words_cannot_command_the_terminal(scripted, capsys):
-    print_comparison(scripted(environment={"compiler": "[red]\x1b[2J:smile:\nReproduced \ud800"}))
+    scripted(environment={"compiler": "[red]\x1b[2J:smile:\nReproduced \ud800"}).show()
     assert r"is [red]\x1b[2J:smile: Reproduced \ud800 here." in capsys.readouterr().out
 
 

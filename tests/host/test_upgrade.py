@@ -18,8 +18,9 @@ from gemmsmith.artifact.manifest import FORMAT, read_manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.artifact.upgrade import restore_interrupted, upgrade
 from gemmsmith.errors import InputError
+from gemmsmith.reports.module_reproduce import template_changes
 from gemmsmith.reports.page import render_report, write_report
-from gemmsmith.reports.reproduce import reproduce, template_changes
+from gemmsmith.reports.views import reproduce
 from serving_support import plant
 from support import cli
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from gemmsmith.artifact.finding import required_folders
 from gemmsmith.cli.make import Json
 from gemmsmith.errors import InputError
-from gemmsmith.reports.comparison import printable
+from gemmsmith.reports.console import printable
 from gemmsmith.targets.device import nominal_device
 
 ARCH_HELP = "The GPUs that will run them, such as sm_90a or sm_80,sm_90a. By default the folders' own."

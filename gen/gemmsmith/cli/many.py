@@ -18,7 +18,7 @@ from gemmsmith.campaigns.summary import Summary, page_for
 from gemmsmith.cli.operands import check_problem_file
 from gemmsmith.errors import InputError
 from gemmsmith.ops.matmul.problem import Problem
-from gemmsmith.reports.comparison import printable
+from gemmsmith.reports.console import printable
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made, summary_of
 from gemmsmith.targets.device import nominal_device

@@ -14,12 +14,10 @@ from gemmsmith.artifact.finding import required_folders, tuned_folders
 from gemmsmith.artifact.kinds import records_in
 from gemmsmith.cli.make import Json
 from gemmsmith.errors import GemmsmithError, InputError
-from gemmsmith.reports import listing
-from gemmsmith.reports import reproduce as reproducing
-from gemmsmith.reports.comparison import printable
+from gemmsmith.reports import listing, views
+from gemmsmith.reports.console import printable
 from gemmsmith.reports.page import holds_other_work, render_report, write_report
-from gemmsmith.reports.reproduction import Outcome, check_tolerance
-from gemmsmith.reports.views import view_of
+from gemmsmith.reports.reproduction import TOLERANCE, ExitStatus, check_tolerance
 from gemmsmith.targets.device import parse_device_name
 
 INDEX = "index.html"
@@ -95,18 +93,15 @@ def report(
 
 
 def reproduce_one(folder: Path, tolerance: float, device: str | None, quiet: bool) -> dict[str, Any]:
-    view = view_of(folder)
-    result = view.reproduce(folder, tolerance, device, partial(print, file=sys.stderr))
+    result = views.reproduce(folder, tolerance, device, partial(print, file=sys.stderr))
     if not quiet:
-        view.print_reproduction(result)
+        result.show()
     return {"folder": str(folder), **result.as_json()}
 
 
 def reproduce(
     roots: Folders,
-    tolerance: Annotated[
-        float, Option(help="The fraction by which a ratio to torch may fall.")
-    ] = reproducing.TOLERANCE,
+    tolerance: Annotated[float, Option(help="The fraction by which a ratio to torch may fall.")] = TOLERANCE,
     device: Annotated[
         str | None, Option(help="cuda, cuda:N or cpu. By default the kind that the folder is for.")
     ] = None,
@@ -136,7 +131,7 @@ def reproduce(
                 outcome = "damaged" if status == 2 else "failed"
                 results.append({"folder": str(folder), "status": status, "outcome": outcome, "error": str(error)})
         statuses = [result["status"] for result in results]
-        whole = {"status": int(min(statuses, key=[2, 1, *Outcome].index)), "folders": results}
+        whole = {"status": int(min(statuses, key=[2, 1, *ExitStatus].index)), "folders": results}
         for result in results * (not as_json):
             print(printable(f"{result['outcome'].replace('_', ' '):12}{result['folder']}"))
     if as_json:

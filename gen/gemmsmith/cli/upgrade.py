@@ -11,7 +11,7 @@ from typer import Argument, Option
 from gemmsmith.artifact import upgrade as upgrading
 from gemmsmith.artifact.finding import required_folders
 from gemmsmith.errors import InputError
-from gemmsmith.reports.comparison import printable
+from gemmsmith.reports.console import printable
 from gemmsmith.reports.page import write_report
 
 

@@ -27,6 +27,15 @@ def plain_console(stderr: bool = False) -> Console:
     return console
 
 
+def printable(text: str) -> str:
+    """One line, in which a stranger's manifest or a compiler cannot send the terminal an order."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in " ".join(text.splitlines()))
+
+
+def say(console: Console, text: str, style: str | None = None) -> None:
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
 def summary_line(status: Status) -> str:
     parts = [f"{status.tried}/{status.limit} trials" if status.limit else f"{status.tried} trials"]
     if not (status.limit or status.tried):

@@ -11,8 +11,7 @@ from gemmsmith.artifact.fusion import Fusion, read_fusion
 from gemmsmith.artifact.measurement import Contest
 from gemmsmith.codegen.render import render
 from gemmsmith.reports import figures
-from gemmsmith.reports.comparison import printable
-from gemmsmith.reports.console import kernel_table, plain_console, print_ending, summary_json
+from gemmsmith.reports.console import kernel_table, plain_console, print_ending, say, summary_json
 from gemmsmith.reports.encoding import any_encoding
 
 WORDS = {
@@ -48,21 +47,17 @@ def contest_table(contests: dict[str, Contest]) -> Table:
 @any_encoding()
 def print_fusion(fusion: Fusion, folder: Path) -> None:
     console = plain_console()
-
-    def say(text: str, style: str | None = None) -> None:
-        console.print(printable(text), style=style, soft_wrap=True)
-
-    say(f"{fusion.title}, on {fusion.device.name}", "bold")
+    say(console, f"{fusion.title}, on {fusion.device.name}", "bold")
     for part in fusion.program.parts:
-        say(f"{part.name}: {part.problem}" + f", called {part.calls} times" * (part.calls > 1))
-        say(f"  fused: {', '.join(part.fused)}")
-    say(f"left on torch: {counted(fusion.program.left)}")
+        say(console, f"{part.name}: {part.problem}" + f", called {part.calls} times" * (part.calls > 1))
+        say(console, f"  fused: {', '.join(part.fused)}")
+    say(console, f"left on torch: {counted(fusion.program.left)}")
     if contest := fusion.contest:
         console.print(kernel_table({f"{name}/": manifest for name, manifest in fusion.manifests(folder).items()}))
         console.print(contest_table({"": contest}))
         if not contest.compiled:
-            say(f"torch.compile failed, so it has no figure: {contest.compile_error}", "yellow")
-        say(conclusion(contest), "yellow" if contest.speed.label == "slower" else None)
+            say(console, f"torch.compile failed, so it has no figure: {contest.compile_error}", "yellow")
+        say(console, conclusion(contest), "yellow" if contest.speed.label == "slower" else None)
     print_ending(console, fusion, folder)
 
 

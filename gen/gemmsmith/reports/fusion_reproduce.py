@@ -1,136 +1,89 @@
-"""Checks a fused folder against its record: each part as any folder is checked, and then the whole."""
+"""`reproduce` for a fused folder: each product as any module is checked, and then the whole function."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from gemmsmith.artifact.fusion import Fusion, read_fusion
+from rich.console import Console
+
+from gemmsmith.artifact.fusion import Fusion
 from gemmsmith.artifact.measurement import Agreement, Contest
-from gemmsmith.reports.comparison import HEADINGS, printable, remarks, side_by_side
-from gemmsmith.reports.console import plain_console
+from gemmsmith.reports.console import say
 from gemmsmith.reports.fusion import contest_table
-from gemmsmith.reports.reproduce import (
-    MACHINES_FAULT,
-    TIMINGS,
-    Reproducer,
-    Unfit,
-    edits,
-    fall,
-    scratch_cache,
-    template_changes,
-)
-from gemmsmith.reports.reproduction import Finding, Outcome, Reproduction, check_tolerance, outcome_of
+from gemmsmith.reports.module_reproduce import ModuleReproduction
+from gemmsmith.reports.reproduction import ExitStatus, Reproduction
 from gemmsmith.tuning import whole_tasks
 from gemmsmith.tuning.fusing import contest_of
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
 
+WHOLE = "the whole function"
 
-@dataclass
-class FusionReproduction:
-    fusion: Fusion
-    tolerance: float
-    parts: dict[str, Reproduction] = field(default_factory=dict)  # as far as it came
-    agreements: tuple[Agreement, ...] = ()
-    contest: Contest | None = None  # beside eager torch, the best of up to TIMINGS
-    findings: list[Finding] = field(default_factory=list)  # the parts' too
 
-    @property
-    def judges_speed(self) -> bool:
-        return self.fusion.measured and all(part.judges_speed for part in self.parts.values())
+class FusionReproduction(Reproduction[Fusion]):
+    def __init__(self, folder: Path, record: Fusion, tolerance: float, watch: Callable[[str], None]) -> None:
+        super().__init__(folder, record, tolerance, watch)
+        self.manifests = record.manifests(folder)
+        self.parts: dict[str, ModuleReproduction] = {}  # as far as it came
+        self.agreements: tuple[Agreement, ...] = ()
+        self.contest: Contest | None = None
 
-    def as_json(self) -> dict[str, object]:
-        outcome = outcome_of(self.findings)
+    def tell(self, name: str, text: str) -> None:
+        self.watch(f"{name}: {text}")
+
+    def rerun(self, worker: Worker, scratch: Path) -> None:
+        for name, manifest in self.manifests.items():
+            part = ModuleReproduction(self.folder / name, manifest, self.tolerance, partial(self.tell, name))
+            self.parts[name], part.device, part.differences = part, self.device, self.differences
+            part.rerun(worker, scratch)
+            self.findings += [replace(finding, text=f"{name}/{finding.text}") for finding in part.findings]
+            self.warnings += [f"{name}: {warning}" for warning in part.warnings]
+        if self.status in (ExitStatus.REPRODUCED, ExitStatus.SLOWER):
+            try:
+                self.rerun_whole(worker, self.folder.absolute(), partial(self.tell, "whole"))
+            except Rejection as rejection:
+                self.find_failure(WHOLE, rejection.cause, rejection)
+
+    def rerun_whole(self, worker: Worker, folder: Path, watch: Callable[[str], None]) -> None:
+        watch("checking against torch")
+        self.agreements, _ = worker.call(whole_tasks.check, folder)
+        for wrong in (one for one in self.agreements if not one.passed):
+            self.find(ExitStatus.WRONG, WHOLE, wrong)
+        if self.status == ExitStatus.WRONG:
+            return
+        watch("timing")
+        contest = contest_of(worker, folder, watch)
+        first = [contest.eager]
+        best, _ = self.best_timing(
+            WHOLE,
+            self.record.contest.eager.ratio if self.record.contest else None,
+            lambda: first.pop() if first else worker.call(whole_tasks.beside_eager, folder),
+            lambda speed: speed.ratio,
+        )
+        self.contest = replace(contest, eager=best)
+
+    def show_figures(self, console: Console) -> None:
+        for name, part in self.parts.items():
+            say(console, f"{name}: {part.record.problem}", "bold")
+            part.show_figures(console)
+        if self.contest:
+            recorded = {", recorded": self.record.contest} if self.record.contest else {}
+            console.print(contest_table(recorded | {", measured": self.contest}))
+            if not self.contest.compiled:
+                say(console, f"torch.compile failed, so it has no figure: {self.contest.compile_error}", "yellow")
+
+    def figures_json(self) -> dict[str, object]:
+        def side(contest: Contest | None, agreements: tuple[Agreement, ...]) -> dict[str, object]:
+            return {"speed": contest.figures() if contest else None, "agreements": list(map(asdict, agreements))}
+
         return {
-            "name": self.fusion.name,
-            "status": int(outcome),
-            "outcome": outcome.name.lower(),
-            "findings": [{"status": int(finding.outcome), "text": finding.text} for finding in self.findings],
-            "tolerance": self.tolerance,
-            "speed_judged": self.contest is not None and self.judges_speed,
             "parts": {name: part.as_json() for name, part in self.parts.items()},
-            "recorded": figures_json(self.fusion.contest, self.fusion.agreements),
-            "measured": figures_json(self.contest, self.agreements),
+            "recorded": side(self.record.contest, self.record.agreements),
+            "measured": side(self.contest, self.agreements),
         }
 
-
-def figures_json(contest: Contest | None, agreements: tuple[Agreement, ...]) -> dict[str, object]:
-    return {"speed": contest.figures() if contest else None, "agreements": list(map(asdict, agreements))}
-
-
-def reproduce_fusion(
-    folder: Path, tolerance: float, device: str | None, watch: Callable[[str], None]
-) -> FusionReproduction:
-    """Reads `folder` and writes nothing there. None of it is built or imported unless all hashes match."""
-    check_tolerance(tolerance)
-    result = FusionReproduction(read_fusion(folder), tolerance)
-    manifests = result.fusion.manifests(folder)
-    result.findings += edits(result.fusion, folder)
-    if result.findings:
-        return result
-
-    def tell(name: str, text: str) -> None:
-        watch(f"{name}: {text}")
-
-    with scratch_cache() as scratch, Worker(device or result.fusion.device.kind) as worker:
-        try:
-            for name, manifest in manifests.items():
-                part = result.parts[name] = Reproduction(manifest, tolerance, template_changes(manifest))
-                Reproducer(folder / name, part, worker, partial(tell, name)).run(scratch)
-                result.findings += [replace(finding, text=f"{name}/{finding.text}") for finding in part.findings]
-            if outcome_of(result.findings) in (Outcome.REPRODUCED, Outcome.SLOWER):
-                rerun_whole(folder.absolute(), result, worker, partial(tell, "whole"))
-        except Unfit as error:
-            result.findings.append(Finding(Outcome.CANNOT_RUN, str(error)))
-        except Rejection as rejection:
-            outcome = Outcome.CANNOT_RUN if rejection.cause in MACHINES_FAULT else Outcome.WRONG
-            result.findings.append(Finding(outcome, f"the whole function: {rejection}"))
-    return result
-
-
-def rerun_whole(folder: Path, result: FusionReproduction, worker: Worker, watch: Callable[[str], None]) -> None:
-    watch("checking against torch")
-    result.agreements, _ = worker.call(whole_tasks.check, folder)
-    if wrong := [one for one in result.agreements if not one.passed]:
-        result.findings += [Finding(Outcome.WRONG, f"the whole function: {one}") for one in wrong]
-        return
-    watch("timing")
-    result.contest = contest_of(worker, folder, watch)
-    if (recorded := result.fusion.contest) and result.judges_speed:
-        least, timings = recorded.eager.ratio * (1 - result.tolerance), [result.contest.eager]
-        while timings[-1].ratio < least and len(timings) < TIMINGS:
-            timings.append(worker.call(whole_tasks.beside_eager, folder))
-        best = max(timings, key=lambda speed: speed.ratio)
-        result.contest = replace(result.contest, eager=best)
-        if best.ratio < least:
-            text = f"the whole function: {fall(recorded.eager, best, result.tolerance)}"
-            result.findings.append(Finding(Outcome.SLOWER, text))
-
-
-def print_fusion_reproduction(result: FusionReproduction) -> None:
-    console, fusion = plain_console(), result.fusion
-
-    def say(text: str, style: str | None = None) -> None:
-        console.print(printable(text), style=style, soft_wrap=True)
-
-    origin = f"recorded on {fusion.device.name}" if fusion.measured else f"emitted for {fusion.device.arch}"
-    say(f"{fusion.name}: {fusion.title}, {origin}", "bold")
-    for name, part in result.parts.items():
-        say(f"{name}: {part.manifest.problem}", "bold")
-        if part.reruns:
-            console.print(side_by_side(part))
-        for remark in [*remarks(part), *(f"warning: {warning}" for warning in part.warnings)]:
-            say(remark)
-    if result.contest:
-        recorded = {", recorded": fusion.contest} if fusion.contest else {}
-        console.print(contest_table(recorded | {", measured": result.contest}))
-        if not result.contest.compiled:
-            say(f"torch.compile failed, so it has no figure: {result.contest.compile_error}", "yellow")
-    for finding in result.findings:
-        say(f"{HEADINGS[finding.outcome]}: {finding.text}", "bold red")
-    if not result.findings:
-        claims = ["the accuracy contract holds", "the whole function agrees with torch"]
-        if result.judges_speed:
-            claims.append(f"no ratio to eager torch in bursts fell by more than {100 * result.tolerance:g}%")
-        say(f"{'Reproduced' if fusion.measured else 'Checked'}: {', '.join(claims)}.", "bold green")
+    def claims(self) -> Iterator[str]:
+        yield "the whole function agrees with torch"
+        if self.judges_speed:
+            yield f"no ratio to eager torch in bursts fell by more than {100 * self.tolerance:g}%"

@@ -8,7 +8,7 @@ from gemmsmith.artifact.kinds import Record
 from gemmsmith.artifact.library import read_library
 from gemmsmith.artifact.manifest import FORMAT, read_manifest
 from gemmsmith.ops.matmul.problem import arithmetic_name
-from gemmsmith.reports.comparison import printable
+from gemmsmith.reports.console import printable
 from gemmsmith.reports.library import band_of, points_of
 
 

@@ -10,8 +10,7 @@ from rich.table import Table
 from gemmsmith.artifact.manifest import REPORT
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
-from gemmsmith.reports.comparison import printable
-from gemmsmith.reports.console import plain_console
+from gemmsmith.reports.console import plain_console, printable
 from gemmsmith.reports.lines import Line
 from gemmsmith.reports.views import view_of
 

@@ -8,9 +8,12 @@ from gemmsmith.artifact.fusion import Fusion
 from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Manifest, kind_of
-from gemmsmith.reports import comparison, console, fusion, fusion_reproduce, library, library_reproduce, lines
+from gemmsmith.reports import console, fusion, library, lines
+from gemmsmith.reports.fusion_reproduce import FusionReproduction
+from gemmsmith.reports.library_reproduce import LibraryReproduction
 from gemmsmith.reports.module_page import render_module_report
-from gemmsmith.reports.reproduce import reproduce
+from gemmsmith.reports.module_reproduce import ModuleReproduction
+from gemmsmith.reports.reproduction import TOLERANCE, Reproduction, check_tolerance
 
 
 class View(NamedTuple):
@@ -18,8 +21,7 @@ class View(NamedTuple):
     line: Callable[[Path], lines.Line]
     print_summary: Callable[[Any, Path], None]  # these two take the folder's record
     summary_json: Callable[[Any, Path], dict[str, object]]
-    reproduce: Callable[[Path, float, str | None, Callable[[str], None]], Any]  # its answer has `as_json`
-    print_reproduction: Callable[[Any], None]
+    reproduction: type[Reproduction[Any]]
 
 
 VIEWS = {
@@ -28,24 +30,21 @@ VIEWS = {
         lines.module_line,
         console.print_summary,
         console.summary_json,
-        reproduce,
-        comparison.print_comparison,
+        ModuleReproduction,
     ),
     Library.kind: View(
         library.render_library_report,
         lines.library_line,
         library.print_library,
         library.library_json,
-        library_reproduce.reproduce_library,
-        library_reproduce.print_library_reproduction,
+        LibraryReproduction,
     ),
     Fusion.kind: View(
         fusion.render_fusion_report,
         lines.fusion_line,
         fusion.print_fusion,
         fusion.fusion_json,
-        fusion_reproduce.reproduce_fusion,
-        fusion_reproduce.print_fusion_reproduction,
+        FusionReproduction,
     ),
 }
 
@@ -61,3 +60,12 @@ def print_made(folder: Path) -> None:
 
 def summary_of(folder: Path) -> dict[str, object]:
     return view_of(folder).summary_json(read_record(folder), folder)
+
+
+def reproduce(
+    folder: Path, tolerance: float = TOLERANCE, device: str | None = None, watch: Callable[[str], None] = lambda _: None
+) -> Reproduction[Any]:
+    check_tolerance(tolerance)
+    result = view_of(folder).reproduction(folder, read_record(folder), tolerance, watch)
+    result.run(device)
+    return result
