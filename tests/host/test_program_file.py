@@ -86,15 +86,16 @@ def test_the_constructor_is_carried_over_with_what_it_needs(tmp_path):
         "    def forward(self, x):\n        return super().forward(x) * 2"
     )
     prelude = "from carried_parts import Part, GAIN; import carried_parts as parts, functools\n"
-    prelude += "RATES = []\nfor i in range(2): RATES.append(i + parts.GAIN)\nHUGE = torch.rand(10**6, 10**6)\n"
-    setup = "torch.manual_seed(1); self.fc = Part(k, n); self.scale = 0.1 if depth > 18 else RATES[1] * GAIN; "
+    prelude += "RATES = []\nfor i in range(2): RATES.append(i + parts.GAIN)\nx = HUGE = torch.rand(10**6, 10**6)\n"
+    prelude += "def more(): RATES.append(0)\nmore(); torch.manual_seed(5)\n"
+    setup = "torch.manual_seed(1); self.fc = Part(k, n); self.scale = 0.1 if depth > 18 else RATES[-2] * GAIN; "
     setup += "self.rates = [x.item() for x in torch.linspace(0, 1, 3)]; self.act = kind(); self.f = lambda x: -x"
     parts = {"constructor": "self, k, n, depth, kind=nn.Tanh", "settings": "[7], {'n': 6, 'depth': 12}"}
     body = "self.f(self.act(self.fc(A) * self.scale * self.rates[1]) + shift)"
     inputs = {"call": "self, A, *, shift", "inputs": "[torch.rand(5, 7)], {'shift': torch.rand(6)}"}
     path = write(tmp_path, body, setup=setup, prelude=prelude, **parts, **inputs)
     program = read_program_file(path)
-    assert not re.search("HUGE|functools|pass|carried_parts", program.code)
+    assert not re.search("HUGE|functools|seed.5|pass|carried_parts", program.code)
     kinds, x, shift = (loaded(program)["ModelNew"], reference_of(program)["Model"]), torch.rand(2, 3), torch.rand(4)
     ours, theirs = seeded(*kinds, settings=[3, 4, 18])
     torch.testing.assert_close(ours(x, shift=shift), theirs(x, shift=shift))

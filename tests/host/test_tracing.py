@@ -14,12 +14,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from traced import assert_same, loaded, reference_of
+from traced import OnTorch, assert_same, loaded, reference_of
 
 from gemmsmith.errors import InputError
 from gemmsmith.fusing.functions import read_function
+from gemmsmith.fusing.graph_pass import GraphPass
+from gemmsmith.fusing.nodes import call_part
 from gemmsmith.ops.matmul.graph import Input
 
 
@@ -155,6 +158,19 @@ def test_random_functions_with_aliases_and_changes_in_place(generator):
         assert "inplace" in str(error)
     else:
         assert_same(fused, function, tensors("mx4 4x4 4"))
+
+
+def test_the_pass_takes_a_graph_of_aten_operators_too():
+    function = function_of("a + F.linear(F.silu(F.linear(a, b, d)) * F.linear(a, c), c.T)", 4)
+    examples = tensors("2x5x7 3x7 3x7 3")
+    traced = make_fx(function, tracing_mode="fake")(*examples)
+    (graph_pass := GraphPass())(traced.graph)
+    parts = {part.name: OnTorch(part, strict=True) for part in graph_pass.parts.values()}
+    for node in traced.graph.find_nodes(op="call_function", target=call_part):
+        name, _, method = node.args[0].partition(".")
+        node.target, node.args = functools.partial(getattr(parts[name], method)), node.args[1:]
+    torch.testing.assert_close(torch.fx.Interpreter(traced).run(*examples), function(*examples))
+    assert [part.fused[-1] for part in graph_pass.parts.values()][-2:] == ["mul", "add"]
 
 
 def test_operands_say_along_which_axes_they_vary():

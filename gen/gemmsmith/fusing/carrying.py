@@ -3,6 +3,8 @@
 import ast
 import copy
 import importlib
+import re
+import symtable
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,10 @@ class Enclosed(ast.NodeTransformer):
 
     def visit_Pass(self, node: ast.Pass) -> None:
         return None
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AnnAssign:
+        meant = re.search("ClassVar|InitVar|KW_ONLY", ast.unparse(node.annotation))  # by dataclasses
+        return ast.AnnAssign(node.target, node.annotation if meant else ast.Name("object"), node.value, node.simple)
 
     def visit_Global(self, node: ast.Global) -> ast.Nonlocal:
         return ast.Nonlocal(node.names)
@@ -62,32 +68,43 @@ def statements_of(path: Path, seen: tuple[Path, ...] = ()) -> Iterator[ast.stmt]
                     yield single
 
 
-def touched_by(node: ast.AST, imported: set[str]) -> set[str]:
-    """The names that a statement of the file defines or may change."""
+def globals_of(node: ast.stmt) -> dict[str, bool]:
+    """For each global that it names, whether it binds it."""
+    tables = [symtable.symtable(ast.unparse(node).replace("nonlocal ", "global "), "", "exec")]
+    for table in tables:
+        tables += table.get_children()
+    symbols = [x for table in tables[::-1] for x in table.get_symbols() if x.is_global()]
+    return {x.get_name(): x.is_assigned() or x.is_imported() for x in symbols}
+
+
+def touched_by(node: ast.AST, functions: dict[str, ast.FunctionDef]) -> set[str]:
+    """The names that a statement of the file defines or may change, also through `functions` that it calls."""
     if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.alias):
         return {(getattr(node, "asname", None) or node.name).partition(".")[0]}
     if isinstance(getattr(node, "ctx", None), ast.Store):
-        return names_in([node]) - imported if not isinstance(node, ast.Name) else {node.id}
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and isinstance(node.value.func, ast.Attribute):
-        return names_in([node.value.func]) - imported  # such as sizes.append(3)
+        return names_in([node])
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        if called := functions.get(getattr(node.value.func, "id", "")):
+            return globals_of(called).keys() & set[str]().union(*(touched_by(x, {}) for x in called.body))
+        return names_in([node.value.func]) - {"print"}  # such as sizes.append(3)
     if isinstance(node, ast.expr) and not isinstance(node, ast.NamedExpr):
         return set()
-    return set[str]().union(*(touched_by(child, imported) for child in ast.iter_child_nodes(node)))
+    return set[str]().union(*(touched_by(child, functions) for child in ast.iter_child_nodes(node)))
 
 
 def carried(path: Path, wanted: set[str], with_forward: bool) -> str:
-    """The statements that `wanted` need."""
-    statements = [Enclosed().visit(copy.deepcopy(node)) for node in statements_of(path)]
-    statements = [node for node in statements if node]
+    """The statements that `wanted` need. One that only changes a library's settings is left out."""
+    statements = [ast.fix_missing_locations(x) for node in statements_of(path) if (x := Enclosed().visit(node))]
     for node in statements:
         if isinstance(node, ast.ClassDef) and node.name == "Model" and not with_forward:
             node.body = [x for x in node.body if getattr(x, "name", "") != "forward"] or [ast.Expr(ast.Constant(...))]
-    imported = {name for x in statements if isinstance(x, ast.Import) for name in touched_by(x, set())}
+    functions = {x.name: x for x in statements if isinstance(x, ast.FunctionDef)}
+    imported = {name for x in statements if isinstance(x, ast.Import | ast.ImportFrom) for name in touched_by(x, {})}
+    read = {x: globals_of(x) for x in statements}
+    touched = {x: touched_by(x, functions) - {name for name in imported if not read[x].get(name)} for x in statements}
     kept: list[ast.stmt] = []
-    while (needed := [x for x in statements if touched_by(x, imported) & (wanted | names_in(kept))]) != kept:
+    while (needed := [x for x in statements if touched[x] & wanted.union(*map(read.__getitem__, kept))]) != kept:
         kept = needed
-    if missing := wanted - {name for node in kept for name in touched_by(node, imported)}:
-        raise InputError(
-            f"its {min(missing)} is not defined by a statement that can be carried over: write it as a class"
-        )
-    return "\n".join(ast.unparse(ast.fix_missing_locations(node)) for node in kept)
+    if missing := wanted - set[str]().union(*map(touched.__getitem__, kept)):
+        raise InputError(f"its {min(missing)} is not defined by a statement that can be carried over: write it out")
+    return "\n".join(map(ast.unparse, kept))

@@ -139,11 +139,11 @@ def check_against(function: Callable[..., Any], trace: Trace, code: str) -> None
         """On copies of the examples. What it changes is put back, and so are the random number generators."""
         tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
         saved, copy = [x.detach().clone() for x in changing], functools.cache(copy_of)
-        with torch.random.fork_rng([trace.device] * (trace.device.type == "cuda")), torch.no_grad(), plain_attention():
+        with torch.random.fork_rng([trace.device] * (trace.device.type == "cuda")), plain_attention():
             with trace.device:
                 args, kwargs = with_tensors(copy, (trace.inputs.args, trace.inputs.kwargs))
             try:
-                return tree_leaves((one(*args, **kwargs), args, kwargs, [x.clone() for x in changing]))
+                return tree_leaves((one(*args, **kwargs), args, kwargs, [x.detach().clone() for x in changing]))
             finally:
                 for x, old in zip(changing, saved, strict=True):
                     x.data.copy_(old)
@@ -164,11 +164,9 @@ def copy_of(x: Tensor) -> Any:
     """In the same layout."""
     if x.is_meta:
         return eval(like(x), {"torch": torch})
-    return (
-        x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
-        if not x.is_contiguous()
-        else x.clone()
-    )
+    if x.is_contiguous():
+        return x.detach().clone()
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
 def is_close(x: Any, y: Any) -> bool:
@@ -176,5 +174,5 @@ def is_close(x: Any, y: Any) -> bool:
         return type(x) is type(y) and bool(x == y)
     if (x.shape, x.dtype) != (y.shape, y.dtype) or not (x.is_floating_point() and x.numel()):
         return x.dtype == y.dtype and x.shape == y.shape and bool(torch.isclose(x, y, equal_nan=True).all())
-    slack = max(1e-4, 4 * torch.finfo(x.dtype).eps) * float(y.nan_to_num(0, 0, 0).abs().max())
+    slack = max(1e-4, 4 * torch.finfo(x.dtype).eps) * float(y.detach().nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(x, y, rtol=0, atol=slack, equal_nan=True)

@@ -32,16 +32,7 @@ from gemmsmith.runtime.guards import describe
 
 MODULE_NAME = "gemmsmith_problem_file"
 MOST_VALUES = 64  # of a global tensor that is written out as a constant
-KNOWN = {
-    torch.tensor,
-    torch.as_tensor,
-    torch.arange,
-    torch.linspace,
-    torch.logspace,
-    torch.full,
-    torch.ones,
-    torch.zeros,
-}
+NOT_RANDOM = {"tensor", "as_tensor", "arange", "linspace", "logspace", "full", "ones", "zeros", "eye"}
 # The chains that an ordinary module can do.
 ACTIVATIONS = {
     ("t0 = relu.default(x)",): "relu",
@@ -96,10 +87,8 @@ def read_problem_file(
             raise InputError(f"Model.forward {error}") from None
         own_values = described(trace, source, settings)
         if single:
-            code, taken = (
-                trace.code(body, source, own_values, bindable=False),
-                tuple(x for x in INTERFACE if x in names),
-            )
+            code = trace.code(body, source, own_values, bindable=False)
+            taken = tuple(name for name in INTERFACE if name in names)
             return replace(single, dynamic_rows=dynamic_rows), Model(recorded_name(path), code, taken)
         whole = carried(location, {"Model", "get_init_inputs"}, True)
         reference = render("module/carried_reference.py.j2", source=whole, inputs=trace.inputs, **values)
@@ -185,7 +174,11 @@ class Weightless(TorchFunctionMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if func in _device_constructors() or kwargs.get("device") is not None:
             placed = kwargs | {"device": META}
-            small = func in KNOWN and not any(x.is_meta for x in tensors) and func(*args, **placed).numel() <= 1 << 16
+            small = (
+                func.__name__ in NOT_RANDOM
+                and not any(x.is_meta for x in tensors)
+                and func(*args, **placed).numel() <= 1 << 16
+            )
             kwargs = kwargs | {"device": "cpu"} if small else placed
         if len({x.is_meta for x in tensors}) > 1 and getattr(func, "__name__", "") != "__set__":
             args, kwargs = with_tensors(lambda x: x if x.is_meta else x.detach().to(META), (args, kwargs))

@@ -37,6 +37,7 @@ from gemmsmith.fusing.writing import function_name
 TORCH, CALLER = os.path.dirname(torch.__file__) + os.sep, "<gemmsmith>"  # noqa: PTH120
 ATTRIBUTES = ("ndim", "dtype", "layout", "is_cuda", "is_sparse", "is_nested", "requires_grad", "grad_fn")
 OF_GRADIENTS = {"grad_fn", "grad", "is_leaf", "register_hook", "retain_grad", "backward"}
+SPELLED_OTHERWISE = ("sym_sqrt", "get_data_attr", "log_api_usage_once")
 OF_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 LIBRARIES = ("<frozen", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 EFFECT = "changes a Python object, which a saved source would not: return the value, or copy_ it"
@@ -175,11 +176,7 @@ class Watcher:
             raise self.refuse(f"uses checkpointing, torch.func or torch.cond, which have graphs of their own. {ADVICE}")
         ours = node.target in (require, store, call_layer, torch._C._set_grad_enabled)
         try:
-            if (
-                node.op == "call_function"
-                and not ours
-                and name not in ("sym_sqrt", "get_data_attr", "log_api_usage_once")
-            ):
+            if node.op == "call_function" and not ours and name not in SPELLED_OTHERWISE:
                 function_name(node.target)
         except InputError as error:
             raise self.refuse(str(error)) from None
