@@ -73,6 +73,8 @@ class Assumptions:
                 return self.derived(
                     Place("", "", None), f"__import__('sys').modules[{module.__name__!r}]", module.__name__, ""
                 )
+            case ast.Call(ast.Name("__import__")):
+                raise Unwatched
             case ast.Call(ast.Attribute(inner), []):
                 self.resolve(inner)  # which may be of no concern
             case ast.Subscript(ast.Name("G")) | ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__")]):
@@ -85,6 +87,8 @@ class Assumptions:
             case ast.Attribute(inner, name) | ast.Call(ast.Name("getattr"), [inner, ast.Constant(str(name))]):
                 base = self.resolve(inner)
                 return base if name == "__func__" and inspect.isfunction(base.value) else self.attribute(base, name)
+            case ast.Call(ast.Attribute(ast.Name("object"), "__getattribute__"), [inner, ast.Constant(str(name))]):
+                return self.attribute(self.resolve(inner), name)
             case ast.Subscript(inner, key):
                 named = any(isinstance(x, ast.Name) for x in ast.walk(key))
                 return self.item(self.resolve(inner), self.resolve(key).value if named else ast.literal_eval(key))

@@ -258,7 +258,7 @@ class Watcher:
     def call_method(self, original: Any, x: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         x.device = self.device
         if name in OF_GRADIENTS or name in ("item", "tolist", "numpy", "data_ptr"):
-            what = "hooks or gradients" if name in OF_GRADIENTS else "a tensor's values"
+            what = "hooks or gradients" if name in OF_GRADIENTS else "a tensor's values or address"
             raise self.refuse(f"uses {name}, and a saved source cannot depend on {what}. {ADVICE}")
         if name in ("size", "numel", "nelement") and self.symbolic:
             dims = [utils.guard_if_dyn(dim) for dim in (*args, *kwargs.values())]

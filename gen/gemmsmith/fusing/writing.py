@@ -34,7 +34,7 @@ FORMS |= {operator.neg: "-{0}", operator.invert: "~{0}", product: "{0} @ {1}"}
 FORMS[torch._C._autograd._get_data_attr] = "{0}.data"  # type: ignore[attr-defined]
 FORMS |= {torch.sym_float: "float({0})", torch.sym_int: "int({0})", torch._sym_sqrt: "math.sqrt({0})"}  # type: ignore[attr-defined]
 NAMESPACES = (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, math, operator, builtins)
-NAMESPACES += (torch._C._nn,)  # type: ignore[assignment]
+NAMESPACES += (torch.cuda, torch._C._nn)  # type: ignore[assignment]
 
 
 def constant(x: Any) -> str:
