@@ -1,19 +1,45 @@
 """Saves counts as the program goes, so that being killed loses only the last second of them."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import os
-import signal
 import threading
 import time
-from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable, Iterator
+from importlib.machinery import BuiltinImporter
+from importlib.util import module_from_spec
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from typing import Any
 
 from gemmsmith.serving.endings import called_before
 
 PERIOD_S = 0.5
 MOST_SHARE = 0.05  # of the time: saving holds the GIL, so a slow save is made less often
+
+# A copy of our own, since gevent and eventlet turn the threads and locks of the usual one into coroutines.
+_thread: Any = module_from_spec(BuiltinImporter.find_spec("_thread"))  # type: ignore[arg-type]
+BuiltinImporter.exec_module(_thread)
+
+
+def held_lock() -> Any:
+    (lock := _thread.allocate_lock()).acquire()
+    return lock
+
+
+class SavingThread:
+    def __init__(self) -> None:
+        self.stopping = held_lock()  # released to ask for the last save
+        self.alive = held_lock()  # released after it
+        self.task = Path()  # its folder in /proc
+
+    def join(self) -> None:
+        """A signal handler may call this on top of itself, so no lock is held while Python code runs."""
+        with contextlib.suppress(RuntimeError):  # it has been asked already
+            self.stopping.release()
+        with self.alive:
+            pass
+        while self.task.exists():  # the system counts it a little longer than Python does
+            held_lock().acquire(timeout=1e-4)  # time.sleep may be gevent's
 
 
 class Autosave:
@@ -29,48 +55,49 @@ class Autosave:
         self.reset()
 
     def reset(self) -> None:
-        self.control = threading.RLock()  # for starting and stopping
-        self.alive = allocate_lock()  # the thread holds it
-        self.stops: SimpleQueue[None] = SimpleQueue()
+        self.control = _thread.RLock()  # for starting and stopping
+        self.thread: SavingThread | None = None
+
+    @property
+    def running(self) -> bool:
+        return bool(self.thread and self.thread.alive.locked())
 
     def start(self) -> None:
         with self.control:
-            if self.alive.locked() or self not in _in_use:
+            if self.running or self not in _in_use:
                 return
-            stops, alive = SimpleQueue[None](), allocate_lock()
-            alive.acquire()
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a thread inherits its mask
+            # A handler may raise between any two lines of Python, and `signal` wraps `_signal` in some.
+            thread, mask = SavingThread(), _signal.pthread_sigmask(_signal.SIG_BLOCK, [])
             try:
-                with contextlib.suppress(RuntimeError):  # Python is shutting down, or no thread is left
-                    start_new_thread(self.keep_saving, (stops, alive))
-                    self.stops, self.alive = stops, alive
+                _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # a thread inherits its mask
+                _thread.start_new_thread(self.keep_saving, (thread,))
+                self.thread = thread
+            except RuntimeError:  # Python is shutting down, or no thread is left
+                pass
             finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
-    def keep_saving(self, stops: SimpleQueue[None], alive: threading.Lock) -> None:
+    def keep_saving(self, thread: SavingThread) -> None:
         going, spent_s = True, 0.0
-        self.task = Path(f"/proc/self/task/{threading.get_native_id()}")
+        thread.task = Path(f"/proc/self/task/{_thread.get_native_id()}")
         try:
             while going:
-                with contextlib.suppress(Empty):
-                    stops.get(timeout=max(PERIOD_S, spent_s / MOST_SHARE))
-                    going = False
+                going = not thread.stopping.acquire(timeout=max(PERIOD_S, spent_s / MOST_SHARE))
+                if self.thread is not thread:  # a signal handler has cut `start` short
+                    return
                 began = time.thread_time()
                 with contextlib.suppress(Exception):  # the owner's last save reports it, and the program goes on
                     self.save()
                 spent_s = time.thread_time() - began
         finally:
-            alive.release()
+            thread.alive.release()
 
     def stop(self) -> bool:
         """The thread saves once more. Returns whether there was one."""
         with self.control:
-            running = self.alive.locked()
-            self.stops.put(None)
-            with self.alive:
-                while running and self.task.exists():  # the system counts it a little longer than Python does
-                    time.sleep(1e-4)
-                return running
+            if (running := self.running) and self.thread:
+                self.thread.join()
+            return running
 
     def flush(self) -> None:
         """Saves now. That too is done on the thread, where the program's signal handlers cannot cut it short."""
@@ -99,7 +126,7 @@ def before_fork() -> None:
     _forking.paused = []
     for autosave in _in_use:
         autosave.control.acquire()
-        _forking.paused.append((autosave, autosave.resumes and autosave.alive.locked()))
+        _forking.paused.append((autosave, autosave.resumes and autosave.running))
         autosave.stop()
 
 

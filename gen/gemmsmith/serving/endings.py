@@ -15,16 +15,20 @@ from typing import Any
 @contextlib.contextmanager
 def called_before(name: str, callback: Callable[[], None]) -> Iterator[None]:
     """Inside the block, that function of `os` calls back first. Nothing that the callback raises stops it."""
-    original, callbacks = getattr(os, name), [callback]
+    original, callbacks, calling = getattr(os, name), [callback], False
 
     @functools.wraps(original)
     def wrapper(*arguments: Any, **options: Any) -> Any:
-        for function in callbacks:
+        nonlocal calling
+        for function in () if calling else callbacks:  # a signal handler must not wait for the call that it interrupts
             try:
+                calling = True
                 function()
-            except Exception:
+            except BaseException:
                 with contextlib.suppress(OSError, ValueError):
                     traceback.print_exc()
+            finally:
+                calling = False
         return original(*arguments, **options)
 
     wrapper.__module__ = "os"  # where pickle will find it
