@@ -146,6 +146,42 @@ def test_only_a_killed_recording_loses_calls_and_the_status_is_the_programs(tmp_
         assert int(found) == status and usage.calls in calls, name
 
 
+IMPATIENT = """
+import gemmsmith, itertools, os, signal, time
+
+signal.signal(signal.SIGALRM, lambda *_: os._exit(3))
+for attempt in range(40):
+    if not (child := os.fork()):
+        with gemmsmith.record(f"{attempt}.json"):
+            signal.setitimer(signal.ITIMER_REAL, 0.002 + attempt * 0.0003, 0.002)  # the second interrupts the first
+            for k in itertools.count(1):  # each new product is saved at once
+                torch.ones(2, k) @ torch.ones(k, 2)
+    deadline = time.monotonic() + 20
+    while not (ended := os.waitpid(child, os.WNOHANG))[0] and time.monotonic() < deadline:
+        time.sleep(0.002)
+    if not ended[0]:
+        os.kill(child, signal.SIGKILL)
+    assert ended[0] and os.waitstatus_to_exitcode(ended[1]) == 3, attempt
+"""
+
+
+def test_a_signal_handler_may_exit_while_the_counts_are_being_saved(python):
+    result = python.run(MULTIPLY + "from gemmsmith import record" + IMPATIENT)
+    assert result.returncode == 0, result.stderr
+
+
+COROUTINES = """
+import _thread, signal
+signal.alarm(60)
+_thread.start_new_thread = lambda *given: 1  # as under gevent: it runs only when the program waits in its event loop
+"""
+
+
+def test_a_program_may_have_replaced_threads_by_coroutines(record):
+    result = record.run(COROUTINES + MULTIPLY + "multiply(2)")
+    assert (result.returncode, record.calls) == (0, 2), result.stderr
+
+
 HOOK = """
 import importlib.machinery, importlib.util, sys
 
@@ -219,6 +255,23 @@ def test_a_workload_that_cannot_be_saved_is_one_line(record):
 def test_a_program_goes_on_where_its_kernels_are_gone(tmp_path):
     result = Launcher("run", tmp_path).run("import shutil; shutil.rmtree('tuned')" + MULTIPLY + "multiply()")
     assert result.returncode == 0 and "runs on torch alone: there is no folder" in result.stderr
+
+
+UNSERVED_CHILD = """
+import multiprocessing
+
+def work():
+    torch.ones(8, 8).double() @ torch.ones(8, 8).double()
+
+if __name__ == "__main__":
+    (child := multiprocessing.get_context("spawn").Process(target=work)).start()
+    child.join()
+"""
+
+
+def test_a_child_that_was_not_served_says_why(tmp_path):
+    result = Launcher("run", tmp_path).run(MULTIPLY + UNSERVED_CHILD)
+    assert result.stderr.count("nothing was served: there are no kernels for float64") == 1, result.stderr
 
 
 OWN_BLOCKS = """

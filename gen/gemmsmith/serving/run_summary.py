@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from gemmsmith.serving.autosave import Autosave
 from gemmsmith.serving.endings import at_exit
 from gemmsmith.serving.stats import Stats
@@ -23,8 +25,10 @@ def summarized(stats: Stats, order: dict[str, Any], say: Callable[[str], None]) 
 
     def name() -> str | None:
         """Of this process among the program's. None if it has nothing to report."""
-        if os.getpid() != pid or not (pid == order["pid"] or stats.hits):  # a fork holds its parent's counts
+        if os.getpid() != pid:  # a fork holds its parent's counts
             return None
+        if pid != order["pid"] and not stats.hits and (not stats.misses or get_worker_info()):
+            return None  # a DataLoader starts its workers anew in each epoch
         rank = os.environ.get("RANK")
         if pid == order["pid"]:
             return "" if rank is None else f"rank{rank}"
