@@ -170,6 +170,28 @@ def test_a_signal_handler_may_exit_while_the_counts_are_being_saved(python):
     assert result.returncode == 0, result.stderr
 
 
+DAEMON = """
+import gc, os, sys, threading, time
+
+def work():
+    while True:
+        multiply(), time.sleep(0.003)
+
+gc.freeze()
+for _ in range(12):
+    if not os.fork():
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.05)
+        sys.exit()
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+def test_a_daemon_thread_that_multiplies_is_left_where_python_can_end_it(record):
+    statuses = record.run(MULTIPLY + DAEMON).stdout.split()
+    assert statuses.count("0") >= 9, statuses  # Python itself aborts if the thread happens to be inside torch
+
+
 COROUTINES = """
 import _thread, signal
 signal.alarm(60)

@@ -8,6 +8,7 @@ import _signal  # type: ignore[import-not-found]
 import atexit
 import os
 import sys
+import time
 from _frozen_importlib import module_from_spec
 from _frozen_importlib_external import PathFinder, SourceFileLoader
 
@@ -140,6 +141,9 @@ class WatchedProcess:
                 self.block.__exit__(None, None, None)
         except Exception as error:
             self.say(f"gemmsmith: {error}")
+        # Daemon threads have had to wait for us, inside torch. Python aborts if it ends while they are still there.
+        if self.block and len(sys._current_frames()) > 1:
+            time.sleep(0.05)
 
 
 def start(is_main: bool) -> None:
