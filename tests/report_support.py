@@ -8,7 +8,7 @@ from dataclasses import replace
 from gemmsmith.artifact.manifest import Environment, read_manifest
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Errors, Speed, Verdict
 from gemmsmith.artifact.trials import TRIALS, Trial, append_trials
-from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.reports.page import write_report
 from support import emit
 

@@ -11,8 +11,8 @@ from gemmsmith.artifact.manifest import Environment, read_manifest, source_hash
 from gemmsmith.artifact.measurement import Accuracy, Errors, Speed, Verdict
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.matmul.epilogue import Epilogue
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.serving import using
 from gemmsmith.targets import probe
 

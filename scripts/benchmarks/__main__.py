@@ -21,8 +21,7 @@ from benchmarks import (
     survey,
 )
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
-from gemmsmith.errors import GemmsmithError
-from gemmsmith.ops.matmul.problem import check_choice
+from gemmsmith.errors import GemmsmithError, check_choice
 from gemmsmith.targets import probe
 
 STUDIES = {

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -21,9 +22,9 @@ from benchmarks.table import print_head, print_row
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.ops.matmul.checks.harness import GuardedLauncher
-from gemmsmith.ops.matmul.families import ranked_configs
+from gemmsmith.ops.matmul.checks.harness import GuardedLauncher, Harness
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.reports.figures import duration
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
@@ -101,7 +102,8 @@ def fit(races: list[Race]) -> tuple[Race, dict[int, list[float]]]:
 
 def quick_trial(bench: Bench, library: Path) -> float:
     """A trial's timing after a cheaper check, since this kernel will not be saved."""
-    bench.harness.screen(GuardedLauncher(bench.harness.kernel, library))
+    harness = cast(Harness, bench.harness)
+    harness.screen(GuardedLauncher(harness.kernel, library))
     return bench.race([library], *tasks.TRIAL_RACE)[0]
 
 

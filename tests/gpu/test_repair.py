@@ -8,11 +8,11 @@ import torch
 
 from cases import AS_H800, Case, build_cases, described, wgmma_case
 from gemmsmith.ops.matmul.checks import inputs
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.families.packing import Packing
 from gemmsmith.ops.matmul.families.repair import Repair
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import NOMINAL
 
 M, N, K = 200, 260, 20_000  # so few patches that repair adds its slices in two rounds

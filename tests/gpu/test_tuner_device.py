@@ -10,9 +10,9 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.matmul.checks.harness import Harness
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets import probe
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request

@@ -14,13 +14,14 @@ from chains import BINARY, UNARY, Function, random_function, residual, swiglu
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.upgrade import upgrade
 from gemmsmith.codegen.build import build_all
-from gemmsmith.codegen.render import backward_source, header
+from gemmsmith.codegen.render import header
 from gemmsmith.ops.matmul.checks.elementwise import check_derivative
 from gemmsmith.ops.matmul.checks.harness import Harness
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.graph import Graph, Input, Step
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.ops.matmul.writer import backward_source
 from gemmsmith.runtime.code import joined
 from gemmsmith.targets import probe
 from gemmsmith.tuning.rejection import Rejection

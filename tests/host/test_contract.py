@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from gemmsmith.ops.matmul.checks import contract, inputs
-from gemmsmith.ops.matmul.checks.harness import checksum, stored_operands
+from gemmsmith.ops.matmul.checks.harness import stored_operands
 from gemmsmith.ops.matmul.evaluation import dtypes_of, torch_product
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.tuning.harness import checksum
 
 CPU = torch.device("cpu")
 

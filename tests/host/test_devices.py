@@ -9,8 +9,9 @@ import planted
 from gemmsmith.campaigns.pools import worker_here
 from gemmsmith.cli.doctor import driver_problems
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.runtime.architecture import architecture
 from gemmsmith.runtime.toolchain import Compiler
 from gemmsmith.targets import probe

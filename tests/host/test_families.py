@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from gemmsmith.artifact.records import migrated
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.matmul.epilogue import Epilogue
-from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.families.packing import Packing
 from gemmsmith.ops.matmul.families.tiling import AT_LAUNCH
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import NOMINAL
 
 HOPPER = NOMINAL["sm_90a"]

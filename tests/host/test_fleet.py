@@ -8,11 +8,11 @@ import pytest
 from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.library import shipped_libraries
 from gemmsmith.artifact.upgrade import upgrade
+from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.serving import sites
 from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.offers import choose
-from gemmsmith.serving.workload import Signature
 from gemmsmith.targets.device import NOMINAL
 from serving_support import plant, plant_library
 from support import emit
@@ -31,9 +31,8 @@ def measured(out, device, ratio, **kind):
 
 def served_from(root, device, rows=40):
     kernels = Catalogue([root], shipped=False).kernels_for(device)
-    pick = choose(
-        kernels.of_width(56), Signature("mm", "cuda", "float32", "full", 1, rows, 56, 48, False, False), device
-    )
+    call = Signature("mm", "cuda", "float32", "full", 1, rows, 56, 48, False, False)
+    pick = choose(kernels.offers_for(call), call, device)
     return pick if isinstance(pick, str) else pick.offer.device.name
 
 

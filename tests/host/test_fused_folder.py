@@ -18,12 +18,12 @@ from gemmsmith.artifact.measurement import Agreement, Contest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.campaigns import planning, pools, prebuilding
 from gemmsmith.campaigns.jobs import Job
+from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports.page import render_report
 from gemmsmith.reports.views import print_made, summary_of
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.offers import choose
-from gemmsmith.serving.workload import Signature
 from gemmsmith.targets import probe
 from gemmsmith.tuning import fusing, making
 from gemmsmith.tuning.program_request import default_name

@@ -11,11 +11,11 @@ from module_support import PATHS, exact, expects_general, forcing_repair, normal
 from cases import Case, build_cases, described, wgmma_case
 from chains import Function, swiglu
 from gemmsmith.ops.matmul.epilogue import Epilogue
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.graph import Input
 from gemmsmith.ops.matmul.runtime.convention import SLOTS
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.runtime.plan import Input as Read
 from gemmsmith.runtime.plan import Layout
 

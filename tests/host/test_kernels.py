@@ -8,8 +8,8 @@ import torch
 from cases import MIXED, Case, build_cases, described, in_other_formats, random_case, wgmma_case
 from gemmsmith.ops.matmul.checks import inputs
 from gemmsmith.ops.matmul.checks.harness import Harness
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 
 GPU_CASES = {"wgmma": 20, "mma": 10, "simt": 5, "gemv": 10}
 EVERY_FAMILY = [("cpu", "cpu"), *(("cuda", family) for family in GPU_CASES)]

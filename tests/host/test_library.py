@@ -16,9 +16,10 @@ from gemmsmith.library.folder import refit
 from gemmsmith.library.log import Log
 from gemmsmith.library.request import Request
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
-from gemmsmith.ops.matmul.runtime.selector import Shape, select
+from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.reports.page import render_report, write_report
 from gemmsmith.runtime.cache import find_library
+from gemmsmith.runtime.code import read_code
 from support import in_process
 
 WRAPPER = """#define gemmsmith_launch honest_launch
@@ -109,7 +110,8 @@ def test_the_folder_multiplies_with_the_binaries_that_were_checked(folder, devic
     library = read_library(folder)
     a, b = torch.randn(70, 301, device=device), torch.randn(45, 301, device=device).T
     shape = Shape.of(a.shape, a.stride(), b.shape, b.stride())
-    kernel = select(library.selector_entries(folder), shape, "float32", library.device.arch).kernel
+    member, _ = library.choose(shape)
+    kernel = member.spec.kernel(read_code(folder / member.source)).laid_out(shape.transpose_a, shape.transpose_b)
     Launcher(kernel, find_library(kernel.source, library.device.arch))(a, b, c := a.new_empty(70, 45))
     torch.testing.assert_close(c, (a.double() @ b.double()).float(), atol=1e-4, rtol=0)
 
@@ -137,7 +139,7 @@ def test_regions_are_fitted_again_without_a_device(folder):
     before, after = read_library(folder), refit(folder, trials=2)
     assert (after.sources, len(after.held_out)) == (before.sources, len(before.held_out))
     for outcome in after.held_out:
-        assert select(after.selector_entries(None), shape_of(outcome.shape), "float32", after.device.arch)
+        assert after.choose(shape_of(outcome.shape, after.spec))
 
 
 def test_reproduce_finds_other_bits_and_edits(folder):

@@ -20,12 +20,12 @@ from module_support import (
 from gemmsmith.artifact import sources
 from gemmsmith.artifact.export import export
 from gemmsmith.artifact.manifest import read_manifest
-from gemmsmith.codegen.render import general_spec, kernel_source
+from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.matmul.families import FAMILIES, TENSOR_FAMILIES
 from gemmsmith.ops.matmul.library.other_sizes import Carried, other_sizes
 from gemmsmith.ops.matmul.library.spread import spread
 from gemmsmith.ops.matmul.runtime.selector import Shape, select
-from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.ops.matmul.spec import KernelSpec, general_spec
 from gemmsmith.runtime.regions import Region
 from support import emit
 

@@ -6,8 +6,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning.neighbours import MOST_HINTS, Choice, hints, read_neighbours, snap
 from support import ROOT

@@ -14,11 +14,11 @@ from gemmsmith.artifact.library import Area, Library, Member, read_library, stor
 from gemmsmith.artifact.manifest import MANIFEST, Environment
 from gemmsmith.errors import InputError
 from gemmsmith.library import fitting, surrogate
-from gemmsmith.library.candidates import choose_candidates, niche
+from gemmsmith.library.candidates import choose_candidates
 from gemmsmith.library.log import Sample
-from gemmsmith.library.regions import measure
 from gemmsmith.library.request import Request
 from gemmsmith.library.shapes import timed_shapes
+from gemmsmith.library.space import space_of
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.library.other_sizes import covering, other_sizes
@@ -29,7 +29,8 @@ from gemmsmith.runtime.regions import ENDLESS
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.neighbours import read_neighbours
 
-HOPPER, ANY = nominal_device("sm_90a"), Request().spec
+HOPPER, ANY = nominal_device("sm_90a"), Request().specs[0]
+SPACE = space_of(ANY)
 
 
 def shapes(seed, count):
@@ -65,7 +66,7 @@ def made_up(shape, draw):
 
 def test_regions_keep_the_gains_and_leave_the_losses_to_torch_on_unseen_shapes():
     draw = random.Random(0)
-    seen, unseen = (fitting.Timings([made_up(shape, draw) for shape in shapes(seed, 3000)]) for seed in (0, 1))
+    seen, unseen = (fitting.Timings(SPACE, [made_up(shape, draw) for shape in shapes(seed, 3000)]) for seed in (0, 1))
     settings = fitting.search(seen, [0, 1, 2], (2, 2), seed=0, trials=4, seconds=None)
     chosen = seen.choose([0, 1, 2], settings)
     leaves, rows = seen.fit(chosen, settings, seen.known), np.arange(3000)
@@ -86,7 +87,9 @@ def test_predictions_tell_a_narrow_side_of_768_from_one_of_1536():
     splitting_us = packing_us * np.interp([shape.narrow_side for shape in timed], [768, 1536], [0.85, 1.15])
     for side in (768, 1536):
         wanted = [Shape(1, m, side, k) for m in (4096, 16384) for k in (1024, 4096)]
-        packed_us, split_us = surrogate.predict(measure(timed), np.stack([packing_us, splitting_us]), measure(wanted))
+        packed_us, split_us = surrogate.predict(
+            SPACE, SPACE.measure(timed), np.stack([packing_us, splitting_us]), SPACE.measure(wanted)
+        )
         assert all(split_us < packed_us / 1.05 if side == 768 else packed_us < split_us / 1.05)
 
 
@@ -95,7 +98,7 @@ def test_the_fastest_kernel_on_large_products_is_kept_however_few_they_are():
         return Sample(0, stored(shape), 0.0, (400.0, 10.0), [(time_us, 10.0) for time_us in times_us])
 
     small = [sample(Shape(1, 100 + i, 3000, 3000), 110.0, 100.0, 101.0) for i in range(50)]
-    timings = fitting.Timings([sample(Shape(1, 4096, 4096, 4096), 100.0, 102.0, 103.0), *small])
+    timings = fitting.Timings(SPACE, [sample(Shape(1, 4096, 4096, 4096), 100.0, 102.0, 103.0), *small])
     for ranks in [(0, 0), (1, 1)]:
         assert 0 in timings.choose([0, 1, 2], fitting.Settings(2, ranks))
 
@@ -103,7 +106,7 @@ def test_the_fastest_kernel_on_large_products_is_kept_however_few_they_are():
 def test_a_gain_holds_near_the_timed_shapes_and_grows_only_with_arithmetic():
     def served(timed, shape):
         samples = [Sample(0, stored(one), 0.0, (400.0, 10.0), [(100.0, 10.0)]) for one in timed]
-        (leaf,) = fitting.Timings(samples).fit([0], fitting.Settings(), np.arange(len(samples)))
+        (leaf,) = fitting.Timings(SPACE, samples).fit([0], fitting.Settings(), np.arange(len(samples)))
         return next(region.speedup for region in leaf.area.regions if region.holds(shape))
 
     narrow, large = ([Shape(1, m, 1000 * step, 2000) for step in range(1, 9)] for m in (4, 4000))
@@ -116,8 +119,8 @@ def test_a_gain_holds_near_the_timed_shapes_and_grows_only_with_arithmetic():
 def test_every_niche_has_a_candidate_among_the_first():
     timed = [shape for _, shape in itertools.islice(timed_shapes(ANY, HOPPER, 0, 1e5), 200)]
     configs = choose_candidates(ANY, HOPPER, timed, 0)
-    legal = {niche(config, ANY) for family in FAMILIES.values() for config in family.legal(ANY, HOPPER)}
-    assert {niche(config, ANY) for config in configs[:40]} == legal
+    legal = {config.niche(ANY) for family in FAMILIES.values() for config in family.legal(ANY, HOPPER)}
+    assert {config.niche(ANY) for config in configs[:40]} == legal
     assert len(set(configs)) == len(configs) > 30
 
 

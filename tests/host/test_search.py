@@ -2,8 +2,8 @@
 
 import pytest
 
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning.search import Search
 

@@ -22,8 +22,8 @@ from gemmsmith.campaigns.table import read_table
 from gemmsmith.codegen.build import build_all
 from gemmsmith.fusing.functions import read_function
 from gemmsmith.ops.matmul.checks.harness import Harness
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.offers import NOT_TUNED, choose
 from gemmsmith.serving.workload import read_workload

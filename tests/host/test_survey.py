@@ -10,8 +10,8 @@ import pytest
 from benchmarks import survey
 from benchmarks.landscape import Landscape, Point, read_landscape
 from benchmarks.replay import TRIALS, Replay
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import nominal_device
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.rejection import Rejection

@@ -7,14 +7,14 @@ import torch
 
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.codegen.build import build_all
-from gemmsmith.codegen.render import general_source, general_spec, kernel_source
+from gemmsmith.codegen.render import general_source, kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.ops.matmul.checks import coverage
 from gemmsmith.ops.matmul.checks.harness import stored_operands
 from gemmsmith.ops.matmul.epilogue import Epilogue
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.runtime.selector import Kernel, Shape
-from gemmsmith.ops.matmul.spec import KernelSpec, Range
+from gemmsmith.ops.matmul.spec import KernelSpec, Range, general_spec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets import probe
 from gemmsmith.tuning import tasks, tuner

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import gemmsmith
 from gemmsmith.artifact import library as libraries
+from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.serving import sites
-from gemmsmith.serving import offers, server, stats, using
+from gemmsmith.serving import stats, using
 from gemmsmith.serving.workload import read_workload
 from serving_support import LEAST_K, assert_close, either_hook, layer, plant, plant_library, step  # noqa: F401
 from support import arch_of, emit
@@ -27,7 +28,7 @@ def library(device, tmp_path_factory):
 @pytest.fixture
 def free_passes(monkeypatch):
     """Copies and scales then pay at the small sizes of a test."""
-    monkeypatch.setattr(offers, "SURE", 0)
+    monkeypatch.setattr("gemmsmith.ops.matmul.call.SURE", 0)
     monkeypatch.setattr(sites, "LEAST_WORK_FOR_A_PASS", 0)
     sites.signature_of.cache_clear()
     yield
@@ -170,7 +171,7 @@ def test_only_a_true_transpose_is_mirrored(library, device, either_hook):
 
 
 def test_a_kernel_that_knows_no_mirror_leaves_it_to_torch(library, device, either_hook, monkeypatch):
-    monkeypatch.setattr(server.Launcher, "keeps_symmetry", property(lambda _: False, lambda *_: None), raising=False)
+    monkeypatch.setattr(Launcher, "keeps_symmetry", property(lambda _: False, lambda *_: None), raising=False)
     x, y = torch.randn(2, 8, 8, device=device)
     with gemmsmith.use(library) as counts:
         x @ y.T, x @ x.T, x @ x

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import gemmsmith
+from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.serving import using
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.offers import choose
 from gemmsmith.serving.stats import Stats
-from gemmsmith.serving.workload import Signature, read_workload
+from gemmsmith.serving.workload import read_workload
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import tf32_overrides
 from serving_support import assert_close, either_hook, layer, plant, step  # noqa: F401

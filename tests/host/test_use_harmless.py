@@ -137,7 +137,7 @@ def test_deterministic_calls_that_need_a_copy_always_stay_with_torch(library, de
 
 
 def test_a_refused_launch_goes_to_torch_and_spoils_no_addend(library, device, either_hook, monkeypatch):
-    monkeypatch.setattr("gemmsmith.serving.offers.SURE", 0)
+    monkeypatch.setattr("gemmsmith.ops.matmul.call.SURE", 0)
     monkeypatch.setattr(using, "_said", {using.SLOWER + "planted"})
     a, b, c = (torch.randn(shape, device=device) for shape in ((9, 1024), (1024, 512), (9, 512)))
     calls = [
@@ -156,7 +156,8 @@ def test_a_refused_launch_goes_to_torch_and_spoils_no_addend(library, device, ei
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_gpus_workspace_moves_to_the_host_with_a_warning(library, device, deterministic, monkeypatch):
-    from gemmsmith.ops.matmul.serving.sites import SITES, Operands, describe
+    from gemmsmith.ops.matmul.serving.launching import Operands
+    from gemmsmith.ops.matmul.serving.sites import SITES, describe
 
     server, x = using.Service(library, False).server, Operands(*torch.ones(2, 16, 16))
     product = describe(SITES[0], x, "cpu")

@@ -10,10 +10,11 @@ import pytest
 from cases import AS_H800, Case, call_for, code_of
 from gemmsmith.codegen.build import build_all
 from gemmsmith.ops.matmul.epilogue import Epilogue
-from gemmsmith.ops.matmul.families import FAMILIES, general_config, ranked_configs
+from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.runtime.convention import CONVENTION, Call, Library
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import NOMINAL
 from support import needs_nvcc
 
@@ -109,7 +110,7 @@ def test_a_kernel_for_an_h100_plans_its_repair_for_the_card_that_runs_it(tmp_pat
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
 def test_the_general_kernel_builds_for_other_gpus_than_its_folders(arch, tmp_path):
-    source = code_of(Case(ANY_SHAPE, general_config(HOPPER), HOPPER))
+    source = code_of(Case(ANY_SHAPE, ANY_SHAPE.general(HOPPER)[1], HOPPER))
     (build,) = build_all([source], arch, tmp_path, 1)
     assert build.library, build.error
     assert build.spill_bytes == 0

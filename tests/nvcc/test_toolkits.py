@@ -7,8 +7,8 @@ import pytest
 
 from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
-from gemmsmith.ops.matmul.families import ranked_configs
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.toolchain import find_compiler, numbers_in
 from gemmsmith.targets.device import NOMINAL

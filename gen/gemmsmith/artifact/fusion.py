@@ -1,7 +1,7 @@
 """A fused folder: a program's code around one ordinary folder for each of its products."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,6 +13,7 @@ from gemmsmith.artifact.manifest import (
     edited_sources,
     read_kind,
     read_manifest,
+    stored_fields,
     write_manifest,
 )
 from gemmsmith.artifact.measurement import Agreement, Contest
@@ -21,7 +22,7 @@ from gemmsmith.artifact.program import Program
 from gemmsmith.codegen.paste import copied
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.problem import arithmetic_name
+from gemmsmith.protocol.operator import arithmetic_name
 from gemmsmith.targets.device import Device
 
 REFERENCE, GUARDS = "reference.py", "guards.py"
@@ -40,9 +41,9 @@ class Fusion:
     contest: Contest | None = None
     warnings: tuple[str, ...] = ()
     format: int = FORMAT
+    quirks: tuple[str, ...] = ()  # see records.py. They follow from the format, and are not stored
 
     kind: ClassVar[str] = "fused"
-    winner_sources: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         if not self.parts or len(set(self.parts)) < len(self.parts):
@@ -95,7 +96,7 @@ class Fusion:
         return edited
 
     def as_json(self) -> dict[str, object]:
-        return {"format": self.format, "kind": self.kind, "parts": self.parts, **asdict(self)}
+        return stored_fields(self, kind=self.kind, parts=self.parts)
 
     def write(self, folder: Path) -> None:
         write_manifest(folder, self.as_json())
@@ -118,7 +119,7 @@ def arithmetic_of(program: Program) -> list[str]:
 
 
 def title_of(program: Program) -> str:
-    calls, dynamic = sum(part.calls for part in program.parts), any(x.problem.dynamic_rows for x in program.parts)
+    calls, dynamic = sum(part.calls for part in program.parts), any(x.problem.dynamic for x in program.parts)
     products = f"{calls} product{'s' * (calls > 1)} in {' and '.join(arithmetic_of(program))}"
     return f"{program.origin}: {products}{', any m' * dynamic}"
 

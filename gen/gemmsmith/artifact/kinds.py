@@ -9,7 +9,7 @@ from gemmsmith.artifact.manifest import MANIFEST, REPORT, Manifest, kind_of, rea
 from gemmsmith.artifact.trials import TRIALS
 
 # Each has a name, command, device, environment, warnings and sources, and says whether it was `measured`, its `title`,
-# the `subject` that it was made for, its `winner_sources`, and its `parts`: sub-folders that each hold a Manifest.
+# the `subject` that it was made for, and its `parts`: sub-folders that each hold a Manifest.
 Record = Manifest | Library | Fusion
 
 

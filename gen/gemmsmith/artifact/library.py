@@ -1,17 +1,15 @@
 """The manifest of a library: a few kernels for any shape, and the regions in which each is the best."""
 
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from gemmsmith.artifact.manifest import FORMAT, Environment, edited_sources, read_kind, write_manifest
+from gemmsmith.artifact.manifest import FORMAT, Environment, edited_sources, read_kind, stored_fields, write_manifest
 from gemmsmith.artifact.measurement import plausible
-from gemmsmith.ops.matmul.runtime.selector import Entry, Shape
-from gemmsmith.ops.matmul.runtime.shapes import MAX_SIZE
-from gemmsmith.ops.matmul.spec import KernelSpec
-from gemmsmith.runtime.code import read_code
-from gemmsmith.runtime.regions import ENDLESS, Region
+from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, Shape
+from gemmsmith.runtime.regions import ENDLESS, MAX_SIZE, Region
 from gemmsmith.targets.device import Device
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
@@ -21,11 +19,14 @@ def stored(shape: Shape) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def shape_of(numbers: tuple[int, ...]) -> Shape:
-    if len(numbers) != len(Shape._fields) or not 1 <= min(numbers[:4]) <= max(numbers) <= MAX_SIZE:
-        raise ValueError(f"{list(numbers[:9])} is not a shape")
-    batch, m, n, k, *flags = numbers
-    return Shape(batch, m, n, k, *map(bool, flags))
+def shape_of(numbers: tuple[int, ...], spec: BaseSpec) -> Shape:
+    """Undoes `stored`, for a shape of the spec's operator."""
+    typical = spec.shape
+    if len(numbers) == len(typical) and 0 <= min(numbers) <= max(numbers) <= MAX_SIZE:
+        shape = typical._make(type(field)(number) for field, number in zip(typical, numbers, strict=True))
+        if shape.work:
+            return shape
+    raise ValueError(f"{list(numbers[:9])} is not a shape")
 
 
 @dataclass(frozen=True)
@@ -36,55 +37,52 @@ class Area:
     speedup: float | None = None
     timed: dict[str, tuple[int, ...]] = field(default_factory=dict)  # narrower bounds, to which the speed-up is held
 
-    def __post_init__(self) -> None:
-        for name, ends in [*self.bounds.items(), *self.timed.items()]:
-            if len(ends) != 2 or not isinstance(getattr(Shape(1, 1, 1, 1), name, None), int):
-                raise ValueError(f"a region cannot be bounded by {name[:40]!r} = {list(ends[:3])}")
-
     @property
     def whole(self) -> Region:
         return region_of(self.bounds, None)
 
     @property
     def regions(self) -> list[Region]:
-        """In the order for `select`."""
+        """The first that holds a shape counts."""
         return [region_of(self.bounds | self.timed, self.speedup), *[self.whole] * bool(self.timed)]
 
-    def __str__(self) -> str:
-        served = f" (served where {spell_bounds(self.timed)})" if self.timed else ""
-        return (spell_bounds(self.bounds) or "every shape") + served
+    def spell(self, example: Shape) -> str:
+        def bound(name: str, lo: int, hi: int) -> str:
+            if isinstance(getattr(example, name), bool):
+                return name if lo else f"not {name}"
+            return f"{lo:,} ≤ " * (lo > 0) + name + f" ≤ {hi:,}" * (hi < ENDLESS)
+
+        whole, timed = ("; ".join(bound(name, *ends) for name, ends in x.items()) for x in (self.bounds, self.timed))
+        return (whole or "every shape") + f" (served where {timed})" * bool(timed)
 
 
 def region_of(bounds: dict[str, tuple[int, ...]], speedup: float | None) -> Region:
-    """Fields come first: they are read several times as fast as the measures that are worked out from them."""
-    names = sorted(bounds, key=lambda name: (name not in Shape._fields, name in ("elements", "intensity")))
-    return Region(tuple((name, bounds[name][0], bounds[name][1]) for name in names), speedup)
-
-
-def spell_bounds(bounds: dict[str, tuple[int, ...]]) -> str:
-    def bound(name: str, lo: int, hi: int) -> str:
-        if isinstance(getattr(Shape(1, 1, 1, 1), name), bool):
-            return name if lo else f"not {name}"
-        return f"{lo:,} ≤ " * (lo > 0) + name + f" ≤ {hi:,}" * (hi < ENDLESS)
-
-    return "; ".join(bound(name, *ends) for name, ends in bounds.items())
+    return Region(tuple((name, lo, hi) for name, (lo, hi) in bounds.items()), speedup)
 
 
 @dataclass(frozen=True)
 class Member:
-    """One kernel. On a GPU it is built once for each layout."""
+    """One kernel, which is built once for each variant of its spec."""
 
     source: str  # a file name
-    spec: KernelSpec
+    spec: BaseSpec
     family: str
     knobs: dict[str, int]
     regions: list[Area]
     checks: int = 0  # calls on which its builds were checked
-    judged_at: tuple[int, ...] = (1, 1, 1, 1, 0, 0, 0, 0)  # a shape at which it kept the whole accuracy contract
+    judged_at: tuple[int, ...] = ()  # a shape at which it kept the whole accuracy contract
     checksum: str = ""  # of its result there
 
     def __post_init__(self) -> None:
-        shape_of(self.judged_at)
+        if self.judged_at:
+            shape_of(self.judged_at, self.spec)
+        for name, ends in (bound for area in self.regions for bound in [*area.bounds.items(), *area.timed.items()]):
+            if len(ends) != 2 or not isinstance(getattr(self.spec.shape, name, None), int):
+                raise ValueError(f"a region cannot be bounded by {name[:40]!r} = {list(ends[:3])}")
+
+    @cached_property
+    def ordered_regions(self) -> tuple[Region, ...]:
+        return tuple(region for area in self.regions for region in area.regions)
 
     @property
     def name(self) -> str:
@@ -98,11 +96,10 @@ class Member:
 class HeldOutShape:
     """The kernel that the regions give a shape which had no part in fitting them, beside torch."""
 
-    shape: tuple[int, ...]  # Shape's fields
+    shape: tuple[int, ...]  # see `stored`
     times_us: tuple[float, ...]  # a call, by the device's clock and in a loop: that kernel's, and then torch's
 
     def __post_init__(self) -> None:
-        shape_of(self.shape)
         if len(self.times_us) != 4 or not all(map(plausible, self.times_us)):
             raise ValueError("timings must be positive, and come in fours")
 
@@ -119,34 +116,37 @@ class Library:
     held_out: tuple[HeldOutShape, ...] = ()
     warnings: tuple[str, ...] = ()
     format: int = FORMAT
+    quirks: tuple[str, ...] = ()  # see records.py. They follow from the format, and are not stored
     upgraded: bool = False  # the kernels were rendered again after they were measured
 
     kind: ClassVar[str] = "library"
     measured: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = ()
-    winner_sources: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         if not self.entries or not all(member.spec.any_shape for member in self.entries):
             raise ValueError("entries must hold kernels for any shape")
+        for outcome in self.held_out:
+            shape_of(outcome.shape, self.spec)
         if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
             raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
-        if strays := [name for name in self.sources if not re.fullmatch(r"(include/)?\w+\.\w+", name)]:
+        if strays := [name for name in self.sources if not re.fullmatch(r"(\w+/)?\w+\.\w+", name)]:
             raise ValueError(f"sources cannot list {strays[0][:40]!r}")
         if missing := [member.source for member in self.entries if member.source not in self.sources]:
             raise ValueError(f"sources must list {missing[0][:40]!r}")
 
     @property
-    def spec(self) -> KernelSpec:
+    def spec(self) -> BaseSpec:
+        """The first of them. All have the same operator, dtype and precision."""
         return self.entries[0].spec
 
     @property
     def subject(self) -> object:
-        return self.spec.dtype
+        return self.spec.op, self.spec.dtype
 
     @property
     def title(self) -> str:
-        return f"any shape in {self.spec.dtype}"
+        return f"{self.spec.op} of " * (self.spec.op != DEFAULT_OPERATOR) + f"any shape in {self.spec.dtype}"
 
     def fits(self, device: Device) -> bool:
         """GPUs of one architecture, size and rate, such as an H100 and an H200, share their regions. CPUs do not."""
@@ -154,20 +154,16 @@ class Library:
             return (device.arch, device.name) == (self.device.arch, self.device.name)
         return device.units == self.device.units and device.keeps_up_with(self.device)
 
-    def selector_entries(self, folder: Path | None) -> list[Entry]:
-        """For `select`. Without a folder they hold no code, and only say which kernel a shape gets."""
-        return [
-            Entry(member.name, member.spec.kernel(code), self.device.arch, regions)
-            for member in self.entries
-            for regions in [tuple(region for area in member.regions for region in area.regions)]
-            for code in [read_code(folder / member.source) if folder else ""]
-        ]
+    def choose(self, shape: Shape) -> tuple[Member, Region] | None:
+        known: dict[str, int] = {}
+        members = (member for member in self.entries if member.spec.takes(shape))
+        return next(((x, region) for x in members for region in x.ordered_regions if region.holds(shape, known)), None)
 
     def edited_sources(self, folder: Path) -> list[str]:
         return edited_sources(folder, self.sources)
 
     def as_json(self) -> dict[str, object]:
-        return {"format": self.format, "kind": self.kind, **asdict(self)}
+        return stored_fields(self, kind=self.kind)
 
     def write(self, folder: Path) -> None:
         write_manifest(folder, self.as_json())

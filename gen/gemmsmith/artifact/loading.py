@@ -12,7 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 from gemmsmith.artifact.kinds import Record, read_record, source_paths
-from gemmsmith.artifact.manifest import FORMAT, KINDS, read_source, source_hash
+from gemmsmith.artifact.manifest import KINDS, read_source, source_hash
+from gemmsmith.artifact.records import OUTDATED
 from gemmsmith.errors import InputError
 
 _importing = threading.RLock()
@@ -21,7 +22,7 @@ _advised: set[Path] = set()
 
 def upgrade_advice(manifests: Mapping[Path, Record]) -> str | None:
     """One line for all the folders that would gain from `upgrade`, and once a process for each."""
-    older = {folder.resolve() for folder, manifest in manifests.items() if manifest.format < FORMAT} - _advised
+    older = {folder.resolve() for folder, manifest in manifests.items() if OUTDATED in manifest.quirks} - _advised
     if not older:
         return None
     _advised.update(older)

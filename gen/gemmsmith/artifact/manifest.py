@@ -5,22 +5,22 @@ import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.problem import ROLES, Problem
+from gemmsmith.protocol.operator import BaseProblem, BaseSpec
 from gemmsmith.targets.device import Device
 
 FORMAT = 3  # of every kind of folder. records.py reads the earlier ones
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 MOST_BYTES = 8 << 20
-SHARED_SOURCE = re.compile(r"(runtime|include|any_shape)/\w+\.\w+")
+SHARED_SOURCE = re.compile(r"\w+/\w+\.\w+")  # such as runtime/plan.py or include/ptx.cuh
 KINDS = {
-    "module": "the module of one product",
+    "module": "the module of one problem",
     "library": "a library for any shape, which gemmsmith.use and `run` serve",
     "fused": "a fused function",
 }
@@ -62,7 +62,7 @@ class Winner:
 class Manifest:
     name: str
     command: str
-    problem: Problem
+    problem: BaseProblem
     device: Device
     environment: Environment
     seed: int
@@ -72,20 +72,21 @@ class Manifest:
     model: Model | None = None  # where the problem came from a file
     ceilings: Ceilings | None = None
     warnings: tuple[str, ...] = ()
-    format: int = FORMAT  # of the folder. In format 1, __init__.py holds the runtime, and each kernel its headers
+    format: int = FORMAT
+    quirks: tuple[str, ...] = ()  # see records.py. They follow from the format, and are not stored
     upgraded: bool = False  # the kernels were rendered again after they were measured
 
     kind: ClassVar[str] = "module"
     parts: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        if "forward" not in self.kernels or not set(self.kernels) <= set(ROLES):
-            raise ValueError(f"kernels must hold forward, and may hold {' and '.join(ROLES[1:])}")
+        if "forward" not in self.kernels or not set(self.kernels) <= set(self.problem.roles):
+            raise ValueError(f"kernels must hold forward, and may hold {' and '.join(self.problem.roles[1:])}")
         if self.measured and not all(winner.speed and winner.accuracy for winner in self.kernels.values()):
             raise ValueError("a measured kernel lacks its measurements")
         if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
             raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
-        kernels = [*self.kernels, "general", *["backward"] * bool(self.problem.chain)]
+        kernels = [*self.kernels, *self.problem.untuned]
         expected = {"__init__.py", *(name + self.device.suffix for name in kernels)}
         if {name for name in self.sources if not SHARED_SOURCE.fullmatch(name)} != expected:
             raise ValueError(f"sources must list {', '.join(sorted(expected))}, and else only what those need")
@@ -98,18 +99,24 @@ class Manifest:
     def title(self) -> str:
         return " ".join(self.problem.arguments())
 
-    @property
-    def winner_sources(self) -> tuple[str, ...]:
-        return tuple(role + self.device.suffix for role in self.kernels)
+    def spec_of(self, name: str) -> BaseSpec:
+        """Of the kernel at this path, without its suffix."""
+        return self.problem.spec(name) if name in self.kernels else self.problem.untuned_spec(name)
 
     def as_json(self) -> dict[str, object]:
-        return {"format": self.format, **asdict(self)}
+        return stored_fields(self)
 
     def write(self, folder: Path) -> None:
         write_manifest(folder, self.as_json())
 
     def edited_sources(self, folder: Path) -> list[str]:
         return edited_sources(folder, self.sources)
+
+
+def stored_fields(record: Any, **first: object) -> dict[str, object]:
+    fields = {"format": record.format, **first, **asdict(record)}
+    del fields["quirks"]
+    return fields
 
 
 def write_manifest(folder: Path, content: dict[str, object]) -> None:

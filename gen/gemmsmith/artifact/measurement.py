@@ -11,6 +11,7 @@ TIE = 0.03
 UNSTEADY = 0.10
 CLOCK_JITTER_US = 2
 RESAMPLES = 1000
+HUGE = 1e30  # stands for an error that is not finite
 
 
 def plausible(figure: float) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.protocol.operator import BaseProblem
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Part:
     """One tuned product. Places that pose the same problem share it."""
 
     name: str  # of its folder, and of its module in the program's code: product_1
-    problem: Problem
+    problem: BaseProblem
     fused: tuple[str, ...]  # the operators that its kernel does, in torch's names
     calls: int = 1  # in one run of the program
 

@@ -15,15 +15,28 @@ import msgspec
 
 from gemmsmith.artifact.migration import with_todays_code
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.protocol.operator import DEFAULT_OPERATOR, operator_named, operators
 
 Record = TypeVar("Record")
 
-ADDED_KNOBS = {"gemv": ("swap_ab",), "wgmma": ("stage_split", "pack_meanwhile", "stream_k")}  # 0 where they are missing
+# A folder keeps its own code, and no reader can migrate that. `parse` says in `quirks` how it differs from today's.
+OUTDATED = "outdated"  # `gemmsmith upgrade` would mend faults in it
+PRIVATE_CACHE_KEYS = "private cache keys"  # its module finds builds by a key of its own, and only those for this CPU
+FLOAT64_REPAIR = "float64 repair"  # its tensor-core kernels for sm_90a repair in float64, even where that is slow
+OWN_NATIVE_FLAGS = "own native flags"  # its module builds the native path with OLD_NATIVE_FLAGS
+QUIRKS = {1: (OUTDATED, PRIVATE_CACHE_KEYS), 2: (OUTDATED, FLOAT64_REPAIR, OWN_NATIVE_FLAGS)}
+OLD_NATIVE_FLAGS = (
+    "-std=c++20 -w -O1 -DNDEBUG -fno-plt -fno-semantic-interposition"
+    " -DALIGNMENT_BYTES=16 -DMOST_OPERANDS=8 -DMOST_ROUTES=4096 -DCALL_BYTES=240"
+)
 
 
 class Versioned(msgspec.Struct):
     format: int
+
+
+class Named(msgspec.Struct):
+    op: str = DEFAULT_OPERATOR
 
 
 class OutOfRange:
@@ -35,23 +48,30 @@ def bounded(kind: type[int | float], limit: float) -> Any:
 
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
-    """Any JSON object. In format 1, wgmma's knob `direct` was 0 for no operand, 1 for A and 2 for B."""
+    """Any JSON object, as today's format has it."""
     if "result_views" in record or ("reference" in record and "code" in record):
         return with_todays_code(record)
     family, knobs = record.get("family"), record.get("knobs")
     if not isinstance(family, str) or not isinstance(knobs, dict):
         return record
-    if family == "wgmma" and (direct := knobs.get("direct")) in (0, 1, 2):
-        renamed = {**knobs, "register_split": int(direct != 0), "swap_ab": int(direct == 2)}
-        knobs = {name: renamed[name] for name in FAMILIES[family].choices() if name in renamed}
-    return record | {"knobs": knobs | {name: knobs.get(name, 0) for name in ADDED_KNOBS.get(family, ())}}
+    for operator in operators().values():
+        knobs = operator.migrate_knobs(family, knobs)
+    return record | {"knobs": knobs}
+
+
+def of_its_operator(kind: type, record: Any) -> Any:
+    """Reads a problem, a spec or a call as the class of the operator that it names."""
+    operator = operator_named(msgspec.convert(record, Named).op)
+    classes: tuple[type, ...] = (operator.problem, operator.spec, operator.call)
+    return msgspec.convert(record, next(one for one in classes if issubclass(one, kind)))
 
 
 def parse(text: bytes) -> tuple[int, Any]:
     """The format's version, and the content. Raises ValueError for what is no record."""
     whole, real = bounded(int, 2**63), bounded(float, math.inf)
     content = json.loads(text, object_hook=migrated, parse_int=whole, parse_float=real, parse_constant=real)
-    return msgspec.convert(content, Versioned).format, content
+    version = msgspec.convert(content, Versioned).format
+    return version, content | {"quirks": QUIRKS.get(version, ())}
 
 
 def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str) -> Record:
@@ -59,7 +79,7 @@ def read_versioned(path: Path, kind: type[Record], newest: int, complaint: str) 
     try:
         version, content = parse(path.read_bytes())
         if version <= newest:
-            return msgspec.convert(content, kind)
+            return msgspec.convert(content, kind, dec_hook=of_its_operator)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is {complaint}: {error}") from None
     raise InputError(f"{path} has format {version}, and this gemmsmith reads up to {newest}: upgrade gemmsmith")

@@ -1,60 +1,63 @@
 """The source files of a folder, from its winners."""
 
-import re
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from gemmsmith.artifact.library import Member
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import Model
+from gemmsmith.artifact.records import OLD_NATIVE_FLAGS, OWN_NATIVE_FLAGS
 from gemmsmith.codegen.paste import copied, native_files
-from gemmsmith.codegen.render import backward_source, general_spec, headers, readable_source, render
-from gemmsmith.ops.matmul.families import FAMILIES, general_config
-from gemmsmith.ops.matmul.library.other_sizes import other_sizes
-from gemmsmith.ops.matmul.problem import Problem
-from gemmsmith.ops.matmul.runtime.any_shape import REGIONS
+from gemmsmith.codegen.render import headers, readable_source
+from gemmsmith.errors import InputError
 from gemmsmith.protocol.config import Config
-from gemmsmith.runtime.code import LOCAL_INCLUDE, code_of, reader
+from gemmsmith.protocol.operator import BaseProblem, BaseSpec, operator_named
+from gemmsmith.runtime.code import code_of, reader
 from gemmsmith.targets.device import Device
 
-FORMAT_2_FLAGS = (
-    "-std=c++20 -w -O1 -DNDEBUG -fno-plt -fno-semantic-interposition"
-    " -DALIGNMENT_BYTES=16 -DMOST_OPERANDS=8 -DMOST_ROUTES=4096 -DCALL_BYTES=240"
-)
+
+class BaseWriter(ABC):
+    """Writes the Python of an operator's folders."""
+
+    @abstractmethod
+    def files(
+        self, problem: Any, device: Device, roles: list[str], command: str, model: Model | None
+    ) -> dict[str, str]:
+        """Text by path: __init__.py, runtime/__init__.py, and any kernels but the winners and the general one.
+
+        __init__.py holds destination.MARK, and defines `launches`, a Counter of its kernels' runs by role. What
+        runtime/__init__.py imports with `from .NAME import` is copied beside it, from runtime/ or ops/*/runtime/.
+        """
+
+    def exported(self, folder: Path, record: Any) -> str:
+        """The folder as one file. `record` is a Manifest or a Fusion."""
+        raise InputError(f"{folder} is of an operator that cannot be exported")
 
 
 def folder_sources(
-    problem: Problem, device: Device, configs: Mapping[str, Config | None], command: str, model: Model | None
+    problem: BaseProblem, device: Device, configs: Mapping[str, Config | None], command: str, model: Model | None
 ) -> dict[str, str]:
     """Text by path within the folder. The caller supplies the source of a role that has no config."""
-    forward = problem.spec("forward")
-    carried = other_sizes(device, forward)
     chosen = {role: (problem.spec(role), config) for role, config in configs.items() if config}
-    chosen["general"] = (general_spec(forward), general_config(device))
-    kernels = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}
-    if problem.chain:
-        kernels[f"backward{device.suffix}"] = backward_source(forward, device, command)
-    others = {x.name + device.suffix: readable_source(x.spec, x.config, device, command) for x in carried}
-    included = headers([*kernels.values(), *others.values()])
-    kernels |= {f"any_shape/{file}": LOCAL_INCLUDE.sub(from_above, source) for file, source in others.items()}
-    if carried:
-        table = dict(zip(others, carried, strict=True))
-        kernels[REGIONS] = render("module/regions.json.j2", device=device, carried=table)
-
-    values = {"problem": problem, "device": device, "roles": list(configs), "command": command, "model": model}
-    interface, runtime = (render(f"module/{x}.py.j2", any_shape=bool(carried), **values) for x in ("init", "runtime"))
-    files = {"__init__.py": runtime} | copied(runtime) | native_files()
-    modules = {f"runtime/{file}": text for file, text in sorted(files.items())}
-    return {"__init__.py": interface} | kernels | included | modules
+    if general := problem.spec("forward").general(device):
+        chosen["general"] = general
+    files = {name + device.suffix: readable_source(*kernel, device, command) for name, kernel in chosen.items()}
+    files |= operator_named(problem.op).part("writer")().files(problem, device, list(configs), command, model)
+    files |= headers({name: text for name, text in files.items() if name.endswith(device.suffix)}, problem.op)
+    runtime = copied(files["runtime/__init__.py"])
+    runtime |= native_files() if "native_build.py" in runtime else {}
+    return files | {f"runtime/{file}": text for file, text in sorted(runtime.items())}
 
 
 def library_sources(entries: Sequence[Member], device: Device, command: str) -> dict[str, str]:
     """Text by path within the folder."""
     kernels = {
-        member.source: readable_source(member.spec, FAMILIES[member.family](**member.knobs), device, command)
+        member.source: readable_source(member.spec, member.spec.config(member.family, member.knobs), device, command)
         for member in entries
     }
-    return kernels | headers(kernels.values())
+    return kernels | headers(kernels, entries[0].spec.op)
 
 
 def native_build() -> tuple[str, str, tuple[str, ...]]:
@@ -65,34 +68,31 @@ def native_build() -> tuple[str, str, tuple[str, ...]]:
     return native_recipe(code_of(NATIVE_SOURCE, files.__getitem__))
 
 
-def native_build_of(folder: Path) -> tuple[str, str, tuple[str, ...]]:
-    """The one that this folder's own runtime will look for. That of format 2 has flags of its own."""
+def native_build_of(folder: Path, quirks: Collection[str]) -> tuple[str, str, tuple[str, ...]]:
+    """The one that this folder's own runtime will look for."""
     from gemmsmith.runtime.native_build import NATIVE_SOURCE, native_recipe  # it imports torch
 
     code, arch, flags = native_recipe(code_of(NATIVE_SOURCE, reader(folder)))
-    if "CALL_BYTES" not in code:
+    if OWN_NATIVE_FLAGS not in quirks:
         return code, arch, flags
     of_this_machine = (flag for flag in flags if flag.startswith(("-DBUILT_FOR", "-I", "-L", "-l")))
-    return code, arch, (*FORMAT_2_FLAGS.split(), *of_this_machine)
+    return code, arch, (*OLD_NATIVE_FLAGS.split(), *of_this_machine)
 
 
-def from_above(line: re.Match[str]) -> str:
-    """The same #include, for a source that lies one folder down."""
-    return line[0].replace('"', '"../', 1)
+def recorded_config(spec: BaseSpec, name: str, knobs: dict[str, int], device: Device, role: str = "it") -> Config | str:
+    """Or why today's families cannot express it."""
+    if (family := operator_named(spec.op).families.get(name)) is None:
+        return f"there is no {name} family any more"
+    if gone := [f"{knob}={value}" for knob, value in knobs.items() if value not in family.choices().get(knob, ())]:
+        return f"the {name} family no longer offers {', '.join(gone)}"
+    return family(**knobs) if family.suits(spec.real, device) else f"the {name} family no longer serves {role}"
 
 
 def recorded_configs(manifest: Manifest) -> tuple[dict[str, Config], dict[str, str]]:
     """By role: the winners that today's families can still express, and why they cannot express the others."""
-    configs, obstacles = {}, {}
-    for role, winner in manifest.kernels.items():
-        if (family := FAMILIES.get(winner.family)) is None:
-            obstacles[role] = f"there is no {winner.family} family any more"
-        elif gone := [
-            f"{name}={value}" for name, value in winner.knobs.items() if value not in family.choices().get(name, ())
-        ]:
-            obstacles[role] = f"the {winner.family} family no longer offers {', '.join(gone)}"
-        elif not family.suits(manifest.problem.spec(role).real, manifest.device):
-            obstacles[role] = f"the {winner.family} family no longer serves {role}"
-        else:
-            configs[role] = family(**winner.knobs)
-    return configs, obstacles
+    found = {
+        role: recorded_config(manifest.problem.spec(role), winner.family, winner.knobs, manifest.device, role)
+        for role, winner in manifest.kernels.items()
+    }
+    configs = {role: one for role, one in found.items() if isinstance(one, Config)}
+    return configs, {role: one for role, one in found.items() if isinstance(one, str)}

@@ -11,10 +11,9 @@ from gemmsmith.artifact.fusion import Fusion, fusion_sources
 from gemmsmith.artifact.kinds import Record, records_in
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import FORMAT, REPORT, Manifest, edited_sources, read_source, source_hash
-from gemmsmith.artifact.sources import folder_sources, library_sources, recorded_configs
+from gemmsmith.artifact.sources import folder_sources, library_sources, recorded_config, recorded_configs
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.runtime.code import LOCAL_INCLUDE
 
 EDITED = "it was edited, and --force replaces it"
@@ -69,9 +68,8 @@ def plan_library(old: Library, folder: Path, force: bool) -> NewContents:
     if not old.command.isprintable():
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
     for member in old.entries:
-        family = FAMILIES.get(member.family)
-        offered = family and all(value in family.choices().get(name, ()) for name, value in member.knobs.items())
-        if not (family and offered) or any(family(**member.knobs).violations(member.spec.real, old.device)):
+        config = recorded_config(member.spec, member.family, member.knobs, old.device)
+        if isinstance(config, str) or any(config.violations(member.spec.real, old.device)):
             raise InputError(f"{folder} is left as it is, since {member.source} is no longer allowed: tune it again")
     sources = library_sources(old.entries, old.device, old.command)
     hashes = {name: source_hash(text) for name, text in sources.items()}
@@ -79,7 +77,7 @@ def plan_library(old: Library, folder: Path, force: bool) -> NewContents:
     kept = {name: EDITED for name in differing if (folder / name).is_file() and not force}
     if kept and hashes != old.sources:
         raise InputError(f"{folder} is left as it is, since the rest must match {next(iter(kept))}: {EDITED}")
-    new = replace(old, format=FORMAT, sources=hashes, upgraded=old.upgraded or hashes != old.sources)
+    new = replace(old, format=FORMAT, quirks=(), sources=hashes, upgraded=old.upgraded or hashes != old.sources)
     return NewContents(new, sources, Upgrade(new != old or not set(differing) <= set(kept), kept))
 
 
@@ -88,8 +86,8 @@ def plan_fusion(old: Fusion, folder: Path, force: bool) -> NewContents:
     differing = edited_sources(folder, old.sources)
     kept = {name: EDITED for name in differing if (folder / name).is_file() and not force}
     hashes = {name: old.sources[name] if name in kept else source_hash(text) for name, text in sources.items()}
-    changed = hashes != old.sources or old.format < FORMAT or not set(differing) <= set(kept)
-    return NewContents(replace(old, format=FORMAT, sources=hashes), sources, Upgrade(changed, kept))
+    changed = hashes != old.sources or bool(old.quirks) or not set(differing) <= set(kept)
+    return NewContents(replace(old, format=FORMAT, quirks=(), sources=hashes), sources, Upgrade(changed, kept))
 
 
 def plan_module(old: Manifest, folder: Path, force: bool) -> NewContents:
@@ -112,18 +110,18 @@ def plan_module(old: Manifest, folder: Path, force: bool) -> NewContents:
     hashes = {name: source_hash(text) for name, text in sources.items()}
     changing = [name for name in hashes if hashes[name] != old.sources.get(name)]
 
-    # A kernel of format 1 stands alone. Any other file works only with the neighbours that it was written with.
+    # A kernel with no headers stands alone. Any other file works only with the neighbours that it was written with.
     for name, why in kept.items():
         alone = name.endswith(old.device.suffix) and not LOCAL_INCLUDE.search(read_source(folder / name))
         if not alone and any(is_python(other) == is_python(name) for other in changing):
             raise InputError(f"{folder} is left as it is, since the rest must match {name}: {why}")
     hashes |= {name: old.sources[name] for name in kept}
-    if hashes == old.sources and old.format == FORMAT and set(differing) <= set(kept):
+    if hashes == old.sources and not old.quirks and set(differing) <= set(kept):
         return NewContents(old, sources, Upgrade(False, kept))
     other_code = any(not is_python(name) for name in changing)
     warnings = dict.fromkeys([*old.warnings, *(f"{name} was not upgraded: {why}" for name, why in stranded.items())])
     upgraded = old.upgraded or (old.measured and other_code)
-    new = replace(old, format=FORMAT, sources=hashes, warnings=tuple(warnings), upgraded=upgraded)
+    new = replace(old, format=FORMAT, quirks=(), sources=hashes, warnings=tuple(warnings), upgraded=upgraded)
     return NewContents(new, sources, Upgrade(True, kept))
 
 

@@ -11,7 +11,7 @@ from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.pools import Pool
-from gemmsmith.serving.offers import choose, offers_of, recorded_copies
+from gemmsmith.serving.offers import choose, offers_of
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import Request
 
@@ -90,8 +90,7 @@ def line_for(job: Job, device: Device, out: Path) -> Line:
             reasons.append(choice if usage.product.device == device.kind else f"it ran on {usage.product.device}")
             after_us += usage.time_us
         else:
-            passes_us = usage.calls * choice.passes_us(usage.product, recorded_copies(usage.product))
-            after_us += usage.time_us / choice.ratio + passes_us
+            after_us += usage.time_us / choice.ratio + usage.calls * choice.extra_us
     calls, with_torch = sum(usage.calls for usage in job.usages), "; ".join(dict.fromkeys(reasons))
     return Line(job.label, name, calls, job.weight, after_us, job.outcome, with_torch, job.failed, warnings)
 

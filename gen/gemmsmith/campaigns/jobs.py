@@ -1,15 +1,16 @@
 """The problems that some files pose: workloads, lists of shapes and problem files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
+from types import MappingProxyType
 
 from gemmsmith.artifact.fusion import title_of
 from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns.table import read_table
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.protocol.operator import BaseProblem
 from gemmsmith.serving.causes import explained
 from gemmsmith.serving.workload import Usage, Workload, grouped, read_workload, sizes_in
 from gemmsmith.tuning.program_request import Source
@@ -18,10 +19,10 @@ from gemmsmith.tuning.program_request import Source
 @dataclass
 class Job:
     label: str
-    problem: Problem | None  # None where no kernel could serve. Of a program, its first part's
+    problem: BaseProblem | None  # None where no kernel could serve. Of a program, its first part's
     name: str | None = None
     usages: list[Usage] = field(default_factory=list)  # none for a table's row
-    backward: bool = False  # whether its gradients are wanted. A recording lists them as products of their own
+    backward: bool = False  # whether its kernels for the backward pass are wanted
     source: Source = None
     weight: float = 1.0  # its claim on the budget: the recorded time, if there is one
     obstacle: str = ""  # why there is no problem
@@ -46,33 +47,22 @@ def workload_jobs(workload: Workload) -> list[Job]:
         problem, obstacle = (
             (None, explained(product, product.obstacle)) if product.obstacle else (product.problem(axis), "")
         )
-        jobs.append(Job(label, problem, usages=usages, weight=time_us, obstacle=obstacle))
+        backward = any(usage.product.backward for usage in usages)
+        jobs.append(Job(label, problem, usages=usages, backward=backward, weight=time_us, obstacle=obstacle))
     return sorted(jobs, key=lambda job: -job.weight)
 
 
-def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bool = False) -> tuple[Problem, Source]:
-    from gemmsmith.fusing.problem_file import read_problem_file  # it imports torch
-
-    return read_problem_file(path, dtype=dtype, precision=precision, dynamic_rows=dynamic_rows)
-
-
-def label_of(problem: Problem, source: Source) -> str:
+def label_of(problem: BaseProblem, source: Source) -> str:
     return title_of(source) if isinstance(source, Program) else str(problem)
 
 
-def problem_file_job(path: Path, dtype: str | None, precision: str, dynamic_rows: bool) -> Job:
-    try:
-        problem, source = problem_file(path, dtype, precision, dynamic_rows)
-        label = label_of(problem, source) if isinstance(source, Program) else f"{path}: {problem}"
-        return Job(label, problem, backward=True, source=source)
-    except InputError as error:
-        return Job(str(path), None, obstacle=str(error).removeprefix(f"{path}: "), failed=True)
-
-
 def read_jobs(
-    paths: Sequence[Path], dtype: str | None, precision: str, dynamic_rows: bool = False
+    paths: Sequence[Path], dtype: str | None, precision: str, files: Mapping[Path, Job] = MappingProxyType({})
 ) -> tuple[list[Job], list[str]]:
-    """The recorded products, all workloads added up and the costliest first, then the rest. And notes on the files."""
+    """The recorded products, all workloads added up and the costliest first, then the rest. And notes on the files.
+
+    `files` holds the job of each problem file among the paths.
+    """
     workloads = [path for path in paths if is_workload(path)]
     if workloads and (dtype or precision != "full"):
         flag = "--dtype" if dtype else "--precision"
@@ -80,8 +70,8 @@ def read_jobs(
     recorded = workload_jobs(sum(map(read_workload, workloads), Workload([])))
     listed, notes = list[Job](), list[str]()
     for path in paths:
-        if path.suffix == ".py":
-            listed.append(problem_file_job(path, dtype, precision, dynamic_rows))
+        if path in files:
+            listed.append(files[path])
         elif path not in workloads:
             table = read_table(path, dtype, precision)
             notes += [f"{path}: {note}" for note in table.notes]

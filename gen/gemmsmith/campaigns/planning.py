@@ -13,7 +13,7 @@ from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import making
@@ -34,21 +34,14 @@ def measured_folders(out: Path, device: Device) -> dict[Path, Record]:
     return found
 
 
-def distance(manifest: Manifest, wanted: KernelSpec) -> float:
+def distance(manifest: Manifest, wanted: BaseSpec) -> float:
     """By what factor the folder's forward kernel was tuned for another size. Infinite if it is no use."""
     tuned = manifest.problem.spec("forward")
-    axis = next(iter(tuned.ranges), "m")
-    size, tuned_size = getattr(wanted.shape, axis), getattr(tuned.shape, axis)
-    kinds = {(spec.formats, spec.precision, spec.epilogue, spec.result) for spec in (tuned, wanted)}
-    if (
-        len(kinds) > 1
-        or wanted.shape._replace(**{axis: tuned_size}) != tuned.shape
-        or {*wanted.ranges} - {*tuned.ranges}
-    ):
+    if tuned.op != wanted.op or not tuned.stands_for(wanted):
         return math.inf
+    factor = math.prod(getattr(wanted.shape, axis) / getattr(tuned.shape, axis) for axis in tuned.ranges)
     upwards = MEASURED_REACH if manifest.kernels["forward"].faster_sizes else REACH
-    within = tuned_size / REACH <= size <= tuned_size * upwards if tuned.ranges else size == tuned_size
-    return float(max(size / tuned_size, tuned_size / size)) if within else math.inf
+    return float(max(factor, 1 / factor)) if 1 / REACH <= factor <= upwards else math.inf
 
 
 def modules_in(folder: Path) -> dict[Path, Manifest]:
@@ -120,7 +113,7 @@ def pending(jobs: list[Job], request_for: Callable[[Job], Request], device: Devi
             continue
         try:
             request = request_for(job)
-            device.check_serves(request.problem)
+            request.problem.check_device(device)
             folders = measured_folders(request.out, device) if folders is None else folders
             earlier = None if request.force else earlier_folder(job, request, device, folders)
             owner = owners.setdefault(folder := earlier or request.destination(device).folder, job)

@@ -10,23 +10,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemmsmith.artifact.kinds import Record, records_in
+from gemmsmith.artifact.library import Library
+from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.artifact.records import PRIVATE_CACHE_KEYS
 from gemmsmith.artifact.sources import native_build_of
 from gemmsmith.codegen.build import read_build, require_compiler
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.runtime.selector import Kernel
 from gemmsmith.runtime import cache
 from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.native_build import NATIVE_SOURCE, python_headers
 from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
-from gemmsmith.serving.builds import all_builds
-from gemmsmith.serving.server import Build
+from gemmsmith.serving.builds import Build, all_builds, builds_of
 
 
 class Need(NamedTuple):
     build: Build
     origin: str  # a file, or else what it is for
-    format_1: bool = False  # a module of that format will look for it
+    private_key: bool = False  # see PRIVATE_CACHE_KEYS
 
 
 @dataclass
@@ -59,22 +60,26 @@ def folder_needs(folder: Path, asked: Sequence[str]) -> tuple[str, list[Need]]:
 
 
 def record_needs(record: Record, folder: Path, asked: Sequence[str]) -> list[Need]:
-    device, old = record.device, record.format == 1
+    device, private = record.device, PRIVATE_CACHE_KEYS in record.quirks
+    specs = {member.source: member.spec for member in record.entries} if isinstance(record, Library) else {}
+    if isinstance(record, Manifest):
+        names = (name for name in record.sources if name.endswith(device.suffix))
+        specs = {name: record.spec_of(name.removesuffix(device.suffix)) for name in names}
     return [
-        Need(Build(kernel.source, target), str(folder / name), old)
-        for name in record.sources
-        if name.endswith(device.suffix)
-        for whole in [Kernel(read_code(folder / name))]
-        for kernel in ([whole] if name in record.winner_sources else whole.builds())
-        for target in targets(device.arch, asked, Path(name).stem in ("general", "backward"))
-        if not (old and target in (*CPU_LEVELS, PORTABLE_PTX))  # format 1 knows of neither
+        Need(Build(code, target), str(folder / name), private)
+        for name, spec in specs.items()
+        for code in builds_of(spec, read_code(folder / name))
+        for target in targets(
+            device.arch, asked, isinstance(record, Manifest) and Path(name).stem in record.problem.untuned
+        )
+        if not (private and target in (*CPU_LEVELS, PORTABLE_PTX))
     ]
 
 
 def native_needs(folder: Path) -> list[Need]:
     """Folders of one release all have the same."""
-    homes = [home for home, record in records_in(folder).items() if NATIVE_SOURCE in record.sources]
-    return [Need(Build(*native_build_of(home)), str(home / NATIVE_SOURCE)) for home in homes]
+    homes = {home: record.quirks for home, record in records_in(folder).items() if NATIVE_SOURCE in record.sources}
+    return [Need(Build(*native_build_of(home, homes[home])), str(home / NATIVE_SOURCE)) for home in homes]
 
 
 def prebuild(
@@ -94,7 +99,7 @@ def prebuild(
             outcome.warnings.append("modules will be slower to call without Python's headers: install python3-dev")
         if not targets(arch, asked, False):
             outcome.warnings.append(f"{folder} is for {arch}, which --arch leaves out, so its winners are not built")
-        if any(need.format_1 for need in more):
+        if any(need.private_key for need in more):
             outcome.warnings.append(f"{folder} needs `gemmsmith upgrade` to run from another user's or CPU's cache")
 
     hook, *shipped = all_builds([])
@@ -134,7 +139,7 @@ def fill(
         share(result)
         if remark:
             outcome.warnings.append(f"{need.origin} will run slowly, as {compiler.version} built it: {remark[:160]}")
-        if need.format_1:
+        if need.private_key:
             key = repr([need.build.code, compiler_flags(arch), instruction_set() if arch == "cpu" else arch])
             share(cache.store(outcome.cache / cache.digest(key.encode()), compiler, arch, result.read_bytes()))
     libraries = {result for result in results if isinstance(result, Path)}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.protocol.operator import BaseProblem
 
 MOST_BYTES = 64 << 20
 TRUTHS = dict.fromkeys(("", "false", "no", "n"), False) | dict.fromkeys(("true", "yes", "y", "t"), True)
@@ -29,7 +29,7 @@ Lines = list[tuple[int, list[str]]]  # each with its number, as a spreadsheet co
 @dataclass(frozen=True)
 class Row:
     label: str
-    problem: Problem | None
+    problem: BaseProblem | None
     name: str | None = None
     obstacle: str = ""  # why there is no problem
 
@@ -40,7 +40,7 @@ class Table:
     notes: list[str] = field(default_factory=list)  # what was assumed or ignored
     lists_gradients: bool = False
 
-    def add(self, number: int, problem: Problem, name: str | None = None) -> None:
+    def add(self, number: int, problem: BaseProblem, name: str | None = None) -> None:
         self.rows.setdefault(Row(f"{name}: {problem}" if name else str(problem), problem, name), number)
 
     @contextlib.contextmanager

@@ -10,8 +10,9 @@ from gemmsmith.cli.make import Json
 from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.runtime.cache_location import cache_root, writable_cache
 from gemmsmith.runtime.toolchain import Compiler, find_compiler, missing_compiler, numbers_in
 from gemmsmith.targets.device import GIB, Device, tf32_overrides

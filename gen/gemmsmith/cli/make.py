@@ -17,7 +17,7 @@ from gemmsmith.library.request import DEFAULT_SECONDS
 from gemmsmith.library.request import Request as LibraryRequest
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
 from gemmsmith.ops.matmul.families import FAMILIES
-from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.protocol.operator import BaseProblem
 from gemmsmith.reports import console
 from gemmsmith.reports.library import library_progress
 from gemmsmith.reports.page import write_report
@@ -102,7 +102,7 @@ def tune(
     kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner, result)
     kind = kind._replace(dtype_a=dtype_a, dtype_b=dtype_b, out_dtype=out_dtype)
 
-    def request_for(problem: Problem, gradients: bool) -> Request:
+    def request_for(problem: BaseProblem, gradients: bool) -> Request:
         return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
 
     options = many.Options(request_for, scheduler, dry_run, as_json)

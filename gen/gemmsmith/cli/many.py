@@ -10,14 +10,16 @@ from typing import NoReturn
 
 import typer
 
+from gemmsmith.artifact.program import Program
 from gemmsmith.campaigns import campaign, pools
 from gemmsmith.campaigns.dry_run import DryRun
-from gemmsmith.campaigns.jobs import Job, read_jobs
+from gemmsmith.campaigns.jobs import Job, label_of, read_jobs
 from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.summary import Summary, page_for
-from gemmsmith.cli.operands import check_problem_file
+from gemmsmith.cli.operands import check_problem_file, problem_file
 from gemmsmith.errors import InputError
 from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.protocol.operator import BaseProblem
 from gemmsmith.reports.console import printable
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made, summary_of
@@ -31,7 +33,7 @@ MOST_NOTES, MOST_CAUSES = 20, 3  # on the console
 
 @dataclass(frozen=True)
 class Options:
-    request_for: Callable[[Problem, bool], Request]  # takes whether gradients are wanted
+    request_for: Callable[[BaseProblem, bool], Request]  # takes whether gradients are wanted
     scheduler: str | None
     dry_run: bool
     as_json: bool
@@ -77,6 +79,15 @@ def emit_files(paths: list[Path], request_of: Callable[[Path], Request], arch: s
     raise typer.Exit(1 if any(row["error"] for row in rows) else 0)
 
 
+def problem_file_job(path: Path, dtype: str | None, precision: str, dynamic_rows: bool) -> Job:
+    try:
+        problem, source = problem_file(path, dtype, precision, dynamic_rows)
+        label = label_of(problem, source) if isinstance(source, Program) else f"{path}: {problem}"
+        return Job(label, problem, backward=True, source=source)
+    except InputError as error:
+        return Job(str(path), None, obstacle=str(error).removeprefix(f"{path}: "), failed=True)
+
+
 def why_nothing(jobs: list[Job]) -> str:
     """The first product for each of the first causes."""
     firsts: dict[str, Job] = {}
@@ -87,7 +98,8 @@ def why_nothing(jobs: list[Job]) -> str:
 
 
 def tune_files(paths: list[Path], dtype: str | None, precision: str, dynamic_rows: bool, options: Options) -> None:
-    jobs, notes = read_jobs(paths, dtype, precision, dynamic_rows)
+    files = {path: problem_file_job(path, dtype, precision, dynamic_rows) for path in paths if path.suffix == ".py"}
+    jobs, notes = read_jobs(paths, dtype, precision, files)
     if not any(job.problem for job in jobs):
         holds = f"{' and '.join(map(str, paths))} hold{'s' * (len(paths) == 1)}"
         raise InputError(f"{holds} no product that can be tuned. {why_nothing(jobs)}")

@@ -9,7 +9,6 @@ from gemmsmith.artifact.finding import tuned_folders
 from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.artifact.program import Program
-from gemmsmith.campaigns.jobs import problem_file
 from gemmsmith.errors import InputError
 from gemmsmith.ops.matmul.problem import Problem, parse_shape
 from gemmsmith.tuning.program_request import Source
@@ -89,6 +88,12 @@ def check_flags_for_many(paths: list[Path], kind: Kind, name: str | None) -> Non
 def check_problem_file(path: Path) -> None:
     if path.suffix != ".py":
         raise InputError(f"{path} is no problem file, as emit needs: workloads and tables are for `tune`")
+
+
+def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bool = False) -> tuple[Problem, Source]:
+    from gemmsmith.fusing.problem_file import read_problem_file  # it imports torch
+
+    return read_problem_file(path, dtype=dtype, precision=precision, dynamic_rows=dynamic_rows)
 
 
 def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.codegen.render import render
-from gemmsmith.errors import InputError
+from gemmsmith.errors import InputError, check_choice
 from gemmsmith.fusing.assumptions import Assumptions, Place, is_reserved
 from gemmsmith.fusing.capture import Capture
 from gemmsmith.fusing.graph_pass import GraphPass
@@ -35,7 +35,7 @@ from gemmsmith.fusing.nodes import (
 from gemmsmith.fusing.products import SPELLINGS
 from gemmsmith.fusing.skeleton import is_literal, like
 from gemmsmith.fusing.writing import Writer, is_light
-from gemmsmith.ops.matmul.problem import REAL_FORMATS, check_choice
+from gemmsmith.ops.matmul.problem import REAL_FORMATS
 from gemmsmith.ops.matmul.spec import PRECISIONS
 from gemmsmith.runtime.guards import describe
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from torch import fx
 
@@ -129,7 +130,7 @@ class GraphPass:
 
 
 def kernel_call(group: Group, part: Part) -> fx.Node:
-    problem, last = part.problem, group.calls[-1]
+    problem, last = cast(Problem, part.problem), group.calls[-1]
     with before(last) as builder:
         if any(name_of(step) == "prelu" for step in group.steps):  # its channels are the columns only in a matrix
             builder.call(require, f"{{0}} == {val(group.head.a).ndim}", builder(group.head.a).ndim)

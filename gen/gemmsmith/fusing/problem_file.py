@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -93,7 +93,7 @@ def read_problem_file(
         whole = carried(location, {"Model", "get_init_inputs"}, True)
         reference = render("module/carried_reference.py.j2", source=whole, inputs=trace.inputs, **values)
         parts, code = tuple(graph_pass.parts.values()), trace.code(body, source, own_values)
-        return parts[0].problem, Program(recorded_name(path), parts, left_in(graphs), code, reference)
+        return cast(Problem, parts[0].problem), Program(recorded_name(path), parts, left_in(graphs), code, reference)
 
 
 def called(names: dict[str, Any], function: str, method: Any, what: str) -> tuple[list[Any], dict[str, Any]]:
@@ -144,7 +144,8 @@ def described(trace: Trace, source: str, settings: tuple[list[Any], dict[str, An
 def as_one_layer(graph_pass: GraphPass, graphs: list[fx.Graph]) -> Problem | None:
     """If all is one product between views, with perhaps a bias and one of the command line's activations."""
     (part, *others), results = graph_pass.parts.values(), [graph.output_node().args[0] for graph in graphs]
-    problem, calls = part.problem, [[x for x in graph.nodes if x.target is call_part] for graph in graphs]
+    problem = cast(Problem, part.problem)
+    calls = [[x for x in graph.nodes if x.target is call_part] for graph in graphs]
     if (
         others
         or left_in(graphs)

@@ -2,36 +2,24 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import fields
 
 import numpy as np
 
-from gemmsmith.library.regions import cover
+from gemmsmith.library.regions import Table, cover
 from gemmsmith.library.shapes import importance, rough_us
-from gemmsmith.ops.matmul.families import ranked_configs
-from gemmsmith.ops.matmul.families.tiling import Tiled
-from gemmsmith.ops.matmul.library.other_sizes import estimates_us, regrets
-from gemmsmith.ops.matmul.runtime.selector import Shape
-from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseSpec, Shape, ranked_configs
 from gemmsmith.targets.device import Device
 
 MOST_CANDIDATES = {"cuda": 56, "cpu": 8}
 COVER = 8
 MOST_VARIANTS = 4
 LEAST_SHAPES = 12
+NOTICED_US = 10  # a call takes the host about this long, so differences below it matter little
 DOUBT = 1.6  # the model may be this far off between one niche and another
 
 
-def niche(config: Config, spec: KernelSpec) -> tuple[str | int, ...]:
-    """The family, those of its switches that change how the work is divided, and how thin a product its tile suits."""
-    switches = (one.name for one in fields(config) if one.metadata["coarse"] and one.metadata["choices"] == (0, 1))
-    kinds = (getattr(config, name) for name in switches if name != "stream_k")  # that one serves every niche alike
-    thin_side = min(config.tile(spec)[:2]) if isinstance(config, Tiled) else 0
-    return (config.family, *kinds, thin_side)
-
-
-def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape], most_estimates: int) -> list[Config]:
+def choose_candidates(spec: BaseSpec, device: Device, shapes: Sequence[Shape], most_estimates: int) -> list[Config]:
     """The most needed first, so that any start of the list will do."""
     every = sorted(ranked_configs(spec, device), key=lambda config: config.off_defaults)
     largest = sorted(shapes, key=lambda shape: shape.work)[-LEAST_SHAPES // 2 :]
@@ -46,7 +34,7 @@ def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape],
     overall = [configs[index] for index in cover(regrets(times_us) * weights, COVER)]
 
     queues: list[tuple[float, Config, int]] = []  # what a config gains, and its turn in its niche
-    niches = [niche(config, spec) for config in configs]
+    niches = [config.niche(spec) for config in configs]
     for kind in dict.fromkeys(niches):  # each niche covers the shapes that it may win
         own = np.array([one == kind for one in niches])
         rest_us = DOUBT * times_us[~own].min(0, initial=1e12)
@@ -64,11 +52,22 @@ def choose_candidates(spec: KernelSpec, device: Device, shapes: Sequence[Shape],
     return list(dict.fromkeys(chosen))[: MOST_CANDIDATES[device.kind]]
 
 
-def variants(favourite: Config, ranked: Sequence[Config], spec: KernelSpec) -> list[Config]:
+def variants(favourite: Config, ranked: Sequence[Config], spec: BaseSpec) -> list[Config]:
     """On large products a few percent count, and the model cannot tell a config from those that differ in one knob."""
     found: dict[str, Config] = {}
-    for config in (config for config in ranked if niche(config, spec) == niche(favourite, spec)):
+    for config in (config for config in ranked if config.niche(spec) == favourite.niche(spec)):
         changed = [name for name in config.choices() if getattr(config, name) != getattr(favourite, name)]
         if len(changed) == 1:
             found.setdefault(changed[0], config)
     return list(found.values())[:MOST_VARIANTS]
+
+
+def estimates_us(spec: BaseSpec, device: Device, configs: Sequence[Config], shapes: Sequence[Shape]) -> Table:
+    """By config and shape."""
+    return np.array([[config.estimate_us(at.real, device) for config in configs] for at in map(spec.at, shapes)]).T
+
+
+def regrets(times_us: Table) -> Table:
+    """Grows faster than the ratio to the best, since one very slow shape is worse than many slightly slow ones."""
+    lag: Table = np.log((times_us + NOTICED_US) / (times_us.min(0) + NOTICED_US))
+    return lag + lag * lag

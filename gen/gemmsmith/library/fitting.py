@@ -1,5 +1,6 @@
 """From timings to kernels and regions. Optuna chooses the kernels and the tree's settings, by cross-validation."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,10 +14,10 @@ from gemmsmith.library import regions, surrogate
 from gemmsmith.library.log import Sample
 from gemmsmith.library.regions import Bounds, Rows, Table
 from gemmsmith.library.shapes import importance, loops_us
-from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.library.space import BaseSpace
+from gemmsmith.protocol.operator import Shape
 from gemmsmith.runtime.regions import ENDLESS
 
-KERNELS = {"cuda": (12, 14), "cpu": (1, 3)}  # the least and the most
 MOST_REGIONS = 300
 DENSITY, TRIAL_DENSITY = 9, 1  # predicted shapes for each timed one: in the last fit, and while Optuna searches
 FOLDS = 3
@@ -26,8 +27,8 @@ FLOOR, FLOOR_COST = 0.88, 15.0  # a module's ratio to torch, and the cost of eac
 DOUBT_COST = 8.0  # of serving a shape that only ties with torch
 LOSS_COST = 150.0  # in validation, of serving a shape that loses
 SURE = 1.04  # no shape in a region that is served was timed or predicted below this ratio
-ARITHMETIC_INTENSITY = 1024  # from which on a product is limited by arithmetic
-LARGE_SIZE = 2048  # of m, n and k
+ARITHMETIC_INTENSITY = 1024  # from which on a call is limited by arithmetic
+LARGE_SIZE = 2048  # a shape's least_size
 KERNEL_COST = 0.0005  # a shape: each kernel must be compiled by every user
 
 
@@ -53,18 +54,16 @@ class Leaf(NamedTuple):
         return Area(dict(whole), self.speedup, dict(timed))
 
 
-def near_samples(bounds: Bounds, measures: NDArray[np.int64], reach: float) -> Bounds:
+def near_samples(space: BaseSpace, bounds: Bounds, measures: NDArray[np.int64], reach: float) -> Bounds:
     """Those of a region's bounds that must be narrowed to keep to its samples, as narrowed.
 
-    A region may reach without end. Growing is safe for a product that is limited by arithmetic, and for no other.
+    A region may reach without end. Growing is safe for a call that is limited by arithmetic, and for no other.
     """
-    least, most = (
-        dict(zip(regions.MEASURES, ends.tolist(), strict=True)) for ends in (measures.min(1), measures.max(1))
-    )
+    least, most = (dict(zip(space.measures, ends.tolist(), strict=True)) for ends in (measures.min(1), measures.max(1)))
     near = bounds
-    for name in ("intensity", "work", "narrow_side", "outputs", "k"):
+    for name in space.floors:
         near = regions.narrowed(near, name, int(least[name] / reach), ENDLESS)
-    for name in ("batch", "m", "n", "k") * (least["intensity"] < ARITHMETIC_INTENSITY):
+    for name in space.ceilings if least["intensity"] < ARITHMETIC_INTENSITY else ():
         near = regions.narrowed(near, name, 0, int(most[name] * reach))
     return tuple(bound for bound in near if bound not in bounds and bound[1:] != (0, ENDLESS))
 
@@ -72,9 +71,11 @@ def near_samples(bounds: Bounds, measures: NDArray[np.int64], reach: float) -> B
 class Costs:
     """What each candidate would cost on each shape, from tables of times by candidate and shape."""
 
-    def __init__(self, shapes: list[Shape], device_us: Table, wall_us: Table, torch_us: Table) -> None:
+    def __init__(
+        self, space: BaseSpace, shapes: list[Shape], device_us: Table, wall_us: Table, torch_us: Table
+    ) -> None:
         """`torch_us` has two rows: by the device's clock, and by the wall's."""
-        self.shapes, self.measures = shapes, regions.measure(shapes)
+        self.space, self.shapes, self.measures = space, shapes, space.measure(shapes)
         self.device_us, self.wall_us, (self.torch_device_us, self.torch_wall_us) = device_us, wall_us, torch_us
         self.gain = np.log(self.torch_wall_us / self.wall_us)
         self.weights = importance(self.shapes, self.torch_wall_us)
@@ -91,12 +92,12 @@ class Costs:
 
 
 class Timings(Costs):
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, space: BaseSpace, samples: Sequence[Sample]) -> None:
         device_us, host_us = np.array([[(*one, 0.0)[:2] for one in sample.times_us] for sample in samples]).T
         torch_device_us, torch_host_us = np.array([sample.torch_us for sample in samples]).T
         wall_us, torch_wall_us = loops_us(device_us, host_us, torch_device_us, torch_host_us)
-        shapes = [shape_of(sample.shape) for sample in samples]
-        super().__init__(shapes, device_us, wall_us, np.stack([torch_device_us, torch_wall_us]))
+        shapes = [shape_of(sample.shape, space.spec) for sample in samples]
+        super().__init__(space, shapes, device_us, wall_us, np.stack([torch_device_us, torch_wall_us]))
         every = np.arange(len(samples))
         self.held_out, self.known = every[HELD_OUT - 1 :: HELD_OUT], every[every % HELD_OUT != HELD_OUT - 1]
         self.filled: dict[tuple[bytes, int], Costs] = {}
@@ -105,16 +106,16 @@ class Timings(Costs):
         """The shapes in `rows`, and after them `density` times as many with predicted times."""
         if (key := (rows.tobytes(), density)) not in self.filled:
             timed = [self.shapes[row] for row in rows]
-            others = surrogate.shapes_among(timed, density * len(rows))
+            others = surrogate.shapes_among(self.space, timed, density * len(rows))
             known_us = np.vstack([self.device_us, self.wall_us, self.torch_device_us, self.torch_wall_us])[:, rows]
-            predicted_us = surrogate.predict(self.measures[:, rows], known_us, regions.measure(others))
+            predicted_us = surrogate.predict(self.space, self.measures[:, rows], known_us, self.space.measure(others))
             times_us, count = np.hstack([known_us, predicted_us]), len(self.device_us)
-            self.filled[key] = Costs(timed + others, times_us[:count], times_us[count:-2], times_us[-2:])
+            self.filled[key] = Costs(self.space, timed + others, times_us[:count], times_us[count:-2], times_us[-2:])
         return self.filled[key]
 
     def best_on_large(self, allowed: Sequence[int]) -> list[int]:
-        """Large products are a small share of the shapes, but most of a model's time."""
-        large = [row for row in self.known if min(self.shapes[row].narrow_side, self.shapes[row].k) >= LARGE_SIZE]
+        """Large calls are a small share of the shapes, but most of a model's time."""
+        large = [row for row in self.known if self.shapes[row].least_size >= LARGE_SIZE]
         return [allowed[np.log(self.device_us[np.ix_(allowed, large)]).sum(1).argmin()]] if large else []
 
     def choose(self, allowed: Sequence[int], settings: Settings, kept: Sequence[int] = ()) -> list[int]:
@@ -128,23 +129,25 @@ class Timings(Costs):
         table, leaves = self.filled_in(rows, density), []
         left, gains = table.module_cost[chosen], table.gain[chosen]
         costs = np.concatenate([left, left + table.serving_cost(settings.margin, chosen)]).astype(np.float32)
-        grown = regions.grow(table.measures, costs, MOST_REGIONS, settings.least_shapes, settings.least_gain)
+        grown = regions.grow(
+            self.space.measures, table.measures, costs, MOST_REGIONS, settings.least_shapes, settings.least_gain
+        )
         for bounds, inner in grown:
             totals, timed = costs[:, inner].sum(1), inner[inner < len(rows)]
             totals[len(chosen) :][(gains[:, inner].min(1) < np.log(SURE)) | (len(timed) == 0)] = np.inf
             serves, pick = divmod(int(totals.argmin()), len(chosen))
             leaf = Leaf(bounds, chosen[pick])
             if serves:
-                near = near_samples(bounds, table.measures[:, inner], settings.reach)
+                near = near_samples(self.space, bounds, table.measures[:, inner], settings.reach)
                 leaf = leaf._replace(speedup=round(float(np.exp(gains[pick, timed].mean())), 2), timed=near)
             leaves.append(leaf)
         return leaves
 
     def apply(self, leaves: Sequence[Leaf], rows: Rows) -> tuple[Rows, NDArray[np.bool_]]:
         """Each shape's candidate, and whether `use` would serve it."""
-        measures = self.measures[:, rows]
-        which = np.array([regions.inside(leaf.bounds, measures) for leaf in leaves]).argmax(0)
-        served = np.array([regions.inside(leaf.timed, measures) & (leaf.speedup is not None) for leaf in leaves])
+        inside = functools.partial(regions.inside, names=self.space.measures, measures=self.measures[:, rows])
+        which = np.array([inside(leaf.bounds) for leaf in leaves]).argmax(0)
+        served = np.array([inside(leaf.timed) & (leaf.speedup is not None) for leaf in leaves])
         return np.array([leaf.candidate for leaf in leaves])[which], served[which, np.arange(len(rows))]
 
     def validation_cost(self, chosen: Sequence[int], settings: Settings) -> float:

@@ -4,8 +4,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gemmsmith.artifact.records import append_to_log, read_log
-from gemmsmith.ops.matmul.families import FAMILIES
-from gemmsmith.protocol.config import Config
 
 FORMAT = 2
 
@@ -14,10 +12,6 @@ FORMAT = 2
 class Candidate:
     family: str
     knobs: dict[str, int]
-
-    @property
-    def config(self) -> Config:
-        return FAMILIES[self.family](**self.knobs)
 
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])
@@ -72,15 +66,26 @@ class Log:
     checks: list[Check] = field(default_factory=list)
 
     @classmethod
-    def read(cls, path: Path) -> "Log":
-        log = cls(path)
+    def sections(cls, path: Path) -> dict[str, "Log"]:
+        """By context, one for each of the library's specs. A Start begins its section afresh."""
+        logs, log = {}, cls(path)
         for line in read_log(path, KINDS, FORMAT):
+            if isinstance(line, Start):
+                log = logs[line.context] = cls(path)
             log._take(line)
-        return log
+        return logs
 
-    def add(self, line: Line) -> None:
-        self._take(line)
-        append_to_log(self.path, [{"format": FORMAT, "kind": type(line).__name__.lower(), **asdict(line)}], sync=False)
+    @classmethod
+    def read(cls, path: Path) -> "Log":
+        """The last section."""
+        return [cls(path), *cls.sections(path).values()][-1]
+
+    def add(self, *lines: Line) -> None:
+        for line in lines:
+            self._take(line)
+        append_to_log(
+            self.path, ({"format": FORMAT, "kind": type(x).__name__.lower(), **asdict(x)} for x in lines), sync=False
+        )
 
     def _take(self, line: Line) -> None:
         if isinstance(line, Start):

@@ -7,18 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.runtime.regions import ENDLESS
 
 Table = NDArray[np.floating[Any]]
 Rows = NDArray[np.intp]
 Bounds = tuple[tuple[str, int, int], ...]
-
-# Of two splits that gain as much, the one on the earlier measure is taken: those hold up best beyond the samples.
-MEASURES = (
-    *("intensity", "work", "narrow_side", "elements", "outputs", "k", "wide_side", "m", "n", "batch"),
-    *("few_rows", "wide_along_k", "aligned", "transpose_a", "transpose_b"),
-)
 
 
 class Leaf(NamedTuple):
@@ -26,15 +19,10 @@ class Leaf(NamedTuple):
     rows: Rows  # the samples in it
 
 
-def measure(shapes: Sequence[Shape]) -> NDArray[np.int64]:
-    """By measure and shape."""
-    return np.array([[getattr(shape, name) for shape in shapes] for name in MEASURES], dtype=np.int64)
-
-
-def inside(bounds: Bounds, measures: NDArray[np.int64]) -> NDArray[np.bool_]:
+def inside(bounds: Bounds, names: Sequence[str], measures: NDArray[np.int64]) -> NDArray[np.bool_]:
     found = np.ones(measures.shape[1], dtype=bool)
     for name, lo, hi in bounds:
-        found &= (lo <= measures[MEASURES.index(name)]) & (measures[MEASURES.index(name)] <= hi)
+        found &= (lo <= measures[names.index(name)]) & (measures[names.index(name)] <= hi)
     return found
 
 
@@ -51,10 +39,17 @@ def cover(costs: Table, count: int, chosen: Sequence[int] = (), ranks: Sequence[
     return chosen
 
 
-def grow(measures: NDArray[np.int64], costs: Table, most_leaves: int, least_rows: int, least_gain: float) -> list[Leaf]:
+def grow(
+    names: Sequence[str],
+    measures: NDArray[np.int64],
+    costs: Table,
+    most_leaves: int,
+    least_rows: int,
+    least_gain: float,
+) -> list[Leaf]:
     """Leaves that hold every shape exactly once. A leaf costs what its cheapest choice costs over its samples.
 
-    `costs` is by choice and sample. The split that gains most is made first.
+    `measures` is by name and sample, and `costs` by choice and sample. The split that gains most is made first.
     """
     leaves: list[Leaf] = []
     waiting: list[tuple[float, int, int, int, Leaf]] = []
@@ -70,8 +65,8 @@ def grow(measures: NDArray[np.int64], costs: Table, most_leaves: int, least_rows
     while waiting and len(leaves) + len(waiting) < most_leaves:
         _, _, which, threshold, (bounds, rows) = heapq.heappop(waiting)
         below = measures[which, rows] <= threshold
-        consider(Leaf(narrowed(bounds, MEASURES[which], 0, threshold), rows[below]))
-        consider(Leaf(narrowed(bounds, MEASURES[which], threshold + 1, ENDLESS), rows[~below]))
+        consider(Leaf(narrowed(bounds, names[which], 0, threshold), rows[below]))
+        consider(Leaf(narrowed(bounds, names[which], threshold + 1, ENDLESS), rows[~below]))
     return leaves + [split[-1] for split in waiting]
 
 

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import itertools
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from gemmsmith.artifact.destination import Destination
 from gemmsmith.artifact.library import Library, read_library, stored
-from gemmsmith.artifact.manifest import kind_of, source_hash
+from gemmsmith.artifact.manifest import Environment, kind_of, source_hash
 from gemmsmith.artifact.sources import library_sources
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.build import Build, build_all, require_compiler
@@ -21,15 +23,17 @@ from gemmsmith.library.candidates import choose_candidates
 from gemmsmith.library.fitting import Leaf, Settings, Timings
 from gemmsmith.library.folder import members
 from gemmsmith.library.log import Candidate, Fault, Log, Sample, Start
-from gemmsmith.library.probes import probes
 from gemmsmith.library.request import Request
 from gemmsmith.library.session import Builds, Session
-from gemmsmith.library.shapes import LAYOUTS, most_elements, timed_shapes
-from gemmsmith.library.tasks import TORCH, Track
-from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.library.shapes import is_cheap, most_elements, timed_shapes
+from gemmsmith.library.space import space_of
+from gemmsmith.library.tasks import TORCH, Probe, Track
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseSpec, Shape
 from gemmsmith.runtime.cache import build_into, store_library
 from gemmsmith.runtime.cache_location import writable_cache
+from gemmsmith.runtime.code import read_code
+from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tasks
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.request import default_jobs
@@ -55,74 +59,111 @@ class OutOfTime(Exception):
 
 def tune(request: Request, watch: Watch, finish: Callable[[Path], object]) -> Path:
     """`finish` is given the staged folder, before that is published."""
-    end = time.monotonic() + request.seconds - START_AND_END_S
+    end, specs = time.monotonic() + request.seconds - START_AND_END_S, request.specs
     with Worker(request.device) as worker:
-        search = Search(request, worker, watch, end)
-        with search.destination.claim():
-            search.run(finish)
-    return search.destination.folder
+        device, environment = worker.require(tasks.describe)
+        destination = request.destination(device)
+        require_compiler(device.arch)
+        with destination.claim():
+            writable_cache()  # better to hear of a bad cache now than after the search
+            load_percent, searches = worker.require(tasks.foreign_load_percent), []
+            for done, spec in enumerate(specs):
+                own_end = end - (end - time.monotonic()) * (1 - 1 / (len(specs) - done))
+                home = destination.partial / (str(done) if done else "")
+                searches.append(Search(request, spec, worker, device, environment, watch, own_end, home))
+                searches[-1].run("any" if len(specs) == 1 else f"any{done + 1}")
+            watch("saving", "the sources and the report")
+            stage(searches, destination, load_percent)
+            finish(destination.staged)
+            request.destination(device)  # the search took a while
+            destination.publish()
+            for search in searches:
+                search.log.path.unlink()
+    return destination.folder
+
+
+def stage(searches: list["Search"], destination: Destination, load_percent: int) -> None:
+    first, logs = searches[0], [search.log for search in searches]
+    entries = [member for search in searches for member in search.members.values()]
+    sources = library_sources(entries, first.device, first.command)
+    destination.stage(sources)
+    warnings = [f"other work kept the GPU {load_percent}% busy, so the timings are in doubt"] * bool(load_percent)
+    count = sum(len(log.candidates) for log in logs)
+    if failed := count - sum(len(log.sound) for log in logs):
+        warnings.append(f"{failed} of {count} candidates failed: the report gives the causes")
+    facts = (destination.folder.name, first.command, first.device, first.environment, first.request.seed)
+    hashes = {name: source_hash(text) for name, text in sources.items()}
+    held_out = tuple(shape for search in searches for shape in search.held_out)
+    Library(*facts, entries, hashes, held_out, tuple(warnings)).write(destination.staged)
+    (destination.staged / TRIALS).write_bytes(b"".join(log.path.read_bytes() for log in logs))
+    for search in searches:
+        search.keep_builds(destination.staged)
 
 
 class Search:
-    def __init__(self, request: Request, worker: Worker, watch: Watch, end: float) -> None:
-        """Refuses what cannot work, and writes nothing."""
-        self.request, self.worker, self.watch, self.end = request, worker, watch, end
-        self.device, self.environment = worker.require(tasks.describe)
-        self.destination, self.compiler = request.destination(self.device), require_compiler(self.device.arch)
-        self.spec, self.command = request.spec, request.command(self.device)
-        self.longest_us = LONGEST_US_PER_S[self.device.kind] * min(max(request.seconds, 2), 1000)
-        self.code = functools.cache(self.render)
+    """For one spec. Its log lies in `home`."""
+
+    def __init__(
+        self,
+        request: Request,
+        spec: BaseSpec,
+        worker: Worker,
+        device: Device,
+        environment: Environment,
+        watch: Watch,
+        end: float,
+        home: Path,
+    ) -> None:
+        self.request, self.spec, self.device, self.environment = request, spec, device, environment
+        self.watch, self.end, self.seconds = watch, end, request.seconds / len(request.specs)
+        self.destination, self.command = request.destination(device), request.command(device)
+        self.longest_us = LONGEST_US_PER_S[device.kind] * min(max(request.seconds, 2), 1000)
+        self.space, self.code = space_of(spec), functools.cache(self.render)
         self.builds: dict[int, Builds] = {}
-        elements = most_elements(self.spec, self.device, self.longest_us)
-        track = Track(self.spec, elements, request.seed, self.destination.partial.absolute() / "running")
-        self.session = Session(worker, track, self.builds)
+        elements = most_elements(spec, device, self.longest_us)
+        track = Track(
+            spec.dtype, spec.precision, elements, request.seed, self.destination.partial.absolute() / "running"
+        )
+        self.session, self.log = Session(worker, track, self.builds), self.open_log(home / TRIALS)
 
     def before(self, *shares: float) -> float:
         """The time by which a step must end, to leave these shares to those after it."""
-        return self.end - sum(shares) * self.request.seconds
+        return self.end - sum(shares) * self.seconds
 
-    def run(self, finish: Callable[[Path], object]) -> None:
-        writable_cache()  # better to hear of a bad cache now than after the search
-        load_percent = self.worker.require(tasks.foreign_load_percent)
-        self.log = self.open_log()
+    def run(self, prefix: str) -> None:
+        """Leaves `members` and `held_out`. `prefix` starts the kernels' names."""
         self.compile()
         self.time_shapes()
-        timings = Timings(self.log.samples)
+        timings, kernels = Timings(self.space, self.log.samples), self.space.kernels[self.device.kind]
         self.watch("choosing", f"kernels and regions for {len(timings.shapes)} shapes")
-        seconds = max(0.0, min(self.before(CHECKING, CLOSING) - time.monotonic(), FITTING * self.request.seconds))
-        kernels = fitting.KERNELS[self.device.kind]
+        seconds = max(0.0, min(self.before(CHECKING, CLOSING) - time.monotonic(), FITTING * self.seconds))
         settings = fitting.search(timings, self.sound(), kernels, self.request.seed, MOST_TRIALS, seconds)
         leaves = self.check(timings, settings)
+        self.members, self.held_out = (
+            members(self.log, leaves, self.spec, self.device, prefix),
+            timings.outcomes(leaves),
+        )
 
-        self.watch("saving", "the sources and the report")
-        busy = [f"other work kept the GPU {load_percent}% busy, so the timings are in doubt"] * bool(load_percent)
-        self.stage(timings, leaves, busy)
-        finish(self.destination.staged)
-        self.request.destination(self.device)  # the search took a while
-        self.destination.publish()
-        self.log.path.unlink()
-
-    def open_log(self) -> Log:
+    def open_log(self, path: Path) -> Log:
         """An interrupted run's, or else that of a folder which the same command made, or else a new one."""
-        facts = (self.spec, self.device, self.environment, self.request.seed, kernel_recipe(self.device.kind))
-        self.context, path = source_hash(repr(facts))[:16], self.destination.partial / TRIALS
-        folder = self.destination.folder
-        kept = not self.request.force and kind_of(folder) == Library.kind
-        again = kept and read_library(folder).command == self.command
-        for earlier in [path, folder / TRIALS] if again else [path]:
-            if Log.read(earlier).context == self.context:
-                if earlier != path:
-                    shutil.copyfile(earlier, path)
-                return Log.read(path)
+        recipe, folder = kernel_recipe(self.spec.op, self.device.kind), self.destination.folder
+        context = source_hash(repr((self.spec, self.device, self.environment, self.request.seed, recipe)))[:16]
+        if (log := Log.read(path)).context == context:
+            return log
+        again = (
+            not self.request.force and kind_of(folder) == Library.kind and read_library(folder).command == self.command
+        )
+        earlier = (Log.sections(folder / TRIALS) if again else {}).get(context, Log(path))
+        path.parent.mkdir(exist_ok=True)
         path.unlink(missing_ok=True)
-        log = Log(path)
-        log.add(Start(self.context, []))  # from now on, an interruption keeps what has been compiled
+        log = Log(path)  # from now on, an interruption keeps what has been compiled
+        log.add(Start(context, earlier.candidates), *earlier.samples, *earlier.faults, *earlier.checks)
         return log
 
     def render(self, config: Config) -> list[str]:
-        """What is compiled, for each layout."""
-        kernel = self.spec.kernel(kernel_source(self.spec, config, self.device, self.command))
-        return [kernel.laid_out(*layout).source for layout in LAYOUTS]
+        """What is compiled, for each variant."""
+        code = kernel_source(self.spec, config, self.device, self.command)
+        return [self.spec.build(code, variant) for variant in self.spec.variants]
 
     def compile(self) -> None:
         folder, jobs = self.destination.partial / "build", self.request.jobs or default_jobs()
@@ -130,20 +171,20 @@ class Search:
             self.watch("planning", "which kernels to try")
             spread = timed_shapes(self.spec, self.device, self.request.seed, self.longest_us)
             shapes = [shape for _, shape in itertools.islice(spread, 1000)]
-            configs = choose_candidates(self.spec, self.device, shapes, int(ESTIMATES_PER_S * self.request.seconds))
+            configs = choose_candidates(self.spec, self.device, shapes, int(ESTIMATES_PER_S * self.seconds))
             configs = configs[: max(LEAST_CANDIDATES, self.compile_some(configs, folder, jobs))]
-            self.log.add(Start(self.context, [Candidate(config.family, config.knobs) for config in configs]))
+            self.log.add(Start(self.log.context, [Candidate(config.family, config.knobs) for config in configs]))
 
-        self.configs = [candidate.config for candidate in self.log.candidates]
+        self.configs = [self.spec.config(candidate.family, candidate.knobs) for candidate in self.log.candidates]
         sources = [source for config in self.configs for source in self.code(config)]
         built: dict[str, Build] = dict(zip(sources, build_all(sources, self.device.arch, folder, jobs), strict=True))
         for number, config in enumerate(self.configs):
-            builds = dict(zip(LAYOUTS, (built[source] for source in self.code(config)), strict=True))
+            builds = dict(zip(self.spec.variants, (built[source] for source in self.code(config)), strict=True))
             if errors := [build.error for build in builds.values() if not build.library]:
                 if number in self.log.sound:
                     self.blame(Fault(number, "compile", Rejection("compile", errors[0]).detail))
             else:
-                self.builds[number] = {layout: build.library for layout, build in builds.items() if build.library}
+                self.builds[number] = {variant: build.library for variant, build in builds.items() if build.library}
 
     def compile_some(self, configs: Sequence[Config], folder: Path, jobs: int) -> int:
         """Stops when the time for it is up. Returns about how many are built, counting from the first."""
@@ -174,7 +215,7 @@ class Search:
     def time_shapes(self) -> None:
         """What an earlier run has timed counts towards the time for it."""
         samples, now = self.log.samples, time.monotonic()
-        share_s = (COMPILING + TIMING) * self.request.seconds - sum(sample.spent_s for sample in samples)
+        share_s = (COMPILING + TIMING) * self.seconds - sum(sample.spent_s for sample in samples)
         deadline, done = min(self.before(FITTING, CHECKING, CLOSING), now + share_s), {one.place for one in samples}
         for place, shape in timed_shapes(self.spec, self.device, self.request.seed, self.longest_us):
             if (now := time.monotonic()) > deadline and len(samples) >= LEAST_SAMPLES:
@@ -187,7 +228,7 @@ class Search:
         """Torch's times and the candidates'. Wrong ones run on for a while, so that the log shows where they fail."""
         at, faults = self.spec.at(shape), Counter(fault.candidate for fault in self.log.faults)
         lost = {fault.candidate for fault in self.log.faults if fault.cause not in ("wrong", "launch")}
-        estimates_us = [config.estimate_us(at, self.device) for config in self.configs]
+        estimates_us = [config.estimate_us(at.real, self.device) for config in self.configs]
         best_us = min(estimates_us[number] for number in self.sound())
         if best_us > 4 * self.longest_us and len(self.log.samples) >= LEAST_SAMPLES:
             return None
@@ -196,7 +237,7 @@ class Search:
             for number in sorted(self.builds.keys() - lost, key=lambda number: (faults[number], estimates_us[number]))
             if faults[number] < MOST_FAULTS and estimates_us[number] <= max(HOPELESS * best_us, best_us + CHEAP_US)
         ]
-        times, found = self.session.race(shape, hopeful)
+        times, found = self.session.race(self.spec, shape, hopeful)
         for fault in found:
             self.blame(fault)
         if len(times) < 2:
@@ -220,35 +261,40 @@ class Search:
                 return leaves
 
     def passes(self, timings: Timings, leaves: list[Leaf]) -> bool:
-        needed, others = probes(timings, leaves, self.device.kind)
+        needed, others = self.probes(timings, leaves)
         passed = {(check.candidate, check.shape, bool(check.checksum)) for check in self.log.checks}
         for count, probe in enumerate([*needed, *others]):
             if count >= len(needed) and time.monotonic() > self.before(CLOSING):
                 break
             self.watch("checking", f"{count} of {len(needed) + len(others)} calls")
             if (probe.candidate, stored(probe.shape), probe.whole) not in passed:
-                if isinstance(result := self.session.check(probe), Fault):
+                if isinstance(result := self.session.check(self.spec, probe), Fault):
                     self.blame(result)
                     return False
                 self.log.add(result)
         return True
 
-    def stage(self, timings: Timings, leaves: list[Leaf], warnings: list[str]) -> None:
-        entries = members(self.log, leaves, self.spec, self.device)
-        sources = library_sources(list(entries.values()), self.device, self.command)
-        self.destination.stage(sources)
-        if failed := len(self.log.candidates) - len(self.log.sound):
-            warnings.append(f"{failed} of {len(self.log.candidates)} candidates failed: the report gives the causes")
-        facts = (self.destination.folder.name, self.command, self.device, self.environment, self.request.seed)
-        hashes = {name: source_hash(text) for name, text in sources.items()}
-        library = Library(*facts, list(entries.values()), hashes, timings.outcomes(leaves), tuple(warnings))
-        library.write(self.destination.staged)
-        shutil.copyfile(self.log.path, self.destination.staged / TRIALS)
+    def probes(self, timings: Timings, leaves: list[Leaf]) -> tuple[list[Probe], list[Probe]]:
+        """Those that every kernel must pass whatever the time, and the others, the most needed first."""
+        (picks, _), plans = timings.apply(leaves, np.arange(len(timings.shapes))), []
+        for number in sorted({leaf.candidate for leaf in leaves}):
+            shapes = list(itertools.compress(timings.shapes, picks == number))
+            cheap = [shape for shape in shapes if is_cheap(shape, self.device.kind)]
+            regions = [leaf.area.whole for leaf in leaves if leaf.candidate == number]
+            plans.append(
+                self.space.probes(
+                    number, cheap or [min(shapes, key=lambda one: one.elements)], regions, self.device.kind
+                )
+            )
+        turns = itertools.zip_longest(*(others for _, others in plans))
+        return [probe for needed, _ in plans for probe in needed], [probe for turn in turns for probe in turn if probe]
 
-        # `use` then runs the very binaries that were checked, and compiles nothing.
-        for number, entry in zip(entries, library.selector_entries(self.destination.staged), strict=True):
-            for layout, code in zip(LAYOUTS, self.code(self.configs[number]), strict=True):
-                if entry.kernel.laid_out(*layout).source != code:
+    def keep_builds(self, staged: Path) -> None:
+        """`use` then runs the very binaries that were checked, and compiles nothing."""
+        for number, member in self.members.items():
+            saved, compiler = read_code(staged / member.source), require_compiler(self.device.arch)
+            for variant, code in zip(self.spec.variants, self.code(self.configs[number]), strict=True):
+                if self.spec.build(saved, variant) != code:
                     raise GemmsmithError("the templates changed during the search: run the same command again")
                 with contextlib.suppress(OSError):
-                    store_library(code, self.device.arch, self.compiler, self.builds[number][layout].read_bytes())
+                    store_library(code, self.device.arch, compiler, self.builds[number][variant].read_bytes())

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gemmsmith.artifact.library import stored
 from gemmsmith.library.log import Check, Fault
-from gemmsmith.ops.matmul.runtime.selector import Shape
-from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import BaseSpec, Shape
 from gemmsmith.tuning.rejection import Rejection
 
 if TYPE_CHECKING:
@@ -21,7 +20,8 @@ TORCH = -1  # in a candidate's place
 class Track(NamedTuple):
     """What all timings share."""
 
-    spec: KernelSpec
+    dtype: str
+    precision: str
     elements: int  # the most that a shape has
     seed: int
     marker: Path  # holds the number of the candidate that is running
@@ -32,49 +32,38 @@ class Probe(NamedTuple):
 
     candidate: int
     shape: Shape
-    whole: bool = False  # the whole contract, and not only normal and drifting inputs
-    padding: int = 0
+    whole: bool = False  # the whole contract, and not only a few kinds of input
+    padding: int = 0  # elements between stored rows, for an operator that takes strides
 
 
 def stopwatch_for(bench: "Bench", track: Track) -> "Stopwatch":
     from gemmsmith.library.stopwatch import stopwatch
 
-    return stopwatch(track.spec, bench.where, track.elements, track.seed, track.marker)
+    return stopwatch(track.dtype, bench.where, track.elements, track.seed, track.marker)
 
 
 def set_up(bench: "Bench", track: Track) -> None:
-    bench.cleared(track.spec.precision)
+    bench.cleared(track.precision)
     stopwatch_for(bench, track)
 
 
 def race(
-    bench: "Bench", track: Track, shape: Shape, libraries: dict[int, Path]
+    bench: "Bench", track: Track, spec: BaseSpec, libraries: dict[int, Path]
 ) -> tuple[dict[int, Times], list[Fault]]:
-    return stopwatch_for(bench, track).race(shape, libraries)
+    return stopwatch_for(bench, track).race(bench.harness_for(spec).quick_case, spec, libraries)
 
 
-def check(bench: "Bench", spec: KernelSpec, probe: Probe, library: Path, seed: int) -> Check | Fault:
+def check(bench: "Bench", spec: BaseSpec, probe: Probe, library: Path, seed: int) -> Check | Fault:
     """A wrong result is an answer, so it does not cost the process."""
     from gemmsmith.library.stopwatch import stopwatch
-    from gemmsmith.ops.matmul.checks import coverage
-    from gemmsmith.ops.matmul.checks.harness import Harness
 
     if stopwatch.cache_info().currsize:
         stopwatch.cache_clear()
         bench.cleared(spec.precision)
     try:
-        if not probe.whole:
-            coverage.check_at(spec, probe.shape, library, seed, bench.where, probe.padding)
-            return Check(probe.candidate, stored(probe.shape))
-        accuracy = Harness(spec.at(probe.shape), seed, bench.where, probe.padding, coverage.SAMPLED).judge(library)
-        if accuracy.failures:
-            raise Rejection("wrong", str(accuracy.failures[0]))
-        return Check(probe.candidate, stored(probe.shape), accuracy.checksum)
+        bits = bench.harness_for(spec).probe(
+            spec.at(probe.shape), library, seed, bench.where, probe.whole, probe.padding
+        )
+        return Check(probe.candidate, stored(probe.shape), bits if probe.whole else "")
     except Rejection as rejection:
-        place = f"at {spell(probe.shape)}: " * probe.whole
-        return Fault(probe.candidate, rejection.cause, place + rejection.detail)
-
-
-def spell(shape: Shape) -> str:
-    batch, m, n, k, transpose_a, transpose_b, shared_a, shared_b = shape
-    return str(KernelSpec.of(m, n, k, batch, transpose_a, transpose_b, shared_a, shared_b))
+        return Fault(probe.candidate, rejection.cause, f"at {spec.spell(probe.shape)}: {rejection.detail}")

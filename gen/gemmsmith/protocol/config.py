@@ -6,9 +6,8 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.targets.device import Device
 
 
@@ -30,28 +29,28 @@ class Config(ABC):
 
     @classmethod
     @abstractmethod
-    def suits(cls, spec: KernelSpec, device: Device) -> bool:
+    def suits(cls, spec: Any, device: Device) -> bool:
         """Whether the family can serve at all."""
 
     @abstractmethod
-    def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
+    def violations(self, spec: Any, device: Device) -> Iterator[str]:
         """Why this cannot run, or could only repeat another config. Whether it is slow is for the search to find."""
 
     @abstractmethod
-    def estimate_us(self, spec: KernelSpec, device: Device) -> float: ...
+    def estimate_us(self, spec: Any, device: Device) -> float: ...
 
     @abstractmethod
-    def workspace_bytes(self, spec: KernelSpec, device: Device) -> int: ...
+    def workspace_bytes(self, spec: Any, device: Device) -> int: ...
 
-    def smem_bytes(self, spec: KernelSpec) -> int:
+    def smem_bytes(self, spec: Any) -> int:
         return 0
 
-    def run_time_axes(self, spec: KernelSpec, device: Device) -> tuple[str, ...]:
+    def run_time_axes(self, spec: Any, device: Device) -> tuple[str, ...]:
         """The sizes that are not compiled in."""
-        return spec.ranges
+        return tuple(spec.ranges)
 
     @classmethod
-    def narrowed(cls, spec: KernelSpec, device: Device) -> dict[str, tuple[int, ...]]:
+    def narrowed(cls, spec: Any, device: Device) -> dict[str, tuple[int, ...]]:
         """Knobs with only the choices that could be legal, where that is quick to tell. It only saves time."""
         return {}
 
@@ -65,7 +64,7 @@ class Config(ABC):
         return {item.name: item.metadata["choices"] for item in fields(cls)}
 
     @classmethod
-    def legal(cls, spec: KernelSpec, device: Device) -> list[Self]:
+    def legal(cls, spec: Any, device: Device) -> list[Self]:
         if not cls.suits(spec, device):
             return []
         choices = cls.choices() | cls.narrowed(spec, device)
@@ -86,6 +85,10 @@ class Config(ABC):
     @property
     def outline(self) -> tuple[str | int, ...]:
         return (self.family, *(getattr(self, item.name) for item in fields(self) if item.metadata["coarse"]))
+
+    def niche(self, spec: Any) -> tuple[str | int, ...]:
+        """Configs of different niches win on different shapes, so a library tries some of each."""
+        return (self.family,)
 
     @property
     def off_defaults(self) -> int:

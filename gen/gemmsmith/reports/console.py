@@ -113,11 +113,8 @@ def usage_line(record: Record, folder: Path) -> str:
         return f"with gemmsmith.use({path!r}):"
     if not isinstance(record, Manifest):
         name = "ModelNew" if record.program.origin.endswith(".py") else "fused"
-    elif record.model:
-        name = "ModelNew"
     else:
-        problem = record.problem
-        name = "layer" if problem.chain or problem.triangle else "linear" if problem.fused else "matmul"
+        name = "ModelNew" if record.model else record.problem.function
     if all(part.isidentifier() and not keyword.iskeyword(part) for part in here.parts or ["."]):
         return f"from {'.'.join(here.parts)} import {name}"
     return f"{name} = gemmsmith.load({path!r}).{name}"

@@ -2,7 +2,7 @@
 
 import math
 
-from gemmsmith.artifact.measurement import Speed
+from gemmsmith.artifact.measurement import HUGE, Speed
 
 
 def significant(value: float) -> str:
@@ -23,8 +23,7 @@ def interval(speed: Speed) -> str:
 
 
 def error(value: float) -> str:
-    """The contract records an error that is not finite as 1e30."""
-    return "0" if value == 0 else "not finite" if value >= 1e30 else f"{value:.1e}".replace("e-0", "e-")
+    return "0" if value == 0 else "not finite" if value >= HUGE else f"{value:.1e}".replace("e-0", "e-")
 
 
 def size(count: int) -> str:

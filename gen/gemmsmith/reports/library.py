@@ -16,8 +16,8 @@ from gemmsmith.artifact.measurement import TIE
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.codegen.render import render
 from gemmsmith.library.log import Log
-from gemmsmith.library.tasks import spell
-from gemmsmith.ops.matmul.runtime.selector import Shape, select
+from gemmsmith.library.space import space_of
+from gemmsmith.protocol.operator import Shape
 from gemmsmith.reports import figures
 from gemmsmith.reports.console import plain_console, print_ending
 
@@ -59,13 +59,13 @@ class Band(NamedTuple):
 
 
 def points_of(library: Library, outcomes: Sequence[HeldOutShape]) -> list[Point]:
-    entries, points = library.selector_entries(None), []
+    points = []
     for outcome in outcomes:
-        shape, (device_us, loop_us, torch_device_us, torch_us) = shape_of(outcome.shape), outcome.times_us
-        if choice := select(entries, shape, library.spec.dtype, library.device.arch):
-            served = choice.region.speedup is not None
+        shape, (device_us, loop_us, torch_device_us, torch_us) = shape_of(outcome.shape, library.spec), outcome.times_us
+        if choice := library.choose(shape):
+            served = choice[1].speedup is not None
             ratios = (torch_us / loop_us if served else 1.0, torch_device_us / device_us)
-            points.append(Point(shape, choice.entry.name, served, torch_us, *ratios))
+            points.append(Point(shape, choice[0].name, served, torch_us, *ratios))
     return points
 
 
@@ -82,22 +82,23 @@ def bands_of(points: Sequence[Point]) -> dict[str, Band]:
 def render_library_report(folder: Path) -> bytes:
     from gemmsmith.reports import maps  # matplotlib is slow to import
 
-    library, log = read_library(folder), Log.read(folder / TRIALS)
+    library = read_library(folder)
     points = points_of(library, library.held_out)
     won = {member.name: [one for one in points if one.kernel == member.name] for member in library.entries}
     page = render(
         "report/library.html.j2",
         library=library,
-        log=log,
+        logs=Log.sections(folder / TRIALS).values(),
         edited=library.edited_sources(folder),
         bands=bands_of(points),
         headings=HEADINGS,
         kernels={name: band_of(own) for name, own in won.items() if own},
         losses=sorted((one for one in points if one.use < 1 - TIE), key=lambda one: one.use),
         slowest=sorted(points, key=lambda one: one.module)[:LISTED],
-        maps=maps.speedup_maps([(one.shape, one.use, one.served, one.torch_us, one.module) for one in points]),
+        maps=maps.speedup_maps(
+            space_of(library.spec).maps, [(one.shape, one.use, one.served, one.torch_us, one.module) for one in points]
+        ),
         figures=figures,
-        spell=spell,
     )
     return page.encode(errors="replace")
 
@@ -113,7 +114,7 @@ def bands_table(points: Sequence[Point]) -> Table:
 
 def print_library(library: Library, folder: Path) -> None:
     console, regions = plain_console(), sum(len(member.regions) for member in library.entries)
-    console.print(f"Any shape, {library.spec.dtype}, on {library.device.name}", style="bold")
+    console.print(f"{library.title.capitalize()}, on {library.device.name}", style="bold")
     console.print(f"Kernels: {len(library.entries)}. Regions: {regions}. Beside torch, on shapes that were held out:")
     console.print(bands_table(points_of(library, library.held_out)))
     for member in library.entries:

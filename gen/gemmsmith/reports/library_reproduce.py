@@ -3,7 +3,7 @@
 import contextlib
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,13 @@ from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.errors import InputError
 from gemmsmith.library.log import Fault
 from gemmsmith.library.session import Builds, Session
-from gemmsmith.library.shapes import LAYOUTS, MEMORY_SHARE, is_cheap, loops_us
+from gemmsmith.library.shapes import MEMORY_SHARE, is_cheap, loops_us
+from gemmsmith.library.space import space_of
 from gemmsmith.library.tasks import TORCH, Probe, Track
 from gemmsmith.reports.console import say
 from gemmsmith.reports.library import Point, bands_of, bands_table, points_of
 from gemmsmith.reports.reproduction import CannotRun, Reproduction
+from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.tuning.worker import Worker
 
@@ -41,12 +43,12 @@ class LibraryReproduction(Reproduction[Library]):
         assert self.device
         library = self.record
         room = self.device.memory_bytes * MEMORY_SHARE[self.device.kind] / library.spec.element_bytes
-        held_out = [one for one in library.held_out if shape_of(one.shape).elements <= room]
+        held_out = [one for one in library.held_out if shape_of(one.shape, library.spec).elements <= room]
         sample = random.Random(library.seed).sample(held_out, min(SAMPLE, len(held_out)))
         self.recorded = points_of(library, sample)
         elements = max([4096, *(point.shape.elements for point in self.recorded)])
         self.watch("compiling")
-        track = Track(library.spec, elements, library.seed, scratch / "running")
+        track = Track(library.spec.dtype, library.spec.precision, elements, library.seed, scratch / "running")
         session = Session(worker, track, self.build(scratch / "build"))
         self.watch("checking accuracy")
         self.check(session)
@@ -62,14 +64,14 @@ class LibraryReproduction(Reproduction[Library]):
             compiler = require_compiler(arch)
         except InputError as error:
             raise CannotRun(str(error)) from None
-        kernels = [entry.kernel for entry in self.record.selector_entries(self.folder)]
-        sources = {(at, layout): one.laid_out(*layout).source for at, one in enumerate(kernels) for layout in LAYOUTS}
-        builds: dict[int, dict[tuple[bool, bool], Path]] = {}
+        codes = [(member.spec, read_code(self.folder / member.source)) for member in self.record.entries]
+        sources = {(at, one): spec.build(code, one) for at, (spec, code) in enumerate(codes) for one in spec.variants}
+        builds: dict[int, dict[Hashable, Path]] = {}
         built = build_all(list(sources.values()), arch, scratch, usable_cores())
-        for (number, layout), one in zip(sources, built, strict=True):
+        for (number, variant), one in zip(sources, built, strict=True):
             if one.library is None:
                 raise CannotRun(f"{compiler.version} cannot build {self.record.entries[number].source}: {one.error}")
-            builds.setdefault(number, {})[layout] = one.library
+            builds.setdefault(number, {})[variant] = one.library
         return dict(builds)
 
     def find_fault(self, fault: Fault) -> None:
@@ -79,12 +81,12 @@ class LibraryReproduction(Reproduction[Library]):
         """The whole contract at the shape where it was judged before, and each build on a shape of the sample."""
         library = self.record
         for number, member in enumerate(library.entries):
-            judged_at = shape_of(member.judged_at)
+            judged_at = shape_of(member.judged_at, member.spec) if member.judged_at else member.spec.shape
             own = [point.shape for point in self.recorded if point.kernel == member.name]
             cheap = [shape for shape in own if is_cheap(shape, library.device.kind)] or [judged_at]
-            shapes = (cheap[i % len(cheap)]._replace(transpose_a=a, transpose_b=b) for i, (a, b) in enumerate(LAYOUTS))
-            for probe in [Probe(number, judged_at, whole=True), *(Probe(number, shape) for shape in shapes)]:
-                if isinstance(answer := session.check(probe), Fault):
+            needed, _ = space_of(member.spec).probes(number, cheap, [], library.device.kind)
+            for probe in [Probe(number, judged_at, whole=True), *(probe for probe in needed if not probe.whole)]:
+                if isinstance(answer := session.check(member.spec, probe), Fault):
                     self.find_fault(answer)
                     break
                 if probe.whole and self.compares_bits and answer.checksum != member.checksum:
@@ -94,7 +96,7 @@ class LibraryReproduction(Reproduction[Library]):
         names, timed = [member.name for member in self.record.entries], []
         for point in self.recorded:
             number = names.index(point.kernel)
-            times, faults = session.race(point.shape, [number])
+            times, faults = session.race(self.record.entries[number].spec, point.shape, [number])
             if faults:
                 self.find_fault(faults[0])
                 raise KernelFailed

@@ -6,8 +6,9 @@ from pathlib import Path
 from gemmsmith.artifact.fusion import read_fusion
 from gemmsmith.artifact.kinds import Record
 from gemmsmith.artifact.library import read_library
-from gemmsmith.artifact.manifest import FORMAT, read_manifest
-from gemmsmith.ops.matmul.problem import arithmetic_name
+from gemmsmith.artifact.manifest import read_manifest
+from gemmsmith.artifact.records import OUTDATED
+from gemmsmith.protocol.operator import arithmetic_name
 from gemmsmith.reports.console import printable
 from gemmsmith.reports.library import band_of, points_of
 
@@ -42,7 +43,7 @@ def state_of(record: Record, edited: list[str]) -> tuple[str, str]:
     """And its detail."""
     if edited:
         return "edited", ", ".join(edited)
-    if record.format < FORMAT:
+    if OUTDATED in record.quirks:
         return "outdated", "`gemmsmith upgrade` mends it"
     return "measured" if record.measured else "unmeasured", ""
 

@@ -1,28 +1,32 @@
 """Pictures of a library's speed-up over shapes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import NullLocator
 
-from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.protocol.operator import Shape
 from gemmsmith.reports.plots import MUTED, address, canvas, label_log_axis
 
 SCALE = (0.25, 0.5, 1, 2, 4)
 
 
-def speedup_maps(points: Sequence[tuple[Shape, float, bool, float, float]]) -> dict[str, str]:
+def speedup_maps(
+    maps: Mapping[str, Mapping[str, str]], points: Sequence[tuple[Shape, float, bool, float, float]]
+) -> dict[str, str]:
     """By caption. A point is a shape, its speed-up under `use`, whether it is served, torch's time and a module's."""
     if not points:
         return {}
     shapes, *columns = zip(*points, strict=True)
     use, served, torch_us, module = map(np.array, columns)
-    narrow, wide, k = (np.array([getattr(one, name) for one in shapes]) for name in ("narrow_side", "wide_side", "k"))
-    return {
-        "Under use, by the lesser of m and n, and k": scatter(narrow, k, "min(m, n)", "k", use, served),
-        "Under use, by the result's two sides": scatter(narrow, wide, "min(m, n)", "max(m, n)", use, served),
+    drawn = {}
+    for caption, axes in maps.items():
+        x, y = (np.array([getattr(shape, measure) for shape in shapes]) for measure in axes)
+        x_name, y_name = axes.values()
+        drawn[f"Under use, by {caption}"] = scatter(x, y, x_name, y_name, use, served)
+    return drawn | {
         "Under use, by torch's time": scatter(torch_us, use, "torch's µs a call", "speed-up", use, served),
         "In a module, by torch's time": scatter(torch_us, module, "torch's µs a call", "speed-up", module, use > 0),
     }

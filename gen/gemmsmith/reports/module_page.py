@@ -1,4 +1,4 @@
-"""The page of one product's module."""
+"""The page of one problem's module."""
 
 import itertools
 import math
@@ -10,21 +10,19 @@ from gemmsmith.artifact.measurement import RESAMPLES, TIE, Ceilings
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import render
 from gemmsmith.interrupts import uninterrupted
-from gemmsmith.ops.matmul.families import TENSOR_FAMILIES
-from gemmsmith.ops.matmul.problem import ROLES
-from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import BaseSpec, on_tensor_cores
 from gemmsmith.reports import figures
 from gemmsmith.reports.history import History, history
 from gemmsmith.reports.roofline import Roofline, roofline, tflops, torch_roofline
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's, for colour blindness
-ROLE_COLOURS = dict(zip(ROLES, ("#3b3fa8", "#8f7be8", "#e0559b"), strict=True))
+ROLE_COLOURS = ("#3b3fa8", "#8f7be8", "#e0559b")
 
 
 @dataclass(frozen=True)
 class Kernel:
     role: str
-    spec: KernelSpec
+    spec: BaseSpec
     winner: Winner
     history: History
     roofline: Roofline | None
@@ -60,10 +58,12 @@ def error_scale(kernels: list[Kernel]) -> Scale:
 
 def kernels_of(manifest: Manifest, trials: list[Trial]) -> list[Kernel]:
     kernels = []
-    for role in ROLES:
+    for role in manifest.problem.roles:
         if winner := manifest.kernels.get(role):
             spec = manifest.problem.spec(role)
-            roof = roofline(spec, winner.family in TENSOR_FAMILIES, manifest.ceilings) if manifest.ceilings else None
+            roof = (
+                roofline(spec, on_tensor_cores(spec, winner.family), manifest.ceilings) if manifest.ceilings else None
+            )
             kernels.append(Kernel(role, spec, winner, history(trials, role, winner), roof))
     return kernels
 
@@ -71,7 +71,7 @@ def kernels_of(manifest: Manifest, trials: list[Trial]) -> list[Kernel]:
 def pictures(kernels: list[Kernel], ceilings: Ceilings | None, colours: dict[str, str]) -> dict[str, str]:
     """The search of each role that has one to show, and "roofline"."""
     searched = [kernel for kernel in kernels if kernel.history.points]
-    roofed = [(k.roofline, k.winner.speed, ROLE_COLOURS[k.role]) for k in kernels if k.roofline and k.winner.speed]
+    roofed = [(k.roofline, k.winner.speed, colours[k.role]) for k in kernels if k.roofline and k.winner.speed]
     if not searched and not roofed:
         return {}
     with uninterrupted():
@@ -95,15 +95,16 @@ def render_module_report(folder: Path) -> bytes:
     kernels = kernels_of(manifest, trials)
     families = sorted({family for kernel in kernels for family in kernel.history.families}, reverse=True)
     colours = dict(zip(families, itertools.cycle(PALETTE)))
+    role_colours = dict(zip(manifest.problem.roles, itertools.cycle(ROLE_COLOURS)))
     page = render(
         "report/page.html.j2",
         manifest=manifest,
         kernels=kernels,
         unread_lines=count_lines(folder / TRIALS) - len(trials),
         edited=manifest.edited_sources(folder),
-        pictures=pictures(kernels, manifest.ceilings, colours),
+        pictures=pictures(kernels, manifest.ceilings, colours | role_colours),
         family_colours=colours,
-        role_colours=ROLE_COLOURS,
+        role_colours=role_colours,
         ratio_scale=ratio_scale(kernels),
         error_scale=error_scale(kernels),
         figures=figures,

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from gemmsmith.artifact.measurement import Ceilings
-from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import BaseSpec
 
 
 @dataclass(frozen=True)
 class Roofline:
-    spec: KernelSpec
+    spec: BaseSpec
     unit: str  # what does the arithmetic
     peak_tflops: float
     copy_gb_per_s: float
@@ -34,16 +34,16 @@ class Roofline:
         return tflops(self.spec, time_us) / self.roof_tflops
 
 
-def tflops(spec: KernelSpec, time_us: float) -> float:
+def tflops(spec: BaseSpec, time_us: float) -> float:
     return spec.flops / time_us / 1e6
 
 
-def torch_roofline(spec: KernelSpec, ceilings: Ceilings) -> Roofline:
+def torch_roofline(spec: BaseSpec, ceilings: Ceilings) -> Roofline:
     """At full precision, torch keeps float32 off the tensor cores."""
     return roofline(spec, spec.passes == 1, ceilings)
 
 
-def roofline(spec: KernelSpec, on_tensor_cores: bool, ceilings: Ceilings) -> Roofline:
+def roofline(spec: BaseSpec, on_tensor_cores: bool, ceilings: Ceilings) -> Roofline:
     if not on_tensor_cores or ceilings.tensor_tflops is None:
         unit, peak_tflops = "float32 arithmetic", ceilings.float32_tflops
     elif spec.passes > 1:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+MAX_SIZE = 2_000_000_000  # kernels count rows, columns, inner terms and matrices in 32 bits
 ENDLESS = 1 << 62  # the upper bound of a region that has none
 
 

@@ -8,29 +8,38 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.runtime.cache import cached_libraries, compiler_key, entry_key, find_library
 from gemmsmith.runtime.cache_location import readable_cache, writable_cache
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
 from gemmsmith.serving.offers import Offer
-from gemmsmith.serving.server import Build, BuildName, build_name
 
 
-def kernel_builds(offers: Iterable[Offer]) -> dict[BuildName, Build]:
-    return {
-        build_name(entry.name, kernel): Build.of(entry.name, kernel, offer.device.arch)
-        for offer in offers
-        for entry in offer.entries
-        for kernel in entry.kernel.builds()
-    }
+class Build(NamedTuple):
+    """The arguments of cache.cached_library."""
+
+    code: str
+    arch: str
+    flags: tuple[str, ...] = ()
+
+
+def builds_of(spec: BaseSpec, code: str) -> list[str]:
+    return list(dict.fromkeys(spec.build(code, variant) for variant in spec.variants))
+
+
+def kernel_builds(offers: Iterable[Offer], only_ahead: bool) -> list[Build]:
+    kernels = ((one, offer) for offer in offers for one in offer.kernels if one.spec.built_ahead or not only_ahead)
+    return [Build(code, offer.device.arch) for one, offer in kernels for code in builds_of(one.spec, one.code())]
 
 
 def all_builds(folders: Iterable[Path]) -> list[Build]:
     """What `use` can need for these folders and the shipped libraries, on any machine. It asks for no device."""
     offers = [offer for offer in Catalogue(folders, shipped=True).offers if not offer.objection]
-    return [Build(*hook_recipe()), *dict.fromkeys(kernel_builds(offers).values())]
+    return [Build(*hook_recipe()), *dict.fromkeys(kernel_builds(offers, False))]
 
 
 @contextlib.contextmanager
@@ -66,11 +75,11 @@ def unbuilt(codes: list[str], arch: str) -> list[str]:
     return [code for code in codes if not find_library(code, arch)]
 
 
-def build(kernels: Collection[Build]) -> None:
+def build(kernels: Collection[Build], hook: bool) -> None:
     """These kernels and the hook. It raises RuntimeError or OSError for a kernel, and `native_hook` tells of itself."""
     archs = {one.arch for one in kernels}
     missing = {arch: unbuilt([one.code for one in dict.fromkeys(kernels) if one.arch == arch], arch) for arch in archs}
-    hook_missing = bool(kernels) and not native_hook.cache_info().currsize and not find_library(*hook_recipe())
+    hook_missing = hook and not native_hook.cache_info().currsize and not find_library(*hook_recipe())
     if total := sum(map(len, missing.values())) + hook_missing:
         advance = progress(total)
         with one_process_at_a_time():

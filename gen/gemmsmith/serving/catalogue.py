@@ -1,7 +1,7 @@
 """The winners and libraries that `use` draws on, and which of them each device takes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from gemmsmith.artifact.finding import tuned_folders
 from gemmsmith.artifact.kinds import records_in
 from gemmsmith.artifact.library import Library, shipped_libraries
 from gemmsmith.artifact.manifest import Manifest
+from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offers_of
 from gemmsmith.targets.device import Device
 
@@ -18,13 +19,13 @@ class KernelsForDevice:
 
     def __init__(self, device: Device, winners: list[Offer], libraries: list[Offer]) -> None:
         self.device, self.libraries, self.offers = device, libraries, [*winners, *libraries]
-        self.by_width: dict[int | None, list[Offer]] = defaultdict(list)
+        self.by_group: dict[Hashable, list[Offer]] = defaultdict(list)
         for offer in sorted(winners, key=lambda offer: offer.rank):
-            self.by_width[offer.spec.n.lo if offer.spec.n.fixed else None].append(offer)
-        self.any_width = [*self.by_width.pop(None, []), *libraries]
+            self.by_group[offer.spec.group].append(offer)
+        self.for_all = [*self.by_group.pop(None, []), *libraries]
 
-    def of_width(self, n: int) -> list[Offer]:
-        return self.by_width[n] + self.any_width if n in self.by_width else self.any_width
+    def offers_for(self, call: BaseCall) -> list[Offer]:
+        return self.by_group.get(call.group, []) + self.for_all
 
 
 class Catalogue:

@@ -5,8 +5,9 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 
+from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.serving.offers import ANOTHER_DEVICE, ANOTHER_PRECISION, LIBRARY_LOSES, NOT_TUNED
-from gemmsmith.serving.workload import NO_KERNELS, Signature
+from gemmsmith.serving.workload import NO_KERNELS
 
 CPP_WRAPPER = (
     "code that Inductor compiled with cpp_wrapper calls torch's kernels directly, so its products are not seen"
@@ -36,7 +37,7 @@ def what_allows_tf32() -> str:
     return "by torch.set_float32_matmul_precision or torch.backends.cuda.matmul"
 
 
-def explained(product: Signature, reason: str) -> str:
+def explained(product: BaseCall, reason: str) -> str:
     """Where the dtype or the precision is behind a reason, it is named."""
     if reason == LIBRARY_LOSES:
         return "torch is as fast or faster at these sizes"
@@ -55,7 +56,7 @@ def explained(product: Signature, reason: str) -> str:
     return reason
 
 
-def main_cause(left: Mapping[tuple[Signature, str], int]) -> str:
+def main_cause(left: Mapping[tuple[BaseCall, str], int]) -> str:
     """The one that left the most FLOPs with torch. `left` holds calls by product and reason."""
     flops: Counter[str] = Counter()
     for (product, reason), calls in left.items():

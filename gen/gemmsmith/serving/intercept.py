@@ -1,27 +1,27 @@
-"""Shows every matrix product to a Python function.
+"""Shows every call of some sites to a Python function.
 
-The hook sits below autograd and autocast, so it sees every product that really runs, as it runs, on any thread. Its
+The hook sits below autograd and autocast, so it sees every call that really runs, as it runs, on any thread. Its
 dispatch key is BackendSelect, the last before a device's own, so kernels that others register there stay in place.
 """
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from gemmsmith.ops.matmul.serving.sites import SITES, Operands, Site, describe
+from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.runtime.native_build import hidden_from_dynamo
-from gemmsmith.serving.workload import Signature
+from gemmsmith.serving.sites import BaseSite, sites_of
 
 # Its last argument is a call that leaves the work to torch.
-Handler = Callable[[Site, Signature, Operands, Callable[[], Tensor]], Tensor]
+Handler = Callable[[BaseSite, BaseCall, Any, Callable[[], Any]], Any]
 
 Key = torch._C.DispatchKey
 BELOW_HOOK = torch._C._dispatch_keyset_full_after(Key.BackendSelect)
+BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset.remove(Key.BackendSelect)
 DEVICE_TYPES = {Key.CPU: "cpu", Key.CUDA: "cuda"}
 
 _inside = threading.local()  # torch's bmm may loop over addmm, which must not count again
@@ -32,35 +32,38 @@ def new_library(kind: str, namespace: str) -> Any:
     return torch._C._dispatch_library(kind, namespace, "", __file__, 0)
 
 
-def stand_in(site: Site, device_types: Collection[str], handle: Handler) -> Callable[..., Tensor]:
-    operator, _, variant = site.overload.partition(".")
-    redispatch = getattr(getattr(torch.ops.aten, operator), variant or "default").redispatch
+def stand_in(site: BaseSite, device_types: Collection[str], handle: Handler) -> Callable[..., Any]:
+    hand_on, reaching = (site.aten._op_dk, BELOW_AUTOGRAD) if site.composite else (site.aten.redispatch, BELOW_HOOK)
 
     @hidden_from_dynamo
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
-        below = keys & BELOW_HOOK
-        by_torch = functools.partial(redispatch, below, *arguments, **options)
+        below = keys & reaching
+        by_torch = functools.partial(
+            hand_on, Key.CompositeImplicitAutograd if site.composite else below, *arguments, **options
+        )
         device = DEVICE_TYPES.get(below.highestPriorityTypeId(), "")  # or sparse, meta and so on
-        if device not in device_types or getattr(_inside, "product", False):
+        if device not in device_types or getattr(_inside, "call", False):
             return by_torch()
-        operands = Operands.of(site, arguments, options)
+        x = site.bind(arguments, options)
         try:
-            _inside.product = True
-            product = describe(site, operands, device)
-            return handle(site, product, operands, by_torch) if product else by_torch()
+            _inside.call = not site.composite
+            call = site.describe(x, device)
+            return handle(site, call, x, by_torch) if call else by_torch()
         finally:
-            _inside.product = False
+            _inside.call = False
 
     return kernel
 
 
 @contextlib.contextmanager
-def intercepted(handle: Handler, device_types: Collection[str] = ("cpu", "cuda")) -> Iterator[None]:
-    """For the length of the block, in the whole process."""
+def intercepted(handle: Handler, device_types: Mapping[str, Collection[str]]) -> Iterator[None]:
+    """For the length of the block, in the whole process. `device_types` is by operator."""
     library = new_library("IMPL", "aten")
     try:
-        for site in SITES:
-            library.impl(site.overload, "BackendSelect", stand_in(site, device_types, handle), True)
+        for op, kinds in device_types.items():
+            for site in sites_of(op):
+                for key in ("BackendSelect", *("AutogradCPU", "AutogradCUDA") * site.composite):
+                    library.impl(site.overload, key, stand_in(site, kinds, handle), True)
         yield
     finally:
         library.reset()

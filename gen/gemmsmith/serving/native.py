@@ -3,21 +3,15 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from gemmsmith.artifact.sources import native_build
-from gemmsmith.ops.matmul.serving.sites import SITES, Operands, describe
 from gemmsmith.runtime.cache import cached_library, find_library
 from gemmsmith.runtime.native_build import hidden_from_dynamo, python_headers
-from gemmsmith.runtime.plan_words import plan_words
 from gemmsmith.serving.intercept import new_library
 from gemmsmith.serving.server import Server
-
-DECIDE = (
-    "decide(int site, int kernel_below, bool no_tf32, bool no_memory,"
-    " Tensor a, Tensor b, Tensor? addend, Tensor? out, Scalar? beta, Scalar? alpha, ScalarType? out_dtype) -> int[]"
-)
+from gemmsmith.serving.sites import BaseSite, sites_of
 
 
 def hook_recipe() -> tuple[str, str, tuple[str, ...]]:
@@ -41,38 +35,53 @@ class NativeHook:
         library = cached_library(*hook_recipe())
         self.functions = ctypes.PyDLL(str(library))  # keeps the GIL, as torch's registration does
         self.functions.hook_install.restype = ctypes.c_char_p
-        self.blocks = 0
+        self.blocks, self.sites = 0, list[BaseSite]()  # hook.h knows a site by its place here
         self.library = new_library("FRAGMENT", "gemmsmith_hook")
-        self.library.define(DECIDE, "", ())
-        self.library.impl("decide", "CPU", self.decide, False)
+        self.define("serve(int site, Any[] arguments) -> Tensor?[]", self.serve)
+
+    def define(self, schema: str, function: Callable[..., Any]) -> None:
+        self.library.define(schema, "", ())
+        self.library.impl(schema.partition("(")[0], "CPU", function, False)
 
     @hidden_from_dynamo
     def decide(self, index: int, kernel_below: int, no_tf32: bool, no_memory: bool, *given: Any) -> list[int]:
-        """The words of hook.h's Decision. None at all if the call is no product."""
-        site, x = SITES[index], Operands(*given)
-        x = x._replace(beta=1, alpha=1) if x.addend is None else x
-        if not (product := describe(site, x, "cuda" if x.a.is_cuda else "cpu", no_tf32)):
+        """The words of hook.h's Decision. None at all for a call that is not even counted."""
+        site = self.sites[index]
+        x = site.from_hook(*given)
+        if not (call := site.describe(x, x[0].device.type, no_tf32)):
             return []
-        tally, launch, until_ns = self.server.decide(site, product, x, kernel_below, no_memory)
-        if not launch:
-            return [ctypes.addressof(tally), until_ns, 0]
-        flags = map(int, (product.scaled, product.addend, launch.workspace_on_host))
-        name = ctypes.addressof(lasting(launch.name))
-        return [ctypes.addressof(tally), until_ns, name, *flags, *plan_words(launch.plan)]
+        tally, launch, until_ns = self.server.decide(site, call, x, kernel_below, no_memory)
+        hit = [ctypes.addressof(lasting(launch.name)), *site.hook_words(call, launch)] if launch else [0]
+        return [ctypes.addressof(tally), until_ns, *hit]
+
+    @hidden_from_dynamo
+    def serve(self, index: int, arguments: list[Any]) -> list[Any]:
+        """A hit that hook.h cannot run by itself. No results leave it to torch after all."""
+        site = self.sites[index]
+        x = site.from_hook(arguments)
+        call = site.describe(x, x[0].device.type)
+        results = self.server.serve(site, call, x, tuple) if call else ()
+        return list(results) if isinstance(results, tuple | list) else [results]
 
     @contextlib.contextmanager
-    def installed(self, server: Server, device_types: Collection[str]) -> Iterator[None]:
+    def installed(self, server: Server, device_types: Mapping[str, Collection[str]]) -> Iterator[None]:
         self.server, self.blocks = server, self.blocks + 1
-        devices = ("cpu" in device_types, "cuda" in device_types)
         try:
-            for index, site in enumerate(SITES):
-                name, _, overload = f"aten::{site.overload}".encode().partition(b".")
-                where = (self.blocks, index, name, overload, int(site.form), site.first, *devices)
-                if failure := self.functions.hook_install(*where):
-                    raise RuntimeError(f"cannot hook {site.overload}: {failure.decode()}")
+            for op, kinds in device_types.items():
+                for site in sites_of(op):
+                    self.install(site, "cpu" in kinds, "cuda" in kinds)
             yield
         finally:
             self.functions.hook_remove()
+
+    def install(self, site: BaseSite, *devices: bool) -> None:
+        if all(site.asks != other.asks for other in self.sites):
+            self.define(site.asks, self.decide)
+        self.sites += [site] * (site not in self.sites)
+        name, _, overload = f"aten::{site.overload}".encode().partition(b".")
+        where = (self.blocks, self.sites.index(site), name, overload, int(site.form), site.first, site.composite)
+        if failure := self.functions.hook_install(*where, *devices):
+            raise RuntimeError(f"cannot hook {site.overload}: {failure.decode()}")
 
 
 @functools.cache

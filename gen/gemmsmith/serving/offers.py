@@ -1,32 +1,45 @@
-"""Which kernel, if any, should take a product from torch. `use` and the summary of a workload ask alike."""
+"""Which kernel, if any, should take a call from torch. `use` and the summary of a workload ask alike."""
 
+import functools
+import itertools
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Manifest, edited_sources
-from gemmsmith.ops.matmul.runtime.selector import Entry, Kernel, Shape, select
-from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, KernelSpec, is_scaled
+from gemmsmith.artifact.records import FLOAT64_REPAIR
+from gemmsmith.protocol.operator import BaseCall, BaseSpec, Shape, on_tensor_cores
+from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.regions import Region
-from gemmsmith.serving.workload import SCALED_OR_ADDED, Signature
 from gemmsmith.targets.device import Device
 
 NOT_TUNED, ANOTHER_DEVICE = "not tuned", "tuned on another device"
 EDITED, ANOTHER_PRECISION = "edited since it was measured", "tuned at another precision than torch is set to"
-STRIDED, UNALIGNED = "an operand is strided or broadcast", "an operand is not aligned to 16 bytes"
-LAZY_SIGN = "an operand is lazily negated or conjugated"
 LIBRARY_LOSES = "no kernel for any shape is faster here"
-NOT_AN_OPERATOR = "torch has no operator in these formats: only its module runs it"
 SLOW_REPAIR = "its kernels repair in float64, which is slow on this GPU: `gemmsmith upgrade` mends them"
 
 # Another model of GPU must be this alike in size, and the win this large after every known difference is taken off.
 LEAST_LIKENESS, FLEET_MARGIN = 0.8, 1.2
 
-PASS_US = 6.0  # what a further operator of torch's costs the host
-SURE = 1.5  # a gain is sure if it is this many times the estimated cost
+Taken = TypeVar("Taken")
+
+
+class SavedKernel(NamedTuple):
+    source: Path  # absolute
+    spec: BaseSpec
+    regions: tuple[Region, ...]  # in which it beat torch
+    code: Callable[[], str]  # its source with the headers, read once
+
+    @classmethod
+    def at(cls, source: Path, spec: BaseSpec, regions: tuple[Region, ...]) -> "SavedKernel":
+        return cls(source.absolute(), spec, regions, functools.cache(functools.partial(read_code, source.absolute())))
+
+    @property
+    def label(self) -> str:
+        return f"gemmsmith::{self.source.parent.name}/{self.source.stem}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +47,16 @@ class Offer:
     """One winner, or one library."""
 
     source: Path  # the winner's file, or the library's folder
-    spec: KernelSpec
+    specs: tuple[BaseSpec, ...]  # a library may have several
     device: Device
-    entries: tuple[Entry, ...]  # each named by the path of its source
+    kernels: tuple[SavedKernel, ...]
     objection: str | None  # why it serves nothing
     torch: str = ""  # the version that it was measured against
-    needs_fast_float64: bool = False  # it repairs in float64 on any GPU, as format 2 did for sm_90a
+    needs_fast_float64: bool = False  # see FLOAT64_REPAIR
+
+    @property
+    def spec(self) -> BaseSpec:
+        return self.specs[0]
 
     @property
     def folder(self) -> Path:
@@ -48,23 +65,7 @@ class Offer:
     @property
     def rank(self) -> tuple[int, float]:
         """Fixed sizes go first, libraries last, and among equals the faster."""
-        return len(self.spec.ranges), -(self.entries[0].regions[0].speedup or 0)
-
-    def computes(self, product: Signature, shape: Shape) -> bool:
-        spec = self.spec
-        if spec.result.triangular or (spec.result.structure == "symmetric" and not product.symmetric):
-            return False
-        if (spec.formats, self.device.kind) != (product.formats, product.device) or spec.epilogue.graph:
-            return False
-        if spec.any_shape:
-            return spec.epilogue.bias or not product.bias
-        return (
-            self.entries[0].kernel.computes(shape, product.formats)
-            # A single line is the same memory in both layouts.
-            and (spec.a.transposed == product.transpose_a or 1 in (product.m, product.k))
-            and (spec.b.transposed == product.transpose_b or 1 in (product.k, product.n))
-            and spec.epilogue.bias == product.bias
-        )
+        return len(self.spec.ranges), -(self.kernels[0].regions[0].speedup or 0)
 
     def on(self, device: Device) -> "Offer":
         """What it has to offer on `device`. Whether a library fits it is for the library to say."""
@@ -72,7 +73,7 @@ class Offer:
             return replace(self, objection=self.objection or SLOW_REPAIR)
         if self.objection or self.spec.any_shape or (self.device.name, self.device.arch) == (device.name, device.arch):
             return self
-        (entry,), ours, theirs = self.entries, device, self.device
+        (entry,), ours, theirs = self.kernels, device, self.device
         if ours.kind == "cpu" or ours.arch != theirs.arch or ours.smem_bytes < theirs.smem_bytes:
             return replace(self, objection=ANOTHER_DEVICE)
         likeness = min(ours.units, theirs.units) / max(ours.units, theirs.units)
@@ -82,71 +83,46 @@ class Offer:
             return replace(self, objection=ANOTHER_DEVICE)
         # Below the tuned size, the margin is not known.
         bounds = tuple((axis, max(lo, getattr(self.spec.shape, axis)), hi) for axis, lo, hi in entry.regions[0].bounds)
-        return replace(self, entries=(entry._replace(regions=(Region(bounds, speedup),)),))
-
-
-class Copy(NamedTuple):
-    """Of an operand that torch reads in place, and a kernel cannot."""
-
-    elements: int
-    cause: str
+        return replace(self, kernels=(entry._replace(regions=(Region(bounds, speedup),)),))
 
 
 class Pick(NamedTuple):
     offer: Offer
-    source: str
-    kernel: Kernel  # a winner's holds no code
+    kernel: SavedKernel
+    shape: Shape
     ratio: float  # to torch, back to back and with the host's share
-
-    def passes_us(self, product: Signature, copies: Sequence[Copy]) -> float:
-        """The estimated cost of copies before the kernel, and of alpha and the addend after it."""
-        passes, outputs = len(copies) + product.scaled + product.addend, product.batch * product.m * product.n
-        moved = 2 * sum(copy.elements for copy in copies) + (2 * product.scaled + 3 * product.addend) * outputs
-        return passes * PASS_US + moved * ELEMENT_BYTES[product.dtype] / self.offer.device.bytes_per_us
-
-    def objection_to_passes(self, product: Signature, copies: Sequence[Copy]) -> str | None:
-        """They must leave a sure gain."""
-        if not (cost_us := self.passes_us(product, copies)):
-            return None
-        device = self.offer.device
-        on_tensor_cores = not is_scaled(product.dtype) or product.precision != "full"
-        peak = device.tensor_flops_per_unit_us if on_tensor_cores else device.ffma_flops_per_unit_us
-        if product.flops / (device.units * peak) * (1 - 1 / self.ratio) > SURE * cost_us:  # torch is never that quick
-            return None
-        return max(copies).cause if copies else SCALED_OR_ADDED
+    extra_us: float = 0.0  # see BaseCall.extra_cost. Only `choose` gives it
 
 
-def always_repairs_in_float64(record: Manifest | Library, spec: KernelSpec) -> bool:
-    return record.format == 2 and record.device.arch == "sm_90a" and spec.scaled
+def needs_fast_float64(record: Manifest | Library, spec: BaseSpec) -> bool:
+    return FLOAT64_REPAIR in record.quirks and record.device.arch == "sm_90a" and spec.dtype in ("float32", "complex64")
 
 
 def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
-    headers = [name for name in manifest.sources if name.startswith("include/")]
+    headers = [name for name in manifest.sources if "/" in name and not name.startswith(("runtime/", "any_shape/"))]
     needed = [*headers, *(role + manifest.device.suffix for role in manifest.kernels)]
     edited = edited_sources(folder, {name: manifest.sources[name] for name in needed})
     for role, winner in manifest.kernels.items():
         source, speed, spec = folder / (role + manifest.device.suffix), winner.speed, manifest.problem.spec(role)
         changed = any(name == source.name or name in headers for name in edited)
-        objection = "never measured" if speed is None else EDITED if changed else speed.objection
-        objection = NOT_AN_OPERATOR if spec.mixed and spec.scaled else objection
+        objection = spec.obstacle or ("never measured" if speed is None else EDITED if changed else speed.objection)
         sizes = winner.faster_sizes
         bounds = tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis in spec.ranges)
-        region = Region(bounds, speed.sustained_ratio if speed else None)
-        entry = Entry(str(source), spec.kernel(""), manifest.device.arch, (region,))
-        in_float64 = always_repairs_in_float64(manifest, spec) and winner.family in ("wgmma", "mma")
-        yield Offer(source, spec, manifest.device, (entry,), objection, manifest.environment.torch, in_float64)
+        kernel = SavedKernel.at(source, spec, (Region(bounds, speed.sustained_ratio if speed else None),))
+        in_float64 = needs_fast_float64(manifest, spec) and on_tensor_cores(spec, winner.family)
+        yield Offer(source, (spec,), manifest.device, (kernel,), objection, manifest.environment.torch, in_float64)
 
 
 def library_offer(folder: Path, library: Library) -> Offer:
-    edited = bool(library.edited_sources(folder))
-    entries = [
-        entry._replace(name=str(folder / member.source), regions=wins)
-        for member, entry in zip(library.entries, library.selector_entries(None if edited else folder), strict=True)
-        if (wins := tuple(region for region in entry.regions if region.speedup))
-    ]
-    objection = EDITED if edited else None if entries else "torch is as fast or faster"
-    in_float64 = always_repairs_in_float64(library, library.spec)
-    return Offer(folder, library.spec, library.device, tuple(entries), objection, library.environment.torch, in_float64)
+    kernels = tuple(
+        SavedKernel.at(folder / member.source, member.spec, wins)
+        for member in library.entries
+        if (wins := tuple(region for region in member.ordered_regions if region.speedup))
+    )
+    objection = EDITED if library.edited_sources(folder) else None if kernels else "torch is as fast or faster"
+    specs = tuple(dict.fromkeys(member.spec for member in library.entries))
+    in_float64 = needs_fast_float64(library, library.spec)
+    return Offer(folder, specs, library.device, kernels, objection, library.environment.torch, in_float64)
 
 
 def another_torch(offers: Iterable[Offer], version: str) -> str | None:
@@ -161,51 +137,45 @@ def another_torch(offers: Iterable[Offer], version: str) -> str | None:
     )
 
 
-class Measures:
-    """Stands for a Shape, and works out each measure once: a library's regions ask for them a hundred times."""
-
-    def __init__(self, shape: Shape) -> None:
-        self.__dict__.update(shape._asdict(), shape=shape)
-
-    def __getattr__(self, name: str) -> int:
-        return self.__dict__.setdefault(name, getattr(self.shape, name))  # type: ignore[no-any-return]
-
-
-def picks(offers: Iterable[Offer], product: Signature, shape: Shape) -> Iterator[Pick | str]:
-    """For each offer that computes the product, its kernel or why it declines."""
+def picks(offers: Iterable[Offer], call: BaseCall, shape: Shape) -> Iterator[Pick | str]:
+    """For each offer that computes this shape of the call, its kernel or why it declines."""
+    known: dict[str, int] = {}
     for offer in offers:
-        if not offer.computes(product, shape):
+        if (offer.spec.op, offer.device.kind) != (call.op, call.device):
             continue
-        if offer.spec.precision != product.precision:
-            yield ANOTHER_PRECISION
-        elif offer.objection:
-            yield offer.objection
-        elif choice := select(offer.entries, cast(Shape, Measures(shape)), product.formats, offer.device.arch):
-            yield Pick(offer, choice.entry.name, choice.kernel, choice.region.speedup or 1.0)
+        if not (specs := [spec for spec in offer.specs if spec.computes(call, shape)]):
+            continue
+        if objection := ANOTHER_PRECISION if offer.spec.precision != call.precision else offer.objection:
+            yield objection
+            continue
+        regions = ((kernel, region) for kernel in offer.kernels if kernel.spec in specs for region in kernel.regions)
+        if found := next((pair for pair in regions if pair[1].holds(shape, known)), None):
+            yield Pick(offer, found[0], shape, found[1].speedup or 1.0)
         else:
             yield LIBRARY_LOSES if offer.spec.any_shape else "not measured to be faster at this size"
 
 
-def main_reason(reasons: list[str]) -> str:
-    """What was tuned here says more than what was tuned elsewhere."""
+def first_that_works(
+    offers: Sequence[Offer], call: BaseCall, shapes: Sequence[Shape], attempt: Callable[[Sequence[Pick]], Taken | str]
+) -> Taken | str:
+    """Attempts kernels for all the shapes, the best first. If none works, gives the main reason."""
+    reasons = []
+    for chosen in itertools.product(*(picks(offers, call, shape) for shape in shapes)):
+        declined = next((one for one in chosen if isinstance(one, str)), None)
+        if not isinstance(outcome := declined or attempt(cast(Sequence[Pick], chosen)), str):
+            return outcome
+        reasons.append(outcome)
+    # What was tuned here says more than what was tuned elsewhere.
     return min(reasons, key=lambda reason: reason == ANOTHER_DEVICE, default=NOT_TUNED)
 
 
-def recorded_copies(product: Signature) -> list[Copy]:
-    """The most that a winner needs: a recording does not say which operand is padded."""
-    elements = {"a": product.shape.a_elements, "b": product.shape.b_elements, "bias": product.n}
-    causes = dict.fromkeys(("a", "b") * product.padded, STRIDED) | dict.fromkeys(product.unaligned, UNALIGNED)
-    return [Copy(count, causes[name]) for name, count in elements.items() if name in causes]
+def choose(offers: Iterable[Offer], call: BaseCall, device: Device) -> Pick | str:
+    """The winner that would take a recorded call, or why it would stay with torch. Of several kernels, the slowest."""
 
+    def attempt(chosen: Sequence[Pick]) -> Pick | str:
+        pick = min(chosen, key=lambda pick: pick.ratio)
+        cost = call.extra_cost(pick.offer.device, pick.ratio)
+        return cost if isinstance(cost, str) else pick._replace(extra_us=cost)
 
-def choose(offers: Iterable[Offer], product: Signature, device: Device) -> Pick | str:
-    """The winner that would take a recorded product, or why it would stay with torch."""
-    if product.obstacle:
-        return product.obstacle
-    reasons, shape = [], product.shape
-    for pick in picks(sorted((offer.on(device) for offer in offers), key=lambda offer: offer.rank), product, shape):
-        reason = pick if isinstance(pick, str) else pick.objection_to_passes(product, recorded_copies(product))
-        if not reason:
-            return pick
-        reasons.append(reason)
-    return main_reason(reasons)
+    here = sorted((offer.on(device) for offer in offers), key=lambda offer: offer.rank)
+    return call.obstacle or first_that_works(here, call, call.shapes, attempt)

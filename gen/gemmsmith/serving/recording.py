@@ -9,16 +9,17 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median_low
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmsmith.ops.matmul.serving.sites import Operands, Site
+from gemmsmith.protocol.operator import BaseCall, operators
 from gemmsmith.serving.autosave import Autosave
 from gemmsmith.serving.endings import at_exit
 from gemmsmith.serving.intercept import intercepted
+from gemmsmith.serving.sites import BaseSite
 from gemmsmith.serving.turns import TURNS, Hook
-from gemmsmith.serving.workload import Signature
 from gemmsmith.serving.workload_file import WorkloadFile, check_output, edition
 
 SAMPLES = 16  # a product's latest calls, whose median stands for all: its first pays for torch's start-up
@@ -29,23 +30,23 @@ STUCK_S = 2.0  # at the end, a GPU that finishes no call in this time is not wai
 
 class WorkloadRecorder:
     def __init__(self, file: WorkloadFile) -> None:
-        self.calls: Counter[Signature] = Counter()
+        self.calls: Counter[BaseCall] = Counter()
         self.autosave = Autosave(self.save, resumes=False)
         self.inherited: list[object] = []
         self.begin(file)
 
     def begin(self, file: WorkloadFile) -> None:
         self.file, self.lock, self.eager_s, self.unsaved = file, threading.RLock(), 0.0, False
-        self.times_us: dict[Signature, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
-        self.queued: deque[tuple[Signature, torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=MOST_QUEUED)
+        self.times_us: dict[BaseCall, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self.queued: deque[tuple[BaseCall, torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=MOST_QUEUED)
 
     def forget_parent(self) -> None:
         self.inherited.append(self.queued)  # a forked child must not even free its parent's CUDA events
         self.calls.clear()
         self.begin(WorkloadFile(self.file.path, self.file.outdated))
 
-    def note(self, site: Site, product: Signature, x: Operands, by_torch: Callable[[], Tensor]) -> Tensor:
-        result = self.timed_on_gpu(product, by_torch, x.a.device) if x.a.is_cuda else self.timed(product, by_torch)
+    def note(self, site: BaseSite, product: BaseCall, x: Any, by_torch: Callable[[], Any]) -> Any:
+        result = self.timed_on_gpu(product, by_torch, x[0].device) if x[0].is_cuda else self.timed(product, by_torch)
         with self.lock:
             self.calls[product] = calls = self.calls[product] + 1
             self.unsaved = True
@@ -56,14 +57,14 @@ class WorkloadRecorder:
             self.eager_s += time.monotonic() - began
         return result
 
-    def timed(self, product: Signature, call: Callable[[], Tensor]) -> Tensor:
+    def timed(self, product: BaseCall, call: Callable[[], Tensor]) -> Tensor:
         start = time.perf_counter()
         result = call()
         time_us = (time.perf_counter() - start) * 1e6
         self.times_us[product].append(time_us)
         return result
 
-    def timed_on_gpu(self, product: Signature, call: Callable[[], Tensor], device: torch.device) -> Tensor:
+    def timed_on_gpu(self, product: BaseCall, call: Callable[[], Tensor], device: torch.device) -> Tensor:
         if torch.cuda.is_current_stream_capturing():  # nothing runs now, and replays go past the hook
             return call()
         stream = torch.cuda.current_stream(device)
@@ -96,7 +97,7 @@ class WorkloadRecorder:
                 self.unsaved = True
                 raise
 
-    def totals(self, product: Signature, calls: int) -> tuple[int, float]:
+    def totals(self, product: BaseCall, calls: int) -> tuple[int, float]:
         return calls, calls * median_low(list(self.times_us.get(product, ())) or [0.0])
 
     def finish(self) -> None:
@@ -125,14 +126,15 @@ os.register_at_fork(after_in_child=after_fork)
 @contextlib.contextmanager
 def recording(
     file: WorkloadFile, turn: Callable[[Hook], contextlib.AbstractContextManager[None]]
-) -> Iterator[Counter[Signature]]:
+) -> Iterator[Counter[BaseCall]]:
     _recorders.add(recorder := WorkloadRecorder(file))
-    with turn(lambda: intercepted(recorder.note)), recorder.autosave.in_use(), at_exit(recorder.finish):
+    everywhere = dict.fromkeys(operators(), ("cpu", "cuda"))
+    with turn(lambda: intercepted(recorder.note, everywhere)), recorder.autosave.in_use(), at_exit(recorder.finish):
         yield recorder.calls
 
 
 @contextlib.contextmanager
-def record(path: str | os.PathLike[str]) -> Iterator[Counter[Signature]]:
+def record(path: str | os.PathLike[str]) -> Iterator[Counter[BaseCall]]:
     """Writes every matrix product that runs inside the block to `path`. A process that is killed loses its last second.
 
     Yields the calls so far, by product. Processes that record to one file at the same time add up.

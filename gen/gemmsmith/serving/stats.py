@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.serving import causes
 from gemmsmith.serving.offers import ANOTHER_DEVICE, LIBRARY_LOSES, NOT_TUNED
-from gemmsmith.serving.workload import Signature
 
 MOST_LINES = 20
 MOST_COMMANDS = 5
@@ -27,7 +27,7 @@ class Tally(ctypes.Structure):
 
 
 class Miss(NamedTuple):
-    product: Signature
+    product: BaseCall
     reason: str
     calls: int
 
@@ -40,7 +40,10 @@ class Miss(NamedTuple):
         """The one that would tune it, if that can help."""
         if self.product.obstacle or self.reason not in TUNING_MAY_HELP:
             return None
-        flags = ["--no-backward", *["--device", "cpu"] * (self.product.device == "cpu")]
+        flags = [
+            *["--no-backward"] * (not self.product.backward),
+            *["--device", "cpu"] * (self.product.device == "cpu"),
+        ]
         return shlex.join(["gemmsmith", "tune", *self.product.problem().arguments(), *flags])
 
 
@@ -55,26 +58,26 @@ class Stats:
 
     hooked: bool = False
     passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
-    tallies: dict[tuple[Signature, str | None], Tally] = field(default_factory=dict, repr=False)  # None for a hit
+    tallies: dict[tuple[BaseCall, str | None], Tally] = field(default_factory=dict, repr=False)  # None for a hit
     device_types: tuple[str, ...] = ()  # on which products are counted
 
-    def tally(self, product: Signature, reason: str | None) -> Tally:
+    def tally(self, product: BaseCall, reason: str | None) -> Tally:
         if len(self.tallies) >= MOST_PRODUCTS and (product, reason) not in self.tallies:
-            sizes: dict[str, Any] = {axis: rounded(getattr(product, axis)) for axis in ("batch", "m", "n", "k")}
+            sizes: dict[str, Any] = {name: rounded(size) for name, size in asdict(product).items() if type(size) is int}
             product = replace(product, **sizes)
         return self.tallies.setdefault((product, reason), Tally())
 
     @property
-    def served(self) -> Counter[Signature]:
+    def served(self) -> Counter[BaseCall]:
         """Calls that ran on our kernels, by product."""
         return +Counter(
             {product: tally.calls for (product, reason), tally in self.tallies.copy().items() if not reason}
         )
 
     @property
-    def left(self) -> Counter[tuple[Signature, str]]:
+    def left(self) -> Counter[tuple[BaseCall, str]]:
         """Calls that stayed with torch, by product and reason."""
-        left: Counter[tuple[Signature, str]] = Counter()
+        left: Counter[tuple[BaseCall, str]] = Counter()
         for (product, reason), tally in self.tallies.copy().items():
             if reason:
                 left[product, reason] += tally.calls

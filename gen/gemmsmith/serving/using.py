@@ -45,17 +45,16 @@ class Service:
         self.usable = [offer for kernels in self.by_device for offer in kernels.offers if not offer.objection]
         self.stats, self.failure = Stats(passed_over=self.passed_over()), None
         try:
-            kernels = builds.kernel_builds(self.usable)
-            builds.build(kernels.values())
+            builds.build(builds.kernel_builds(self.usable, only_ahead=True), bool(self.usable))
         except (RuntimeError, OSError) as error:
             if folder:
                 raise GemmsmithError(f"cannot build the winners in {folder}: {error}") from None
             self.failure = f"the shipped library cannot be built, so products stay with torch: {error}"
             self.stats.passed_over |= {offer.source: "it cannot be built" for offer in self.usable}
-            self.usable, kernels = [], {}
+            self.usable = []
         self.stats.hooked = bool(self.usable)
         self.stats.device_types = tuple(sorted({offer.device.kind for offer in self.usable}))
-        self.server = Server(self.catalogue, kernels, self.stats)
+        self.server = Server(self.catalogue, self.stats)
 
     def passed_over(self) -> dict[Path, str]:
         reasons = {offer.source: offer.objection or ANOTHER_DEVICE for offer in self.catalogue.offers}
@@ -92,7 +91,9 @@ class Service:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Stats]:
-        kinds = self.stats.device_types
+        kinds: dict[str, set[str]] = {}
+        for offer in self.usable:
+            kinds.setdefault(offer.spec.op, set()).add(offer.device.kind)
         with contextlib.ExitStack() as stack:
             if kinds and not isinstance(hook := native_hook(), str):
                 stack.enter_context(hook.installed(self.server, kinds))

@@ -7,11 +7,13 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import TextIO
 
 from gemmsmith.errors import InputError
-from gemmsmith.serving.workload import FORMAT, Signature, read_workload
+from gemmsmith.protocol.operator import BaseCall
+from gemmsmith.serving.workload import FORMAT, read_workload
 
 Totals = tuple[int, float]  # a product's calls, and their microseconds together
 
@@ -57,8 +59,8 @@ def is_still_at(file: TextIO, path: Path) -> bool:
 
 
 @functools.cache
-def spelled(product: Signature) -> str:
-    return json.dumps(vars(product))
+def spelled(product: BaseCall) -> str:
+    return json.dumps(asdict(product))
 
 
 class WorkloadFile:
@@ -72,7 +74,7 @@ class WorkloadFile:
         self.recording = ""  # the one that this process has added to
         self.share: dict[str, Totals] = {}  # and what it added
 
-    def save(self, seen: Mapping[Signature, Totals]) -> None:
+    def save(self, seen: Mapping[BaseCall, Totals]) -> None:
         """`seen` is all that this process has counted."""
         share = {spelled(product): (calls, round(time_us, 1)) for product, (calls, time_us) in seen.items()}
         with replacement(self.path) as file:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.problem import Problem, arithmetic_name
 
 KIB, GIB = 1 << 10, 1 << 30
 USABLE_MEMORY = 0.9  # the share that operands and result may take
@@ -96,13 +95,6 @@ class Device:
         return (
             f"by peak rates, large float32 products can gain at most about {bound:.1f}x. None was measured on its like"
         )
-
-    def check_serves(self, problem: Problem) -> None:
-        if self.kind == "cpu" and (problem.arithmetic not in ("float32", "complex64") or problem.precision != "full"):
-            asked = arithmetic_name(problem.arithmetic, problem.precision)
-            raise InputError(f"the CPU target does float32 at full precision only, real or complex, not {asked}")
-        if self.kind == "cuda" and self.capability < 75:
-            raise InputError(f"{self.name} is {self.arch}, and the kernels need sm_75 or later")
 
 
 # Typical cards, for `emit`. Kernels ask the real device for its multiprocessor count.

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from gemmsmith.artifact.measurement import Agreement
-from gemmsmith.ops.matmul.checks.contract import HUGE, SLAB_ELEMENTS
+from gemmsmith.artifact.measurement import HUGE, Agreement
 from gemmsmith.tuning.whole import Rivals
 
 SLACK = 4.0
+SLAB_ELEMENTS = 1 << 22
 DRAWS = 4  # at most. A sum that lands on the other side of a step is bad luck, and wrong wiring fails on every draw
 LEAST_NUDGE = 1e-5  # what the roundings of a long float32 sum add up to
 TF32_NUDGE = 2.0**-10

@@ -12,10 +12,10 @@ from gemmsmith.artifact.measurement import Accuracy
 from gemmsmith.artifact.trials import Trial, append_trials
 from gemmsmith.codegen.build import Build
 from gemmsmith.errors import GemmsmithError
-from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.tuning import tasks
-from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.rejection import Rejection, kept
 from gemmsmith.tuning.worker import Answer, Worker
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Status:
 @dataclass
 class KernelTuner:
     role: str
-    spec: KernelSpec
+    spec: BaseSpec
     estimates: dict[Config, float]
     seed: int
     limit: int | None
@@ -111,9 +111,7 @@ class KernelTuner:
                 self.report("checking accuracy")
                 try:
                     accuracy = self.call(tasks.judge, library_of(builds[config]), patience=CONTRACT_PATIENCE)
-                    if accuracy.failures:
-                        raise Rejection("wrong", str(accuracy.failures[0]))
-                    return config, builds[config], accuracy
+                    return config, builds[config], kept(accuracy)
                 except Rejection as rejection:
                     self.disqualify(config, rejection)
         failures = [trial for trial in self.trials if trial.cause]

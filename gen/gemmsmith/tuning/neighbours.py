@@ -1,4 +1,4 @@
-"""What won for similar products, in the folders beside the one that is being tuned."""
+"""What won for similar problems, in the folders beside the one that is being tuned."""
 
 import contextlib
 import math
@@ -8,10 +8,8 @@ from pathlib import Path
 from gemmsmith.artifact.manifest import FORMAT, MANIFEST, MOST_BYTES
 from gemmsmith.artifact.records import read_versioned
 from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.families import FAMILIES
-from gemmsmith.ops.matmul.problem import ROLES, Problem
-from gemmsmith.ops.matmul.spec import AXES, KernelSpec
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseProblem, BaseSpec
 from gemmsmith.targets.device import Device
 
 MOST_HINTS = 3
@@ -28,13 +26,13 @@ class Choice:
 class Neighbour:
     """The part of a manifest that matters here."""
 
-    problem: Problem
+    problem: BaseProblem
     device: Device
     measured: bool
     kernels: dict[str, Choice]
 
 
-def read_neighbours(folder: Path, device: Device) -> list[tuple[KernelSpec, Choice]]:
+def read_neighbours(folder: Path, device: Device) -> list[tuple[BaseSpec, Choice]]:
     """Every winner that was measured on this model of device, in a readable folder beside `folder`."""
     winners = []
     for sibling in sorted(folder.parent.glob("*")):
@@ -43,37 +41,29 @@ def read_neighbours(folder: Path, device: Device) -> list[tuple[KernelSpec, Choi
             if sibling != folder and path.is_file() and path.stat().st_size <= MOST_BYTES:
                 neighbour = read_versioned(path, Neighbour, FORMAT, "damaged")
                 if neighbour.measured and (neighbour.device.name, neighbour.device.arch) == (device.name, device.arch):
-                    roles = (role for role in ROLES if role in neighbour.kernels)
+                    roles = (role for role in neighbour.problem.roles if role in neighbour.kernels)
                     winners += [(neighbour.problem.spec(role), neighbour.kernels[role]) for role in roles]
     return winners
 
 
-def distance(one: KernelSpec, other: KernelSpec) -> float:
-    """In doublings of a size. An operand in another layout counts as one."""
-    if (one.formats, one.precision) != (other.formats, other.precision):
-        return math.inf
-    doublings = sum(abs(math.log2(getattr(one.shape, axis) / getattr(other.shape, axis))) for axis in AXES)
-    return doublings + (one.a.transposed != other.a.transposed) + (one.b.transposed != other.b.transposed)
-
-
 def snap(choice: Choice, estimates: dict[Config, float]) -> Config | None:
     """The most similar legal config of the same family. A knob that `choice` lacks is taken at its default."""
-    if choice.family not in FAMILIES:
+    if not (alike := [config for config in estimates if config.family == choice.family]):
         return None
-    defaults = FAMILIES[choice.family]()
+    defaults = type(alike[0])()
     knobs = defaults.knobs | choice.knobs
     wishes = [(item.name, math.log1p(abs(knobs[item.name])), 1 + item.metadata["coarse"]) for item in fields(defaults)]
 
     def remoteness(config: Config) -> float:
         return math.fsum(weight * abs(math.log1p(getattr(config, name)) - wish) for name, wish, weight in wishes)
 
-    return min((config for config in estimates if config.family == choice.family), key=remoteness, default=None)
+    return min(alike, key=remoteness)
 
 
-def hints(
-    spec: KernelSpec, estimates: dict[Config, float], neighbours: list[tuple[KernelSpec, Choice]]
-) -> list[Config]:
-    """The winners of the nearest products, made legal for `spec`."""
-    nearest = sorted(neighbours, key=lambda neighbour: distance(spec, neighbour[0]))[:MOST_HINTS]
-    snapped = (snap(choice, estimates) for other, choice in nearest if distance(spec, other) <= MOST_DISTANCE)
+def hints(spec: BaseSpec, estimates: dict[Config, float], neighbours: list[tuple[BaseSpec, Choice]]) -> list[Config]:
+    """The winners of the nearest specs, made legal for `spec`."""
+    nearest = sorted((one for one in neighbours if one[0].op == spec.op), key=lambda one: spec.distance(one[0]))[
+        :MOST_HINTS
+    ]
+    snapped = (snap(choice, estimates) for other, choice in nearest if spec.distance(other) <= MOST_DISTANCE)
     return list(dict.fromkeys(filter(None, snapped)))

@@ -10,7 +10,6 @@ from gemmsmith.artifact.fusion import arithmetic_of, subject_of
 from gemmsmith.artifact.manifest import source_hash
 from gemmsmith.artifact.model import Model
 from gemmsmith.artifact.program import Part, Program
-from gemmsmith.ops.matmul.runtime.shapes import spell
 from gemmsmith.protocol.config import Config
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import Request
@@ -57,7 +56,7 @@ class ProgramRequest(Request):
         return {
             "dtype": dtypes.pop() if len(dtypes) == 1 and "float32" not in dtypes else None,
             "precision": next((problem.precision for problem in problems if problem.precision != "full"), None),
-            "dynamic_rows": any(problem.dynamic_rows for problem in problems) or None,
+            "dynamic_rows": any(problem.dynamic for problem in problems) or None,
         }
 
     def problem_words(self) -> list[str]:
@@ -90,5 +89,5 @@ def coming_from(source: Source, request: Request) -> Request:
 def default_name(program: Program, arch: str) -> str:
     """The digest tells apart functions of one name, and all the sizes that the name leaves out."""
     stem = "_".join(re.findall("[A-Za-z0-9]+", program.origin.removesuffix(".py").rpartition("/")[2]))[:60]
-    first, digest = spell(program.parts[0].problem.a)[:60], source_hash(repr(subject_of(program)))[:8]
+    first, digest = program.parts[0].problem.arguments()[0][:60], source_hash(repr(subject_of(program)))[:8]
     return "_".join(filter(None, ["fused", stem, first, *arithmetic_of(program), digest, arch]))

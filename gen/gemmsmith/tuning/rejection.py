@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from gemmsmith.artifact.measurement import Accuracy
+
 
 class Rejection(Exception):
     """`cause` is one of the words in Trial.cause. The detail names no folder, since trial logs get committed."""
@@ -15,3 +17,10 @@ class Rejection(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.detail}"
+
+
+def kept(accuracy: Accuracy) -> Accuracy:
+    """Raises Rejection if the contract was broken."""
+    if accuracy.failures:
+        raise Rejection("wrong", str(accuracy.failures[0]))
+    return accuracy

@@ -2,15 +2,14 @@
 
 import math
 import shlex
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmsmith.artifact.destination import Destination, check_name
 from gemmsmith.artifact.model import Model
-from gemmsmith.errors import InputError
-from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
-from gemmsmith.ops.matmul.problem import ROLES, Problem, check_choice
+from gemmsmith.errors import InputError, check_choice
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseProblem, operator_named, ranked_configs
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import GIB, USABLE_MEMORY, Device
 
@@ -22,9 +21,19 @@ def default_jobs(tuners: int = 1) -> int:
     return usable_cores() // tuners + 2
 
 
+def check_options(name: str | None, seed: int, **amounts: float | None) -> None:
+    if name is not None:
+        check_name(name)
+    for flag, value in amounts.items():
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"--{flag} must be a positive number, not {value}")
+    if not 0 <= seed < 1 << 32:
+        raise InputError(f"--seed must be from 0 to {(1 << 32) - 1}, not {seed}")
+
+
 @dataclass(frozen=True)
 class Request:
-    problem: Problem
+    problem: BaseProblem
     name: str | None = None
     out: Path = Path("tuned")
     backward: bool = True
@@ -38,21 +47,14 @@ class Request:
     model: Model | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        if self.name is not None:
-            check_name(self.name)
+        check_options(self.name, self.seed, trials=self.trials, seconds=self.seconds, jobs=self.jobs)
         if self.family is not None:
-            check_choice("family", self.family, FAMILIES)
-        for flag, value in (("trials", self.trials), ("seconds", self.seconds), ("jobs", self.jobs)):
-            if value is not None and not 0 < value < math.inf:
-                raise InputError(f"--{flag} must be a positive number, not {value}")
-        if self.problem.dynamic_inner and self.backward:
-            raise InputError("gradients cannot be tuned for a dynamic inner size: add --no-backward")
-        if not 0 <= self.seed < 1 << 32:
-            raise InputError(f"--seed must be from 0 to {(1 << 32) - 1}, not {self.seed}")
+            check_choice("family", self.family, operator_named(self.problem.op).families)
+        self.problem.tuned_roles(self.backward)
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return ROLES if self.backward else ROLES[:1]
+        return self.problem.tuned_roles(self.backward)
 
     def destination(self, device: Device) -> Destination:
         return Destination(self.out, self.name or self.problem.default_name(device.arch))
@@ -63,7 +65,7 @@ class Request:
 
     def candidates(self, device: Device) -> dict[str, dict[Config, float]]:
         """By role, every legal config and its estimate. Raises InputError if the device cannot serve."""
-        device.check_serves(self.problem)
+        self.problem.check_device(device)
         candidates = {}
         for role in self.roles:
             spec = self.problem.spec(role)
@@ -74,7 +76,9 @@ class Request:
                     f" of {device.memory_bytes / GIB:.1f} GiB"
                 )
             # A gradient has another shape, which the family that was asked for may not serve.
-            insist = role == "forward" or (self.family is not None and FAMILIES[self.family].suits(spec.real, device))
+            insist = role == "forward" or (
+                self.family is not None and spec.config(self.family, {}).suits(spec.real, device)
+            )
             candidates[role] = ranked_configs(spec, device, self.family if insist else None)
         return candidates
 
@@ -82,7 +86,7 @@ class Request:
         """The shapes and their flags, or a problem file and the flags that it leaves open."""
         if self.model is None:
             return self.problem.arguments()
-        return [self.model.file, *replace(self.problem, bias=False, activation=None).kind_flags()]
+        return [self.model.file, *self.problem.arguments_beside_file()]
 
     def command(self, verb: str, device: Device) -> str:
         """The command that makes the same folder on any machine, so without paths and core counts."""

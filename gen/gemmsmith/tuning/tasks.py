@@ -3,13 +3,13 @@
 The process that asks has no need of torch, which takes seconds to import. So a task imports what does in its body.
 """
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gemmsmith.artifact.manifest import Environment
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
-from gemmsmith.ops.matmul.problem import Problem
-from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import BaseProblem, BaseSpec
 from gemmsmith.targets.device import Device
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def foreign_load_percent(bench: "Bench") -> int:
     return probe.foreign_load_percent(bench.where)
 
 
-def prepare(bench: "Bench", spec: KernelSpec, seed: int) -> float:
+def prepare(bench: "Bench", spec: BaseSpec, seed: int) -> float:
     """Sets up the operands for trials, races and judging, unless they are there. Returns about how long torch takes."""
     return bench.prepare(spec, seed)
 
@@ -47,43 +47,27 @@ def race(bench: "Bench", libraries: list[Path]) -> list[float]:
 
 def judge(bench: "Bench", library: Path) -> Accuracy:
     """The whole contract. If that holds, a run-time size is also checked at other values, which may raise Rejection."""
-    from gemmsmith.ops.matmul.checks import coverage
-
     spec, seed, accuracy = bench.harness.spec, bench.harness.seed, bench.harness.judge(library)
-    if len(spec.ranges) == 1 and not accuracy.failures:
-        coverage.check_range(spec, library, seed, bench.cleared(spec.precision))
+    if spec.ranges and not spec.any_shape and not accuracy.failures:
+        check_elsewhere(bench, spec, "winner", {spec.variant(spec.shape): library}, seed)
     return accuracy
 
 
-def check_any_shape(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
-    from gemmsmith.ops.matmul.checks import coverage
-
-    coverage.check_any_shape(spec, builds, seed, bench.cleared(spec.precision))
+def check_elsewhere(bench: "Bench", spec: BaseSpec, name: str, builds: dict[Hashable, Path], seed: int) -> None:
+    bench.harness_for(spec).check_elsewhere(spec, name, builds, seed, bench.cleared(spec.precision))
 
 
-def check_general(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
-    from gemmsmith.ops.matmul.checks import coverage
-
-    coverage.check_general(spec, builds, seed, bench.cleared(spec.precision))
-
-
-def check_derivative(bench: "Bench", spec: KernelSpec, builds: dict[tuple[bool, bool], Path], seed: int) -> None:
-    from gemmsmith.ops.matmul.checks import elementwise
-
-    (library,) = builds.values()
-    elementwise.check_derivative(spec, library, seed, bench.cleared(spec.precision))
-
-
-def measure(bench: "Bench", folder: Path, problem: Problem, role: str, seed: int) -> Speed:
+def measure(bench: "Bench", folder: Path, problem: BaseProblem, role: str, seed: int) -> Speed:
     from gemmsmith.tuning import measuring
 
     return measuring.measure(bench.cleared(problem.precision), folder, problem, role, seed)
 
 
-def faster_sizes(bench: "Bench", folder: Path, problem: Problem, role: str) -> tuple[int, ...]:
+def faster_sizes(bench: "Bench", folder: Path, problem: BaseProblem, role: str) -> tuple[int, ...]:
     from gemmsmith.tuning import measuring
 
-    return measuring.faster_sizes(bench.cleared(problem.precision), folder, problem, role)
+    where = bench.cleared(problem.precision)
+    return bench.harness_for(problem).faster_sizes(measuring.import_for_timing(folder), problem, role, where)
 
 
 def ceilings(bench: "Bench") -> Ceilings:

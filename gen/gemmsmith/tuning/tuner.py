@@ -17,8 +17,8 @@ from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.interrupts import uninterrupted
-from gemmsmith.ops.matmul.runtime.selector import Kernel
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import code_of
 from gemmsmith.targets.device import Device, nominal_device, tf32_overrides
@@ -128,7 +128,8 @@ class Tuner:
             kernel.report("chosen")
 
         configs = {role: config for role, (config, _, _) in decisions.items()}
-        sources = {role: self.source(role, config) for role, config in configs.items()} | {"general": self.general}
+        sources = {role: self.source(role, config) for role, config in configs.items()}
+        sources |= {"general": self.general} if self.general else {}
         checked = {name + self.device.suffix: source for name, source in sources.items()}
         manifest = stage(self.request, "tune", self.device, self.environment, configs, self.destination, checked)
         manifest.write(self.destination.staged)
@@ -158,7 +159,7 @@ class Tuner:
         """One a role, holding what an interrupted run, or else the folder that is being replaced, had tried."""
         request = self.request
         logs = [read_trials(path) for path in (self.log, self.destination.folder / TRIALS)]
-        recipe = kernel_recipe(self.device.kind)
+        recipe = kernel_recipe(request.problem.op, self.device.kind)
         neighbours = read_neighbours(self.destination.folder, self.device)
         kernels = []
         for role, estimates in self.candidates.items():
@@ -171,8 +172,9 @@ class Tuner:
                 earlier = [trial for trial in earlier if trial.stage == "search" or trial.cause]
                 append_trials(self.log, earlier)
 
-            def build(configs: list[Config], role: str = role) -> list[Build]:
-                return self.build([self.source(role, config) for config in configs])[:-1]
+            def build(configs: list[Config], role: str = role, spec: BaseSpec = spec) -> list[Build]:
+                variant = spec.variant(spec.shape)
+                return self.build([spec.build(self.source(role, config), variant) for config in configs])
 
             limit = request.trial_limit(self.device)
             facts = (role, spec, estimates, request.seed, limit, context, self.log, earlier)
@@ -184,12 +186,13 @@ class Tuner:
         return kernel_source(self.request.problem.spec(role), config, self.device, self.command)
 
     def build(self, sources: list[str]) -> list[Build]:
-        """Builds `sources`, and last the general kernel: if that fails, the compiler is at fault and no candidate."""
-        general = Kernel(self.general).laid_out(False, False).source
-        builds = build_all([*sources, general], self.device.arch, self.destination.partial / "build", self.jobs)
-        if builds[-1].library is None:
+        """The general kernel is built beside them. If that fails, the compiler is at fault and no candidate."""
+        spec = self.request.problem.untuned_spec("general")
+        general = [spec.build(self.general, spec.variants[0])] if self.general else []
+        builds = build_all([*sources, *general], self.device.arch, self.destination.partial / "build", self.jobs)
+        if general and builds[-1].library is None:
             raise GemmsmithError(f"{self.compiler.version} cannot build for {self.device.arch}: {builds[-1].error}")
-        return builds
+        return builds[: len(sources)]
 
     def check_untuned(self, manifest: Manifest) -> None:
         libraries = build_saved(self.destination.staged, manifest, self.destination.partial / "build", self.jobs)

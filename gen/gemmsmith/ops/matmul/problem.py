@@ -2,14 +2,24 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gemmsmith.errors import InputError
+from gemmsmith.errors import InputError, check_choice
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.ops.matmul.graph import Chain
-from gemmsmith.ops.matmul.runtime.shapes import MAX_SIZE, Lowered, lower, spell
-from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, PRECISIONS, STRUCTURES, KernelSpec, spell_formats
+from gemmsmith.ops.matmul.runtime.shapes import Lowered, lower, spell
+from gemmsmith.ops.matmul.spec import (
+    ELEMENT_BYTES,
+    PRECISIONS,
+    STRUCTURES,
+    KernelSpec,
+    carried_specs,
+    general_spec,
+    spell_formats,
+)
+from gemmsmith.protocol.operator import BaseProblem, arithmetic_name, derived
+from gemmsmith.runtime.regions import MAX_SIZE
 
 ROLES = ("forward", "grad_a", "grad_b")
 MAX_RANK = 16
@@ -17,7 +27,7 @@ REAL_FORMATS = tuple(name for name in ELEMENT_BYTES if name != "complex64")
 
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(BaseProblem):
     """A product as the user names it. `a` and `b` are the operands' shapes as stored."""
 
     a: tuple[int, ...]
@@ -34,6 +44,9 @@ class Problem:
     result: str = "full"  # one of STRUCTURES
     dtype_b: str | None = None  # with `out_dtype`, None unless the three differ
     out_dtype: str | None = None
+
+    op = "matmul"
+    roles = ROLES
 
     def __post_init__(self) -> None:
         _, dtype_b, out_dtype = check_formats(self.dtype, self.dtype_b, self.out_dtype)
@@ -99,7 +112,7 @@ class Problem:
     def arithmetic(self) -> str:
         return spell_formats(*self.formats)
 
-    @property
+    @derived
     def dynamic(self) -> str | None:
         return "m" if self.dynamic_rows else "k" if self.dynamic_inner else None
 
@@ -124,6 +137,30 @@ class Problem:
     def has_layer(self) -> bool:
         """Whether it is more than a product, and so its module has a `layer` beside `matmul`."""
         return self.fused or self.triangle is not None
+
+    @derived
+    def function(self) -> str:
+        return "layer" if self.chain or self.triangle else "linear" if self.fused else "matmul"
+
+    @derived
+    def untuned(self) -> tuple[str, ...]:
+        return ("general", "backward") if self.chain else ("general",)
+
+    @derived
+    def remarks(self) -> str:
+        full = " at full precision" * ("float32" in self.formats[:2])
+        return (
+            " at TF32's precision" if self.precision == "tf32" else full
+        ) + ", with dynamic rows" * self.dynamic_rows
+
+    def tuned_roles(self, backward: bool) -> tuple[str, ...]:
+        if self.dynamic_inner and backward:
+            raise InputError("gradients cannot be tuned for a dynamic inner size: add --no-backward")
+        return super().tuned_roles(backward)
+
+    def untuned_spec(self, name: str) -> KernelSpec:
+        forward, prefix = self.spec("forward"), name.removeprefix("any_shape/").partition("_")[0]
+        return {"general": general_spec(forward), "backward": forward, **carried_specs(forward)}[prefix]
 
     @property
     def swapped_roles(self) -> tuple[str, ...]:
@@ -181,6 +218,9 @@ class Problem:
         layouts = ["--transpose-a"] * self.transpose_a + ["--transpose-b"] * self.transpose_b
         return [spell(self.a), spell(self.b), *layouts, *self.kind_flags()]
 
+    def arguments_beside_file(self) -> list[str]:
+        return replace(self, bias=False, activation=None).kind_flags()
+
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
         kind = arithmetic_name(self.arithmetic, self.precision).replace(" ", "_")
@@ -227,19 +267,8 @@ def check_cast(dtype: str) -> None:
         raise InputError("a whole function cannot be cast to complex64: for a complex product, give its two shapes")
 
 
-def arithmetic_name(arithmetic: str, precision: str) -> str:
-    """At a lower precision, float32 operands go by its name."""
-    operands, to, result = arithmetic.partition(" to ")
-    return arithmetic if precision == "full" else operands.replace("float32", precision) + to + result
-
-
 def as_used(stored: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
     return (*stored[:-2], stored[-1], stored[-2]) if transposed else stored
-
-
-def check_choice(what: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise InputError(f"unknown {what} {value!r}: choose from {', '.join(choices)}")
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -1,16 +1,23 @@
-"""What one kernel computes. Families, templates, checks and dispatch all read this, and nothing else."""
+"""What one product's kernel computes."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from typing import Any
 
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.runtime.selector import Kernel, Shape, Strides
-from gemmsmith.ops.matmul.runtime.shapes import MAX_SIZE, spell
+from gemmsmith.ops.matmul.runtime.shapes import spell
+from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseSpec, derived
+from gemmsmith.runtime.regions import MAX_SIZE
+from gemmsmith.targets.device import Device
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "complex64": 8}
 PRECISIONS = ("full", "tf32")
 STRUCTURES = ("full", "symmetric", "upper", "lower")
 AXES = ("batch", "m", "n", "k")
+LAYOUTS = ((False, False), (False, True), (True, False), (True, True))  # transpose_a and transpose_b
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class KernelSpec:
+class KernelSpec(BaseSpec):
     """`batch` products of (m, k) @ (k, n), written densely, row by row."""
 
     batch: Size
@@ -70,6 +77,9 @@ class KernelSpec:
     precision: str = "full"
     epilogue: Epilogue = field(default_factory=Epilogue)
     embedded: bool = False  # it is a complex product's `real`
+
+    op = "matmul"
+    variants = LAYOUTS
 
     @classmethod
     def of(
@@ -110,22 +120,22 @@ class KernelSpec:
     def __hash__(self) -> int:
         return hash(self.shape)  # the cost model asks very often
 
-    @cached_property
+    @derived
     def shape(self) -> Shape:
         """The typical call."""
         batch, m, n, k = (size.typical for size in (self.batch, self.m, self.n, self.k))
         return Shape(batch, m, n, k, bool(self.a.transposed), bool(self.b.transposed), self.a.shared, self.b.shared)
 
-    @cached_property
+    @derived
     def ranges(self) -> tuple[str, ...]:
         """The axes whose sizes are given at run time."""
         return tuple(axis for axis in AXES if not getattr(self, axis).fixed)
 
-    @cached_property
+    @derived
     def any_shape(self) -> bool:
         return self.ranges == AXES
 
-    @property
+    @derived
     def dtype(self) -> str:
         """A's format, and unless the spec is mixed also B's and C's."""
         return self.a.format
@@ -154,7 +164,7 @@ class KernelSpec:
         a, b = replace(self.a, format="float32"), replace(self.b, format="float32")
         return replace(self, n=n, k=k, a=a, b=b, result=replace(self.result, format="float32"), embedded=True)
 
-    @cached_property
+    @derived
     def element_bytes(self) -> int:
         """Of the widest format."""
         return max(ELEMENT_BYTES[one] for one in self.formats)
@@ -168,12 +178,12 @@ class KernelSpec:
         """How many 16-bit numbers stand for one of its values. Full float32 is split into hi and lo."""
         return 2 if is_scaled(operand.format) and self.precision == "full" else 1
 
-    @cached_property
+    @derived
     def passes(self) -> int:
         """Tensor-core products a term: hi*hi, and each lo times the other operand's hi."""
         return self.halves(self.a) + self.halves(self.b) - 1
 
-    @property
+    @derived
     def flops(self) -> int:
         return 2 * self.real.tiles(1, 1) * self.real.shape.k
 
@@ -189,7 +199,7 @@ class KernelSpec:
         near = sum(min(across, -(-min(top + rows, shape.m) // columns)) for top in crossing)
         return shape.batch * (near + (down - len(crossing)) * across)
 
-    @cached_property
+    @derived
     def traffic_bytes(self) -> int:
         """Each input read once and each output written once."""
         counts = self.shape.a_elements, self.shape.b_elements >> self.embedded, self.shape.outputs
@@ -209,6 +219,77 @@ class KernelSpec:
         kernel = Kernel(code, self.dtype, batch, m, n, k, a.transposed, b.transposed, shared_a, shared_b, a.strides)
         return kernel._replace(dtype_b=b.format, out_dtype=self.result.format) if self.mixed else kernel
 
+    def variant(self, shape: Shape) -> tuple[bool, bool]:
+        return shape.transpose_a, shape.transpose_b
+
+    def build(self, code: str, variant: tuple[bool, bool]) -> str:
+        return Kernel(code).laid_out(*variant).source if self.any_shape else code
+
+    def general(self, device: Device) -> tuple["KernelSpec", Config]:
+        """The portable family's defaults."""
+        return general_spec(self), self.config("cpu" if device.kind == "cpu" else "simt", {})
+
+    @derived
+    def obstacle(self) -> str | None:
+        return "torch has no operator in these formats: only its module runs it" if self.mixed and self.scaled else None
+
+    @derived
+    def group(self) -> int | None:
+        return self.n.lo if self.n.fixed else None
+
+    def computes(self, call: Any, shape: Shape) -> bool:
+        if self.result.triangular or (self.result.structure == "symmetric" and not call.symmetric):
+            return False
+        if self.formats != call.formats or self.epilogue.graph:
+            return False
+        if self.any_shape:
+            return self.epilogue.bias or not call.bias
+        return (
+            self.kernel("").computes(shape, call.formats)
+            # A single line is the same memory in both layouts.
+            and (self.a.transposed == call.transpose_a or 1 in (call.m, call.k))
+            and (self.b.transposed == call.transpose_b or 1 in (call.k, call.n))
+            and self.epilogue.bias == call.bias
+        )
+
+    def stands_for(self, other: "KernelSpec") -> bool:
+        kinds = {(spec.formats, spec.precision, spec.epilogue, spec.result) for spec in (self, other)}
+        resized = other.shape._replace(**{axis: getattr(self.shape, axis) for axis in self.ranges})
+        return len(kinds) == 1 and resized == self.shape and {*other.ranges} <= {*self.ranges}
+
+    def distance(self, other: "KernelSpec") -> float:
+        """An operand in another layout counts as one doubling."""
+        if (self.formats, self.precision) != (other.formats, other.precision):
+            return math.inf
+        doublings = sum(abs(math.log2(getattr(self.shape, axis) / getattr(other.shape, axis))) for axis in AXES)
+        return doublings + (self.a.transposed != other.a.transposed) + (self.b.transposed != other.b.transposed)
+
+    def template_values(self, config: Config, device: Device) -> dict[str, object]:
+        """The sizes and strides as C++ constants. kAny stands for one that the call gives."""
+        at_run_time, shape, a, b = config.run_time_axes(self.real, device), self.shape, self.a.strides, self.b.strides
+
+        def stride(*axes: str, strides: Strides = "dense") -> int | str:
+            known = strides == "dense" and not set(axes) & set(self.ranges)
+            return math.prod(getattr(shape, axis) for axis in axes) << self.real.embedded if known else "kAny"
+
+        def step(several: bool, *axes: str, strides: Strides = "dense") -> int | str:
+            return stride(*axes, strides=strides) if several or not self.batch.fixed else 0
+
+        return {
+            "asked": self,
+            "sizes": {f"k{x.capitalize()}": "kAny" if x in at_run_time else getattr(self.real.shape, x) for x in AXES},
+            "row_strides": {
+                "kLda": stride("m" if shape.transpose_a else "k", strides=a),
+                "kLdb": stride("k" if shape.transpose_b else "n", strides=b),
+                "kLdc": stride("n"),
+            },
+            "matrix_strides": {
+                "kAStep": step(shape.a_count > 1, "m", "k", strides=a),
+                "kBStep": step(shape.b_count > 1, "k", "n", strides=b),
+                "kCStep": step(shape.batch > 1, "m", "n"),
+            },
+        }
+
     def swapped(self) -> "KernelSpec":
         """B.T @ A.T, from the same memory."""
         return replace(self, m=self.n, n=self.m, a=transpose(self.b), b=transpose(self.a))
@@ -220,16 +301,20 @@ class KernelSpec:
             return replace(bare, n=self.k, k=self.n, a=grad, b=transpose(self.b), result=Result(self.a.format))
         return replace(bare, m=self.k, k=self.m, a=transpose(self.a), b=grad, result=Result(self.b.format))
 
-    def __str__(self) -> str:
-        def operand(count: int, rows: int, columns: int, transposed: bool) -> str:
-            stored = spell([count] * (count > 1) + ([columns, rows] if transposed else [rows, columns]))
-            return f"({stored}).T" if transposed else stored
+    def spell(self, shape: Shape) -> str:
+        return spell_product(shape)
 
-        if self.any_shape:
-            return "A @ B of any shape"
-        shape = self.shape
-        a = operand(shape.a_count, shape.m, shape.k, shape.transpose_a)
-        return f"{a} @ {operand(shape.b_count, shape.k, shape.n, shape.transpose_b)}"
+    def __str__(self) -> str:
+        return "A @ B of any shape" if self.any_shape else spell_product(self.shape)
+
+
+def spell_product(shape: Shape) -> str:
+    def operand(count: int, rows: int, columns: int, transposed: bool) -> str:
+        stored = spell([count] * (count > 1) + ([columns, rows] if transposed else [rows, columns]))
+        return f"({stored}).T" if transposed else stored
+
+    a = operand(shape.a_count, shape.m, shape.k, shape.transpose_a)
+    return f"{a} @ {operand(shape.b_count, shape.k, shape.n, shape.transpose_b)}"
 
 
 @cache
@@ -244,3 +329,18 @@ def spell_formats(a: str, b: str, result: str) -> str:
 
 def transpose(operand: Operand) -> Operand:
     return operand if operand.transposed is None else replace(operand, transposed=not operand.transposed)
+
+
+def general_spec(forward: KernelSpec) -> KernelSpec:
+    """For all other sizes, layouts and GPUs. It works in float32, which holds every real dtype's values."""
+    return KernelSpec.for_any_shape(forward.dtype if forward.real.embedded else "float32", "full", forward.epilogue)
+
+
+def carried_specs(forward: KernelSpec) -> dict[str, KernelSpec]:
+    """By the first word of their kernels' names. float32 holds the values of all three roles of a mixed product."""
+    a, b, result = forward.formats
+    own = KernelSpec.for_any_shape(a, forward.precision, forward.epilogue, b, result)
+    if not forward.mixed:
+        return {"any": own}
+    common = {"any": KernelSpec.for_any_shape("float32", forward.precision, forward.epilogue)}
+    return common if forward.scaled else {"mixed": own} | common

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gemmsmith.artifact.measurement import Errors, Verdict
+from gemmsmith.artifact.measurement import HUGE, Errors, Verdict
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.evaluation import activated, dtypes_of
 from gemmsmith.ops.matmul.spec import KernelSpec
@@ -20,7 +20,6 @@ SLACK = 2.0  # times the baseline's error
 SAMPLED = 1 << 15  # outputs, or fewer where k is long
 SLAB_ELEMENTS = 1 << 22
 CHAIN_STEP = 16  # terms that a tensor core adds to its sum at once
-HUGE = 1e30  # stands for an error that is not finite
 
 
 def rounding_floor(spec: KernelSpec) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,10 +19,10 @@ from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES
 from gemmsmith.runtime.plan import LaunchPlan
+from gemmsmith.targets.timing import Rival
+from gemmsmith.tuning.harness import OTHER_FILLERS, POISON, BaseHarness, Guarded, checksum
 from gemmsmith.tuning.rejection import Rejection
 
-GUARD_BYTES = 1 << 20
-POISON = 0xFF  # a NaN in every dtype
 ENOUGH_OUTPUTS = 1024
 MOST_DRAWS = 32
 
@@ -32,18 +33,6 @@ class Output(enum.Enum):
     PRODUCT = ""  # C, of a call without bias or activation
     LAYER = ", whole layer"  # C, of a call with both
     SUMS = ", sums"  # what such a call keeps for the backward pass: C before the activation
-
-
-class Guarded:
-    """Memory with a band on each side that no kernel may touch."""
-
-    def __init__(self, size_bytes: int, device: torch.device, filler: int) -> None:
-        self.whole = torch.full((size_bytes + 2 * GUARD_BYTES,), 0xA5, dtype=torch.uint8, device=device)
-        self.inside = self.whole[GUARD_BYTES:-GUARD_BYTES].fill_(filler)
-
-    def intact(self) -> bool:
-        bands = torch.cat([self.whole[:GUARD_BYTES], self.whole[-GUARD_BYTES:]])
-        return torch.stack(bands.aminmax()).tolist() == [0xA5, 0xA5]
 
 
 class GuardedLauncher(Launcher):
@@ -75,26 +64,19 @@ def stored_operands(spec: KernelSpec, device: torch.device, padding: int = 0) ->
     return a, stack(dtype_b, shape.b_count, shape.k, shape.n, shape.transpose_b)
 
 
-def checksum(c: Tensor) -> str:
-    """Of the bits and their places, summed where they lie."""
-    words, total = c.view(-1).view(torch.int16 if c.element_size() == 2 else torch.int32), 0
-    parts = words.split(max(inputs.PIECE_ELEMENTS, len(words) // 256))
-    weights = (torch.arange(len(parts[0]), device=c.device) * 2 + 1) * 0x2545F4914F6CDD1D
-    for part in torch.stack([(part * weights[: len(part)]).sum() for part in parts]).tolist():
-        total = (total * 0x9E3779B97F4A7C15 + part) % (1 << 64)
-    return f"{total:016x}"
-
-
-class Harness:
+class Harness(BaseHarness):
     """The typical call of a spec: for another, pass `spec.at(shape)`.
 
     Holds one copy each of A, B, C and the sums. Between calls, A and B hold the seed's normal inputs.
     """
 
+    spec: KernelSpec
+
     def __init__(
         self, spec: KernelSpec, seed: int, device: torch.device, padding: int = 0, sampled: int = contract.SAMPLED
     ) -> None:
-        self.spec, self.seed, self.device, self.kernel = spec, seed, device, spec.kernel("")
+        super().__init__(spec, seed, device)
+        self.kernel = spec.kernel("")
         shape, dtype = spec.shape, dtypes_of(spec)[2]
         self.stored = stored_operands(spec, device, padding)
         self.a, self.b = (x.expand(shape.batch, -1, -1) for x in self.stored)
@@ -126,10 +108,10 @@ class Harness:
         else:
             torch.matmul(self.a, self.b, out=self.c)
 
-    def run_typical(self, launcher: Launcher) -> None:
-        """All that the kernel was made for, as it is timed."""
+    def rival(self, library: Path) -> Rival:
+        """All that the kernel was made for."""
         b = self.a.mT if self.spec.result.structure == "symmetric" else self.b
-        launcher(self.a, b, self.c, self.bias, True, None, self.operands)
+        return partial(Launcher(self.kernel, library), self.a, b, self.c, self.bias, True, None, self.operands)
 
     def screen(self, launcher: GuardedLauncher) -> None:
         """Raises Rejection if the kernel is plainly wrong. It takes one run."""
@@ -149,7 +131,7 @@ class Harness:
                 self._require(launcher, [inputs.NORMAL], output)
                 self._run_guarded(launcher, output, POISON)
         bits = checksum(self.activated)
-        for filler in (0x00, 0x3C):
+        for filler in OTHER_FILLERS:
             self._run_guarded(launcher, Output.LAYER if self.spec.epilogue else Output.PRODUCT, filler)
             if checksum(self.activated) != bits:
                 raise Rejection("unstable", "the same inputs gave other bits")

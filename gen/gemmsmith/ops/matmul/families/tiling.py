@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import ClassVar, NamedTuple
 
 from gemmsmith.ops.matmul.families.last_wave import LastWave
@@ -78,6 +79,12 @@ class Tiled(Config):
         resident = self.resident_tiles(spec, device)
         saved = LastWave.of(tiles, steps, resident).saved_steps if self.streams else 0
         return balanced_slices(tiles, steps, resident, saved)
+
+    def niche(self, spec: KernelSpec) -> tuple[str | int, ...]:
+        """The family, the switches that change how the work is divided, and how thin a product the tile suits."""
+        switches = (one.name for one in fields(self) if one.metadata["coarse"] and one.metadata["choices"] == (0, 1))
+        kinds = (getattr(self, name) for name in switches if name != "stream_k")  # that one serves every niche alike
+        return (self.family, *kinds, min(self.tile(spec)[:2]))
 
     def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
         return partial_bytes(spec.shape, self.slices(spec, device))

@@ -2,24 +2,23 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from gemmsmith.artifact.library import Library, shipped_libraries
 from gemmsmith.library import regions
-from gemmsmith.ops.matmul.families import FAMILIES, ranked_configs
+from gemmsmith.library.candidates import estimates_us, regrets
+from gemmsmith.library.folder import kernel_names
+from gemmsmith.ops.matmul.families import FAMILIES
+from gemmsmith.ops.matmul.library.space import Space
 from gemmsmith.ops.matmul.library.spread import spread
-from gemmsmith.ops.matmul.runtime.selector import Shape
-from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.ops.matmul.spec import KernelSpec, carried_specs
 from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.runtime.regions import Region
 from gemmsmith.targets.device import Device
 
 ROUNDS = ((32, 14), (120, 7))  # the cost model is slow: ever more shapes choose ever fewer configs
 FITTING_SHAPES, MOST_REGIONS = 700, 40
-NOTICED_US = 10  # a call takes the host about this long, so differences below it matter little
 
 
 class Carried(NamedTuple):
@@ -27,16 +26,6 @@ class Carried(NamedTuple):
     spec: KernelSpec
     config: Config
     regions: tuple[Region, ...]
-
-
-def carried_specs(forward: KernelSpec) -> dict[str, KernelSpec]:
-    """By the first word of their kernels' names. float32 holds the values of all three roles of a mixed product."""
-    a, b, result = forward.formats
-    own = KernelSpec.for_any_shape(a, forward.precision, forward.epilogue, b, result)
-    if not forward.mixed:
-        return {"any": own}
-    common = {"any": KernelSpec.for_any_shape("float32", forward.precision, forward.epilogue)}
-    return common if forward.scaled else {"mixed": own} | common
 
 
 def other_sizes(device: Device, forward: KernelSpec) -> tuple[Carried, ...]:
@@ -51,6 +40,7 @@ def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[Carried, ..
         library
         for library in shipped_libraries().values()
         if device.keeps_up_with(library.device)
+        and isinstance(library.spec, KernelSpec)
         and (library.spec.formats, library.spec.precision) == (spec.formats, spec.precision)
     )
     library = next(fitting, None)
@@ -59,11 +49,6 @@ def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[Carried, ..
     areas = {config: tuple(won[config]) for config in others} | {last: (Region(),)}
     names = kernel_names(list(areas), prefix)
     return tuple(Carried(name, spec, config, areas[config]) for config, name in names.items())
-
-
-def kernel_names(configs: Sequence[Config], prefix: str = "any") -> dict[Config, str]:
-    counts = {config.family: itertools.count(1) for config in configs}
-    return {config: f"{prefix}_{config.family}_{next(counts[config.family])}" for config in configs}
 
 
 def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
@@ -83,17 +68,6 @@ def unlikeness(one: Config, other: Config) -> tuple[int, int]:
     return coarse, sum(getattr(one, name) != getattr(other, name) for name in one.choices())
 
 
-def estimates_us(spec: KernelSpec, device: Device, configs: Sequence[Config], shapes: Sequence[Shape]) -> regions.Table:
-    """By config and shape."""
-    return np.array([[config.estimate_us(at.real, device) for config in configs] for at in map(spec.at, shapes)]).T
-
-
-def regrets(times_us: regions.Table) -> regions.Table:
-    """Grows faster than the ratio to the best, since one very slow shape is worse than many slightly slow ones."""
-    lag: regions.Table = np.log((times_us + NOTICED_US) / (times_us.min(0) + NOTICED_US))
-    return lag + lag * lag
-
-
 def estimated(spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
     fit = (shape for shape in spread(0) if shape.elements * spec.element_bytes < device.memory_bytes)
     shapes = list(itertools.islice((shape for shape in fit if shape.elements > 1 << 17), FITTING_SHAPES))
@@ -104,6 +78,6 @@ def estimated(spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
         configs = [configs[index] for index in regions.cover(costs, kept)]
     costs = regrets(estimates_us(spec, device, configs, shapes))
     won: dict[Config, list[Region]] = {}
-    for bounds, rows in regions.grow(regions.measure(shapes), costs, MOST_REGIONS, 4, 0.2):
+    for bounds, rows in regions.grow(Space.measures, Space(spec).measure(shapes), costs, MOST_REGIONS, 4, 0.2):
         won.setdefault(configs[costs[:, rows].sum(1).argmin()], []).append(Region(bounds))
     return won

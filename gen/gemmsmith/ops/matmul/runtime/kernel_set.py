@@ -11,9 +11,10 @@ from torch import Tensor
 
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.runtime.selector import Choice, Entry, Formats, Kernel, Shape, select
-from gemmsmith.ops.matmul.runtime.shapes import MAX_SIZE, spell
+from gemmsmith.ops.matmul.runtime.shapes import spell
 from gemmsmith.runtime.architecture import architecture
 from gemmsmith.runtime.plan import LaunchPlan, Layout, Memo, kinds_of
+from gemmsmith.runtime.regions import MAX_SIZE
 
 Lend = Callable[[Tensor, Tensor, int], bytes | None]  # stands for a plan's entry, given A and B: see packed.py
 

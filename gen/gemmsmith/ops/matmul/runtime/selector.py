@@ -76,6 +76,10 @@ class Shape(NamedTuple):
         return max(self.m, self.n)
 
     @property
+    def least_size(self) -> int:
+        return min(self.m, self.n, self.k)
+
+    @property
     def few_rows(self) -> bool:
         return self.m <= self.n
 
@@ -139,10 +143,6 @@ class Kernel(NamedTuple):
             return self
         source = f"#define TRANSPOSE_A {transpose_a:d}\n#define TRANSPOSE_B {transpose_b:d}\n{self.source}"
         return self._replace(source=source, transpose_a=transpose_a, transpose_b=transpose_b)
-
-    def builds(self) -> list["Kernel"]:
-        """All that `laid_out` can give."""
-        return list(dict.fromkeys(self.laid_out(a, b) for a in (False, True) for b in (False, True)))
 
 
 class Entry(NamedTuple):

@@ -6,19 +6,22 @@ mv arrives as addmv, and addbmm as one addmm_ a matrix.
 import enum
 import functools
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmsmith.ops.matmul.call import SCALED_OR_ADDED, Signature
 from gemmsmith.ops.matmul.runtime.kernel import is_mirrored
 from gemmsmith.ops.matmul.runtime.selector import row_stride
-from gemmsmith.ops.matmul.runtime.shapes import MAX_SIZE
+from gemmsmith.ops.matmul.serving.launching import Launching, Operands
 from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, PRECISIONS
 from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES
 from gemmsmith.runtime.plan import is_aligned, is_readable
-from gemmsmith.serving.workload import NO_KERNELS, SCALED_OR_ADDED, Signature
+from gemmsmith.runtime.regions import MAX_SIZE
+from gemmsmith.serving.workload import NO_KERNELS
 
 LEAST_WORK_FOR_A_PASS = 1 << 22  # multiply-adds. On no device does a smaller product gain what a further pass costs
 HAS_NAMES = hasattr(Tensor, "names")  # until torch 2.13
@@ -39,16 +42,24 @@ class Form(enum.IntEnum):
     ONLY_COUNTED = 7
 
 
-class Site(NamedTuple):
-    overload: str
-    form: Form
-    ranks: tuple[int, int]  # of A and B
-    first: int  # which argument is A
-    obstacle: str | None = None
+class Site(Launching):
+    def __init__(self, overload: str, form: Form, ranks: tuple[int, int], first: int, obstacle: str | None = None):
+        """`ranks` are of A and B, and `first` says which argument is A."""
+        self.overload, self.form, self.ranks, self.first, self.obstacle = overload, form, ranks, first, obstacle
+        self.operator = overload.partition(".")[0]
 
-    @property
-    def operator(self) -> str:
-        return self.overload.partition(".")[0]
+    def bind(self, arguments: Sequence[Any], options: Mapping[str, Any]) -> Operands:
+        a, b = arguments[self.first : self.first + 2]
+        if self.form is Form.ONLY_COUNTED:
+            return Operands(a, b)
+        if self.form in TYPED.values():
+            return Operands(a, b, out=options.get("out"), out_dtype=arguments[2])
+        addend = arguments[0] if self.first else None
+        out = addend if self.form is Form.ADDING_IN_PLACE else options.get("out")
+        return Operands(a, b, addend, out, options.get("beta", 1), options.get("alpha", 1))
+
+    def describe(self, x: Operands, device: str, no_tf32: bool = False) -> Signature | None:
+        return describe(self, x, device, no_tf32)
 
 
 RANKS = {"mm": (2, 2), "bmm": (3, 3), "addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
@@ -75,29 +86,6 @@ SITES = (
     ),
     *(Site(overload, Form.ONLY_COUNTED, *rest) for overload, *rest in ONLY_COUNTED),  # type: ignore[arg-type]
 )
-
-
-class Operands(NamedTuple):
-    """out = beta * addend + alpha * (a @ b)"""
-
-    a: Tensor
-    b: Tensor
-    addend: Tensor | None = None
-    out: Tensor | None = None
-    beta: Any = 1
-    alpha: Any = 1
-    out_dtype: torch.dtype | None = None
-
-    @classmethod
-    def of(cls, site: Site, arguments: tuple[Any, ...], options: dict[str, Any]) -> "Operands":
-        a, b = arguments[site.first : site.first + 2]
-        if site.form is Form.ONLY_COUNTED:
-            return cls(a, b)
-        if site.form in TYPED.values():
-            return cls(a, b, out=options.get("out"), out_dtype=arguments[2])
-        addend = arguments[0] if site.first else None
-        out = addend if site.form is Form.ADDING_IN_PLACE else options.get("out")
-        return cls(a, b, addend, out, options.get("beta", 1), options.get("alpha", 1))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,0 +1,76 @@
+"""How the shapes of products are told apart, and at which of them a library's kernels are checked."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from gemmsmith.errors import InputError
+from gemmsmith.library.shapes import is_cheap
+from gemmsmith.library.space import BaseSpace
+from gemmsmith.library.tasks import Probe
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.library.spread import spread
+from gemmsmith.ops.matmul.problem import check_formats
+from gemmsmith.ops.matmul.runtime.selector import Shape
+from gemmsmith.ops.matmul.spec import AXES, LAYOUTS, KernelSpec
+from gemmsmith.runtime.regions import ENDLESS, Region
+
+TELLING_K = 1536  # the whole contract is judged near this k, which has room for every kind of input
+# Kernels promote their sums more often as k shrinks, and split it as it grows.
+K_LADDER = (1, 384, 1536, 65_537, 383, 1535, 136, 4099)
+SPARE_ROUNDS = 2
+
+
+class Space(BaseSpace):
+    measures = (
+        *("intensity", "work", "narrow_side", "elements", "outputs", "k", "wide_side", "m", "n", "batch"),
+        *("few_rows", "wide_along_k", "aligned", "transpose_a", "transpose_b"),
+    )
+    floors, ceilings = ("intensity", "work", "narrow_side", "outputs", "k"), AXES
+    distances = (
+        *((name, 0.3, 64) for name in ("work", "elements", "outputs", "k", "batch")),
+        *(("work", 0.3, 31), ("k", 0.6, 9), ("narrow_side", 1.0, 11), ("wide_side", 0.5, 10), ("intensity", 0.5, 13)),
+    )
+    switches: ClassVar = {"few_rows": 2.0, "wide_along_k": 1.5, "aligned": 1.5, "transpose_a": 0.7, "transpose_b": 0.7}
+    kernels: ClassVar = {"cuda": (12, 14), "cpu": (1, 3)}
+    maps: ClassVar = {
+        "the lesser of m and n, and k": {"narrow_side": "min(m, n)", "k": "k"},
+        "the result's two sides": {"narrow_side": "min(m, n)", "wide_side": "max(m, n)"},
+    }
+
+    @staticmethod
+    def specs(dtype: str) -> list[KernelSpec]:
+        if check_formats(dtype)[0] == "complex64":
+            raise InputError("--dtype complex64 does not go with --any-shape: tune its shapes, or a recorded workload")
+        return [KernelSpec.for_any_shape(dtype, "full", Epilogue(bias=True))]
+
+    def spread(self, seed: int) -> Iterator[Shape]:
+        return spread(seed)
+
+    def probes(
+        self, candidate: int, shapes: list[Shape], regions: list[Region], device_kind: str
+    ) -> tuple[list[Probe], list[Probe]]:
+        draw, needed, ends, wholes, spare = random.Random(candidate), [], [], [], []
+        for layout in LAYOUTS:
+            own = [shape for shape in shapes if (shape.transpose_a, shape.transpose_b) == layout]
+            own = own or [shape._replace(transpose_a=layout[0], transpose_b=layout[1]) for shape in shapes]
+            telling = min(own, key=lambda shape: abs(np.log(shape.k / TELLING_K)) + 1024 / shape.outputs)
+            needed.append(Probe(candidate, draw.choice(own), padding=draw.choice((0, 3, 4))))
+            wholes.append(Probe(candidate, telling, whole=True))
+            ends += [Probe(candidate, end(own, key=lambda shape: shape.k)) for end in (min, max)]
+            spare += [Probe(candidate, draw.choice(own), padding=turn % 2 * 3) for turn in range(SPARE_ROUNDS)]
+
+        small = min(shapes, key=lambda shape: abs(np.log(shape.outputs / 50_000)))
+        ladder = [small._replace(k=k) for k in K_LADDER]
+        edges = [shape for region in regions for shape in ends_of_k(region, shapes)]
+        rungs = [Probe(candidate, shape) for shape in [*ladder, *edges] if is_cheap(shape, device_kind)]
+        return [*needed, wholes[0]], list(dict.fromkeys([*ends, *rungs, *wholes[1:], *spare]))
+
+
+def ends_of_k(region: Region, shapes: Sequence[Shape]) -> Iterator[Shape]:
+    """One of `shapes` moved to each bound that the region sets on k. The other side of a bound is a neighbour's."""
+    for k in (k for name, *ends in region.bounds for k in ends if name == "k" and 0 < k < ENDLESS):
+        yield from itertools.islice(filter(region.holds, (shape._replace(k=k) for shape in shapes)), 1)

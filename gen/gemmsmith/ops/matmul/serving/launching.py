@@ -1,0 +1,105 @@
+"""Plans and runs a product that one of our kernels takes from torch."""
+
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from gemmsmith.ops.matmul.call import LAZY_SIGN, STRIDED, UNALIGNED, Copy, Signature
+from gemmsmith.ops.matmul.runtime.kernel import Launcher, is_mirrored
+from gemmsmith.ops.matmul.runtime.selector import Shape, row_stride
+from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.runtime.plan import Layout, is_aligned, is_readable, kinds_of
+from gemmsmith.runtime.plan_words import plan_words
+from gemmsmith.serving.offers import Pick
+from gemmsmith.serving.shortage import MemoryNeed
+from gemmsmith.serving.sites import BaseSite, Launch
+
+NOT_DETERMINISTIC = "it needs a copy, so under deterministic algorithms its bits would depend on free memory"
+
+
+class Operands(NamedTuple):
+    """out = beta * addend + alpha * (a @ b)"""
+
+    a: Tensor
+    b: Tensor
+    addend: Tensor | None = None
+    out: Tensor | None = None
+    beta: Any = 1
+    alpha: Any = 1
+    out_dtype: torch.dtype | None = None
+
+
+def matrices(x: Operands) -> tuple[Tensor, Tensor]:
+    return x.a, x.b if x.b.ndim > 1 else x.b.unsqueeze(1)
+
+
+def lies_in_rows(x: Tensor) -> bool:
+    return any(row_stride(x.shape, x.stride(), transposed) for transposed in (False, True))
+
+
+def why_copied(x: Tensor) -> str:
+    if not (x.is_contiguous() or (x.ndim > 1 and x.mT.is_contiguous())):
+        return STRIDED
+    return LAZY_SIGN if is_aligned(x) and not is_readable(x) else UNALIGNED  # its start, or that of its rows
+
+
+def adds_in_place(product: Signature, x: Operands) -> bool:
+    """Then the kernel writes to a tensor of its own, and `out` stays whole until the addend has been read."""
+    return product.addend and x.out is not None and x.addend is not None and x.addend.data_ptr() == x.out.data_ptr()
+
+
+class Launching(BaseSite):
+    asks = (
+        "decide(int site, int kernel_below, bool no_tf32, bool no_memory,"
+        " Tensor a, Tensor b, Tensor? addend, Tensor? out, Scalar? beta, Scalar? alpha, ScalarType? out_dtype) -> int[]"
+    )
+
+    def from_hook(self, *given: Any) -> Operands:
+        x = Operands(*given)
+        return x._replace(beta=1, alpha=1) if x.addend is None else x
+
+    def key(self, x: Operands) -> Hashable:
+        in_place = x.out is not None and x.addend is not None and x.addend.data_ptr() == x.out.data_ptr()
+        return kinds_of(x[:4]), x.a.data_ptr() == x.b.data_ptr(), in_place
+
+    def shapes(self, call: Signature, x: Operands) -> list[Shape]:
+        """Unlike a recording, the operands say whether one matrix serves the whole batch."""
+        a, b = matrices(x)
+        return [Shape.of(a.shape, a.stride(), b.shape, b.stride())]
+
+    def load(self, pick: Pick, library: Path) -> Launcher:
+        spec = cast(KernelSpec, pick.kernel.spec)
+        return Launcher((spec.at(pick.shape) if spec.any_shape else spec).kernel(""), library)
+
+    def prepare(self, call: Signature, x: Operands, picks: Sequence[Pick], loaded: Sequence[Launcher]) -> Launch | str:
+        (pick,), (launcher,), (a, b), bias = picks, loaded, matrices(x), x.addend if call.bias else None
+        if call.dtype == "float32" and not launcher.keeps_symmetry and bias is None and is_mirrored(a, b):
+            return "x @ x.T must be exactly symmetric, which needs `gemmsmith upgrade`"
+        result = Layout((*x.a.shape[:-1], *x.b.shape[x.a.ndim - 1 :]), launcher.out_dtype)  # B may be a vector
+        plan = launcher.plan((a, b, bias), [result])
+        copied = [y for y, read in zip((a, b, bias), plan.inputs, strict=True) if y is not None and read and read.copy]
+        # torch too copies an operand that does not lie in rows.
+        extra = [Copy(y.numel(), why_copied(y)) for y in copied if y is bias or lies_in_rows(y)]
+        if isinstance(objection := call.extra_cost(pick.offer.device, pick.ratio, extra), str):
+            return objection
+        if (extra or adds_in_place(call, x)) and torch.are_deterministic_algorithms_enabled():
+            return NOT_DETERMINISTIC
+        result_bytes = call.shape.outputs * launcher.out_dtype.itemsize
+        extra_bytes = plan.workspace_bytes + sum(y.nbytes for y in copied) + result_bytes * adds_in_place(call, x)
+        return Launch(pick.kernel.label, [plan], MemoryNeed(result_bytes * (x.out is None), extra_bytes))
+
+    def run(self, launch: Launch, call: Signature, x: Operands, workspace: Tensor | None) -> Tensor:
+        """hook.h does the same, so this is only for a machine where that cannot be built."""
+        (a, b, addend, out, beta, alpha, _), (plan,) = x, launch.plans
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            result = plan.outputs[0].layout.allocate(a.device) if out is None else out
+            (c,) = plan.run((a, b, addend), [torch.empty_like(result) if adds_in_place(call, x) else result], workspace)
+            if call.scaled:
+                c.mul_(alpha)
+            return torch.add(c, addend, alpha=beta, out=result) if addend is not None and call.addend else result
+
+    def hook_words(self, call: Signature, launch: Launch) -> list[int]:
+        return [1, *map(int, (call.scaled, call.addend, launch.workspace_on_host)), *plan_words(launch.plans[0])]

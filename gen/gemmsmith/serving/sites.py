@@ -1,0 +1,96 @@
+"""What `record` and `use` need of an operator: the operators of torch's that it takes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from gemmsmith.protocol.operator import BaseCall, Shape, operator_named
+from gemmsmith.runtime.entry_points import EntryPoints
+from gemmsmith.runtime.plan import LaunchPlan, kinds_of
+from gemmsmith.serving.offers import Pick
+from gemmsmith.serving.shortage import MemoryNeed
+
+BOXED = 8  # as in hook.h's Form
+
+
+class Launch(NamedTuple):
+    """How one kind of call is served."""
+
+    name: str  # for the profiler
+    plans: Sequence[LaunchPlan]  # one for each kernel
+    need: MemoryNeed
+    workspace_on_host: bool = False
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(plan.workspace_bytes for plan in self.plans)
+
+
+class BaseSite(ABC):
+    """One overload in torch.ops.aten. Below, `x` is what `bind` has made of a call's arguments.
+
+    The hook in C++ remembers the calls that stay with torch, so those cost little. For the others it calls `run`.
+    """
+
+    overload: str  # such as "mm.out"
+    # torch decomposes it into other operators, above autograd. So `run` must record gradients itself, and the sites
+    # that it decomposes into see the calls that it leaves.
+    composite: bool = False
+    # For a site whose hits hook.h runs without Python. These are its Form, and the operator by which it asks.
+    form: int = BOXED
+    first: int = 0
+    asks: str = "decide_boxed(int site, int kernel_below, bool no_tf32, bool no_memory, Any[] arguments) -> int[]"
+
+    @cached_property
+    def aten(self) -> Any:
+        packet, _, variant = self.overload.partition(".")
+        return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+    def bind(self, arguments: Sequence[Any], options: Mapping[str, Any]) -> Sequence[Any]:
+        """By default all the schema's arguments, in its order. The first must be a tensor."""
+        others = self.aten._schema.arguments[len(arguments) :]
+        return [*arguments, *(options.get(one.name, one.default_value) for one in others)]
+
+    def from_hook(self, *given: Any) -> Sequence[Any]:
+        """The same, from the last arguments of `asks`."""
+        return self.bind(given[0], {})
+
+    def key(self, x: Any) -> Hashable:
+        """All that `prepare` depends on, beside the call."""
+        others = (tuple(one) if isinstance(one, list) else one for one in x if not isinstance(one, Tensor))
+        return kinds_of([one if isinstance(one, Tensor) else None for one in x]), *others
+
+    @abstractmethod
+    def describe(self, x: Any, device: str, no_tf32: bool = False) -> BaseCall | None:
+        """None for a call that is neither counted nor served, such as one for which torch has an error."""
+
+    def shapes(self, call: Any, x: Any) -> Sequence[Shape]:
+        return cast(BaseCall, call).shapes
+
+    def load(self, pick: Pick, library: Path) -> Any:
+        """Once for each build. That may do nothing on the device, since a CUDA graph may be capturing."""
+        return EntryPoints(library)
+
+    @abstractmethod
+    def prepare(self, call: Any, x: Any, picks: Sequence[Pick], loaded: Sequence[Any]) -> Launch | str:
+        """Once for each kind of call, with a kernel for each of its shapes. Or why these cannot take it."""
+
+    @abstractmethod
+    def run(self, launch: Launch, call: Any, x: Any, workspace: Tensor | None) -> Any:
+        """What the operator returns. A RuntimeError counts as a lack of memory, and leaves the call to torch.
+
+        `workspace` is for LaunchPlan.run, and is nearly always None.
+        """
+
+    def hook_words(self, call: Any, launch: Launch) -> list[int]:
+        """The end of hook.h's Decision."""
+        return [0]
+
+
+def sites_of(op: str) -> Sequence[BaseSite]:
+    return cast(Sequence[BaseSite], operator_named(op).part("sites"))
