@@ -20,5 +20,5 @@ def judged(spec, product):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(harness, "GuardedLauncher", StandIn)
-        patch.setattr(harness, "GUARD_BYTES", 64)
+        patch.setattr("gemmsmith.tuning.harness.GUARD_BYTES", 64)
         return harness.Harness(spec, 0, torch.device("cpu")).judge(None)

@@ -94,9 +94,10 @@ def tune(
     dtype_a, dtype_b = spelled(dtype_a or dtype or own[0]), spelled(dtype_b or dtype or own[-1])
     device = device or common("device", {str(x.device) for x in tensors if not x.is_meta})
     (a_shape, transpose_a), (b_shape, transpose_b) = stored_layout(a, transpose_a), stored_layout(b, transpose_b)
-    kind = (dtype_a, precision, bool(dynamic_rows), bool(bias), activation, bool(dynamic_inner))
-    out_dtype = None if out_dtype is None else spelled(out_dtype)
-    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, *kind, None, result, dtype_b, out_dtype)
+    switches = {"dynamic_rows": bool(dynamic_rows), "dynamic_inner": bool(dynamic_inner), "bias": bool(bias)}
+    formats = {"dtype": dtype_a, "dtype_b": dtype_b, "out_dtype": None if out_dtype is None else spelled(out_dtype)}
+    keywords: dict[str, Any] = {**switches, **formats, "precision": precision, "activation": activation}
+    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, result=result, **keywords)
     request = Request(
         problem,
         name=name,

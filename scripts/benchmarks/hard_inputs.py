@@ -27,10 +27,10 @@ def hard_inputs(tuned: Path) -> None:
     problems = [SHAPES[name].problem for name in ("square", "medium", "few_rows")] + [DEEP]
     modules = [load(tuned / "square"), *(emitted(problem, "wgmma") for problem in problems[1:])]
     pairs = [[x.detach() for x in operands(problem)] for problem in problems]
-    masks = [inputs.Family(f"mask of {name}", masked(value)) for name, value in MASKS.items()]
+    masks = [inputs.InputKind(f"mask of {name}", masked(value)) for name, value in MASKS.items()]
     print_head(torch.cuda.get_device_name(), ("inputs", *map(str, problems)))
     generator = torch.Generator(GPU).manual_seed(0)
-    for family in (*inputs.FAMILIES, *masks):
+    for family in (*inputs.INPUT_KINDS, *masks):
         cells = []
         for module, (a, b) in zip(modules, pairs, strict=True):
             inputs.fill(a[None], family.a, generator)
@@ -46,7 +46,7 @@ def repair(tuned: Path) -> None:
     module, (a, b) = load(tuned / "square"), (x.detach() for x in operands(SHAPES["square"].problem))
     print_head(torch.cuda.get_device_name(), ("inputs", "time", "speed-up", "error", "torch's error"))
     generator = torch.Generator(GPU).manual_seed(0)
-    for family in (one for one in inputs.FAMILIES if one.name in ("normal", "softmax", "scaled inner")):
+    for family in (one for one in inputs.INPUT_KINDS if one.name in ("normal", "softmax", "scaled inner")):
         inputs.fill(a[None], family.a, generator)
         inputs.fill(b.mT[None], family.b, generator)
         rivals, exact = [partial(multiply, a, b) for multiply in (module.matmul, torch.matmul)], a.double() @ b.double()

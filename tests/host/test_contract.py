@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 def failed_families(spec, product):
     failed, sample = set(), contract.Sample(spec, 0, CPU)
-    for family in inputs.families_for(spec):
+    for family in inputs.kinds_for(spec):
         a, b = stored_operands(spec, CPU)
         generator = torch.Generator().manual_seed(0)
         inputs.fill(a, family.a, generator)

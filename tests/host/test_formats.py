@@ -140,7 +140,7 @@ def upcast(a, b):
 )
 def test_an_upcast_product_keeps_the_contract_on_all_that_its_formats_hold(formats, left_out):
     accuracy = judged(spec_of(formats), upcast)
-    assert (accuracy.failures, len(accuracy.verdicts)) == ([], len(inputs.FAMILIES) - left_out)
+    assert (accuracy.failures, len(accuracy.verdicts)) == ([], len(inputs.INPUT_KINDS) - left_out)
 
 
 @pytest.mark.parametrize(

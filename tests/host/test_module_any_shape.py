@@ -17,7 +17,6 @@ from module_support import (
     operands,
 )
 
-from gemmsmith.artifact import sources
 from gemmsmith.artifact.export import export
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.codegen.render import kernel_source
@@ -42,7 +41,7 @@ def folder(tmp_path_factory):
         for unroll, region in [(1, FEW_ROWS), (2, DEEP)]
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "other_sizes", lambda *_: carried)
+        patch.setattr("gemmsmith.ops.matmul.writer.other_sizes", lambda *_: carried)
         return emit(tmp_path_factory.mktemp("carrying"), f"{M}x{K}", f"{K}x{N}", backward=False)
 
 

@@ -11,6 +11,7 @@ from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.artifact.trials import TRIALS, read_trials
 from gemmsmith.campaigns.jobs import read_jobs
 from gemmsmith.campaigns.planning import distance
+from gemmsmith.cli.many import problem_file_job
 from gemmsmith.ops.matmul.problem import Problem
 from problem_files import write
 from support import in_process
@@ -80,7 +81,8 @@ def test_several_problem_files_and_tables_are_read_together(tmp_path):
     (tmp_path / "bad.py").write_text("1 / 0")
     for name in ("one.csv", "two.csv"):
         (tmp_path / name).write_text("M,N,K\n2,4,6")
-    jobs, _ = read_jobs([good, *(tmp_path / name for name in ("bad.py", "one.csv", "two.csv"))], "float16", "full")
+    files = {path: problem_file_job(path, {"dtype": "float16"}) for path in (good, tmp_path / "bad.py")}
+    jobs, _ = read_jobs([*files, tmp_path / "one.csv", tmp_path / "two.csv"], "float16", "full", files)
     assert [(str(job.problem), bool(job.source), job.failed) for job in jobs] == [
         ("5x7 @ (3x7).T", True, False),
         ("None", False, True),

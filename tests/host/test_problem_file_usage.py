@@ -90,12 +90,12 @@ def test_flags_may_repeat_the_file_but_not_contradict_it(tmp_path):
     file = str(write(tmp_path, "A @ B.T", "5x7 3x7"))
     plain = {"transpose_a": False, "transpose_b": True, "dtype": "float32", "bias": False, "activation": None}
     plain |= {"precision": "tf32", "dynamic_rows": True}
-    assert make.problem_of([file], make.Kind(**plain))[0] == Problem((5, 7), (3, 7), **plain)
+    assert make.problem_of([file], plain)[0] == Problem((5, 7), (3, 7), **plain)
     for flag in ({"transpose_a": True}, {"bias": True}, {"activation": "relu"}):
         with pytest.raises(InputError, match="contradicts"):
-            make.problem_of([file], make.Kind(**plain | flag))
+            make.problem_of([file], plain | flag)
     with pytest.raises(InputError, match="comes alone"):
-        make.problem_of([file, "5x7"], make.Kind(**plain))
+        make.problem_of([file, "5x7"], plain)
 
 
 def test_a_file_in_float32_takes_a_narrower_dtype_and_no_other_does(tmp_path):
@@ -105,7 +105,7 @@ def test_a_file_in_float32_takes_a_narrower_dtype_and_no_other_does(tmp_path):
     assert ".py --dtype bfloat16 " in manifest.command
     half = write(tmp_path, "A @ B", prelude="torch.set_default_dtype(torch.float16)")
     with pytest.raises(InputError, match="--dtype bfloat16 contradicts"):
-        make.problem_of([str(half)], make.Kind(dtype="bfloat16"))
+        make.problem_of([str(half)], {"dtype": "bfloat16"})
 
 
 def test_a_refusal_is_one_line_and_writes_nothing(tmp_path):

@@ -93,7 +93,7 @@ def test_the_faults_are_mended_and_the_record_stays(plain):
     upgrade(plain, finish=write_report)
     new = read_manifest(plain)
     assert (new.format, shape(), plain.is_symlink()) == (FORMAT, (2, 3, 5), True)
-    assert replace(new, format=1, sources=old.sources, upgraded=False) == old
+    assert replace(new, format=1, quirks=old.quirks, sources=old.sources, upgraded=False) == old
     assert (new.upgraded, new.edited_sources(plain), template_changes(new)) == (True, [], [])
     assert (plain / TRIALS).read_bytes() == trials and len(read_trials(plain / TRIALS)) == len(trials.splitlines())
     assert (plain / "include" / "notes.txt").read_text() == "mine"

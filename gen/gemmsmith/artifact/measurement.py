@@ -28,7 +28,7 @@ class Errors:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The accuracy contract on one family of inputs."""
+    """The accuracy contract on one kind of input."""
 
     name: str
     passed: bool
@@ -201,7 +201,7 @@ class Accuracy:
 
     def __post_init__(self) -> None:
         if not self.verdicts:
-            raise ValueError("accuracy must hold a verdict for at least one family of inputs")
+            raise ValueError("accuracy must hold a verdict for at least one kind of input")
 
     @property
     def failures(self) -> list[Verdict]:

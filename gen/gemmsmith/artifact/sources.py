@@ -48,7 +48,11 @@ def folder_sources(
     files |= headers({name: text for name, text in files.items() if name.endswith(device.suffix)}, problem.op)
     runtime = copied(files["runtime/__init__.py"])
     runtime |= native_files() if "native_build.py" in runtime else {}
-    return files | {f"runtime/{file}": text for file, text in sorted(runtime.items())}
+    return (
+        {"__init__.py": files["__init__.py"]}
+        | files
+        | {f"runtime/{file}": text for file, text in sorted(runtime.items())}
+    )
 
 
 def library_sources(entries: Sequence[Member], device: Device, command: str) -> dict[str, str]:

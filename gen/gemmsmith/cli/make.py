@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from gemmsmith.campaigns.jobs import label_of
 from gemmsmith.cli import many
-from gemmsmith.cli.operands import Kind, check_flags_for_many, files_among, problem_of
+from gemmsmith.cli.operands import check_flags_for_many, files_among, problem_flags, problem_of, spelled
 from gemmsmith.errors import InputError
 from gemmsmith.library.request import DEFAULT_SECONDS
 from gemmsmith.library.request import Request as LibraryRequest
@@ -99,8 +99,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
-    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner, result)
-    kind = kind._replace(dtype_a=dtype_a, dtype_b=dtype_b, out_dtype=out_dtype)
+    flags = problem_flags(locals())
 
     def request_for(problem: BaseProblem, gradients: bool) -> Request:
         return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
@@ -110,7 +109,7 @@ def tune(
         if any_shape:
             others = {"--no-backward": not backward, "--trials": trials is not None, "--scheduler": scheduler}
             others |= {"--family": family, "--dry-run": dry_run}
-            if given := [*(operands or ()), *kind._replace(dtype=None).given(), *filter(others.get, others)]:
+            if given := [*(operands or ()), *spelled(flags, but=["dtype"]), *filter(others.get, others)]:
                 raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes of one dtype")
             budget = DEFAULT_SECONDS if seconds is None else seconds
             dtype = "float32" if dtype is None else dtype
@@ -118,13 +117,13 @@ def tune(
         elif not operands:
             raise InputError("expected two shapes, such as 512x384 384x640, a file, or --any-shape")
         elif len(paths := files_among(operands)) > 1 or any(path.suffix != ".py" for path in paths):
-            check_flags_for_many(paths, kind, name)
-            many.tune_files(paths, dtype, precision, dynamic_rows, options)
+            check_flags_for_many(paths, flags, name)
+            many.tune_files(paths, flags, options)
         elif scheduler or "," in (device or ""):
             flag = "--scheduler" if scheduler else "a list of devices"
             raise InputError(f"{flag} needs a workload or a table of shapes: one problem is tuned on one device")
         else:
-            problem, source = problem_of(operands, kind)
+            problem, source = problem_of(operands, flags)
             request = coming_from(source, request_for(problem, True))
             if dry_run:
                 return many.plan_one(request, label_of(problem, source), as_json)
@@ -159,14 +158,13 @@ def emit(
     as_json: Json = False,
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
-    kind = Kind(transpose_a, transpose_b, dtype, precision, dynamic_rows, bias, activation, dynamic_inner, result)
-    kind = kind._replace(dtype_a=dtype_a, dtype_b=dtype_b, out_dtype=out_dtype)
+    flags = problem_flags(locals())
 
     def request_of(words: list[str]) -> Request:
-        problem, source = problem_of(words, kind)
+        problem, source = problem_of(words, flags)
         return coming_from(source, Request(problem, name, out, backward, family, force))
 
     if len(paths := files_among(operands)) > 1:
-        check_flags_for_many(paths, kind, name)
+        check_flags_for_many(paths, flags, name)
         many.emit_files(paths, lambda path: request_of([re.sub("^-", "./-", str(path))]), arch, as_json)
     print_result(making.emit(request_of(operands), arch, write_report), as_json)

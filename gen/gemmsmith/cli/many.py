@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from gemmsmith.campaigns.dry_run import DryRun
 from gemmsmith.campaigns.jobs import Job, label_of, read_jobs
 from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.summary import Summary, page_for
-from gemmsmith.cli.operands import check_problem_file, problem_file
+from gemmsmith.cli.operands import Flags, check_problem_file, problem_of
 from gemmsmith.errors import InputError
 from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.protocol.operator import BaseProblem
@@ -79,9 +80,9 @@ def emit_files(paths: list[Path], request_of: Callable[[Path], Request], arch: s
     raise typer.Exit(1 if any(row["error"] for row in rows) else 0)
 
 
-def problem_file_job(path: Path, dtype: str | None, precision: str, dynamic_rows: bool) -> Job:
+def problem_file_job(path: Path, flags: Flags) -> Job:
     try:
-        problem, source = problem_file(path, dtype, precision, dynamic_rows)
+        problem, source = problem_of([re.sub("^-", "./-", str(path))], flags)
         label = label_of(problem, source) if isinstance(source, Program) else f"{path}: {problem}"
         return Job(label, problem, backward=True, source=source)
     except InputError as error:
@@ -97,9 +98,9 @@ def why_nothing(jobs: list[Job]) -> str:
     return ". ".join(causes[:MOST_CAUSES]) or "No product ran while the program was recorded"
 
 
-def tune_files(paths: list[Path], dtype: str | None, precision: str, dynamic_rows: bool, options: Options) -> None:
-    files = {path: problem_file_job(path, dtype, precision, dynamic_rows) for path in paths if path.suffix == ".py"}
-    jobs, notes = read_jobs(paths, dtype, precision, files)
+def tune_files(paths: list[Path], given: Flags, options: Options) -> None:
+    files = {path: problem_file_job(path, given) for path in paths if path.suffix == ".py"}
+    jobs, notes = read_jobs(paths, given.get("dtype"), given.get("precision", "full"), files)
     if not any(job.problem for job in jobs):
         holds = f"{' and '.join(map(str, paths))} hold{'s' * (len(paths) == 1)}"
         raise InputError(f"{holds} no product that can be tuned. {why_nothing(jobs)}")

@@ -1,9 +1,10 @@
 """What the words after `tune` and `emit` stand for: two shapes, a problem file, or files of many problems."""
 
 import re
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from gemmsmith.artifact.finding import tuned_folders
 from gemmsmith.artifact.kinds import read_record
@@ -16,32 +17,17 @@ from gemmsmith.tuning.program_request import Source
 FILES = "a workload (.json), a list of shapes (.csv) or a problem file (.py)"
 
 
-class Kind(NamedTuple):
-    """The flags that describe a problem, named as Problem's fields."""
+Flags = dict[str, Any]  # the options that describe a product and were given, by their names in Problem
+FILE_FLAGS = ("dtype", "precision", "dynamic_rows")  # a problem file leaves these open
 
-    transpose_a: bool = False
-    transpose_b: bool = False
-    dtype: str | None = None
-    precision: str = "full"
-    dynamic_rows: bool = False
-    bias: bool = False
-    activation: str | None = None
-    dynamic_inner: bool = False
-    result: str = "full"
-    dtype_a: str | None = None
-    dtype_b: str | None = None
-    out_dtype: str | None = None
 
-    def problem(self, a: tuple[int, ...], b: tuple[int, ...]) -> Problem:
-        """`dtype` is for the operands that have none of their own."""
-        fields, both = self._asdict(), "float32" if self.dtype is None else self.dtype
-        dtype_a, dtype_b = (both if own is None else own for own in (fields.pop("dtype_a"), self.dtype_b))
-        fields.update(dtype=dtype_a, dtype_b=dtype_b)
-        return Problem(a, b, **fields)
+def problem_flags(options: Mapping[str, Any]) -> Flags:
+    defaults = {one.name: one.default for one in fields(Problem)} | {"dtype": None, "dtype_a": None}
+    return {name: options[name] for name, default in defaults.items() if options.get(name, default) != default}
 
-    def given(self) -> list[str]:
-        changed = (field for field, value in self._asdict().items() if value != self._field_defaults[field])
-        return [f"--{field.replace('_', '-')}" for field in changed]
+
+def spelled(flags: Iterable[str], but: Collection[str] = ()) -> list[str]:
+    return [f"--{name.replace('_', '-')}" for name in flags if name not in but]
 
 
 def is_path(word: str) -> bool:
@@ -76,11 +62,9 @@ def tuning_again(folder: Path) -> str:
     return f"`gemmsmith reproduce` checks it, and it was made by: {read_record(folder).command}"
 
 
-def check_flags_for_many(paths: list[Path], kind: Kind, name: str | None) -> None:
-    """Rows may be dynamic in problem files, which leave that open."""
+def check_flags_for_many(paths: list[Path], flags: Flags, name: str | None) -> None:
     lists = [path for path in paths if path.suffix != ".py"]
-    open_flags = kind._replace(dtype=None, precision="full", dynamic_rows=kind.dynamic_rows and bool(lists))
-    if given := [*open_flags.given(), *["--name"] * (name is not None)]:
+    if given := [*spelled(flags, but=FILE_FLAGS[:2] if lists else FILE_FLAGS), *["--name"] * (name is not None)]:
         what = f"{lists[0]}, which describes each problem itself" if lists else "several files"
         raise InputError(f"{given[0]} does not go with {what}")
 
@@ -90,30 +74,30 @@ def check_problem_file(path: Path) -> None:
         raise InputError(f"{path} is no problem file, as emit needs: workloads and tables are for `tune`")
 
 
-def problem_file(path: Path, dtype: str | None, precision: str, dynamic_rows: bool = False) -> tuple[Problem, Source]:
-    from gemmsmith.fusing.problem_file import read_problem_file  # it imports torch
-
-    return read_problem_file(path, dtype=dtype, precision=precision, dynamic_rows=dynamic_rows)
-
-
-def problem_of(operands: list[str], kind: Kind) -> tuple[Problem, Source]:
+def problem_of(operands: list[str], flags: Flags) -> tuple[Problem, Source]:
     if not (paths := files_among(operands)):
         if len(operands) != 2:
             given = f"only {operands[0][:80]!r}" if len(operands) == 1 else f"{len(operands)} operands"
             raise InputError(f"expected two shapes, such as 512x384 384x640, or an existing file, but got {given}")
-        return kind.problem(*map(parse_shape, operands)), None
+        both, keywords = flags.get("dtype", "float32"), dict(flags)
+        keywords.update(dtype=keywords.pop("dtype_a", both), dtype_b=flags.get("dtype_b", both))
+        return Problem(parse_shape(operands[0]), parse_shape(operands[1]), **keywords), None
     check_problem_file(paths[0])
-    if flags := Kind(dtype_a=kind.dtype_a, dtype_b=kind.dtype_b, out_dtype=kind.out_dtype).given():
-        raise InputError(f"{flags[0]} does not go with {operands[0]}: for a mixed product, give its two shapes")
-    problem, source = problem_file(paths[0], kind.dtype, kind.precision, kind.dynamic_rows)
+    if mixing := spelled(name for name in ("dtype_a", "dtype_b", "out_dtype") if name in flags):
+        raise InputError(f"{mixing[0]} does not go with {operands[0]}: for a mixed product, give its two shapes")
+    from gemmsmith.fusing.problem_file import read_problem_file  # it imports torch
+
+    problem, source = read_problem_file(paths[0], **{name: flags[name] for name in FILE_FLAGS if name in flags})
     if isinstance(source, Program):
-        if flags := kind._replace(dtype=None, precision="full", dynamic_rows=False).given():
-            raise InputError(f"{flags[0]} does not go with {operands[0]}, which is more than one bare product or layer")
+        if others := spelled(flags, but=FILE_FLAGS):
+            raise InputError(
+                f"{others[0]} does not go with {operands[0]}, which is more than one bare product or layer"
+            )
         return problem, source
     for field in ("transpose_a", "transpose_b", "bias", "activation"):
-        if (asked := getattr(kind, field)) and asked != getattr(problem, field):
-            flag = f"--{field.replace('_', '-')}" + ("" if asked is True else f" {asked}")
+        if (asked := flags.get(field)) and asked != getattr(problem, field):
+            flag = spelled([field])[0] + ("" if asked is True else f" {asked}")
             raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.arithmetic}")
-    if kind.result != "full":
+    if "result" in flags:
         raise InputError(f"--result does not go with {operands[0]}, which computes {problem}")
-    return replace(problem, dynamic_inner=kind.dynamic_inner), source
+    return replace(problem, dynamic_inner="dynamic_inner" in flags), source

@@ -70,7 +70,7 @@ def tune(request: Request, watch: Watch, finish: Callable[[Path], object]) -> Pa
             for done, spec in enumerate(specs):
                 own_end = end - (end - time.monotonic()) * (1 - 1 / (len(specs) - done))
                 home = destination.partial / (str(done) if done else "")
-                searches.append(Search(request, spec, worker, device, environment, watch, own_end, home))
+                searches.append(LibrarySearch(request, spec, worker, device, environment, watch, own_end, home))
                 searches[-1].run("any" if len(specs) == 1 else f"any{done + 1}")
             watch("saving", "the sources and the report")
             stage(searches, destination, load_percent)
@@ -82,7 +82,7 @@ def tune(request: Request, watch: Watch, finish: Callable[[Path], object]) -> Pa
     return destination.folder
 
 
-def stage(searches: list["Search"], destination: Destination, load_percent: int) -> None:
+def stage(searches: list["LibrarySearch"], destination: Destination, load_percent: int) -> None:
     first, logs = searches[0], [search.log for search in searches]
     entries = [member for search in searches for member in search.members.values()]
     sources = library_sources(entries, first.device, first.command)
@@ -100,7 +100,7 @@ def stage(searches: list["Search"], destination: Destination, load_percent: int)
         search.keep_builds(destination.staged)
 
 
-class Search:
+class LibrarySearch:
     """For one spec. Its log lies in `home`."""
 
     def __init__(

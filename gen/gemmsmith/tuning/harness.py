@@ -69,6 +69,10 @@ class BaseHarness:
     def verdict(self, kind: str, case: Case, outputs: Sequence[Tensor]) -> Verdict:
         raise NotImplementedError
 
+    def written(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The parts of the outputs that the kernel must write. Only those are judged."""
+        return outputs
+
     @cached_property
     def typical(self) -> Case:
         return self.case(self.kinds[0])
@@ -81,7 +85,6 @@ class BaseHarness:
         return partial(self.typical.plan(library).run, self.typical.inputs)
 
     def run_guarded(self, case: Case, library: Path, filler: int = POISON) -> list[Tensor]:
-        """The outputs, of which the kernel must write every element."""
         plan = case.plan(library)
         likes = [output.layout.allocate(torch.device("meta")) for output in plan.outputs]
         sizes = [*(like.untyped_storage().nbytes() for like in likes), plan.workspace_bytes]
@@ -90,7 +93,7 @@ class BaseHarness:
         plan.run(case.inputs, outputs, workspace.inside)
         if not all(memory.intact() for memory in guarded):
             raise Rejection("overrun", "it wrote outside its outputs or its workspace")
-        return outputs
+        return self.written(outputs)
 
     def check(self, library: Path) -> str:
         """Raises Rejection unless the kernel is right and repeatable on the first inputs. Returns its checksum."""

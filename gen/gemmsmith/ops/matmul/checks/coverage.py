@@ -63,9 +63,9 @@ def check_at(
 ) -> None:
     """Raises Rejection unless the kernel is right on this call: with `drift`, on inputs that punish long sums too."""
     shape = shape._replace(n=shape.n + shape.n % 2 * spec.epilogue.paired)
-    call, families = spec.at(shape), inputs.DRIFTING if drift else ()
+    call, kinds = spec.at(shape), inputs.DRIFTING if drift else ()
     try:
-        Harness(call, seed, where, padding, SAMPLED).check(library, families)
+        Harness(call, seed, where, padding, SAMPLED).check(library, kinds)
     except Rejection as rejection:
         sizes = f"{shape.batch} x " * (shape.batch > 1) + f"m={shape.m}, n={shape.n}, k={shape.k}"
         notes = {"A transposed": shape.transpose_a, "B transposed": shape.transpose_b, "padded rows": padding}

@@ -117,8 +117,8 @@ class Harness(BaseHarness):
         """Raises Rejection if the kernel is plainly wrong. It takes one run."""
         self._check_every_row(self._run_guarded(launcher, Output.PRODUCT, POISON), Output.PRODUCT)
 
-    def check(self, library: Path, families: Sequence[inputs.Family] = ()) -> str:
-        """Raises Rejection unless the kernel is right and repeatable on normal inputs, and right on `families`.
+    def check(self, library: Path, kinds: Sequence[inputs.InputKind] = ()) -> str:
+        """Raises Rejection unless the kernel is right and repeatable on normal inputs, and right on `kinds`.
 
         Returns the checksum of C on normal inputs.
         """
@@ -144,23 +144,23 @@ class Harness(BaseHarness):
         if contract.keeps_sums(self.spec):
             self._check_integers(launcher)
         self._check_conjugates(launcher, [inputs.NORMAL], Output.LAYER if self.spec.epilogue else Output.PRODUCT)
-        if families:
-            self._require(launcher, families, Output.PRODUCT)
+        if kinds:
+            self._require(launcher, kinds, Output.PRODUCT)
         return bits
 
     def judge(self, library: Path) -> Accuracy:
         """The whole contract."""
         bits, launcher = self.check(library), GuardedLauncher(self.kernel, library)
-        cases = [(family, Output.PRODUCT) for family in inputs.families_for(self.spec)]
+        cases = [(kind, Output.PRODUCT) for kind in inputs.kinds_for(self.spec)]
         cases += [(inputs.NORMAL, output) for output in self.epilogues if output is not Output.PRODUCT]
         if self.sums is not None:  # outputs that are repaired take another way to the sums
             cases.append((inputs.NON_FINITE, Output.SUMS))
-        verdicts = [self._judge_family(launcher, *case) for case in cases]
+        verdicts = [self._judge_kind(launcher, *case) for case in cases]
         if self.sums is not None and self.spec.scaled and verdicts[-1].passed:  # and to the activation
             elementwise.check_results(self.spec, self.activated, self.sums, self.operands)
         if self.spec.result.structure != "full":
-            for family, _ in cases:
-                self._draw(family, 0)
+            for kind, _ in cases:
+                self._draw(kind, 0)
                 self._check_structure(launcher)
         if all(verdict.passed for verdict in verdicts):
             self._check_conjugates(launcher, inputs.REPAIRED, Output.PRODUCT)
@@ -175,14 +175,14 @@ class Harness(BaseHarness):
         finally:
             self.a, self.b = own
 
-    def _check_conjugates(self, launcher: GuardedLauncher, families: Sequence[inputs.Family], output: Output) -> None:
+    def _check_conjugates(self, launcher: GuardedLauncher, kinds: Sequence[inputs.InputKind], output: Output) -> None:
         """One build takes all four pairs."""
         a, b = self.a, self.b
         pairs = {"A": (a.conj(), b), "B": (a, b.conj()), "both": (a.conj(), b.conj())} if a.is_complex() else {}
         for name, pair in pairs.items():
             try:
                 with self._with(*pair):
-                    self._require(launcher, families, output)
+                    self._require(launcher, kinds, output)
             except Rejection as rejection:
                 raise Rejection(rejection.cause, f"with {name} conjugated: {rejection.detail}") from None
 
@@ -219,18 +219,18 @@ class Harness(BaseHarness):
         if wrong := int(((self.c != expected) & ~(self.c.isnan() & expected.isnan())).sum()):
             raise Rejection("wrong", f"{wrong} outputs of the {structure} result are not those of the whole product")
 
-    def _require(self, launcher: GuardedLauncher, families: Sequence[inputs.Family], output: Output) -> None:
-        verdicts = [self._judge_family(launcher, family, output) for family in families]
+    def _require(self, launcher: GuardedLauncher, kinds: Sequence[inputs.InputKind], output: Output) -> None:
+        verdicts = [self._judge_kind(launcher, kind, output) for kind in kinds]
         self._draw(inputs.NORMAL, 0)
         if failures := [verdict for verdict in verdicts if not verdict.passed]:
             raise Rejection("wrong", str(failures[0]))
 
-    def _judge_family(self, launcher: GuardedLauncher, family: inputs.Family, output: Output) -> Verdict:
+    def _judge_kind(self, launcher: GuardedLauncher, kind: inputs.InputKind, output: Output) -> Verdict:
         """The error of a few outputs is mostly luck, so a failure on those is judged again on many draws together."""
-        name, results, references = family.name + output.value, [], []
+        name, results, references = kind.name + output.value, [], []
         draws = min(MOST_DRAWS, math.ceil(ENOUGH_OUTPUTS / self.normal[output].exact.numel()))
         for draw in range(draws):
-            self._draw(family, draw)
+            self._draw(kind, draw)
             references.append(self._reference(output))
             results.append(self.sample.of_output(self._run_guarded(launcher, output, POISON)))
             # The slow baselines read the operands, so they are formed before they are drawn again.
@@ -244,10 +244,10 @@ class Harness(BaseHarness):
         self.guarded[name] = Guarded(shape.outputs * dtype.itemsize, self.device, POISON)
         return self.guarded[name].inside.view(dtype).view(shape.batch, shape.m, shape.n)
 
-    def _draw(self, family: inputs.Family, draw: int) -> None:
+    def _draw(self, kind: inputs.InputKind, draw: int) -> None:
         generator = torch.Generator(self.device).manual_seed(self.seed + 7919 * (draw + 1))
-        inputs.fill(self.stored[0], family.a, generator)
-        inputs.fill(self.stored[1].mT, family.b, generator)
+        inputs.fill(self.stored[0], kind.a, generator)
+        inputs.fill(self.stored[1].mT, kind.b, generator)
 
     def _reference(self, output: Output) -> contract.Reference:
         self.run_torch()

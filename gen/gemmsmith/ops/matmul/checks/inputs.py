@@ -1,4 +1,4 @@
-"""The input families of the accuracy contract. Each one breaks a shortcut that a kernel could take.
+"""The kinds of input of the accuracy contract. Each one breaks a shortcut that a kernel could take.
 
 Operands are drawn as lines (rows of A, columns of B) and in pieces, so that no temporary is as large as they are.
 """
@@ -75,7 +75,7 @@ Recipe = Callable[[Draw], Tensor]
 
 
 @dataclass(frozen=True)
-class Family:
+class InputKind:
     name: str
     a: Recipe
     b: Recipe = Draw.normal
@@ -91,66 +91,68 @@ def non_finite_b(d: Draw) -> Tensor:
     return d.planted((d.lines // 2, 0, 0.0), (d.lines - 1, d.k // 3, torch.inf))
 
 
-def both(name: str, recipe: Recipe, dtypes: tuple[str, ...] = Family.dtypes) -> Family:
-    return Family(name, recipe, recipe, dtypes)
+def both(name: str, recipe: Recipe, dtypes: tuple[str, ...] = InputKind.dtypes) -> InputKind:
+    return InputKind(name, recipe, recipe, dtypes)
 
 
 WIDE = ("float32", "bfloat16")
 NORMAL = both("normal", Draw.normal)
-NON_FINITE = Family("non-finite", non_finite_a, non_finite_b)
-FAMILIES = (
+NON_FINITE = InputKind("non-finite", non_finite_a, non_finite_b)
+INPUT_KINDS = (
     NORMAL,
     both("uniform", Draw.uniform),  # truncating accumulators drift on one-signed sums
-    Family("constant", lambda d: d.uniform().fill_(0.1), lambda d: d.uniform().fill_(0.7)),
-    Family("relu", lambda d: d.normal().relu(), lambda d: d.normal() * 0.02),
-    Family("softmax", lambda d: d.softmax(8)),
-    Family("peaked positive", lambda d: d.softmax(4), Draw.uniform),  # one big term truncates those after it
-    Family("dominant column", lambda d: d.uniform() * torch.where(d.term == 0, 1e4, 1.0), Draw.uniform),
-    Family("padded rows", lambda d: d.normal() * (d.by(d.line) < 0.5), lambda d: d.softmax(8)),
-    Family(
+    InputKind("constant", lambda d: d.uniform().fill_(0.1), lambda d: d.uniform().fill_(0.7)),
+    InputKind("relu", lambda d: d.normal().relu(), lambda d: d.normal() * 0.02),
+    InputKind("softmax", lambda d: d.softmax(8)),
+    InputKind("peaked positive", lambda d: d.softmax(4), Draw.uniform),  # one big term truncates those after it
+    InputKind("dominant column", lambda d: d.uniform() * torch.where(d.term == 0, 1e4, 1.0), Draw.uniform),
+    InputKind("padded rows", lambda d: d.normal() * (d.by(d.line) < 0.5), lambda d: d.softmax(8)),
+    InputKind(
         "cross-entropy",
         lambda d: d.softmax(5) - (d.term == (d.by(d.line) * d.k).long()).float(),
         lambda d: d.normal() * 0.02,
     ),
-    Family("gradients", lambda d: d.normal() * torch.exp(d.normal() * 3) * 1e-9, dtypes=WIDE, mild_b=True),
-    Family("outlier channels", lambda d: d.normal() * torch.where(d.by(d.term) < 0.01, 1e3, 1.0)),
-    Family("huge times small", lambda d: d.normal() * 1e30, lambda d: d.normal() * 1e-25, WIDE),
+    InputKind("gradients", lambda d: d.normal() * torch.exp(d.normal() * 3) * 1e-9, dtypes=WIDE, mild_b=True),
+    InputKind("outlier channels", lambda d: d.normal() * torch.where(d.by(d.term) < 0.01, 1e3, 1.0)),
+    InputKind("huge times small", lambda d: d.normal() * 1e30, lambda d: d.normal() * 1e-25, WIDE),
     both("scaled lines", lambda d: d.normal() * octaves(50, d.by(d.line)), WIDE),
-    Family(  # cancels exactly in the product, but no scale for a line can hold it
+    InputKind(  # cancels exactly in the product, but no scale for a line can hold it
         "scaled inner",
         lambda d: d.uniform() * octaves(40, d.by(d.term)),
         lambda d: d.uniform() / octaves(40, d.by(d.term)),
         WIDE,
     ),
-    Family("rotated ramp", lambda d: d.ramp(1), lambda d: d.ramp(-1), WIDE),  # nor can a scale along k
+    InputKind("rotated ramp", lambda d: d.ramp(1), lambda d: d.ramp(-1), WIDE),  # nor can a scale along k
     both("wide entries", lambda d: d.wide(40), WIDE),
-    Family("subnormal", lambda d: d.normal() * 1e-40, lambda d: d.normal() * 1e30, ("float32",)),
+    InputKind("subnormal", lambda d: d.normal() * 1e-40, lambda d: d.normal() * 1e30, ("float32",)),
     both("sparse", lambda d: d.normal() * (d.uniform() < 0.01)),
-    Family("triangular", lambda d: d.uniform() * (d.term >= d.line), lambda d: d.uniform() * (d.term <= d.line)),
-    Family("selection", lambda d: d.wide(30), lambda d: (d.term == d.line).float(), WIDE, mild_b=True),
+    InputKind("triangular", lambda d: d.uniform() * (d.term >= d.line), lambda d: d.uniform() * (d.term <= d.line)),
+    InputKind("selection", lambda d: d.wide(30), lambda d: (d.term == d.line).float(), WIDE, mild_b=True),
     both("integers", lambda d: (d.normal() * 8).round()),
     NON_FINITE,
 )
 # Those whose error depends most on how long a sum is, and on how it is cut up.
-DRIFTING = tuple(one for one in FAMILIES if one.name in ("uniform", "constant", "peaked positive", "dominant column"))
+DRIFTING = tuple(
+    one for one in INPUT_KINDS if one.name in ("uniform", "constant", "peaked positive", "dominant column")
+)
 # Those that send outputs to be repaired: many, and a few.
-REPAIRED = tuple(one for one in FAMILIES if one.name in ("wide entries", "non-finite"))
+REPAIRED = tuple(one for one in INPUT_KINDS if one.name in ("wide entries", "non-finite"))
 # Mostly positive, so that their sums soon outgrow 16 bits.
 SMALL_INTEGERS = both("small integers", lambda d: (8 - 17 * d.uniform() ** 2).ceil().clamp(-8, 8))
 # Sums of about 1.5 in size, in whole sixteenths.
 SIXTEENTHS = both("sixteenths", lambda d: d.normal().sign() * (d.uniform() < 24 / d.k**0.5) / 4)
 
 
-def families_for(spec: KernelSpec) -> list[Family]:
+def kinds_for(spec: KernelSpec) -> list[InputKind]:
     """Those that its formats can hold. Beside a float16 operand, the float32 one takes the wide values."""
     if not spec.scaled:
-        return [one for one in FAMILIES if spec.dtype in one.dtypes]
+        return [one for one in INPUT_KINDS if spec.dtype in one.dtypes]
     if "float16" not in spec.formats:
-        return list(FAMILIES)
-    lopsided = [one for one in FAMILIES if one.mild_b and spec.result.format != "float16"]
+        return list(INPUT_KINDS)
+    lopsided = [one for one in INPUT_KINDS if one.mild_b and spec.result.format != "float16"]
     if spec.a.format == "float16":
         lopsided = [replace(one, a=one.b, b=one.a) for one in lopsided]
-    return [one for one in FAMILIES if "float16" in one.dtypes] + lopsided
+    return [one for one in INPUT_KINDS if "float16" in one.dtypes] + lopsided
 
 
 def fill(lines: Tensor, recipe: Recipe, generator: torch.Generator) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.ops.matmul.runtime.activation import Activation, Broadcast
-from gemmsmith.ops.matmul.runtime.decisions import ByKernel, Decision, Gradients, Operator, Sizes, View
+from gemmsmith.ops.matmul.runtime.decisions import ByKernel, ByOperator, Decision, Gradients, Sizes, View
 from gemmsmith.ops.matmul.runtime.derivative import Derivative
 from gemmsmith.ops.matmul.runtime.gated import GatedLayer, stand_in
 from gemmsmith.ops.matmul.runtime.kernel_set import Route
@@ -24,10 +24,10 @@ class Spy:
     """Stands for a tensor, to learn which operator a function gives it to."""
 
     @classmethod
-    def __torch_function__(cls, packet: Any, types: Any, args: Any, kwargs: Any = None) -> Operator:
+    def __torch_function__(cls, packet: Any, types: Any, args: Any, kwargs: Any = None) -> ByOperator:
         schema, spies = packet.default._schema, sum(isinstance(x, cls) for x in args)
         others = [(kwargs or {}).get(x.name, x.default_value) for x in schema.arguments[len(args) :]]
-        return Operator(schema.name, spies > 1, [*args[spies:], *others])
+        return ByOperator(schema.name, spies > 1, [*args[spies:], *others])
 
 
 def derivative_fields(activation: Activation, by_kernel: Shortcut) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class View(NamedTuple):
         return cls(False, x.shape != shape, expanded, shape)
 
 
-class Operator(NamedTuple):
+class ByOperator(NamedTuple):
     """An activation's derivative that is one operator of torch's."""
 
     name: str
@@ -51,7 +51,7 @@ class Gradients(NamedTuple):
     a_strides: Sizes
     b_strides: Sizes
     native: bool = True  # or else always `in_python`
-    by_operator: Operator | None = None
+    by_operator: ByOperator | None = None
     by_kernel: ByKernel | None = None
     operand_shapes: Sequence[Sizes] = ()
     operand_dtypes: Sequence[torch.dtype] = ()

@@ -144,6 +144,10 @@ class Kernel(NamedTuple):
         source = f"#define TRANSPOSE_A {transpose_a:d}\n#define TRANSPOSE_B {transpose_b:d}\n{self.source}"
         return self._replace(source=source, transpose_a=transpose_a, transpose_b=transpose_b)
 
+    def builds(self) -> list["Kernel"]:
+        """All that `laid_out` can give."""
+        return list(dict.fromkeys(self.laid_out(a, b) for a in (False, True) for b in (False, True)))
+
 
 class Entry(NamedTuple):
     name: str
