@@ -266,3 +266,8 @@ def test_each_row_of_joined_files_goes_by_its_own_header(tmp_path):
         "7x3 @ (5x3).T",
         "1x3 @ (2x3).T",
     ]
+
+
+def test_tunableop_rows_below_another_tools_are_not_lost(tmp_path):
+    bench = "transA,transB,m,n,k,a_type,compute_type\nT,N,40,24,56,f32_r,f32_r\n"
+    assert meanings(tmp_path, bench + "GemmTunableOp_float_NN,nn_4_2_6") == ["24x56 @ (40x56).T", "2x6 @ 6x4"]

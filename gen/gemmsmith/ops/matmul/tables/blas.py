@@ -77,11 +77,12 @@ def read_tunableop(table: Table, lines: Lines) -> None:
 
 
 def is_bench(lines: Lines) -> bool:
-    """A table of M, N and K may have transA and transB too, but it has no leading dimensions."""
+    """A table of M, N and K may have transA and transB too, but none of BLAS's other arguments."""
     if any(heading(title).startswith(("rocblas", "hipblas")) for title in lines[0][1]):
         return True
-    columns = Columns(lines[:1], ("transpose_a", "transpose_b", "lda", "ldb", "ldc"))
-    return columns.has("transpose_a", "transpose_b") and any(map(columns.has, ("lda", "ldb", "ldc")))
+    others = ("lda", "ldb", "ldc", "ldd", "compute_type", "grouped_gemm")
+    columns = Columns(lines[:1], ("transpose_a", "transpose_b", *others))
+    return columns.has("transpose_a", "transpose_b") and any(map(columns.has, others))
 
 
 def read_bench(table: Table, lines: Lines, dtype: str | None, precision: str) -> None:

@@ -30,8 +30,10 @@ def by_header(lines: Lines) -> list[Lines]:
     part = lines[:1]
     parts = {tuple(lines[0][1]): part}
     for line in lines[1:]:
-        if line[1] == part[0][1] or (not any(cell[:1].isdigit() for cell in line[1]) and is_header(line[1])):
-            part = parts.setdefault(tuple(line[1]), [line])
+        cells, first = line[1], part[0][1]
+        headless = blas.is_tunableop(cells) and not blas.is_tunableop(first)
+        if headless or cells == first or (not any(cell[:1].isdigit() for cell in cells) and is_header(cells)):
+            part = parts.setdefault(tuple(cells), [line])
         else:
             part.append(line)
     return list(parts.values())
