@@ -77,7 +77,7 @@ def test_a_block_that_served_next_to_nothing_says_why_once(winners, layer, devic
     (said,) = warnings_of(winners, lambda: (layer(x), wide.double() @ wide.double(), x @ x.T, x @ x.T), monkeypatch)
     assert said == f"gemmsmith: next to nothing was served: there are no kernels for float64 on {device}"
     (said,) = warnings_of(winners, lambda: x + x, monkeypatch)
-    assert f"no matrix product was seen on {device}" in said
+    assert f"no matrix product was seen on {device} in this process" in said
     torch.set_float32_matmul_precision("medium")
     try:
         (said,) = warnings_of(winners, lambda: layer(x), monkeypatch)

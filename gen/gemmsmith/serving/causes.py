@@ -24,8 +24,9 @@ def why_nothing_was_seen(device_types: tuple[str, ...]) -> str:
     if has_cpp_wrapper_code():
         return CPP_WRAPPER
     return (
-        f"no matrix product was seen on {' or '.join(device_types)}. Convolutions, replays of CUDA graphs, and code"
-        " from Inductor's max-autotune or cpp_wrapper are not seen"
+        f"no matrix product was seen on {' or '.join(device_types)} in this process. A child's products are not"
+        " counted here. Convolutions, replays of CUDA graphs, and code from Inductor's max-autotune or cpp_wrapper are"
+        " not seen"
     )
 
 
