@@ -313,3 +313,31 @@ def test_a_program_may_have_blocks_of_its_own(either):
     result = either.run(MULTIPLY + OWN_BLOCKS)
     expected = ("2 8\n", 21) if either.command == "run" else ("0 8\n", 23)
     assert (result.stdout, either.calls) == expected, result.stderr
+
+
+BUSY_THREADS = """
+import gemmsmith, threading
+
+def work():
+    while going:
+        multiply()
+
+going = True
+for _ in range(3):
+    threading.Thread(target=work).start()
+try:
+    for _ in range(30):
+        with gemmsmith.use("tuned"):
+            multiply()
+    for _ in range(10):
+        with gemmsmith.record("workload.json"):
+            multiply()
+finally:
+    going = False
+"""
+
+
+def test_blocks_may_come_and_go_while_other_threads_multiply(python):
+    plant_library(python.folder / "tuned" / "any", "cpu")
+    result = python.run(MULTIPLY + BUSY_THREADS)
+    assert result.returncode == 0, result.stderr

@@ -7,6 +7,7 @@ dispatch key is BackendSelect, the last before a device's own, so kernels that o
 import contextlib
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -25,11 +26,17 @@ BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset.remove(Key.BackendSelect
 DEVICE_TYPES = {Key.CPU: "cpu", Key.CUDA: "cuda"}
 
 _inside = threading.local()  # torch's bmm may loop over addmm, which must not count again
+_kernels: deque[object] = deque(maxlen=1024)  # those of the last few dozen blocks
 
 
 def new_library(kind: str, namespace: str) -> Any:
     """torch.library.Library would be destroyed at exit before some of the program's own handlers have run."""
     return torch._C._dispatch_library(kind, namespace, "", __file__, 0)
+
+
+def outlive_block(overload: str, key: str) -> None:
+    """torch frees a kernel as it is unregistered, though another thread may be in it, waiting for the GIL."""
+    _kernels.append(torch.library.get_kernel(f"aten::{overload}", key))
 
 
 def stand_in(site: BaseSite, device_types: Collection[str], handle: Handler) -> Callable[..., Any]:
@@ -64,6 +71,7 @@ def intercepted(handle: Handler, device_types: Mapping[str, Collection[str]]) ->
             for site in sites_of(op):
                 for key in ("BackendSelect", *("AutogradCPU", "AutogradCUDA") * site.composite):
                     library.impl(site.overload, key, stand_in(site, kinds, handle), True)
+                    outlive_block(site.overload, key)
         yield
     finally:
         library.reset()

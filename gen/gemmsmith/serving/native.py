@@ -3,15 +3,17 @@
 import contextlib
 import ctypes
 import functools
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from gemmsmith.artifact.sources import native_build
 from gemmsmith.runtime.cache import cached_library, find_library
 from gemmsmith.runtime.native_build import hidden_from_dynamo, python_headers
-from gemmsmith.serving.intercept import new_library
+from gemmsmith.serving.intercept import new_library, outlive_block
 from gemmsmith.serving.server import Server
 from gemmsmith.serving.sites import BaseSite, sites_of
+from gemmsmith.serving.stats import Tally
 
 
 def hook_recipe() -> tuple[str, str, tuple[str, ...]]:
@@ -29,13 +31,15 @@ def lasting(name: str) -> ctypes.Array[ctypes.c_char]:
 class NativeHook:
     """There is one in a process."""
 
-    server: Server  # the latest, which outlives its block: another thread may still be counting a call in it
+    server: Server  # the latest, which outlives its block: another thread may still ask it
 
     def __init__(self) -> None:
         library = cached_library(*hook_recipe())
         self.functions = ctypes.PyDLL(str(library))  # keeps the GIL, as torch's registration does
         self.functions.hook_install.restype = ctypes.c_char_p
         self.blocks, self.sites = 0, list[BaseSite]()  # hook.h knows a site by its place here
+        # hook.h counts in these by address, and a call on another thread may end several blocks later.
+        self.tallies: deque[Tally] = deque(maxlen=100_000)
         self.library = new_library("FRAGMENT", "gemmsmith_hook")
         self.define("serve(int site, Any[] arguments) -> Tensor?[]", self.serve)
 
@@ -51,6 +55,7 @@ class NativeHook:
         if not (call := site.describe(x, x[0].device.type, no_tf32)):
             return []
         tally, launch, until_ns = self.server.decide(site, call, x, kernel_below, no_memory)
+        self.tallies.append(tally)
         hit = [ctypes.addressof(lasting(launch.name)), *site.hook_words(call, launch)] if launch else [0]
         return [ctypes.addressof(tally), until_ns, *hit]
 
@@ -82,6 +87,7 @@ class NativeHook:
         where = (self.blocks, self.sites.index(site), name, overload, int(site.form), site.first, site.composite)
         if failure := self.functions.hook_install(*where, *devices):
             raise RuntimeError(f"cannot hook {site.overload}: {failure.decode()}")
+        outlive_block(site.overload, "BackendSelect")
 
 
 @functools.cache
