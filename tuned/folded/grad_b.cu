@@ -1,6 +1,6 @@
 // C = (16384x2048).T @ 16384x768 in float32, for sm_90a.
 //
-// Template: cuda/wgmma.cu.j2
+// Template: matmul/cuda/wgmma.cu.j2
 // Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=1 split_k=4 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
 // Command:  gemmsmith tune 16x1024x2048 2048x768 --name folded --device cuda --trials 32 --seed 0
 //

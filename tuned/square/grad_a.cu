@@ -1,6 +1,6 @@
 // C = 4096x4096 @ (4096x4096).T in float32, for sm_90a.
 //
-// Template: cuda/wgmma.cu.j2
+// Template: matmul/cuda/wgmma.cu.j2
 // Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
 // Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
 //

@@ -76,7 +76,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   const auto kept_a = keep<true>(call, whole, parts.a);
   const auto kept_b = keep<false>(call, whole, parts.b);
   if (SideA<P>::kMeanwhile ? bool(kept_a) : bool(kept_b)) parts.progress = nullptr;
-  Queue queue(call);
+  Queue queue(call.stream, int(call.device));
   for (int64_t batch = 0; batch < whole.batch(); batch += slab.batch())
     for (int64_t row = 0; row < whole.m(); row += slab.m())
       for (int64_t column = 0; column < whole.n(); column += slab.n()) {

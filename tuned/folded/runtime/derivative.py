@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .convention import SLOTS, TABLE_SLOT, Call, Library
-from .kernel_set import KernelSet, architecture
+from .kernel_set import KernelSet
+from .architecture import architecture
 from .plan import Input, LaunchPlan, Layout, Memo, Output, kinds_of
 
 

@@ -15,7 +15,7 @@ from torch._C._dynamo import eval_frame
 from .cache import cached_library, entry_key, find_library
 from .cache_location import cache_root
 from .compiling import Aside
-from .convention import ALIGNMENT_BYTES
+from .entry_points import ALIGNMENT_BYTES
 
 NATIVE_SOURCE = "runtime/native.cc"
 TORCH = Path(torch.__file__).parent

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .convention import ALIGNMENT_BYTES
+from .entry_points import ALIGNMENT_BYTES
 
 MOST_REMEMBERED = 4096  # kinds of call; with sizes that change there is no end to them
 

@@ -30,10 +30,6 @@ def code_of(name: str, read: Reader) -> str:
     return joined(read(name), posixpath.dirname(name), read, set())
 
 
-def self_contained(source: str, folder: Path) -> str:
-    return joined(source, "", reader(folder), set())
-
-
 def read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig")
 

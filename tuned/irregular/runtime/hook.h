@@ -1,5 +1,6 @@
-// For `gemmsmith.use`: takes torch's matrix products just before they reach a device's kernel. A call is counted, and
-// launched or handed on to torch. A tuned module makes no use of this file.
+// For `gemmsmith.use`: takes calls of torch's operators just before they reach a device's kernel. A call is counted,
+// and served or handed on to torch. Matrix products are many and short, so they are launched here. Any other operator
+// has a BoxedHook, and its hits run in Python. A tuned module makes no use of this file.
 //
 // A call that stays with torch may take only some tenths of a microsecond longer, so it reads a few private members.
 #pragma once
@@ -9,6 +10,7 @@
 #include <ATen/ops/add.h>
 #include <torch/library.h>
 
+#include <bit>
 #include <chrono>
 
 #include "memo.h"
@@ -24,15 +26,15 @@ using c10::DispatchKeySet;
 
 constexpr DispatchKeySet kBelowHook(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 
-// An operator's arguments. serving/sites.py has the same names.
-enum class Form { kPlain, kPlainOut, kAdding, kAddingOut, kAddingInPlace, kTyped, kTypedOut, kOnlyCounted };
+// An operator's arguments. ops/matmul/serving/sites.py has the same names, and serving/sites.py the last.
+enum class Form { kPlain, kPlainOut, kAdding, kAddingOut, kAddingInPlace, kTyped, kTypedOut, kOnlyCounted, kBoxed };
 
 struct Site {
   c10::OperatorHandle op;
   int64_t index;  // in Python's table
   int64_t first;  // which argument is A
   uint64_t block;  // which `use` block it stands for
-  bool on_cpu, on_cuda;
+  bool composite, on_cpu, on_cuda;
 };
 
 // out = beta * addend + alpha * (a @ b)
@@ -58,7 +60,7 @@ struct Decision {
   std::optional<LaunchPlan> plan;
 
   Decision(Words x) : tally(x.address<Tally>()), until_ns(x), name(x.address<const char>()) {
-    if (name) scales = x, adds = x, workspace_on_host = x, plan.emplace(x);
+    if (name && int64_t(x)) scales = x, adds = x, workspace_on_host = x, plan.emplace(x);
   }
 
   bool has_expired() const {
@@ -241,6 +243,64 @@ struct CountingHook final : c10::OperatorKernel {
   }
 };
 
+// For any operator. Python decides each hit again, so a key that leaves something out can only cost speed.
+struct BoxedHook final : c10::OperatorKernel {
+  const Site site_;
+
+  explicit BoxedHook(const Site& site) : site_(site) {}
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+    const Site site = site_;
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const auto decision = decide(site, keys, arguments);
+    if (decision && decision->name) {
+      static const auto serve = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::serve", "");
+      const c10::IValue results = ask(serve, {site.index}, arguments);
+      if (!results.toListRef().empty()) {
+        torch::jit::drop(*stack, arguments.size());
+        for (const c10::IValue& result : results.toListRef()) stack->push_back(result.isNone() ? Tensor() : result);
+        return;
+      }
+    } else if (decision) {
+      count(decision->tally->calls);
+    }
+    if (site.composite) op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+    else op.redispatchBoxed(keys & kBelowHook, stack);
+  }
+
+  static c10::IValue ask(const c10::OperatorHandle& python, torch::jit::Stack stack, c10::ArrayRef<c10::IValue> given) {
+    c10::impl::GenericList arguments(c10::AnyType::get());
+    for (const c10::IValue& x : given) arguments.push_back(x);
+    stack.push_back(std::move(arguments));
+    python.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+    return std::move(stack[0]);
+  }
+
+  static void add(Key& key, const c10::IValue& x) {
+    if (x.isTensor()) key.add(x.toTensor(), x.toTensor().requires_grad());
+    else if (x.isList()) for (const c10::IValue& item : x.toListRef()) add(key, item);
+    else if (x.isDouble()) key.add(std::bit_cast<uint64_t>(x.toDouble()));
+    else key.add(x.isInt() ? x.toInt() : x.isBool() ? x.toBool() : -1);
+  }
+
+  static Memo<Decision>::Kept decide(const Site& site, DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments) {
+    const DispatchKeySet below = (keys & c10::after_ADInplaceOrView_keyset).remove(DispatchKey::BackendSelect);
+    const DispatchKey backend = below.highestPriorityTypeId();  // or that of a subclass, a mode, sparse and so on
+    if (!(backend == DispatchKey::CUDA ? site.on_cuda : site.on_cpu && backend == DispatchKey::CPU)) return nullptr;
+    const auto kernel = reinterpret_cast<int64_t>(kernel_below(site, below).boxed_kernel_func_.getFunctor());
+    Key key;
+    key.add(site.block << 16 | at::globalContext().deterministicAlgorithms() << 15 | site.index);
+    key.add(kernel), key.add(c10::GradMode::is_enabled());
+    for (const c10::IValue& x : arguments) add(key, x);
+    if (auto found = decisions.find(key); found && !(*found && (*found)->has_expired())) return std::move(*found);
+    static const auto python = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide_boxed", "");
+    const Sizes words = ask(python, {site.index, kernel, false, false}, arguments).toIntVector();
+    const auto decision = words.empty() ? nullptr : std::make_shared<const Decision>(Words{words.data()});
+    decisions.keep(key, decision);
+    return decision;
+  }
+};
+
 Operands plain(In a, In b) { return {a, b}; }
 Operands plain_out(In a, In b, In out) { return {a, b, nullptr, &out}; }
 Operands adding(In c, In a, In b, Scale beta, Scale alpha) { return {a, b, &c, nullptr, &beta, &alpha}; }
@@ -263,7 +323,8 @@ torch::CppFunction kernel_for(Form form, const Site& site) {
     case Form::kAddingInPlace: return unboxed<Tensor&(Tensor&, In, In, Scale, Scale), adding_in_place>(site);
     case Form::kTyped: return unboxed<Tensor(In, In, Dtype), typed>(site);
     case Form::kTypedOut: return unboxed<Tensor&(In, In, Dtype, Tensor&), typed_out>(site);
-    default: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingHook>(site));
+    case Form::kOnlyCounted: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingHook>(site));
+    default: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedHook>(site));
   }
 }
 
@@ -272,13 +333,15 @@ torch::CppFunction kernel_for(Form form, const Site& site) {
 
 // Returns null, or why it failed.
 extern "C" const char* hook_install(int block, int index, const char* name, const char* overload, int form, int first,
-                                    int on_cpu, int on_cuda) try {
+                                    int composite, int on_cpu, int on_cuda) try {
   using namespace hook;
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  const Site site{op, index, first, uint64_t(block), on_cpu != 0, on_cuda != 0};
-  if (!registrations)
-    registrations = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect, "gemmsmith", 0);
-  registrations->impl(c10::toString(op.operator_name()).c_str(), kernel_for(Form(form), site));
+  const Site site{op, index, first, uint64_t(block), composite != 0, on_cpu != 0, on_cuda != 0};
+  if (!registrations) registrations = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, "gemmsmith", 0);
+  const std::string whole_name = c10::toString(op.operator_name());
+  for (const DispatchKey key : {DispatchKey::BackendSelect, DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA})
+    if (composite || key == DispatchKey::BackendSelect)
+      registrations->impl(whole_name.c_str(), torch::dispatch(key, kernel_for(Form(form), site)));
   return nullptr;
 } catch (const std::exception& error) {
   static std::string failure;

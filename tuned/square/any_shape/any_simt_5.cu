@@ -1,6 +1,6 @@
 // C = A @ B of any shape in float32.
 //
-// Template: cuda/simt.cu.j2
+// Template: matmul/cuda/simt.cu.j2
 // Config:   simt block_m=32 block_n=32 block_k=16 thread_m=4 thread_n=4 unroll=16 raster=8 split_k=0
 // Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
 //
@@ -79,7 +79,7 @@ extern "C" const char* gemmsmith_launch(const Call* call) {
   using namespace gemmsmith;
   const Problem p(*call);
   float* partials = static_cast<float*>(call->workspace);
-  Queue queue(*call);
+  Queue queue(call->stream, int(call->device));
   queue_multiply(queue, p, partials);
   queue_reduction(queue, p, partials);
   return queue.failure;

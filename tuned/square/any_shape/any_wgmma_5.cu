@@ -1,6 +1,6 @@
 // C = A @ B of any shape in float32, for sm_90a.
 //
-// Template: cuda/wgmma.cu.j2
+// Template: matmul/cuda/wgmma.cu.j2
 // Config:   wgmma block_m=128 block_n=32 stages=8 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
 // Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
 //

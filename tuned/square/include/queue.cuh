@@ -1,8 +1,7 @@
 // Launching kernels one behind the other on the caller's stream.
 #pragma once
 #include <cuda_runtime.h>
-
-#include "call.h"
+#include <stdint.h>
 
 namespace gemmsmith {
 namespace {  // many libraries with these same names live in one process
@@ -42,7 +41,7 @@ struct Queue {
   bool follows_kernel = false;
 
   // A new thread (autograd's, say) has no context yet. One that is there stays: it may be a green context.
-  explicit Queue(const Call& call) : stream(static_cast<cudaStream_t>(call.stream)), device(int(call.device)) {
+  Queue(void* stream, int device) : stream(static_cast<cudaStream_t>(stream)), device(device) {
     static const auto context_device = driver_function<int (*)(int*)>("cuCtxGetDevice");
     int current = -1;
     if (!context_device || context_device(&current) || current != device) check(cudaSetDevice(device));

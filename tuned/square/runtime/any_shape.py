@@ -2,8 +2,9 @@
 
 import json
 
+from .selector import Entry, Kernel
 from .code import Reader, code_of
-from .selector import Entry, Kernel, Region
+from .regions import Region
 
 REGIONS = "any_shape/regions.json"
 STATED = ("dtype", "dtype_b", "out_dtype", "strides")  # of a Kernel

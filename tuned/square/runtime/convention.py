@@ -5,8 +5,9 @@ A version only appends fields, so a kernel of an earlier one can still be called
 
 import ctypes
 
+from .entry_points import EntryPoints
+
 CONVENTION = 5
-ALIGNMENT_BYTES = 16  # of every address in a call to a GPU
 MOST_OPERANDS = 8  # of an epilogue, beside the bias
 
 # C type, names, and what they mean.
@@ -41,14 +42,12 @@ SLOTS = {name: slot for slot, (name, *_) in enumerate(Call._fields_)}  # each fi
 TABLE_SLOT = len(SLOTS)  # the addresses that `operands` points to follow the Call
 
 
-class Library:
-    """The entry points of a compiled source, which all take a pointer to a Call, and what its version can do."""
+class Library(EntryPoints):
+    """A compiled product, and what its version can do."""
 
     def __init__(self, path: str) -> None:
-        functions = ctypes.CDLL(path)
-        self.launch, self.workspace_bytes = functions.gemmsmith_launch, functions.gemmsmith_workspace_bytes
-        self.launch.restype, self.workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64  # null, or why it failed
-        self.launch.argtypes = [ctypes.c_void_p]
+        super().__init__(path)
+        functions = self.functions
         self.packed_bytes = getattr(functions, "gemmsmith_packed_bytes", None)  # only where something is packed
         if self.packed_bytes:
             self.packed_bytes.restype = ctypes.c_int64

@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 
 from .activation import Activation, Broadcast
-from .decisions import ByKernel, Decision, Gradients, Operator, Sizes, View, plan_words
+from .decisions import ByKernel, ByOperator, Decision, Gradients, Sizes, View
 from .derivative import Derivative
 from .gated import GatedLayer, stand_in
 from .kernel_set import Route
 from .layer import NO_ACTIVATION, Layer, is_trained
-from .native_build import hidden_from_dynamo
 from .product import Product, Shortcut, as_matrices
 from .shapes import lower
+from .native_build import hidden_from_dynamo
+from .plan_words import plan_words
 
 
 class Spy:
     """Stands for a tensor, to learn which operator a function gives it to."""
 
     @classmethod
-    def __torch_function__(cls, packet: Any, types: Any, args: Any, kwargs: Any = None) -> Operator:
+    def __torch_function__(cls, packet: Any, types: Any, args: Any, kwargs: Any = None) -> ByOperator:
         schema, spies = packet.default._schema, sum(isinstance(x, cls) for x in args)
         others = [(kwargs or {}).get(x.name, x.default_value) for x in schema.arguments[len(args) :]]
-        return Operator(schema.name, spies > 1, [*args[spies:], *others])
+        return ByOperator(schema.name, spies > 1, [*args[spies:], *others])
 
 
 def derivative_fields(activation: Activation, by_kernel: Shortcut) -> dict[str, Any]:

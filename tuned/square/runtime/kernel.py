@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .convention import ALIGNMENT_BYTES, SLOTS, TABLE_SLOT, Call, Library
-from .plan import Input, LaunchPlan, Layout, Output, is_addressable
+from .convention import SLOTS, TABLE_SLOT, Call, Library
 from .selector import Kernel, Strides, lies_transposed, row_stride
+from .entry_points import ALIGNMENT_BYTES
+from .plan import Input, LaunchPlan, Layout, Output, is_addressable
 
 
 class Reading(NamedTuple):

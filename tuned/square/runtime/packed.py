@@ -18,9 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .convention import Call
 from .kernel import Launcher
 from .kernel_set import KernelSet, Lend
+from .product import is_plain
 from .native_build import hidden_from_dynamo
 from .plan import LaunchPlan
-from .product import is_plain
 
 MOST_GROWTH = 8  # the copies of a weight may be this many times its size. Beyond that, they make way for the next
 MOST_PADDING, SMALL_BYTES = 4, 1 << 20  # a copy is not kept if it is this many times the operand's size, and not small

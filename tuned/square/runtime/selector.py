@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from .regions import Region
+
 # What a kernel takes from one stored row or matrix to the next: no gaps, any multiple of 16 bytes, or any stride.
 Strides = Literal["dense", "aligned", "any"]
 Formats = tuple[str, str, str]  # of A, B and the result
-ENDLESS = 1 << 62  # the upper bound of a region that has none
 
 
 def row_stride(shape: Sequence[int], strides: Sequence[int], transposed: bool) -> int | None:
@@ -75,6 +76,10 @@ class Shape(NamedTuple):
         return max(self.m, self.n)
 
     @property
+    def least_size(self) -> int:
+        return min(self.m, self.n, self.k)
+
+    @property
     def few_rows(self) -> bool:
         return self.m <= self.n
 
@@ -96,23 +101,6 @@ class Shape(NamedTuple):
     def aligned(self) -> bool:
         """Whether all stored rows, C's too, are whole multiples of four elements."""
         return not ((self.m if self.transpose_a else self.k) | (self.k if self.transpose_b else 0) | self.n) % 4
-
-
-class Region(NamedTuple):
-    """Shapes for which a kernel is the best there is."""
-
-    bounds: tuple[tuple[str, int, int], ...] = ()  # a measure of Shape, and its least and greatest value
-    speedup: float | None = None  # over torch, back to back. None where it is not sure to be faster
-
-    def holds(self, shape: Shape, known: dict[str, int] | None = None) -> bool:
-        """`known` keeps the shape's measures from one region to the next."""
-        known = {} if known is None else known
-        for measure, lo, hi in self.bounds:
-            if measure not in known:
-                known[measure] = getattr(shape, measure)
-            if not lo <= known[measure] <= hi:
-                return False
-        return True
 
 
 class Kernel(NamedTuple):

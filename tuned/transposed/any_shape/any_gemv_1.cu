@@ -1,6 +1,6 @@
 // C = A @ B of any shape in float32.
 //
-// Template: cuda/gemv.cu.j2
+// Template: matmul/cuda/gemv.cu.j2
 // Config:   gemv few=4 thread_lines=8 warps_k=8 unroll=2 split_k=0 swap_ab=0
 // Command:  gemmsmith tune 2048x8192 4096x8192 --transpose-b --name transposed --device cuda --trials 32 --seed 0
 //
@@ -148,7 +148,7 @@ extern "C" const char* gemmsmith_launch(const Call* call) {
   using namespace gemmsmith;
   const Problem p(*call);
   float* partials = static_cast<float*>(call->workspace);
-  Queue queue(*call);
+  Queue queue(call->stream, int(call->device));
   queue_multiply(queue, p, partials);
   queue_reduction(queue, p, partials);
   return queue.failure;

@@ -1,6 +1,6 @@
 // C = A @ B of any shape in float32.
 //
-// Template: cuda/simt.cu.j2
+// Template: matmul/cuda/simt.cu.j2
 // Config:   simt block_m=16 block_n=256 block_k=8 thread_m=8 thread_n=8 unroll=8 raster=8 split_k=1
 // Command:  gemmsmith tune 2048x8192 4096x8192 --transpose-b --name transposed --device cuda --trials 32 --seed 0
 //
@@ -79,7 +79,7 @@ extern "C" const char* gemmsmith_launch(const Call* call) {
   using namespace gemmsmith;
   const Problem p(*call);
   float* partials = static_cast<float*>(call->workspace);
-  Queue queue(*call);
+  Queue queue(call->stream, int(call->device));
   queue_multiply(queue, p, partials);
   queue_reduction(queue, p, partials);
   return queue.failure;

@@ -14,7 +14,6 @@ from .convention import SLOTS, Call
 from .kernel import Reading
 from .kernel_set import Route
 from .layer import Layer, Sizes
-from .plan import Input, kinds_of
 from .product import (
     Product,
     bare_apply,
@@ -28,6 +27,7 @@ from .product import (
     reshaped,
 )
 from .shapes import spell
+from .plan import Input, kinds_of
 
 MOST_GAP_BYTES = 1 << 40  # TMA's longest stride
 

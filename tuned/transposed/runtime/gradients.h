@@ -16,12 +16,12 @@ constexpr Asked kForA = 1, kForB = 2, kForBias = 4, kForSums = kForA | kForB | k
 constexpr int kKept = 2;
 
 // An activation's derivative that is one operator of torch's.
-struct Operator {
+struct ByOperator {
   c10::OperatorHandle handle;
   bool takes_kept;
   std::vector<c10::IValue> constants;
 
-  Operator(const Field& x)
+  ByOperator(const Field& x)
       : handle(c10::Dispatcher::singleton().findSchemaOrThrow(x["name"].value.cast<std::string>().c_str(), "")),
         takes_kept(x["takes_kept"]) {
     for (const py::handle one : x["constants"].value)
@@ -70,7 +70,7 @@ struct Gradients {
   std::vector<bool> saves, differentiable;
   Sizes matrices, a_strides, b_strides;
   bool native;
-  std::optional<Operator> by_operator;
+  std::optional<ByOperator> by_operator;
   std::optional<ByKernel> by_kernel;
   std::vector<Sizes> operand_shapes;
   std::vector<at::ScalarType> operand_dtypes;
@@ -86,7 +86,7 @@ struct Gradients {
         a_strides(x["a_strides"].list<int64_t>()),
         b_strides(x["b_strides"].list<int64_t>()),
         native(x["native"]),
-        by_operator(x["by_operator"].optional<Operator>()),
+        by_operator(x["by_operator"].optional<ByOperator>()),
         by_kernel(x["by_kernel"].optional<ByKernel>()),
         operand_dtypes(x["operand_dtypes"].list<at::ScalarType>()) {
     for (const Field& shape : x["operand_shapes"].list<Field>()) operand_shapes.push_back(shape.list<int64_t>());

@@ -10,24 +10,13 @@ import torch
 from torch import Tensor
 
 from .kernel import Launcher
-from .plan import LaunchPlan, Layout, Memo, kinds_of
 from .selector import Choice, Entry, Formats, Kernel, Shape, select
-from .shapes import MAX_SIZE, spell
+from .shapes import spell
+from .architecture import architecture
+from .plan import LaunchPlan, Layout, Memo, kinds_of
+from .regions import MAX_SIZE
 
 Lend = Callable[[Tensor, Tensor, int], bytes | None]  # stands for a plan's entry, given A and B: see packed.py
-
-
-@functools.cache
-def architecture(device_index: int) -> str:
-    if device_index < 0:
-        return "cpu"
-    if torch.version.hip:  # whose capabilities look like NVIDIA's
-        raise RuntimeError("this torch is built for ROCm, and the kernels need an NVIDIA GPU")
-    return arch_name(*torch.cuda.get_device_capability(device_index))
-
-
-def arch_name(major: int, minor: int) -> str:
-    return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 
 def is_transposed(x: Tensor) -> bool:

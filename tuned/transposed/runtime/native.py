@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .decider import Decider
 from .layer import Layer
-from .native_build import NativeBuild, hidden_from_dynamo
 from .packed import Packed
 from .product import Product, is_plain, is_traced, is_transformed, no_shortcut
+from .native_build import NativeBuild, hidden_from_dynamo
 
 # A loop that makes this many calls in this time is limited by the host, or is being timed. It waits for the build.
 LOOP_CALLS, LOOP_S = 200, 0.1

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-MAX_SIZE = 2_000_000_000  # kernels count rows, columns, inner terms and matrices in 32 bits
-
 
 class Lowered(NamedTuple):
     """A product of any rank, as one (m, k) @ (k, n) or as a stack of them."""

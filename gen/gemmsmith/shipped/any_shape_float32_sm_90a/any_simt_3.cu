@@ -1,7 +1,7 @@
 // C = A @ B of any shape in float32.
 // Where the call asks for it, a bias is added after the whole sum.
 //
-// Template: cuda/simt.cu.j2
+// Template: matmul/cuda/simt.cu.j2
 // Config:   simt block_m=16 block_n=64 block_k=32 thread_m=4 thread_n=4 unroll=32 raster=8 split_k=0
 // Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
 //
@@ -80,7 +80,7 @@ extern "C" const char* gemmsmith_launch(const Call* call) {
   using namespace gemmsmith;
   const Problem p(*call);
   float* partials = static_cast<float*>(call->workspace);
-  Queue queue(*call);
+  Queue queue(call->stream, int(call->device));
   queue_multiply(queue, p, partials);
   queue_reduction(queue, p, partials);
   return queue.failure;

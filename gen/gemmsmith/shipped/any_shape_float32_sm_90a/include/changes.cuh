@@ -91,8 +91,9 @@ __device__ inline GroupRecord read_group(const Checked<Bits>& weight, int64_t gr
   uint32_t peak = 0, differing = 0;
   const auto add = [&](uint4 x, int quad) {
     checksum += quad_checksum(x, quad);
-    const uint32_t magnitude = max(max(2 * x.x, 2 * x.y), max(2 * x.z, 2 * x.w));  // NaN is the largest
-    peak = max(peak, magnitude / kGroupRuns * kGroupRuns + quad / kRunQuads);      // with its run in the last bits
+    x = {2 * x.x, 2 * x.y, 2 * x.z, 2 * x.w};  // magnitudes: NaN is the largest, and a mask's zeros are all equal
+    const uint32_t largest = max(max(x.x, x.y), max(x.z, x.w));
+    peak = max(peak, largest / kGroupRuns * kGroupRuns + quad / kRunQuads);  // with its run in the last bits
     differing += (x.x != x.z) + (x.y != x.w);  // not neighbours, which may be a complex number's parts
   };
   if ((group + 1) * kGroupQuads <= weight.whole_quads) {
