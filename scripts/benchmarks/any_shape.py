@@ -93,11 +93,14 @@ def loops_us(call: timing.Rival, rounds: int, loop_s: float) -> tuple[float, flo
 def untuned(tuned: Path) -> None:
     """The headline shapes and the host's time, under `use()`."""
     print_head(torch.cuda.get_device_name(), ("name", "torch", "under use", "speed-up", "back to back"))
+    calls = {name: partial(torch.matmul, *(x.detach() for x in operands(SHAPES[name].problem))) for name in HEADLINE}
+    bursts = {  # all of them first, since a loop leaves the GPU at a lower clock
+        name: [(*times_us(call, rounds=1), *under_use(partial(times_us, call, rounds=1))) for _ in range(6)]
+        for name, call in calls.items()
+    }
     ratios = []
-    for name in HEADLINE:
-        call = partial(torch.matmul, *(x.detach() for x in operands(SHAPES[name].problem)))
-        bursts = [(*times_us(call, rounds=1), *under_use(partial(times_us, call, rounds=1))) for _ in range(6)]
-        torch_us, own_us = (statistics.median(side) for side in zip(*bursts, strict=True))
+    for name, call in calls.items():
+        torch_us, own_us = (statistics.median(side) for side in zip(*bursts[name], strict=True))
         alone = partial(timing.back_to_back_us, call, GPU, 0.5)
         ratios.append((torch_us / own_us, alone() / under_use(alone)))
         print_row(name, f"{torch_us:.0f} µs", f"{own_us:.0f} µs", *(f"{ratio:.2f}x" for ratio in ratios[-1]))

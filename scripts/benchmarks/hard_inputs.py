@@ -23,22 +23,22 @@ def masked(value: float) -> inputs.Recipe:
 
 
 def hard_inputs(tuned: Path) -> None:
-    """The speed-up on each input family of the contract, and on causal masks: a module's, and in brackets `use`'s."""
+    """The speed-up on each kind of input in the contract, and on causal masks: a module's, and in brackets `use`'s."""
     problems = [SHAPES[name].problem for name in ("square", "medium", "few_rows")] + [DEEP]
     modules = [load(tuned / "square"), *(emitted(problem, "wgmma") for problem in problems[1:])]
     pairs = [[x.detach() for x in operands(problem)] for problem in problems]
     masks = [inputs.InputKind(f"mask of {name}", masked(value)) for name, value in MASKS.items()]
     print_head(torch.cuda.get_device_name(), ("inputs", *map(str, problems)))
     generator = torch.Generator(GPU).manual_seed(0)
-    for family in (*inputs.INPUT_KINDS, *masks):
+    for kind in (*inputs.INPUT_KINDS, *masks):
         cells = []
         for module, (a, b) in zip(modules, pairs, strict=True):
-            inputs.fill(a[None], family.a, generator)
-            inputs.fill(b.mT[None], family.b, generator)
+            inputs.fill(a[None], kind.a, generator)
+            inputs.fill(b.mT[None], kind.b, generator)
             torch_us, own_us = times_us(partial(torch.matmul, a, b), partial(module.matmul, a, b), rounds=4)
             (served_us,) = under_use(partial(times_us, partial(torch.matmul, a, b), rounds=1))
             cells.append(f"{torch_us / own_us:.2f}x ({torch_us / served_us:.2f}x)")
-        print_row(family.name, *cells)
+        print_row(kind.name, *cells)
 
 
 def repair(tuned: Path) -> None:
@@ -46,10 +46,10 @@ def repair(tuned: Path) -> None:
     module, (a, b) = load(tuned / "square"), (x.detach() for x in operands(SHAPES["square"].problem))
     print_head(torch.cuda.get_device_name(), ("inputs", "time", "speed-up", "error", "torch's error"))
     generator = torch.Generator(GPU).manual_seed(0)
-    for family in (one for one in inputs.INPUT_KINDS if one.name in ("normal", "softmax", "scaled inner")):
-        inputs.fill(a[None], family.a, generator)
-        inputs.fill(b.mT[None], family.b, generator)
+    for kind in (one for one in inputs.INPUT_KINDS if one.name in ("normal", "softmax", "scaled inner")):
+        inputs.fill(a[None], kind.a, generator)
+        inputs.fill(b.mT[None], kind.b, generator)
         rivals, exact = [partial(multiply, a, b) for multiply in (module.matmul, torch.matmul)], a.double() @ b.double()
         errors = [f"{error(rival(), exact):.1e}" for rival in rivals]
         own_us, torch_us = times_us(*rivals, rounds=4)
-        print_row(family.name, duration(own_us), f"{torch_us / own_us:.2f}x", *errors)
+        print_row(kind.name, duration(own_us), f"{torch_us / own_us:.2f}x", *errors)

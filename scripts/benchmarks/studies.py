@@ -58,7 +58,7 @@ def training(tuned: Path) -> None:
     ratios = []
     for name in HEADLINE:
         problem, rivals = SHAPES[name].problem, (torch.matmul, import_for_timing(tuned / name).matmul)
-        for family, draw in (("normal", torch.randn), ("uniform", torch.rand)):
+        for kind, draw in (("normal", torch.randn), ("uniform", torch.rand)):
             a, b = operands(problem, draw)
             grad = draw(problem.lowered.result, device=GPU)
             exact = step(torch.matmul, a.double(), b.double(), grad.double())
@@ -68,8 +68,8 @@ def training(tuned: Path) -> None:
             forward = times_us(*(partial(rival, a.detach(), b.detach()) for rival in rivals))
             both = times_us(*(partial(step, rival, a, b, grad) for rival in rivals))
             speeds = [text for base, own in (forward, both) for text in (duration(own), f"{base / own:.2f}x")]
-            print_row(name, family, *speeds, ours, torchs)
-            ratios += [(forward[0] / forward[1], both[0] / both[1])] * (family == "normal")
+            print_row(name, kind, *speeds, ours, torchs)
+            ratios += [(forward[0] / forward[1], both[0] / both[1])] * (kind == "normal")
     forward_mean, both_mean = (f"{statistics.geometric_mean(side):.2f}x" for side in zip(*ratios, strict=True))
     print_row("geometric mean", "normal", "", forward_mean, "", both_mean, "", "")
 

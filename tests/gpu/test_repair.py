@@ -45,9 +45,9 @@ def multiply(request, tmp_path_factory):
 
 
 def drawn(name):
-    family = next(one for one in inputs.INPUT_KINDS if one.name == name)
+    kind = next(one for one in inputs.INPUT_KINDS if one.name == name)
     a, b, generator = torch.empty(1, M, K).cuda(), torch.empty(1, K, N).cuda(), torch.Generator("cuda").manual_seed(0)
-    inputs.fill(a, family.a, generator), inputs.fill(b.mT, family.b, generator)
+    inputs.fill(a, kind.a, generator), inputs.fill(b.mT, kind.b, generator)
     return a[0], b[0]
 
 

@@ -54,7 +54,7 @@ def test_a_module_tuned_from_complex_examples_is_judged_on_every_family(tmp_path
     given = drawn("cpu", *[(SIDE, SIDE)] * 3)
     module = gemmsmith.tune(*given[:2], trials=1, backward=False, out=tmp_path, name="complex", quiet=True)
     accuracy = read_manifest(tmp_path / "complex").kernels["forward"].accuracy
-    assert [verdict.name for verdict in accuracy.verdicts] == [family.name for family in inputs.INPUT_KINDS]
+    assert [verdict.name for verdict in accuracy.verdicts] == [kind.name for kind in inputs.INPUT_KINDS]
     with pytest.warns(match="general kernel"):
         assert_near(every_pair(module.matmul, *given), every_pair(torch.matmul, *wide(given)))
     assert module.launches["forward"] == 16

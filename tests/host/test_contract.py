@@ -1,4 +1,4 @@
-"""The judge itself: it accepts ordinary arithmetic, and each shortcut fails on the family that is meant for it."""
+"""The judge itself: it accepts ordinary arithmetic, and each shortcut fails on the kind that is meant for it."""
 
 import pytest
 import torch
@@ -12,17 +12,17 @@ from gemmsmith.tuning.harness import checksum
 CPU = torch.device("cpu")
 
 
-def failed_families(spec, product):
+def failed_kinds(spec, product):
     failed, sample = set(), contract.Sample(spec, 0, CPU)
-    for family in inputs.kinds_for(spec):
+    for kind in inputs.kinds_for(spec):
         a, b = stored_operands(spec, CPU)
         generator = torch.Generator().manual_seed(0)
-        inputs.fill(a, family.a, generator)
-        inputs.fill(b.mT, family.b, generator)
+        inputs.fill(a, kind.a, generator)
+        inputs.fill(b.mT, kind.b, generator)
         torchs = sample.of_output(torch_product(a, b, dtypes_of(spec)[2]))
         expected = contract.reference(spec, sample, a, b, None, None, torchs)
-        if not contract.judge(family.name, spec, [sample.of_output(product(a, b))], [expected]).passed:
-            failed.add(family.name)
+        if not contract.judge(kind.name, spec, [sample.of_output(product(a, b))], [expected]).passed:
+            failed.add(kind.name)
     return failed
 
 
@@ -50,21 +50,21 @@ SPEC = KernelSpec.of(40, 48, 700)
 
 
 def test_a_plain_loop_passes():
-    assert failed_families(SPEC, in_order) == set()
+    assert failed_kinds(SPEC, in_order) == set()
 
 
 def test_tf32_passes_only_where_it_was_asked_for():
-    assert {"normal", "uniform", "softmax"} <= failed_families(SPEC, in_tf32)
-    assert failed_families(KernelSpec.of(40, 48, 700, precision="tf32"), in_tf32) == set()
+    assert {"normal", "uniform", "softmax"} <= failed_kinds(SPEC, in_tf32)
+    assert failed_kinds(KernelSpec.of(40, 48, 700, precision="tf32"), in_tf32) == set()
 
 
 def test_bfloat16_operands_do_not_pass_for_tf32():
     spec = KernelSpec.of(40, 48, 700, precision="tf32")
-    assert "normal" in failed_families(spec, lambda a, b: a.bfloat16().float() @ b.bfloat16().float())
+    assert "normal" in failed_kinds(spec, lambda a, b: a.bfloat16().float() @ b.bfloat16().float())
 
 
 def test_the_split_needs_its_repair():
-    failed = failed_families(SPEC, split_without_repair)
+    failed = failed_kinds(SPEC, split_without_repair)
     assert {"scaled inner", "rotated ramp", "selection", "non-finite"} <= failed
     assert "normal" not in failed
 
@@ -72,8 +72,8 @@ def test_the_split_needs_its_repair():
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_types_must_accumulate_in_float32(dtype):
     spec = KernelSpec.of(40, 48, 700, dtype=dtype)
-    assert failed_families(spec, lambda a, b: (a.float() @ b.float()).to(a.dtype)) == set()
-    assert {"normal", "uniform"} <= failed_families(spec, in_order)
+    assert failed_kinds(spec, lambda a, b: (a.float() @ b.float()).to(a.dtype)) == set()
+    assert {"normal", "uniform"} <= failed_kinds(spec, in_order)
 
 
 @pytest.mark.parametrize("outputs", [1, 5])

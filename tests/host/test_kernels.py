@@ -131,9 +131,9 @@ def test_operands_split_in_registers_and_overlapped_stores_when_a_block_has_seve
     assert all_failures(cases, where, tmp_path) == []
 
 
-def test_there_are_22_input_families_and_each_is_drawn_alike_in_pieces(monkeypatch):
-    assert len({family.name for family in inputs.INPUT_KINDS}) == 22
-    by_name = {family.name: family for family in inputs.INPUT_KINDS}
+def test_there_are_22_kinds_of_input_and_each_is_drawn_alike_in_pieces(monkeypatch):
+    assert len({kind.name for kind in inputs.INPUT_KINDS}) == 22
+    by_name = {kind.name: kind for kind in inputs.INPUT_KINDS}
     whole, pieced = torch.empty(2, 2, 40, 50)
     inputs.fill(whole, by_name["rotated ramp"].a, torch.Generator().manual_seed(0))
     monkeypatch.setattr(inputs, "PIECE_ELEMENTS", 7)

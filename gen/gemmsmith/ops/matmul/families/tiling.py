@@ -131,7 +131,7 @@ def raster_waste(shape: Shape, raster: int, rows: int, columns: int) -> Iterator
 
 
 def chain_faults(spec: KernelSpec, terms: int) -> Iterator[str]:
-    """`terms` is the longest run of float32 additions into one sum."""
+    """`terms` is the longest run of float32 additions into one sum. On equal terms, their roundings all go one way."""
     if spec.precision == "tf32" and terms > 4096:
         yield "on one-signed inputs so long a chain drifts further than TF32's rounding does"
 
