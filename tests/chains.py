@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from gemmsmith.fusing.chain import chain_of, is_elementwise
-from gemmsmith.ops.matmul.graph import Input
+from gemmsmith.ops.matmul.graph import EpilogueInput
 
 ACTIVATIONS = "relu relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink"
 ACTIVATIONS += " tanhshrink softsign softplus logsigmoid sigmoid tanh rrelu"
@@ -85,14 +85,14 @@ def swiglu():
 
 
 def residual(dtype="float32"):
-    return Function(torch.add, (Input("bmn", dtype),))
+    return Function(torch.add, (EpilogueInput("bmn", dtype),))
 
 
 def random_function(seed, dtype="float32"):
     """A few steps, each on the latest value, and some on an earlier one or an operand too."""
     draw = random.Random(seed)
     paired, kinds = seed % 3 == 1, draw.sample(["", "m", "n", "mn", "bmn", "bn", "bm", "b"], draw.randint(1, 4))
-    operands = tuple(Input(axes, draw.choice([dtype, dtype, "float32", "bool"])) for axes in kinds)
+    operands = tuple(EpilogueInput(axes, draw.choice([dtype, dtype, "float32", "bool"])) for axes in kinds)
     steps = [(draw.choice(TAME_UNARY), draw.choice(TAME_BINARY)) for _ in range(len(operands) + 2)]
 
     def apply(x, *others):

@@ -159,9 +159,20 @@ def fuse(
     on_gpu = torch.cuda.is_available() and str(device or "cuda").startswith("cuda")
     kind = {"precision": precision, "dynamic_rows": bool(dynamic_rows), "on_gpu": on_gpu}
     program = read_function(function, examples, keywords, **kind)  # type: ignore[arg-type]
-    place = (name, Path(out).expanduser(), backward and not no_backward, family, force)
-    search = (None if device is None else str(device), trials, seconds, seed, jobs)
-    request = ProgramRequest(program.parts[0].problem, *place, *search, program=program)
+    request = ProgramRequest(
+        program.parts[0].problem,
+        name=name,
+        out=Path(out).expanduser(),
+        backward=backward and not no_backward,
+        family=family,
+        force=force,
+        device=None if device is None else str(device),
+        trials=trials,
+        seconds=seconds,
+        seed=seed,
+        jobs=jobs,
+        program=program,
+    )
     module = import_apart(made(request, quiet))  # another layer of the same sizes has the same folder
     module.bind(function)
     return module

@@ -8,7 +8,7 @@ import torch
 
 from cases import AS_H800, Case, build_cases, described, wgmma_case
 from gemmsmith.ops.matmul.checks import inputs
-from gemmsmith.ops.matmul.families.packing import Packing
+from gemmsmith.ops.matmul.families.packing import PackingPlan
 from gemmsmith.ops.matmul.families.repair import Repair
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.spec import KernelSpec
@@ -32,7 +32,7 @@ def multiply(request, tmp_path_factory):
     # On Hopper too, mma stands for the GPUs that repair in float32.
     repair = Repair.of(SPEC, NOMINAL["sm_80"] if knobs is None else device, (0, 0))
     flags = {"NVCC_APPEND_FLAGS": AS_H800} if request.param == "as_h800" else {}
-    with mock.patch.object(Packing, "repair", property(lambda _: repair)), mock.patch.dict(os.environ, flags):
+    with mock.patch.object(PackingPlan, "repair", property(lambda _: repair)), mock.patch.dict(os.environ, flags):
         launcher = Launcher(SPEC.kernel(""), build_cases([case], tmp_path_factory.mktemp("repair"))[0])
 
     def multiply(a, b):

@@ -10,7 +10,7 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.campaigns import campaign, planning
-from gemmsmith.campaigns.campaign import Line, allot
+from gemmsmith.campaigns.campaign import JobSummary, allot
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.pools import Pool, local_pool, one_model
 from gemmsmith.campaigns.summary import Summary
@@ -63,7 +63,7 @@ def test_two_rows_never_share_a_folder(tmp_path):
 
 
 def test_a_long_summary_is_cut_on_the_console_but_shows_every_failure(tmp_path, capsys):
-    lines = [Line(f"product {place}.", None, 1, 5.0, 5.0, "", "", failed=place == 900) for place in range(1000)]
+    lines = [JobSummary(f"product {place}.", None, 1, 5.0, 5.0, "", "", failed=place == 900) for place in range(1000)]
     summary = Summary("w.json", "a card", True, lines)
     summary.show(tmp_path / "w.html")
     summary.write(tmp_path / "w.html")
@@ -73,7 +73,7 @@ def test_a_long_summary_is_cut_on_the_console_but_shows_every_failure(tmp_path, 
 
 
 def test_a_row_beside_a_workload_adds_nothing_to_the_recorded_time():
-    line = Line("product", None, 1, 6.0, 2.0, "", "", False)
+    line = JobSummary("product", None, 1, 6.0, 2.0, "", "", False)
     assert Summary("w.json, t.csv", "a card", True, [line, replace(line, recorded=False)]).totals_us == (6, 2)
 
 

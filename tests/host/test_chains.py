@@ -19,7 +19,7 @@ from gemmsmith.ops.matmul.checks.elementwise import check_derivative
 from gemmsmith.ops.matmul.checks.harness import Harness
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
-from gemmsmith.ops.matmul.graph import Graph, Input, Step
+from gemmsmith.ops.matmul.graph import EpilogueInput, Graph, Step
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.ops.matmul.writer import backward_source
 from gemmsmith.runtime.code import joined
@@ -31,7 +31,7 @@ pytestmark = expects_general
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.25, 0.5, -0.5, 2.0, 3.0, -3.0, 6.0, 2.5, 0.3, -0.7, 30.0, -30.0, 7e4, 3e-6]
 GATED = Function(
     lambda gate, up, scale, keep: torch.where(keep, torch.tanh(gate) * up, up) * scale,
-    (Input("n"), Input("bm", "bool")),
+    (EpilogueInput("n"), EpilogueInput("bm", "bool")),
     paired=True,
 )
 
@@ -86,7 +86,7 @@ def test_every_operator_and_its_derivative_are_torchs_at_kinks_and_beyond_the_fi
             y = torch.where(mine, operator(*given), y)
         return y
 
-    function = Function(chosen, (Input("n"), Input("mn")))
+    function = Function(chosen, (EpilogueInput("n"), EpilogueInput("mn")))
     values = [*SPECIAL, torch.inf, -torch.inf, torch.nan]
     x, p = torch.tensor(list(itertools.product(values, values)), device=device).T[:, :, None]
     choice, ones = torch.arange(len(table), device=device).float(), torch.ones(1, len(table), device=device)
@@ -167,7 +167,7 @@ def penalty(layer, *tensors):
     return torch.autograd.grad(total, [x for x in tensors if x.requires_grad])
 
 
-FROM_RESULT = Function(lambda x, p: torch.sigmoid(2 * x + p), (Input("bmn"),))
+FROM_RESULT = Function(lambda x, p: torch.sigmoid(2 * x + p), (EpilogueInput("bmn"),))
 EVERY_WAY = pytest.mark.parametrize("function", [GATED, FROM_RESULT, residual()], ids=["sums", "result", "nothing"])
 
 

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def failed_kinds(spec, product):
-    failed, sample = set(), contract.Sample(spec, 0, CPU)
+    failed, sample = set(), contract.OutputSample(spec, 0, CPU)
     for kind in inputs.kinds_for(spec):
         a, b = stored_operands(spec, CPU)
         generator = torch.Generator().manual_seed(0)
@@ -83,7 +83,7 @@ def test_the_textbook_sum_is_in_order(outputs):
 
 
 def test_the_sample_holds_the_edges():
-    sample = contract.Sample(KernelSpec.of(10_000, 9_000, 4096, batch=50), 3, CPU)
+    sample = contract.OutputSample(KernelSpec.of(10_000, 9_000, 4096, batch=50), 3, CPU)
     for chosen, size in ((sample.matrices, 50), (sample.rows, 10_000), (sample.columns, 9_000)):
         assert {0, size - 1} <= set(chosen.tolist())
         assert len(chosen) < size

@@ -8,7 +8,7 @@ from gemmsmith.artifact.records import migrated
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
-from gemmsmith.ops.matmul.families.packing import Packing
+from gemmsmith.ops.matmul.families.packing import PackingPlan
 from gemmsmith.ops.matmul.families.tiling import AT_LAUNCH
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.operator import ranked_configs
@@ -116,14 +116,14 @@ def test_gpus_that_were_not_measured_promote_after_every_step():
     ],
 )
 def test_huge_products_work_in_slabs(spec):
-    plan = Packing(spec, HOPPER, 1)
+    plan = PackingPlan(spec, HOPPER, 1)
     assert plan.slab != spec.shape
     assert 0 < plan.workspace_bytes <= plan.limit_bytes
 
 
 def test_aligned_16_bit_operands_need_no_workspace():
-    assert Packing(KernelSpec.of(512, 256, 128, transpose_a=True, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 0
-    assert Packing(KernelSpec.of(512, 257, 128, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 257 * 128 * 2
+    assert PackingPlan(KernelSpec.of(512, 256, 128, transpose_a=True, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 0
+    assert PackingPlan(KernelSpec.of(512, 257, 128, dtype="bfloat16"), HOPPER, 1).workspace_bytes == 257 * 128 * 2
 
 
 @pytest.mark.parametrize(
@@ -142,14 +142,14 @@ def test_only_an_operand_with_aligned_rows_is_split_by_the_multiplying_kernel(sp
 
 def test_an_operand_that_is_split_in_registers_takes_no_workspace():
     packed, unpacked = (
-        Packing(KernelSpec.of(4096, 4096, 1024), HOPPER, 1, name).workspace_bytes for name in (None, "a")
+        PackingPlan(KernelSpec.of(4096, 4096, 1024), HOPPER, 1, name).workspace_bytes for name in (None, "a")
     )
     assert packed - unpacked == 4096 * (1024 * 4 + 8)
 
 
 @pytest.mark.parametrize(("unpacked", "slab"), [("a", (65536, 8192)), ("b", (8192, 16384))])
 def test_slabs_cut_the_side_that_is_packed(unpacked, slab):
-    plan = Packing(KernelSpec.of(65536, 16384, 32768), HOPPER, 1, unpacked)
+    plan = PackingPlan(KernelSpec.of(65536, 16384, 32768), HOPPER, 1, unpacked)
     assert (plan.slab.m, plan.slab.n) == slab
 
 

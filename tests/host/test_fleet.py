@@ -12,7 +12,7 @@ from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.serving import sites
 from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue
-from gemmsmith.serving.offers import choose
+from gemmsmith.serving.providers import choose
 from gemmsmith.targets.device import NOMINAL
 from serving_support import plant, plant_library
 from support import emit
@@ -32,8 +32,8 @@ def measured(out, device, ratio, **kind):
 def served_from(root, device, rows=40):
     kernels = Catalogue([root], shipped=False).kernels_for(device)
     call = Signature("mm", "cuda", "float32", "full", 1, rows, 56, 48, False, False)
-    pick = choose(kernels.offers_for(call), call, device)
-    return pick if isinstance(pick, str) else pick.offer.device.name
+    pick = choose(kernels.providers_for(call), call, device)
+    return pick if isinstance(pick, str) else pick.provider.device.name
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_kernels_that_always_repair_in_float64_serve_no_h800_until_they_are_upgr
         replace(read_record(home), format=2).write(home)
 
     def objections(device):
-        return [offer.objection for offer in Catalogue([tmp_path], shipped=False).kernels_for(device).offers]
+        return [provider.objection for provider in Catalogue([tmp_path], shipped=False).kernels_for(device).providers]
 
     assert objections(H100) == [None, None]
     assert ["float64" in (text or "") and "upgrade" in text for text in objections(H800)] == [True, True]

@@ -23,7 +23,7 @@ from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports.page import render_report
 from gemmsmith.reports.views import print_made, summary_of
 from gemmsmith.serving.catalogue import Catalogue
-from gemmsmith.serving.offers import choose
+from gemmsmith.serving.providers import choose
 from gemmsmith.targets import probe
 from gemmsmith.tuning import fusing, making
 from gemmsmith.tuning.program_request import default_name
@@ -261,9 +261,13 @@ def test_build_needs_every_parts_sources(folder):
 
 @pytest.mark.parametrize("within", ["..", "product_2"])
 def test_use_never_takes_a_kernel_that_applies_a_chain(folder, within):
-    offers = Catalogue([planted(folder) / within], shipped=False).offers
-    products = {offer: Signature("mm", "cpu", "float32", "full", *offer.spec.shape[:6]) for offer in offers}
-    served = [offer.source.stem for offer in offers if not isinstance(choose([offer], products[offer], CPU), str)]
+    providers = Catalogue([planted(folder) / within], shipped=False).providers
+    products = {provider: Signature("mm", "cpu", "float32", "full", *provider.spec.shape[:6]) for provider in providers}
+    served = [
+        provider.source.stem
+        for provider in providers
+        if not isinstance(choose([provider], products[provider], CPU), str)
+    ]
     assert set(served) == {"grad_a", "grad_b"}
 
 

@@ -11,7 +11,7 @@ from module_support import PATHS, exact, expects_general, forcing_repair, normal
 from cases import Case, build_cases, described, wgmma_case
 from chains import Function, swiglu
 from gemmsmith.ops.matmul.epilogue import Epilogue
-from gemmsmith.ops.matmul.graph import Input
+from gemmsmith.ops.matmul.graph import EpilogueInput
 from gemmsmith.ops.matmul.runtime.convention import SLOTS
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.spec import KernelSpec
@@ -20,7 +20,7 @@ from gemmsmith.runtime.plan import Input as Read
 from gemmsmith.runtime.plan import Layout
 
 pytestmark = [expects_general, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-SCALED = Function(lambda gate, up, scale: torch.tanh(gate) * up * scale, (Input("mn"),), paired=True)
+SCALED = Function(lambda gate, up, scale: torch.tanh(gate) * up * scale, (EpilogueInput("mn"),), paired=True)
 
 
 def on_torch(x, gate, up, bias, scale):

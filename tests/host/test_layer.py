@@ -126,7 +126,7 @@ def test_linear_has_torchs_parameters(make_module, where, activation):
 
 
 def test_one_line_of_the_table_makes_an_activation(tmp_path, monkeypatch):
-    leaky = epilogue.Activation("leaky_relu", "x > 0.f ? x : 0.25f * x", {"negative_slope": 0.25})
+    leaky = epilogue.ActivationSource("leaky_relu", "x > 0.f ? x : 0.25f * x", {"negative_slope": 0.25})
     monkeypatch.setitem(epilogue.ACTIVATIONS, "leaky", leaky)
     monkeypatch.setitem(ACTIVATIONS, "leaky", torch.nn.LeakyReLU(0.25))
     problem, reference, model_new = both(write(tmp_path, "F.leaky_relu(A @ B, 0.25)"))

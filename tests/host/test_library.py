@@ -14,7 +14,7 @@ from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.library import fitting, search
 from gemmsmith.library.folder import refit
 from gemmsmith.library.log import Log
-from gemmsmith.library.request import Request
+from gemmsmith.library.request import LibraryRequest
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.reports.page import render_report, write_report
@@ -46,7 +46,7 @@ class Stop(Exception):
 @pytest.fixture(scope="module")
 def made(tmp_path_factory, device):
     """The folder, and the log that was left when its search was first stopped."""
-    request = Request(device=device, seconds=3, out=tmp_path_factory.mktemp("library"), name="any")
+    request = LibraryRequest(device=device, seconds=3, out=tmp_path_factory.mktemp("library"), name="any")
     choose, render, faulty = search.choose_candidates, search.kernel_source, {}
 
     def candidates(*arguments):
@@ -169,7 +169,7 @@ def test_reproduce_times_again_and_finds_a_fall(folder):
 
 def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):
     library = read_library(folder)
-    request = Request(out=folder.parent, name=folder.name)
+    request = LibraryRequest(out=folder.parent, name=folder.name)
     with pytest.raises(gemmsmith.InputError, match="made for another device"):
         request.destination(replace(library.device, name="another"))
     with (folder / library.entries[0].source).open("a") as file:

@@ -21,7 +21,7 @@ from gemmsmith.artifact.export import export
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.matmul.families import FAMILIES, TENSOR_FAMILIES
-from gemmsmith.ops.matmul.library.other_sizes import Carried, other_sizes
+from gemmsmith.ops.matmul.library.other_sizes import OtherSizesKernel, other_sizes
 from gemmsmith.ops.matmul.library.spread import spread
 from gemmsmith.ops.matmul.runtime.selector import Shape, select
 from gemmsmith.ops.matmul.spec import KernelSpec, general_spec
@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
     """A CPU's folder carries none by itself. These two leave some shapes to the portable kernel."""
     spec = general_spec(KernelSpec.of(1, 1, 1))
     carried = [
-        Carried(f"any_cpu_{unroll}", spec, FAMILIES["cpu"](block_k=64, unroll=unroll), (region,))
+        OtherSizesKernel(f"any_cpu_{unroll}", spec, FAMILIES["cpu"](block_k=64, unroll=unroll), (region,))
         for unroll, region in [(1, FEW_ROWS), (2, DEEP)]
     ]
     with pytest.MonkeyPatch.context() as patch:

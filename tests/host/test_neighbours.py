@@ -10,7 +10,7 @@ from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import nominal_device
-from gemmsmith.tuning.neighbours import MOST_HINTS, Choice, hints, read_neighbours, snap
+from gemmsmith.tuning.neighbours import MOST_HINTS, SavedConfig, hints, read_neighbours, snap
 from support import ROOT
 
 DEVICE = nominal_device("cpu")
@@ -60,9 +60,9 @@ def test_what_is_foreign_far_or_unreadable_is_passed_over(tmp_path, estimates):
 
 def test_a_winner_is_snapped_to_a_legal_config(estimates):
     default = FAMILIES["cpu"]()
-    assert snap(Choice("cpu", {"unroll": 1, "retired": 7}), estimates) == replace(default, unroll=1)
-    assert snap(Choice("cpu", {"block_k": 4096}), estimates) == replace(default, block_k=256)
-    assert snap(Choice("simt", {}), estimates) is None
+    assert snap(SavedConfig("cpu", {"unroll": 1, "retired": 7}), estimates) == replace(default, unroll=1)
+    assert snap(SavedConfig("cpu", {"block_k": 4096}), estimates) == replace(default, block_k=256)
+    assert snap(SavedConfig("simt", {}), estimates) is None
 
 
 def test_released_folders_serve_as_neighbours():

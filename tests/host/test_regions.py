@@ -16,7 +16,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.library import fitting, surrogate
 from gemmsmith.library.candidates import choose_candidates
 from gemmsmith.library.log import Sample
-from gemmsmith.library.request import Request
+from gemmsmith.library.request import LibraryRequest
 from gemmsmith.library.shapes import timed_shapes
 from gemmsmith.library.space import space_of
 from gemmsmith.ops.matmul.epilogue import Epilogue
@@ -29,7 +29,7 @@ from gemmsmith.runtime.regions import ENDLESS
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.neighbours import read_neighbours
 
-HOPPER, ANY = nominal_device("sm_90a"), Request().specs[0]
+HOPPER, ANY = nominal_device("sm_90a"), LibraryRequest().specs[0]
 SPACE = space_of(ANY)
 
 

@@ -25,7 +25,7 @@ from gemmsmith.ops.matmul.checks.harness import Harness
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.serving.catalogue import Catalogue
-from gemmsmith.serving.offers import NOT_TUNED, choose
+from gemmsmith.serving.providers import NOT_TUNED, choose
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.targets import probe
 from gemmsmith.tuning.rejection import Rejection
@@ -157,8 +157,8 @@ def test_a_recorded_gram_matrix_is_tuned_as_symmetric_and_its_winner_counts_for_
     assert jobs[covariance].problem.dynamic_inner
 
     plant(emit(tmp_path / "tuned", "72x40", "72x40", backward=False, transpose_b=True, result="symmetric"), "cpu")
-    offers, cpu = Catalogue([tmp_path / "tuned"], False).offers, probe.describe(torch.device("cpu"))
-    assert [name for name, job in jobs.items() if choose(offers, job.usages[0].product, cpu) != NOT_TUNED] == [gram]
+    providers, cpu = Catalogue([tmp_path / "tuned"], False).providers, probe.describe(torch.device("cpu"))
+    assert [name for name, job in jobs.items() if choose(providers, job.usages[0].product, cpu) != NOT_TUNED] == [gram]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from gemmsmith.errors import InputError
 from gemmsmith.fusing.functions import read_function
 from gemmsmith.fusing.graph_pass import GraphPass
 from gemmsmith.fusing.nodes import call_part
-from gemmsmith.ops.matmul.graph import Input
+from gemmsmith.ops.matmul.graph import EpilogueInput
 
 
 def function_of(body, count=3, **others):
@@ -178,7 +178,7 @@ def test_operands_say_along_which_axes_they_vary():
     stacked, folded = (checked(body, f"2xmx7 {b} 2xmx3", (5,)).parts[0].problem for b in ("2x7x3", "7x3"))
     assert [x.axes for x in stacked.chain.operands] == ["bmn", "mn", "n", "bm", "", "b"]
     assert [x.axes for x in folded.chain.operands[:5]] == ["mn", "mn", "n", "m", ""]
-    assert folded.chain.operands[5] == Input("m", "bool")
+    assert folded.chain.operands[5] == EpilogueInput("m", "bool")
 
 
 def test_what_has_no_gradient_is_given_detached():
@@ -187,7 +187,7 @@ def test_what_has_no_gradient_is_given_detached():
 
 def test_an_example_of_one_row_fixes_nothing():
     program = checked("(a.view(a.size(0), -1) @ b + c).reshape(c.shape[0] * 3)", "mx1x7 7x3 mx3", (1, 4))
-    assert program.parts[0].problem.chain.operands == (Input("mn"),)
+    assert program.parts[0].problem.chain.operands == (EpilogueInput("mn"),)
 
 
 @pytest.mark.parametrize(

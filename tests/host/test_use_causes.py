@@ -13,7 +13,7 @@ import gemmsmith
 from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.serving import using
 from gemmsmith.serving.catalogue import Catalogue
-from gemmsmith.serving.offers import choose
+from gemmsmith.serving.providers import choose
 from gemmsmith.serving.stats import Stats
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.targets import probe

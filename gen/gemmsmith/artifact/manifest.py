@@ -26,11 +26,11 @@ KINDS = {
 }
 
 
-class OfAKind(Protocol):
+class HasKind(Protocol):
     kind: ClassVar[str]
 
 
-Kind = TypeVar("Kind", bound=OfAKind)
+Kind = TypeVar("Kind", bound=HasKind)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Versioned(msgspec.Struct):
     format: int
 
 
-class Named(msgspec.Struct):
+class HasOperator(msgspec.Struct):
     op: str = DEFAULT_OPERATOR
 
 
@@ -61,7 +61,7 @@ def migrated(record: dict[str, Any]) -> dict[str, Any]:
 
 def of_its_operator(kind: type, record: Any) -> Any:
     """Reads a problem, a spec or a call as the class of the operator that it names."""
-    operator = operator_named(msgspec.convert(record, Named).op)
+    operator = operator_named(msgspec.convert(record, HasOperator).op)
     classes: tuple[type, ...] = (operator.problem, operator.spec, operator.call)
     return msgspec.convert(record, next(one for one in classes if issubclass(one, kind)))
 

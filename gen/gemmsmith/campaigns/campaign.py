@@ -11,7 +11,7 @@ from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.planning import pending
 from gemmsmith.campaigns.pools import Pool
-from gemmsmith.serving.offers import choose, offers_of
+from gemmsmith.serving.providers import choose, providers_of
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import Request
 
@@ -19,7 +19,7 @@ LEAST_KERNEL_S = 12.0  # what one round of compiling, the contract and the measu
 
 
 @dataclass(frozen=True)
-class Line:
+class JobSummary:
     """One job in the summary. Times are of all its recorded calls, or of one call for a table's row."""
 
     product: str
@@ -75,24 +75,26 @@ def run(jobs: list[Job], request_for: Callable[[Job], Request], pool: Pool, tell
             tell(job)
 
 
-def line_for(job: Job, device: Device, out: Path) -> Line:
+def line_for(job: Job, device: Device, out: Path) -> JobSummary:
     record = read_record(job.folder) if job.folder else None
     name = job.folder.relative_to(out).as_posix() if job.folder else None
     warnings = record.warnings if record else ()
     if not job.usages:
-        return Line(job.label, name, 1, *row_figures(job.folder, record, job), job.failed, warnings, recorded=False)
+        return JobSummary(
+            job.label, name, 1, *row_figures(job.folder, record, job), job.failed, warnings, recorded=False
+        )
 
-    offers = list(offers_of(job.folder, record)) if job.folder and isinstance(record, Manifest) else []
+    providers = list(providers_of(job.folder, record)) if job.folder and isinstance(record, Manifest) else []
     after_us, reasons = 0.0, []
     for usage in job.usages:
-        choice = choose(offers, usage.product, device)
+        choice = choose(providers, usage.product, device)
         if isinstance(choice, str):
             reasons.append(choice if usage.product.device == device.kind else f"it ran on {usage.product.device}")
             after_us += usage.time_us
         else:
             after_us += usage.time_us / choice.ratio + usage.calls * choice.extra_us
     calls, with_torch = sum(usage.calls for usage in job.usages), "; ".join(dict.fromkeys(reasons))
-    return Line(job.label, name, calls, job.weight, after_us, job.outcome, with_torch, job.failed, warnings)
+    return JobSummary(job.label, name, calls, job.weight, after_us, job.outcome, with_torch, job.failed, warnings)
 
 
 def row_figures(folder: Path | None, record: Record | None, job: Job) -> tuple[float | None, float | None, str, str]:
@@ -100,7 +102,7 @@ def row_figures(folder: Path | None, record: Record | None, job: Job) -> tuple[f
     if isinstance(record, Fusion) and record.contest:
         speed, objection = record.contest.speed, record.contest.speed.objection
     elif folder and isinstance(record, Manifest) and (forward := record.kernels["forward"].speed):
-        speed, objection = forward, next(offers_of(folder, record)).objection
+        speed, objection = forward, next(providers_of(folder, record)).objection
     else:
         return None, None, job.outcome, "not tuned"
     before_us = speed.torch_sustained_us

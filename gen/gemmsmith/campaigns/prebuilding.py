@@ -21,11 +21,11 @@ from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.native_build import NATIVE_SOURCE, python_headers
 from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
-from gemmsmith.serving.builds import Build, all_builds, builds_of
+from gemmsmith.serving.builds import BuildJob, all_builds, builds_of
 
 
-class Need(NamedTuple):
-    build: Build
+class NeededBuild(NamedTuple):
+    build: BuildJob
     origin: str  # a file, or else what it is for
     private_key: bool = False  # see PRIVATE_CACHE_KEYS
 
@@ -53,20 +53,20 @@ def targets(arch: str, asked: Sequence[str], portable: bool) -> list[str]:
     return [*gpus, PORTABLE_PTX] if portable and gpus else [arch] * (arch in gpus)
 
 
-def folder_needs(folder: Path, asked: Sequence[str]) -> tuple[str, list[Need]]:
+def folder_needs(folder: Path, asked: Sequence[str]) -> tuple[str, list[NeededBuild]]:
     """Its architecture, and every build that its module or `use` may ask for."""
     records = records_in(folder)
     return records[folder].device.arch, [need for home in records for need in record_needs(records[home], home, asked)]
 
 
-def record_needs(record: Record, folder: Path, asked: Sequence[str]) -> list[Need]:
+def record_needs(record: Record, folder: Path, asked: Sequence[str]) -> list[NeededBuild]:
     device, private = record.device, PRIVATE_CACHE_KEYS in record.quirks
     specs = {member.source: member.spec for member in record.entries} if isinstance(record, Library) else {}
     if isinstance(record, Manifest):
         names = (name for name in record.sources if name.endswith(device.suffix))
         specs = {name: record.spec_of(name.removesuffix(device.suffix)) for name in names}
     return [
-        Need(Build(code, target), str(folder / name), private)
+        NeededBuild(BuildJob(code, target), str(folder / name), private)
         for name, spec in specs.items()
         for code in builds_of(spec, read_code(folder / name))
         for target in targets(
@@ -76,17 +76,17 @@ def record_needs(record: Record, folder: Path, asked: Sequence[str]) -> list[Nee
     ]
 
 
-def native_needs(folder: Path) -> list[Need]:
+def native_needs(folder: Path) -> list[NeededBuild]:
     """Folders of one release all have the same."""
     homes = {home: record.quirks for home, record in records_in(folder).items() if NATIVE_SOURCE in record.sources}
-    return [Need(Build(*native_build_of(home, homes[home])), str(home / NATIVE_SOURCE)) for home in homes]
+    return [NeededBuild(BuildJob(*native_build_of(home, homes[home])), str(home / NATIVE_SOURCE)) for home in homes]
 
 
 def prebuild(
     folders: Sequence[Path], asked: Sequence[str], jobs: int | None, progress: Callable[[str, int, int], None]
 ) -> BuildSummary:
     """`asked` holds the architectures that are wanted; if it is empty, those of the folders."""
-    outcome, needs, found = BuildSummary(writable_cache()), list[Need](), set[str]()
+    outcome, needs, found = BuildSummary(writable_cache()), list[NeededBuild](), set[str]()
     for folder in folders:
         try:
             (arch, more), native = folder_needs(folder, asked), native_needs(folder)
@@ -104,11 +104,11 @@ def prebuild(
 
     hook, *shipped = all_builds([])
     wanted = asked or (found if folders else {build.arch for build in shipped})
-    needs.append(Need(hook, "the native part of `use`"))
-    needs += [Need(build, "the shipped library") for build in shipped if build.arch in wanted]
+    needs.append(NeededBuild(hook, "the native part of `use`"))
+    needs += [NeededBuild(build, "the shipped library") for build in shipped if build.arch in wanted]
     outcome.architectures = sorted(wanted)
 
-    groups: dict[tuple[str, tuple[str, ...]], list[Need]] = defaultdict(list)
+    groups: dict[tuple[str, tuple[str, ...]], list[NeededBuild]] = defaultdict(list)
     for need in needs:
         groups[need.build.arch, need.build.flags].append(need)
     for (arch, flags), group in groups.items():
@@ -121,7 +121,7 @@ def prebuild(
 
 
 def fill(
-    needs: list[Need],
+    needs: list[NeededBuild],
     arch: str,
     flags: tuple[str, ...],
     jobs: int | None,

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from gemmsmith.campaigns.campaign import Line
+from gemmsmith.campaigns.campaign import JobSummary
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.reports.console import plain_console
@@ -35,7 +35,7 @@ class Summary:
     source: str  # the files' names
     device: str
     recorded: bool  # from a workload, and not from a table
-    lines: list[Line]
+    lines: list[JobSummary]
     notes: list[str] = field(default_factory=list)  # on how the files were read
 
     @property

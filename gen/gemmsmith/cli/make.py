@@ -13,8 +13,7 @@ from gemmsmith.campaigns.jobs import label_of
 from gemmsmith.cli import many
 from gemmsmith.cli.operands import check_flags_for_many, files_among, problem_flags, problem_of, spelled
 from gemmsmith.errors import InputError
-from gemmsmith.library.request import DEFAULT_SECONDS
-from gemmsmith.library.request import Request as LibraryRequest
+from gemmsmith.library.request import DEFAULT_SECONDS, LibraryRequest
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
 from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.protocol.operator import BaseProblem

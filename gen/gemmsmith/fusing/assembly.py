@@ -34,7 +34,7 @@ from gemmsmith.fusing.nodes import (
 )
 from gemmsmith.fusing.products import SPELLINGS
 from gemmsmith.fusing.skeleton import is_literal, like
-from gemmsmith.fusing.writing import Writer, is_light
+from gemmsmith.fusing.writing import GraphWriter, is_light
 from gemmsmith.ops.matmul.problem import REAL_FORMATS
 from gemmsmith.ops.matmul.spec import PRECISIONS
 from gemmsmith.runtime.guards import describe
@@ -178,7 +178,9 @@ class Trace:
         ] + [f"_guards.tensors({', '.join(tensors)!r}, {', '.join(tensors)})"] * bool(tensors)
         bodies: dict[tuple[str, ...], list[str]] = {}
         for (modes, _), graph in zip(self.graphs, graphs, strict=True):
-            written_out = tuple(Writer(graph, [*self.assumptions.values, *self.assumptions.aliases], checks).lines())
+            written_out = tuple(
+                GraphWriter(graph, [*self.assumptions.values, *self.assumptions.aliases], checks).lines()
+            )
             bodies.setdefault(written_out, []).append(" and ".join("not " * (not x.value) + x.label for x in modes))
         *others, (last, conditions) = bodies.items()
         for body, some in others:

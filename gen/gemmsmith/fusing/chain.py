@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from gemmsmith.errors import InputError
 from gemmsmith.fusing.nodes import dtype_name
 from gemmsmith.ops.matmul.evaluation import evaluate
-from gemmsmith.ops.matmul.graph import DTYPES, Chain, Graph, Input, Step
+from gemmsmith.ops.matmul.graph import DTYPES, Chain, EpilogueInput, Graph, Step
 from gemmsmith.ops.matmul.pointwise import OPERATORS, arity
 
 aten = torch.ops.aten
@@ -225,7 +225,9 @@ def is_elementwise(node: fx.Node) -> bool:
     return can_lower(step, tuple(map(dtype_name, inputs)))  # type: ignore[arg-type]
 
 
-def chain_of(nodes: Sequence[fx.Node], sums: Sequence[fx.Node], operands: Sequence[tuple[fx.Node, Input]]) -> Chain:
+def chain_of(
+    nodes: Sequence[fx.Node], sums: Sequence[fx.Node], operands: Sequence[tuple[fx.Node, EpilogueInput]]
+) -> Chain:
     """`nodes` are in order, and the last is the result. `sums` is the product, or the two of a pair."""
     names = dict(zip(sums, "xu", strict=False)) | {node: f"p{index}" for index, (node, _) in enumerate(operands)}
     dtypes = {name: dtype_name(node.meta["val"]) for node, name in names.items()}

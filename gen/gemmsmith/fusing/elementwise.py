@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gemmsmith.fusing import chain
 from gemmsmith.fusing.nodes import META, evaluate, is_tensor, name_of, stand_in, tensors_read, val
-from gemmsmith.ops.matmul.graph import Chain, Input
+from gemmsmith.ops.matmul.graph import Chain, EpilogueInput
 
 NEVER = {"", "getitem", "get_data_attr", "product", "store", "call_layer", "call_part"}
 
@@ -50,7 +50,7 @@ def is_elementwise(call: fx.Node) -> bool:
     return bool(call.meta["elementwise"])
 
 
-def chain_of(calls: Sequence[fx.Node], sums: Sequence[fx.Node], operands: dict[fx.Node, Input]) -> Chain | None:
+def chain_of(calls: Sequence[fx.Node], sums: Sequence[fx.Node], operands: dict[fx.Node, EpilogueInput]) -> Chain | None:
     """None if the calls run no operator."""
     inputs, nodes = aten_graph(calls, [*sums, *operands])
     kinds = list(zip(inputs[len(sums) :], operands.values(), strict=True))

@@ -33,7 +33,7 @@ from gemmsmith.fusing.nodes import (
 )
 from gemmsmith.fusing.products import restate_products
 from gemmsmith.fusing.rewriting import rewrite
-from gemmsmith.ops.matmul.graph import Chain, Input
+from gemmsmith.ops.matmul.graph import Chain, EpilogueInput
 from gemmsmith.ops.matmul.problem import REAL_FORMATS, Problem
 from gemmsmith.ops.matmul.runtime.convention import MOST_OPERANDS
 
@@ -90,7 +90,7 @@ class GraphPass:
     def problem(self, head: Head) -> Problem:
         (a, transpose_a), (b, transpose_b), dtype = layout(val(head.a)), head.stored_b(), dtype_name(val(head.a))
         precision = self.precision if dtype == "float32" else "full"
-        problem = Problem(a, b, transpose_a, transpose_b, dtype, precision, bias=any(head.biases))
+        problem = Problem(a, b, transpose_a, transpose_b, dtype=dtype, precision=precision, bias=any(head.biases))
         free = self.dynamic_rows and follows_inputs(head.a) and not (transpose_a or problem.lowered.stack)
         return replace(problem, dynamic_rows=free)
 
@@ -119,14 +119,14 @@ class GraphPass:
                     return replace(group, chain=chain)  # backward needs a kept result as it was
         raise AssertionError("a product alone is always a group")
 
-    def kind(self, operand: fx.Node, head: Head) -> Input:
+    def kind(self, operand: fx.Node, head: Head) -> EpilogueInput:
         """Along which axes it varies. Where the example has one row, an operand that follows the inputs does."""
         x, result = val(operand), val(head.sums[0])
         letters = ["n"] * (val(head.b[0]).ndim > 1) + ["m"] * (val(head.a).ndim > 1)
         letters += ["b" if self.problem(head).lowered.stack else "m"] * result.ndim
         sizes = zip(letters, x.shape[::-1], result.shape[::-1], strict=False)
         axes = {axis for axis, size, whole in sizes if size > 1 or (whole == 1 and follows_inputs(operand))}
-        return Input("".join(sorted(axes)), dtype_name(x))
+        return EpilogueInput("".join(sorted(axes)), dtype_name(x))
 
 
 def kernel_call(group: Group, part: Part) -> fx.Node:

@@ -26,7 +26,7 @@ from gemmsmith.fusing.assembly import Inputs, Trace, left_in, with_tensors
 from gemmsmith.fusing.carrying import carried
 from gemmsmith.fusing.graph_pass import GraphPass
 from gemmsmith.fusing.nodes import META, aliases, call_part, dtype_name, is_tensor, written
-from gemmsmith.fusing.writing import Writer
+from gemmsmith.fusing.writing import GraphWriter
 from gemmsmith.ops.matmul.problem import REAL_FORMATS, Problem, check_cast
 from gemmsmith.runtime.guards import describe
 
@@ -57,7 +57,7 @@ def read_problem_file(
         location = Path(names["__file__"])
         if not (isinstance(names.get("Model"), type) and issubclass(names["Model"], nn.Module)):
             raise InputError("it defines no Model that is a torch.nn.Module")
-        with Weightless():
+        with OnMetaDevice():
             settings = called(names, "get_init_inputs", names["Model"], "constructor")
             model = names["Model"](*settings[0], **settings[1])
             args, kwargs = called(names, "get_inputs", model.forward, "forward")
@@ -123,7 +123,7 @@ def inline_globals(trace: Trace) -> None:
                     or node in changed
                 ):
                     raise InputError(f"uses {place.label}, which is no input, parameter or buffer: make it one")
-                numbers = Writer(fx.Graph(), ()).spell(x.tolist())
+                numbers = GraphWriter(fx.Graph(), ()).spell(x.tolist())
                 node.meta["text"] = f"torch.tensor({numbers}, dtype={x.dtype})"
                 del node.meta["place"]
 
@@ -131,7 +131,7 @@ def inline_globals(trace: Trace) -> None:
 def described(trace: Trace, source: str, settings: tuple[list[Any], dict[str, Any]]) -> dict[str, str]:
     """What the carried constructor leaves in the places that forward reads. That must be what Model's own leaves."""
     exec(source, names := dict[str, Any](torch=torch, __name__=MODULE_NAME))
-    with Weightless():
+    with OnMetaDevice():
         new, found = names["_Model"](*settings[0], **settings[1]), {}
     for entry in trace.assumptions.entries.values():
         if not entry.of_argument and not re.search(r"__globals__|type\(self\)\.(forward|__mro__)", entry.text):
@@ -160,7 +160,7 @@ def as_one_layer(graph_pass: GraphPass, graphs: list[fx.Graph]) -> Problem | Non
     )
 
 
-class Weightless(TorchFunctionMode):
+class OnMetaDevice(TorchFunctionMode):
     """Puts new tensors on the meta device, so that they need no memory and no GPU.
 
     Small ones that are not random keep their values, since a constructor may read them.
@@ -198,7 +198,7 @@ def executed(path: Path) -> Iterator[dict[str, Any]]:
     location = path.absolute()
     try:
         with contained(location) as module:
-            with Weightless():
+            with OnMetaDevice():
                 exec(compile(location.read_bytes(), location, "exec", dont_inherit=True), vars(module))
             yield vars(module)
     except InputError as error:

@@ -70,7 +70,7 @@ def is_light(node: fx.Node) -> bool:
     )
 
 
-class Writer:
+class GraphWriter:
     """A name is used again once its value is no longer needed, which also frees that tensor.
 
     Each placeholder's meta holds its expression under "text".

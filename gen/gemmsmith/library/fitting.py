@@ -42,7 +42,7 @@ class Settings:
     reach: float = 2.0  # the factor by which a shape that is served may lie beyond those that were timed
 
 
-class Leaf(NamedTuple):
+class FittedRegion(NamedTuple):
     bounds: Bounds
     candidate: int
     speedup: float | None = None
@@ -124,7 +124,7 @@ class Timings(Costs):
         picks = regions.cover(costs, settings.kernels, firsts, settings.ranks)
         return [allowed[pick] for pick in picks]
 
-    def fit(self, chosen: Sequence[int], settings: Settings, rows: Rows, density: int = DENSITY) -> list[Leaf]:
+    def fit(self, chosen: Sequence[int], settings: Settings, rows: Rows, density: int = DENSITY) -> list[FittedRegion]:
         """The tree's choices are each kernel left to modules, and each kernel also served by `use`."""
         table, leaves = self.filled_in(rows, density), []
         left, gains = table.module_cost[chosen], table.gain[chosen]
@@ -136,14 +136,14 @@ class Timings(Costs):
             totals, timed = costs[:, inner].sum(1), inner[inner < len(rows)]
             totals[len(chosen) :][(gains[:, inner].min(1) < np.log(SURE)) | (len(timed) == 0)] = np.inf
             serves, pick = divmod(int(totals.argmin()), len(chosen))
-            leaf = Leaf(bounds, chosen[pick])
+            leaf = FittedRegion(bounds, chosen[pick])
             if serves:
                 near = near_samples(self.space, bounds, table.measures[:, inner], settings.reach)
                 leaf = leaf._replace(speedup=round(float(np.exp(gains[pick, timed].mean())), 2), timed=near)
             leaves.append(leaf)
         return leaves
 
-    def apply(self, leaves: Sequence[Leaf], rows: Rows) -> tuple[Rows, NDArray[np.bool_]]:
+    def apply(self, leaves: Sequence[FittedRegion], rows: Rows) -> tuple[Rows, NDArray[np.bool_]]:
         """Each shape's candidate, and whether `use` would serve it."""
         inside = functools.partial(regions.inside, names=self.space.measures, measures=self.measures[:, rows])
         which = np.array([inside(leaf.bounds) for leaf in leaves]).argmax(0)
@@ -162,7 +162,7 @@ class Timings(Costs):
             total += float((self.module_cost[picks, unseen] + served * serving).sum())
         return total / len(self.known) + KERNEL_COST * len(chosen)
 
-    def outcomes(self, leaves: Sequence[Leaf]) -> tuple[HeldOutShape, ...]:
+    def outcomes(self, leaves: Sequence[FittedRegion]) -> tuple[HeldOutShape, ...]:
         picks, _ = self.apply(leaves, self.held_out)
         return tuple(
             HeldOutShape(stored(self.shapes[row]), tuple(round(float(time_us), 2) for time_us in times_us))

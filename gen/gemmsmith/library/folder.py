@@ -9,7 +9,7 @@ from gemmsmith.artifact.library import HeldOutShape, Library, Member, read_libra
 from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
 from gemmsmith.library import fitting
-from gemmsmith.library.fitting import Leaf, Timings
+from gemmsmith.library.fitting import FittedRegion, Timings
 from gemmsmith.library.log import Candidate, Log
 from gemmsmith.library.space import space_of
 from gemmsmith.protocol.config import Config
@@ -17,7 +17,7 @@ from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.targets.device import Device
 
 
-def members(log: Log, leaves: Sequence[Leaf], spec: BaseSpec, device: Device, prefix: str) -> dict[int, Member]:
+def members(log: Log, leaves: Sequence[FittedRegion], spec: BaseSpec, device: Device, prefix: str) -> dict[int, Member]:
     """By candidate."""
     numbers, found = sorted({leaf.candidate for leaf in leaves}), {}
     names = kernel_names([spec.config(**vars(log.candidates[number])) for number in numbers], prefix)

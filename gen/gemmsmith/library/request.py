@@ -15,7 +15,7 @@ DEFAULT_SECONDS = 330.0
 
 
 @dataclass(frozen=True)
-class Request:
+class LibraryRequest:
     dtype: str = "float32"
     device: str | None = None
     seconds: float = DEFAULT_SECONDS

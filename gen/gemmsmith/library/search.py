@@ -20,10 +20,10 @@ from gemmsmith.codegen.render import kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.library import fitting
 from gemmsmith.library.candidates import choose_candidates
-from gemmsmith.library.fitting import Leaf, Settings, Timings
+from gemmsmith.library.fitting import FittedRegion, Settings, Timings
 from gemmsmith.library.folder import members
 from gemmsmith.library.log import Candidate, Fault, Log, Sample, Start
-from gemmsmith.library.request import Request
+from gemmsmith.library.request import LibraryRequest
 from gemmsmith.library.session import Builds, Session
 from gemmsmith.library.shapes import is_cheap, most_elements, timed_shapes
 from gemmsmith.library.space import space_of
@@ -57,7 +57,7 @@ class OutOfTime(Exception):
     """Holds how many builds were not finished."""
 
 
-def tune(request: Request, watch: Watch, finish: Callable[[Path], object]) -> Path:
+def tune(request: LibraryRequest, watch: Watch, finish: Callable[[Path], object]) -> Path:
     """`finish` is given the staged folder, before that is published."""
     end, specs = time.monotonic() + request.seconds - START_AND_END_S, request.specs
     with Worker(request.device) as worker:
@@ -105,7 +105,7 @@ class LibrarySearch:
 
     def __init__(
         self,
-        request: Request,
+        request: LibraryRequest,
         spec: BaseSpec,
         worker: Worker,
         device: Device,
@@ -247,7 +247,7 @@ class LibrarySearch:
         guesses = [(round(fastest_us * max(estimate_us / best_us, HOPELESS)) + 1,) for estimate_us in estimates_us]
         return torch_us, [rounded.get(number, guess) for number, guess in enumerate(guesses)]
 
-    def check(self, timings: Timings, settings: Settings) -> list[Leaf]:
+    def check(self, timings: Timings, settings: Settings) -> list[FittedRegion]:
         """Regions whose kernels have all passed. One that fails is replaced, and the regions are fitted again."""
         chosen: list[int] = []
         while True:
@@ -260,7 +260,7 @@ class LibrarySearch:
             if self.passes(timings, leaves):
                 return leaves
 
-    def passes(self, timings: Timings, leaves: list[Leaf]) -> bool:
+    def passes(self, timings: Timings, leaves: list[FittedRegion]) -> bool:
         needed, others = self.probes(timings, leaves)
         passed = {(check.candidate, check.shape, bool(check.checksum)) for check in self.log.checks}
         for count, probe in enumerate([*needed, *others]):
@@ -274,7 +274,7 @@ class LibrarySearch:
                 self.log.add(result)
         return True
 
-    def probes(self, timings: Timings, leaves: list[Leaf]) -> tuple[list[Probe], list[Probe]]:
+    def probes(self, timings: Timings, leaves: list[FittedRegion]) -> tuple[list[Probe], list[Probe]]:
         """Those that every kernel must pass whatever the time, and the others, the most needed first."""
         (picks, _), plans = timings.apply(leaves, np.arange(len(timings.shapes))), []
         for number in sorted({leaf.candidate for leaf in leaves}):

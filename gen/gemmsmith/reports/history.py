@@ -13,7 +13,7 @@ from gemmsmith.artifact.measurement import plausible
 from gemmsmith.artifact.trials import Trial
 
 
-class Point(NamedTuple):
+class TrialPoint(NamedTuple):
     """A trial that gave a time, and was not disqualified later."""
 
     number: int
@@ -40,8 +40,8 @@ class Effect(NamedTuple):
 class History:
     winner: Winner
     tried: int
-    points: list[Point]
-    finalists: list[Point]  # the fastest first
+    points: list[TrialPoint]
+    finalists: list[TrialPoint]  # the fastest first
     failures: dict[str, list[Trial]]  # by cause, the commonest first
 
     @property
@@ -56,7 +56,7 @@ class History:
     def families(self) -> list[str]:
         return sorted({point.trial.family for point in self.points})
 
-    def won(self, point: Point) -> bool:
+    def won(self, point: TrialPoint) -> bool:
         return identity(point.trial) == identity(self.winner)
 
     @property
@@ -106,9 +106,9 @@ def history(trials: list[Trial], role: str, winner: Winner) -> History:
             failures[trial.cause].append(trial)
     last_cause = {identity(trial): trial.cause for trial in own}  # what ran out of memory may have been tried again
 
-    def timed(stage: str) -> list[Point]:
+    def timed(stage: str) -> list[TrialPoint]:
         return [
-            Point(number, trial, trial.time_us)
+            TrialPoint(number, trial, trial.time_us)
             for number, trial in enumerate((trial for trial in own if trial.stage == stage), 1)
             if trial.time_us and plausible(trial.time_us) and not last_cause[identity(trial)]
         ]

@@ -34,7 +34,7 @@ LISTED = 10
 LINE_EVERY_S = 20.0
 
 
-class Point(NamedTuple):
+class ShapePoint(NamedTuple):
     shape: Shape
     kernel: str
     served: bool
@@ -58,23 +58,23 @@ class Band(NamedTuple):
         return [str(self.shapes), str(self.served), *(f"{ratio:.2f}x" for ratio in self[2:])]
 
 
-def points_of(library: Library, outcomes: Sequence[HeldOutShape]) -> list[Point]:
+def points_of(library: Library, outcomes: Sequence[HeldOutShape]) -> list[ShapePoint]:
     points = []
     for outcome in outcomes:
         shape, (device_us, loop_us, torch_device_us, torch_us) = shape_of(outcome.shape, library.spec), outcome.times_us
         if choice := library.choose(shape):
             served = choice[1].speedup is not None
             ratios = (torch_us / loop_us if served else 1.0, torch_device_us / device_us)
-            points.append(Point(shape, choice[0].name, served, torch_us, *ratios))
+            points.append(ShapePoint(shape, choice[0].name, served, torch_us, *ratios))
     return points
 
 
-def band_of(points: Sequence[Point]) -> Band:
+def band_of(points: Sequence[ShapePoint]) -> Band:
     use, module, mean = [one.use for one in points], [one.module for one in points], statistics.geometric_mean
     return Band(len(points), sum(one.served for one in points), mean(use), min(use), mean(module), min(module))
 
 
-def bands_of(points: Sequence[Point]) -> dict[str, Band]:
+def bands_of(points: Sequence[ShapePoint]) -> dict[str, Band]:
     groups = {name: [one for one in points if lo <= one.torch_us < hi] for name, (lo, hi) in BANDS_US.items()}
     return {name: band_of(group) for name, group in groups.items() if group}
 
@@ -103,7 +103,7 @@ def render_library_report(folder: Path) -> bytes:
     return page.encode(errors="replace")
 
 
-def bands_table(points: Sequence[Point]) -> Table:
+def bands_table(points: Sequence[ShapePoint]) -> Table:
     table = Table(HEADINGS[0], box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in HEADINGS[1:]:
         table.add_column(heading, justify="right")

@@ -18,7 +18,7 @@ from gemmsmith.library.shapes import MEMORY_SHARE, is_cheap, loops_us
 from gemmsmith.library.space import space_of
 from gemmsmith.library.tasks import TORCH, Probe, Track
 from gemmsmith.reports.console import say
-from gemmsmith.reports.library import Point, bands_of, bands_table, points_of
+from gemmsmith.reports.library import ShapePoint, bands_of, bands_table, points_of
 from gemmsmith.reports.reproduction import CannotRun, Reproduction
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.compiling import usable_cores
@@ -32,8 +32,8 @@ class KernelFailed(Exception):
 
 
 class LibraryReproduction(Reproduction[Library]):
-    recorded: Sequence[Point] = ()
-    measured: Sequence[Point] = ()
+    recorded: Sequence[ShapePoint] = ()
+    measured: Sequence[ShapePoint] = ()
 
     @property
     def compares_bits(self) -> bool:
@@ -92,7 +92,7 @@ class LibraryReproduction(Reproduction[Library]):
                 if probe.whole and self.compares_bits and answer.checksum != member.checksum:
                     self.find_fault(Fault(number, "wrong", f"seed {library.seed} gave other bits than the record's"))
 
-    def time(self, session: Session) -> Sequence[Point]:
+    def time(self, session: Session) -> Sequence[ShapePoint]:
         names, timed = [member.name for member in self.record.entries], []
         for point in self.recorded:
             number = names.index(point.kernel)
@@ -121,5 +121,5 @@ class LibraryReproduction(Reproduction[Library]):
             yield f"the mean ratio to torch did not fall by more than {100 * self.tolerance:g}%"
 
 
-def mean_ratio(points: Sequence[Point]) -> float:
+def mean_ratio(points: Sequence[ShapePoint]) -> float:
     return statistics.geometric_mean(point.module for point in points) if points else 0.0

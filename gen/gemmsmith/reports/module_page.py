@@ -20,7 +20,7 @@ ROLE_COLOURS = ("#3b3fa8", "#8f7be8", "#e0559b")
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelSection:
     role: str
     spec: BaseSpec
     winner: Winner
@@ -41,14 +41,14 @@ class Scale:
         )
 
 
-def ratio_scale(kernels: list[Kernel]) -> Scale:
+def ratio_scale(kernels: list[KernelSection]) -> Scale:
     """Has torch in the middle, and room for every kernel's ratio."""
     ends = [kernel.winner.speed.sustained_ratio for kernel in kernels if kernel.winner.speed]
     reach = max([1.25, *ends, *(1 / end for end in ends)]) ** 1.1
     return Scale(1 / reach, reach)
 
 
-def error_scale(kernels: list[Kernel]) -> Scale:
+def error_scale(kernels: list[KernelSection]) -> Scale:
     """Whole decades around the errors, leaving out those that are zero or that miss the result entirely."""
     verdicts = [verdict for kernel in kernels if kernel.winner.accuracy for verdict in kernel.winner.accuracy.verdicts]
     norms = [side.norm for verdict in verdicts for side in (verdict.ours, verdict.torch)]
@@ -56,7 +56,7 @@ def error_scale(kernels: list[Kernel]) -> Scale:
     return Scale(10.0 ** min(decades), 10.0 ** (max(decades) + 1))
 
 
-def kernels_of(manifest: Manifest, trials: list[Trial]) -> list[Kernel]:
+def kernels_of(manifest: Manifest, trials: list[Trial]) -> list[KernelSection]:
     kernels = []
     for role in manifest.problem.roles:
         if winner := manifest.kernels.get(role):
@@ -64,11 +64,11 @@ def kernels_of(manifest: Manifest, trials: list[Trial]) -> list[Kernel]:
             roof = (
                 roofline(spec, on_tensor_cores(spec, winner.family), manifest.ceilings) if manifest.ceilings else None
             )
-            kernels.append(Kernel(role, spec, winner, history(trials, role, winner), roof))
+            kernels.append(KernelSection(role, spec, winner, history(trials, role, winner), roof))
     return kernels
 
 
-def pictures(kernels: list[Kernel], ceilings: Ceilings | None, colours: dict[str, str]) -> dict[str, str]:
+def pictures(kernels: list[KernelSection], ceilings: Ceilings | None, colours: dict[str, str]) -> dict[str, str]:
     """The search of each role that has one to show, and "roofline"."""
     searched = [kernel for kernel in kernels if kernel.history.points]
     roofed = [(k.roofline, k.winner.speed, colours[k.role]) for k in kernels if k.roofline and k.winner.speed]

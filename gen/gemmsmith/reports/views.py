@@ -16,7 +16,7 @@ from gemmsmith.reports.module_reproduce import ModuleReproduction
 from gemmsmith.reports.reproduction import TOLERANCE, Reproduction, check_tolerance
 
 
-class View(NamedTuple):
+class FolderView(NamedTuple):
     page: Callable[[Path], bytes]
     line: Callable[[Path], lines.Line]
     print_summary: Callable[[Any, Path], None]  # these two take the folder's record
@@ -25,21 +25,21 @@ class View(NamedTuple):
 
 
 VIEWS = {
-    Manifest.kind: View(
+    Manifest.kind: FolderView(
         render_module_report,
         lines.module_line,
         console.print_summary,
         console.summary_json,
         ModuleReproduction,
     ),
-    Library.kind: View(
+    Library.kind: FolderView(
         library.render_library_report,
         lines.library_line,
         library.print_library,
         library.library_json,
         LibraryReproduction,
     ),
-    Fusion.kind: View(
+    Fusion.kind: FolderView(
         fusion.render_fusion_report,
         lines.fusion_line,
         fusion.print_fusion,
@@ -49,7 +49,7 @@ VIEWS = {
 }
 
 
-def view_of(folder: Path) -> View:
+def view_of(folder: Path) -> FolderView:
     """A module's reader says what is wrong with a folder of no known kind."""
     return VIEWS.get(kind_of(folder), VIEWS[Manifest.kind])
 

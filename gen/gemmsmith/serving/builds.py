@@ -16,10 +16,10 @@ from gemmsmith.runtime.cache_location import readable_cache, writable_cache
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
-from gemmsmith.serving.offers import Offer
+from gemmsmith.serving.providers import Provider
 
 
-class Build(NamedTuple):
+class BuildJob(NamedTuple):
     """The arguments of cache.cached_library."""
 
     code: str
@@ -31,15 +31,19 @@ def builds_of(spec: BaseSpec, code: str) -> list[str]:
     return list(dict.fromkeys(spec.build(code, variant) for variant in spec.variants))
 
 
-def kernel_builds(offers: Iterable[Offer], only_ahead: bool) -> list[Build]:
-    kernels = ((one, offer) for offer in offers for one in offer.kernels if one.spec.built_ahead or not only_ahead)
-    return [Build(code, offer.device.arch) for one, offer in kernels for code in builds_of(one.spec, one.code())]
+def kernel_builds(providers: Iterable[Provider], only_ahead: bool) -> list[BuildJob]:
+    kernels = (
+        (one, provider) for provider in providers for one in provider.kernels if one.spec.built_ahead or not only_ahead
+    )
+    return [
+        BuildJob(code, provider.device.arch) for one, provider in kernels for code in builds_of(one.spec, one.code())
+    ]
 
 
-def all_builds(folders: Iterable[Path]) -> list[Build]:
+def all_builds(folders: Iterable[Path]) -> list[BuildJob]:
     """What `use` can need for these folders and the shipped libraries, on any machine. It asks for no device."""
-    offers = [offer for offer in Catalogue(folders, shipped=True).offers if not offer.objection]
-    return [Build(*hook_recipe()), *dict.fromkeys(kernel_builds(offers, False))]
+    providers = [provider for provider in Catalogue(folders, shipped=True).providers if not provider.objection]
+    return [BuildJob(*hook_recipe()), *dict.fromkeys(kernel_builds(providers, False))]
 
 
 @contextlib.contextmanager
@@ -75,7 +79,7 @@ def unbuilt(codes: list[str], arch: str) -> list[str]:
     return [code for code in codes if not find_library(code, arch)]
 
 
-def build(kernels: Collection[Build], hook: bool) -> None:
+def build(kernels: Collection[BuildJob], hook: bool) -> None:
     """These kernels and the hook. It raises RuntimeError or OSError for a kernel, and `native_hook` tells of itself."""
     archs = {one.arch for one in kernels}
     missing = {arch: unbuilt([one.code for one in dict.fromkeys(kernels) if one.arch == arch], arch) for arch in archs}

@@ -10,27 +10,27 @@ from gemmsmith.artifact.kinds import records_in
 from gemmsmith.artifact.library import Library, shipped_libraries
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.protocol.operator import BaseCall
-from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, library_offer, offers_of
+from gemmsmith.serving.providers import ANOTHER_DEVICE, Provider, library_provider, providers_of
 from gemmsmith.targets.device import Device
 
 
 class KernelsForDevice:
-    """All offers as they stand on one device, the best first."""
+    """All providers as they stand on one device, the best first."""
 
-    def __init__(self, device: Device, winners: list[Offer], libraries: list[Offer]) -> None:
-        self.device, self.libraries, self.offers = device, libraries, [*winners, *libraries]
-        self.by_group: dict[Hashable, list[Offer]] = defaultdict(list)
-        for offer in sorted(winners, key=lambda offer: offer.rank):
-            self.by_group[offer.spec.group].append(offer)
+    def __init__(self, device: Device, winners: list[Provider], libraries: list[Provider]) -> None:
+        self.device, self.libraries, self.providers = device, libraries, [*winners, *libraries]
+        self.by_group: dict[Hashable, list[Provider]] = defaultdict(list)
+        for provider in sorted(winners, key=lambda provider: provider.rank):
+            self.by_group[provider.spec.group].append(provider)
         self.for_all = [*self.by_group.pop(None, []), *libraries]
 
-    def offers_for(self, call: BaseCall) -> list[Offer]:
+    def providers_for(self, call: BaseCall) -> list[Provider]:
         return self.by_group.get(call.group, []) + self.for_all
 
 
 class Catalogue:
     def __init__(self, roots: Iterable[Path], shipped: bool) -> None:
-        self.winners: list[Offer] = []
+        self.winners: list[Provider] = []
         self.manifests: dict[Path, Manifest] = {}
         self.libraries: dict[Path, Library] = {}
         for root in tuned_folders(*roots):
@@ -39,25 +39,27 @@ class Catalogue:
                     self.libraries[folder] = record
                 elif isinstance(record, Manifest):
                     self.manifests[folder] = record
-                    self.winners += offers_of(folder, record)
+                    self.winners += providers_of(folder, record)
         self.shipped = shipped_libraries() if shipped else {}
         self.libraries |= self.shipped
-        self.library_offers = [library_offer(folder, library) for folder, library in self.libraries.items()]
+        self.library_providers = [library_provider(folder, library) for folder, library in self.libraries.items()]
 
     @property
-    def offers(self) -> list[Offer]:
-        return [*self.winners, *self.library_offers]
+    def providers(self) -> list[Provider]:
+        return [*self.winners, *self.library_providers]
 
     def kernels_for(self, device: Device) -> KernelsForDevice:
         libraries = [
-            offer.on(device) if self.libraries[offer.folder].fits(device) else replace(offer, objection=ANOTHER_DEVICE)
-            for offer in self.library_offers
+            provider.on(device)
+            if self.libraries[provider.folder].fits(device)
+            else replace(provider, objection=ANOTHER_DEVICE)
+            for provider in self.library_providers
         ]
         return KernelsForDevice(device, list(self.winners_on(device)), libraries)
 
-    def winners_on(self, device: Device) -> Iterator[Offer]:
+    def winners_on(self, device: Device) -> Iterator[Provider]:
         """What was measured on this very model has the last word, also where it lost."""
-        own = {offer.spec for offer in self.winners if offer.device.name == device.name}
-        for offer in self.winners:
-            overruled = offer.device.name != device.name and offer.spec in own
-            yield replace(offer, objection=ANOTHER_DEVICE) if overruled else offer.on(device)
+        own = {provider.spec for provider in self.winners if provider.device.name == device.name}
+        for provider in self.winners:
+            overruled = provider.device.name != device.name and provider.spec in own
+            yield replace(provider, objection=ANOTHER_DEVICE) if overruled else provider.on(device)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from gemmsmith.protocol.operator import BaseCall
-from gemmsmith.serving.offers import ANOTHER_DEVICE, ANOTHER_PRECISION, LIBRARY_LOSES, NOT_TUNED
+from gemmsmith.serving.providers import ANOTHER_DEVICE, ANOTHER_PRECISION, LIBRARY_LOSES, NOT_TUNED
 from gemmsmith.serving.workload import NO_KERNELS
 
 CPP_WRAPPER = (

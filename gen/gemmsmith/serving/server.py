@@ -15,7 +15,7 @@ from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.plan import LaunchError, Memo
 from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
-from gemmsmith.serving.offers import Pick, first_that_works
+from gemmsmith.serving.providers import Pick, first_that_works
 from gemmsmith.serving.shortage import Shortage
 from gemmsmith.serving.sites import BaseSite, Launch
 from gemmsmith.serving.stats import SHORT_OF_MEMORY, Stats, Tally
@@ -61,7 +61,7 @@ class Server:
         """When a build is first needed."""
         spec = pick.kernel.spec
         if (name := (type(site), pick.kernel.source, variant := spec.variant(pick.shape))) not in self.loaded:
-            library = cached_library(spec.build(pick.kernel.code(), variant), pick.offer.device.arch)
+            library = cached_library(spec.build(pick.kernel.code(), variant), pick.provider.device.arch)
             self.loaded[name] = site.load(pick, library)
         return self.loaded[name]
 
@@ -78,7 +78,7 @@ class Server:
                 return f"its build cannot be loaded: {error}"
             return site.prepare(call, x, picks, loaded)
 
-        return first_that_works(self.kernels_for(x[0].device).offers_for(call), call, site.shapes(call, x), prepare)
+        return first_that_works(self.kernels_for(x[0].device).providers_for(call), call, site.shapes(call, x), prepare)
 
     def decide(self, site: BaseSite, call: BaseCall, x: Any, kernel_below: object, no_memory: bool) -> HookDecision:
         """It may depend only on what is in both hooks' keys. `no_memory` says that this call's launch found none."""

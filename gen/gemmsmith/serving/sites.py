@@ -12,7 +12,7 @@ from torch import Tensor
 from gemmsmith.protocol.operator import BaseCall, Shape, operator_named
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import LaunchPlan, kinds_of
-from gemmsmith.serving.offers import Pick
+from gemmsmith.serving.providers import Pick
 from gemmsmith.serving.shortage import MemoryNeed
 
 BOXED = 8  # as in hook.h's Form

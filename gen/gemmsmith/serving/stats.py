@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.serving import causes
-from gemmsmith.serving.offers import ANOTHER_DEVICE, LIBRARY_LOSES, NOT_TUNED
+from gemmsmith.serving.providers import ANOTHER_DEVICE, LIBRARY_LOSES, NOT_TUNED
 
 MOST_LINES = 20
 MOST_COMMANDS = 5

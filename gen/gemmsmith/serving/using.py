@@ -14,7 +14,7 @@ from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
 from gemmsmith.serving.intercept import intercepted
 from gemmsmith.serving.native import native_hook
-from gemmsmith.serving.offers import ANOTHER_DEVICE, Offer, another_torch
+from gemmsmith.serving.providers import ANOTHER_DEVICE, Provider, another_torch
 from gemmsmith.serving.server import Server
 from gemmsmith.serving.stats import Stats
 from gemmsmith.serving.turns import TURNS
@@ -30,7 +30,11 @@ _open: list[tuple[contextlib.AbstractContextManager[None], Stats]] = []
 
 def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
     """One of each model. Asking about GPUs may take a second, so it waits for a reason."""
-    gpus = probe.visible_gpus() if any_shape or any(offer.device.kind == "cuda" for offer in catalogue.offers) else []
+    gpus = (
+        probe.visible_gpus()
+        if any_shape or any(provider.device.kind == "cuda" for provider in catalogue.providers)
+        else []
+    )
     return list(dict.fromkeys([*gpus, probe.describe(torch.device("cpu"))]))
 
 
@@ -42,7 +46,9 @@ class Service:
         self.catalogue = Catalogue([folder] if folder else [], self.any_shape)
         self.devices = devices or visible_devices(self.catalogue, self.any_shape)
         self.by_device = [self.catalogue.kernels_for(device) for device in self.devices]
-        self.usable = [offer for kernels in self.by_device for offer in kernels.offers if not offer.objection]
+        self.usable = [
+            provider for kernels in self.by_device for provider in kernels.providers if not provider.objection
+        ]
         self.stats, self.failure = Stats(passed_over=self.passed_over()), None
         try:
             builds.build(builds.kernel_builds(self.usable, only_ahead=True), bool(self.usable))
@@ -50,15 +56,15 @@ class Service:
             if folder:
                 raise GemmsmithError(f"cannot build the winners in {folder}: {error}") from None
             self.failure = f"the shipped library cannot be built, so products stay with torch: {error}"
-            self.stats.passed_over |= {offer.source: "it cannot be built" for offer in self.usable}
+            self.stats.passed_over |= {provider.source: "it cannot be built" for provider in self.usable}
             self.usable = []
         self.stats.hooked = bool(self.usable)
-        self.stats.device_types = tuple(sorted({offer.device.kind for offer in self.usable}))
+        self.stats.device_types = tuple(sorted({provider.device.kind for provider in self.usable}))
         self.server = Server(self.catalogue, self.stats)
 
     def passed_over(self) -> dict[Path, str]:
-        reasons = {offer.source: offer.objection or ANOTHER_DEVICE for offer in self.catalogue.offers}
-        serving = {offer.source for offer in self.usable}
+        reasons = {provider.source: provider.objection or ANOTHER_DEVICE for provider in self.catalogue.providers}
+        serving = {provider.source for provider in self.usable}
         return {source: reason for source, reason in reasons.items() if source not in serving}
 
     def notices(self) -> Iterator[str | None]:
@@ -72,7 +78,7 @@ class Service:
             )
         elif not self.usable:
             yield self.failure or f"torch runs untouched{self.why_nothing_serves()}"
-        own = [offer for offer in self.usable if offer.folder not in self.catalogue.shipped]
+        own = [provider for provider in self.usable if provider.folder not in self.catalogue.shipped]
         yield another_torch(own, str(torch.__version__))
         yield upgrade_advice(self.catalogue.manifests | self.catalogue.libraries)
         if self.usable and isinstance(failure := native_hook(), str):
@@ -81,19 +87,19 @@ class Service:
     def why_nothing_serves(self) -> str:
         if self.usable or not self.folder:
             return ""
-        own = [offer for offer in self.catalogue.offers if offer.folder not in self.catalogue.shipped]
+        own = [provider for provider in self.catalogue.providers if provider.folder not in self.catalogue.shipped]
         reasons = "; ".join(dict.fromkeys(map(self.explained, own))) or "it holds no winners"
         return f", as nothing in {self.folder} can serve on {self.devices[0].name}: {reasons}"
 
-    def explained(self, offer: Offer) -> str:
-        reason = self.stats.passed_over[offer.source]
-        return f"{reason} ({offer.device.name})" if reason == ANOTHER_DEVICE else reason
+    def explained(self, provider: Provider) -> str:
+        reason = self.stats.passed_over[provider.source]
+        return f"{reason} ({provider.device.name})" if reason == ANOTHER_DEVICE else reason
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Stats]:
         kinds: dict[str, set[str]] = {}
-        for offer in self.usable:
-            kinds.setdefault(offer.spec.op, set()).add(offer.device.kind)
+        for provider in self.usable:
+            kinds.setdefault(provider.spec.op, set()).add(provider.device.kind)
         with contextlib.ExitStack() as stack:
             if kinds and not isinstance(hook := native_hook(), str):
                 stack.enter_context(hook.installed(self.server, kinds))
@@ -111,7 +117,7 @@ def warn_once(notices: Iterable[str | None]) -> None:
 
 
 def has_library(kernels: KernelsForDevice) -> bool:
-    return any(offer.objection != ANOTHER_DEVICE for offer in kernels.libraries)
+    return any(provider.objection != ANOTHER_DEVICE for provider in kernels.libraries)
 
 
 class use(contextlib.ContextDecorator):

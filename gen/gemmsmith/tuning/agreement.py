@@ -25,14 +25,14 @@ TF32_NUDGE = 2.0**-10
 Tensors = dict[str, Tensor]
 
 
-class Miss(NamedTuple):
+class Mismatch(NamedTuple):
     norm: float  # relative, over the entries that are finite on both sides
     specials: int  # the other entries that differ
 
 
-def miss(x: Tensor, exact: Tensor) -> Miss:
+def miss(x: Tensor, exact: Tensor) -> Mismatch:
     if x.shape != exact.shape:
-        return Miss(HUGE, x.numel())
+        return Mismatch(HUGE, x.numel())
     totals = torch.zeros(3, dtype=torch.float64, device=x.device)
     for got, wanted in zip(x.reshape(-1).split(SLAB_ELEMENTS), exact.reshape(-1).split(SLAB_ELEMENTS), strict=True):
         rounded = wanted.to(got.dtype)
@@ -41,7 +41,7 @@ def miss(x: Tensor, exact: Tensor) -> Miss:
         squares = [y.where(finite, 0).square().sum() for y in (got.double() - wanted.double(), wanted.double())]
         totals += torch.stack([*squares, special.sum()])
     distance, size, specials = totals.tolist()
-    return Miss(min(HUGE, math.sqrt(distance / (size or 1.0))), int(specials))
+    return Mismatch(min(HUGE, math.sqrt(distance / (size or 1.0))), int(specials))
 
 
 class Exercise:
@@ -114,7 +114,7 @@ class Exercise:
 
         found = []
         for name, dtype in kinds.items():
-            own = miss(ours[name], exact[name]) if name in ours and ours[name].dtype == dtype else Miss(HUGE, 0)
+            own = miss(ours[name], exact[name]) if name in ours and ours[name].dtype == dtype else Mismatch(HUGE, 0)
             rounding = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
             norm, specials = (max(pair) for pair in zip(baseline[name], nudged[name], strict=True))
             passed = own.norm < HUGE and own.norm <= SLACK * max(norm, rounding) and own.specials <= SLACK * specials

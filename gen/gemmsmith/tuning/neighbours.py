@@ -17,7 +17,7 @@ MOST_DISTANCE = 6.0
 
 
 @dataclass(frozen=True)
-class Choice:
+class SavedConfig:
     family: str
     knobs: dict[str, int]
 
@@ -29,10 +29,10 @@ class Neighbour:
     problem: BaseProblem
     device: Device
     measured: bool
-    kernels: dict[str, Choice]
+    kernels: dict[str, SavedConfig]
 
 
-def read_neighbours(folder: Path, device: Device) -> list[tuple[BaseSpec, Choice]]:
+def read_neighbours(folder: Path, device: Device) -> list[tuple[BaseSpec, SavedConfig]]:
     """Every winner that was measured on this model of device, in a readable folder beside `folder`."""
     winners = []
     for sibling in sorted(folder.parent.glob("*")):
@@ -46,7 +46,7 @@ def read_neighbours(folder: Path, device: Device) -> list[tuple[BaseSpec, Choice
     return winners
 
 
-def snap(choice: Choice, estimates: dict[Config, float]) -> Config | None:
+def snap(choice: SavedConfig, estimates: dict[Config, float]) -> Config | None:
     """The most similar legal config of the same family. A knob that `choice` lacks is taken at its default."""
     if not (alike := [config for config in estimates if config.family == choice.family]):
         return None
@@ -60,7 +60,9 @@ def snap(choice: Choice, estimates: dict[Config, float]) -> Config | None:
     return min(alike, key=remoteness)
 
 
-def hints(spec: BaseSpec, estimates: dict[Config, float], neighbours: list[tuple[BaseSpec, Choice]]) -> list[Config]:
+def hints(
+    spec: BaseSpec, estimates: dict[Config, float], neighbours: list[tuple[BaseSpec, SavedConfig]]
+) -> list[Config]:
     """The winners of the nearest specs, made legal for `spec`."""
     nearest = sorted((one for one in neighbours if one[0].op == spec.op), key=lambda one: spec.distance(one[0]))[
         :MOST_HINTS

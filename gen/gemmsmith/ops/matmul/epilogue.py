@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from gemmsmith.ops.matmul.graph import Chain, Graph, Input, Step
+from gemmsmith.ops.matmul.graph import Chain, EpilogueInput, Graph, Step
 from gemmsmith.ops.matmul.pointwise import OPERATORS
 
 
 @dataclass(frozen=True)
-class Activation:
+class ActivationSource:
     """A graph of one step, which the command line can name."""
 
     function: str  # in torch.nn.functional
@@ -23,15 +23,15 @@ class Activation:
 
 
 ACTIVATIONS = {
-    "relu": Activation("relu", OPERATORS["relu"], backward="threshold_backward(grad, x, 0)", from_result=True),
-    "gelu": Activation("gelu", OPERATORS["gelu"], backward="gelu_backward(grad, x)"),
-    "gelu-tanh": Activation(
+    "relu": ActivationSource("relu", OPERATORS["relu"], backward="threshold_backward(grad, x, 0)", from_result=True),
+    "gelu": ActivationSource("gelu", OPERATORS["gelu"], backward="gelu_backward(grad, x)"),
+    "gelu-tanh": ActivationSource(
         "gelu",
         "0.5f * {0} * (1.f + tanhf(0.79788456f * fmaf(0.044715f * {0} * {0}, {0}, {0})))",
         {"approximate": "tanh"},
         "gelu_backward(grad, x, approximate='tanh')",
     ),
-    "silu": Activation("silu", OPERATORS["silu"], backward="silu_backward(grad, x)"),
+    "silu": ActivationSource("silu", OPERATORS["silu"], backward="silu_backward(grad, x)"),
 }
 
 
@@ -53,7 +53,7 @@ class Epilogue:
         return self.chain.forward if self.chain else None
 
     @property
-    def operands(self) -> tuple[Input, ...]:
+    def operands(self) -> tuple[EpilogueInput, ...]:
         return self.chain.operands if self.chain else ()
 
     @property

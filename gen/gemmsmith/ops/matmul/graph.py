@@ -15,7 +15,7 @@ ARGUMENT = re.compile(rf'(?:[a-z_]+=)?(?:{NAME}|{NUMBER}|None|True|False|"[a-z]+
 
 
 @dataclass(frozen=True)
-class Input:
+class EpilogueInput:
     """An operand of an epilogue, stored densely."""
 
     axes: str  # along which of C's it varies: "" for a scalar, "m" or "n" for one value a row or column, up to "bmn"
@@ -71,7 +71,7 @@ class Chain:
     written: Graph  # in torch.ops.aten, as the user's function ran it
     forward: Graph  # the same in OPERATORS
     backward: Graph  # likewise: the gradients of the sums, then of each operand, element by element
-    operands: tuple[Input, ...] = ()
+    operands: tuple[EpilogueInput, ...] = ()
     paired: bool = False  # it takes two neighbouring columns of sums, so C has half of B's columns
 
     def __post_init__(self) -> None:

@@ -41,7 +41,7 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.complex128 if x.is_complex() else torch.float64)
 
 
-class Sample:
+class OutputSample:
     """Seeded choices of matrices, rows and columns, with the first, middle and last of each."""
 
     def __init__(self, spec: KernelSpec, seed: int, device: torch.device, outputs: int = SAMPLED) -> None:
@@ -129,7 +129,7 @@ class Reference:
 
 def reference(
     spec: KernelSpec,
-    sample: Sample,
+    sample: OutputSample,
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,

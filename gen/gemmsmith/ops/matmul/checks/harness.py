@@ -27,7 +27,7 @@ ENOUGH_OUTPUTS = 1024
 MOST_DRAWS = 32
 
 
-class Output(enum.Enum):
+class Judged(enum.Enum):
     """What is judged of a call. The value completes a verdict's name."""
 
     PRODUCT = ""  # C, of a call without bias or activation
@@ -91,13 +91,13 @@ class Harness(BaseHarness):
             self.bias = torch.randn(shape.n, generator=generator, dtype=drawn, device=device).to(dtype)
         self.signs = torch.randint(2, (shape.n,), generator=generator, device=device, dtype=torch.int8) * 2 - 1
         self.operands = elementwise.draw_operands(spec, elementwise.result_shape(spec), generator)
-        self.sample = contract.Sample(spec, seed, device, sampled)
+        self.sample = contract.OutputSample(spec, seed, device, sampled)
 
-        self.epilogues = {Output.PRODUCT: Epilogue()}  # what each output has been through
+        self.epilogues = {Judged.PRODUCT: Epilogue()}  # what each output has been through
         if spec.epilogue and not spec.epilogue.chain:  # a chain may magnify errors at will: its sums are judged
-            self.epilogues[Output.LAYER] = spec.epilogue
+            self.epilogues[Judged.LAYER] = spec.epilogue
         if spec.epilogue.graph:
-            self.epilogues[Output.SUMS] = Epilogue(spec.epilogue.bias)
+            self.epilogues[Judged.SUMS] = Epilogue(spec.epilogue.bias)
         self._draw(inputs.NORMAL, 0)
         self.normal = {output: self._reference(output) for output in self.epilogues}
         self.row_sums = RowSums(spec, self.a, self.stored[1], self.signs)
@@ -115,7 +115,7 @@ class Harness(BaseHarness):
 
     def screen(self, launcher: GuardedLauncher) -> None:
         """Raises Rejection if the kernel is plainly wrong. It takes one run."""
-        self._check_every_row(self._run_guarded(launcher, Output.PRODUCT, POISON), Output.PRODUCT)
+        self._check_every_row(self._run_guarded(launcher, Judged.PRODUCT, POISON), Judged.PRODUCT)
 
     def check(self, library: Path, kinds: Sequence[inputs.InputKind] = ()) -> str:
         """Raises Rejection unless the kernel is right and repeatable on normal inputs, and right on `kinds`.
@@ -132,7 +132,7 @@ class Harness(BaseHarness):
                 self._run_guarded(launcher, output, POISON)
         bits = checksum(self.activated)
         for filler in OTHER_FILLERS:
-            self._run_guarded(launcher, Output.LAYER if self.spec.epilogue else Output.PRODUCT, filler)
+            self._run_guarded(launcher, Judged.LAYER if self.spec.epilogue else Judged.PRODUCT, filler)
             if checksum(self.activated) != bits:
                 raise Rejection("unstable", "the same inputs gave other bits")
         if self.sums is not None:
@@ -143,18 +143,18 @@ class Harness(BaseHarness):
             self._check_structure(launcher)
         if contract.keeps_sums(self.spec):
             self._check_integers(launcher)
-        self._check_conjugates(launcher, [inputs.NORMAL], Output.LAYER if self.spec.epilogue else Output.PRODUCT)
+        self._check_conjugates(launcher, [inputs.NORMAL], Judged.LAYER if self.spec.epilogue else Judged.PRODUCT)
         if kinds:
-            self._require(launcher, kinds, Output.PRODUCT)
+            self._require(launcher, kinds, Judged.PRODUCT)
         return bits
 
     def judge(self, library: Path) -> Accuracy:
         """The whole contract."""
         bits, launcher = self.check(library), GuardedLauncher(self.kernel, library)
-        cases = [(kind, Output.PRODUCT) for kind in inputs.kinds_for(self.spec)]
-        cases += [(inputs.NORMAL, output) for output in self.epilogues if output is not Output.PRODUCT]
+        cases = [(kind, Judged.PRODUCT) for kind in inputs.kinds_for(self.spec)]
+        cases += [(inputs.NORMAL, output) for output in self.epilogues if output is not Judged.PRODUCT]
         if self.sums is not None:  # outputs that are repaired take another way to the sums
-            cases.append((inputs.NON_FINITE, Output.SUMS))
+            cases.append((inputs.NON_FINITE, Judged.SUMS))
         verdicts = [self._judge_kind(launcher, *case) for case in cases]
         if self.sums is not None and self.spec.scaled and verdicts[-1].passed:  # and to the activation
             elementwise.check_results(self.spec, self.activated, self.sums, self.operands)
@@ -163,7 +163,7 @@ class Harness(BaseHarness):
                 self._draw(kind, 0)
                 self._check_structure(launcher)
         if all(verdict.passed for verdict in verdicts):
-            self._check_conjugates(launcher, inputs.REPAIRED, Output.PRODUCT)
+            self._check_conjugates(launcher, inputs.REPAIRED, Judged.PRODUCT)
         self._draw(inputs.NORMAL, 0)
         return Accuracy(verdicts, bits)
 
@@ -175,7 +175,7 @@ class Harness(BaseHarness):
         finally:
             self.a, self.b = own
 
-    def _check_conjugates(self, launcher: GuardedLauncher, kinds: Sequence[inputs.InputKind], output: Output) -> None:
+    def _check_conjugates(self, launcher: GuardedLauncher, kinds: Sequence[inputs.InputKind], output: Judged) -> None:
         """One build takes all four pairs."""
         a, b = self.a, self.b
         pairs = {"A": (a.conj(), b), "B": (a, b.conj()), "both": (a.conj(), b.conj())} if a.is_complex() else {}
@@ -189,8 +189,8 @@ class Harness(BaseHarness):
     def _check_integers(self, launcher: GuardedLauncher) -> None:
         """No partial sum is greater than |A| @ |B|. Where that fits float32, nothing may have been rounded."""
         self._draw(inputs.SMALL_INTEGERS, 0)
-        expected = self._reference(Output.PRODUCT)
-        result = self.sample.of_output(self._run_guarded(launcher, Output.PRODUCT, POISON))
+        expected = self._reference(Judged.PRODUCT)
+        result = self.sample.of_output(self._run_guarded(launcher, Judged.PRODUCT, POISON))
         self._draw(inputs.NORMAL, 0)
         if wrong := int(((result != expected.exact) & (expected.scale <= 1 / contract.UNIT)).sum()):
             raise Rejection("wrong", f"{wrong} sums of small integers are not exact")
@@ -202,7 +202,7 @@ class Harness(BaseHarness):
             return
         if shape.m == shape.n and shape.transpose_a != shape.transpose_b and shape.shared_a == shape.shared_b:
             with self._with(self.a, self.a.mT):
-                self._require(launcher, [inputs.NORMAL], Output.PRODUCT)
+                self._require(launcher, [inputs.NORMAL], Judged.PRODUCT)
             if not torch.equal(self.c, self.c.mT):
                 raise Rejection("wrong", "A @ A.T is not exactly symmetric")
 
@@ -211,21 +211,21 @@ class Harness(BaseHarness):
         structure = self.spec.result.structure
         symmetric = structure == "symmetric"
         with self._with(self.a, self.a.clone().mT if symmetric else self.b):
-            whole = self._run_guarded(launcher, Output.PRODUCT, POISON).clone()
+            whole = self._run_guarded(launcher, Judged.PRODUCT, POISON).clone()
         with self._with(self.a, self.a.mT if symmetric else self.b):
-            self._run_guarded(launcher, Output.LAYER, POISON)
+            self._run_guarded(launcher, Judged.LAYER, POISON)
         kept = torch.ones(whole.shape[1:], dtype=torch.bool, device=self.device)
         expected = whole.where(kept.triu_() if structure == "upper" else kept.tril_(), whole.mT if symmetric else 0)
         if wrong := int(((self.c != expected) & ~(self.c.isnan() & expected.isnan())).sum()):
             raise Rejection("wrong", f"{wrong} outputs of the {structure} result are not those of the whole product")
 
-    def _require(self, launcher: GuardedLauncher, kinds: Sequence[inputs.InputKind], output: Output) -> None:
+    def _require(self, launcher: GuardedLauncher, kinds: Sequence[inputs.InputKind], output: Judged) -> None:
         verdicts = [self._judge_kind(launcher, kind, output) for kind in kinds]
         self._draw(inputs.NORMAL, 0)
         if failures := [verdict for verdict in verdicts if not verdict.passed]:
             raise Rejection("wrong", str(failures[0]))
 
-    def _judge_kind(self, launcher: GuardedLauncher, kind: inputs.InputKind, output: Output) -> Verdict:
+    def _judge_kind(self, launcher: GuardedLauncher, kind: inputs.InputKind, output: Judged) -> Verdict:
         """The error of a few outputs is mostly luck, so a failure on those is judged again on many draws together."""
         name, results, references = kind.name + output.value, [], []
         draws = min(MOST_DRAWS, math.ceil(ENOUGH_OUTPUTS / self.normal[output].exact.numel()))
@@ -249,18 +249,18 @@ class Harness(BaseHarness):
         inputs.fill(self.stored[0], kind.a, generator)
         inputs.fill(self.stored[1].mT, kind.b, generator)
 
-    def _reference(self, output: Output) -> contract.Reference:
+    def _reference(self, output: Judged) -> contract.Reference:
         self.run_torch()
         epilogue, torchs = self.epilogues[output], self.sample.of_output(self.c)
         bias = self.bias if epilogue.bias else None
         torchs = activated(epilogue, torchs if bias is None else torchs + bias[self.sample.columns])
         return contract.reference(self.spec, self.sample, self.a, self.b, bias, epilogue.activation, torchs)
 
-    def _run_guarded(self, launcher: GuardedLauncher, output: Output, filler: int) -> Tensor:
-        sums, launcher.filler = self.sums if output is Output.SUMS else None, filler
+    def _run_guarded(self, launcher: GuardedLauncher, output: Judged, filler: int) -> Tensor:
+        sums, launcher.filler = self.sums if output is Judged.SUMS else None, filler
         for memory in self.guarded.values():
             memory.inside.fill_(filler)
-        layer = output is not Output.PRODUCT
+        layer = output is not Judged.PRODUCT
         launcher(self.a, self.b, self.c, self.bias if layer else None, layer, sums, self.operands)
         for name, guarded in (*self.guarded.items(), ("workspace", launcher.workspace)):
             if guarded and not guarded.intact():
@@ -270,9 +270,9 @@ class Harness(BaseHarness):
             raise Rejection("overrun", "it wrote outside its output")
         return self.c if sums is None else sums
 
-    def _check_every_row(self, result: Tensor, output: Output) -> None:
+    def _check_every_row(self, result: Tensor, output: Judged) -> None:
         bias = self.bias if self.epilogues[output].bias else None
-        self.row_sums.check(result, bias, "sums" if output is Output.SUMS else "outputs")
+        self.row_sums.check(result, bias, "sums" if output is Judged.SUMS else "outputs")
 
     def _check_activation(self, launcher: GuardedLauncher) -> None:
         """Freivalds' test cannot see through it. These sums lie where activations bend, and are exact in any dtype."""
@@ -280,7 +280,7 @@ class Harness(BaseHarness):
         self.bias = None if bias is None else (16 * bias).round() / 16
         self._draw(inputs.SIXTEENTHS, 0)
         try:
-            sums = self._run_guarded(launcher, Output.SUMS, POISON)
+            sums = self._run_guarded(launcher, Judged.SUMS, POISON)
             elementwise.check_results(self.spec, self.activated, sums, self.operands)
         finally:
             self.bias = bias

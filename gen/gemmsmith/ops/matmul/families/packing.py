@@ -36,7 +36,7 @@ def staging_bytes(warp_n: int) -> int:
     return 8 * (next(span for span in (128, 64, 32) if warp_n % span == 0) + 8) * 4
 
 
-class Route(enum.Enum):
+class OperandRoute(enum.Enum):
     """How an operand reaches the tensor cores. include/workspace.cuh has the same names."""
 
     IN_PLACE = "InPlace"
@@ -49,18 +49,18 @@ class Route(enum.Enum):
 class Side(NamedTuple):
     k_major: bool  # as stored
     aligned: bool  # its rows are sure to start on 16-byte boundaries, so that TMA can read it where it lies
-    route: Route
+    route: OperandRoute
     in_panels: bool  # the tensor cores may have to read it across its lines, 64 at a time
     element_bytes: int
     block_bytes: int
 
     @property
     def packed(self) -> bool:
-        return self.route in (Route.PACKED, Route.PACKED_MEANWHILE)
+        return self.route in (OperandRoute.PACKED, OperandRoute.PACKED_MEANWHILE)
 
 
 @dataclass(frozen=True)
-class Packing:
+class PackingPlan:
     spec: KernelSpec
     device: Device
     slices: int
@@ -95,12 +95,12 @@ class Packing:
         whole_rows = row.fixed and row.lo * size % 16 == 0
         aligned = operand.strides == "aligned" or (operand.strides == "dense" and whole_rows)
         if name in (self.unpacked or ""):
-            route = Route.SPLIT_IN_REGISTERS if name == self.unpacked else Route.SPLIT_IN_STAGES
+            route = OperandRoute.SPLIT_IN_REGISTERS if name == self.unpacked else OperandRoute.SPLIT_IN_STAGES
         elif name == self.meanwhile:
-            route = Route.PACKED_MEANWHILE
+            route = OperandRoute.PACKED_MEANWHILE
         else:
-            route = Route.PACKED if self.spec.scaled or not aligned else Route.IN_PLACE
-        in_panels = route is Route.IN_PLACE and (not k_major or self.spec.any_shape)
+            route = OperandRoute.PACKED if self.spec.scaled or not aligned else OperandRoute.IN_PLACE
+        in_panels = route is OperandRoute.IN_PLACE and (not k_major or self.spec.any_shape)
         return Side(k_major, aligned, route, in_panels, size, block_bytes(self.spec, operand))
 
     @functools.cached_property
@@ -121,8 +121,10 @@ class Packing:
         if not self.spec.scaled:
             return multiplying
         repairing, marks = self.repair.bytes_for(slab)
-        noted = [lines * 8 for side, lines in sides if side.route is not Route.SPLIT_IN_REGISTERS]
-        progress = [4 + 4 * ceil_div(n, PROGRESS_LINES) for side, n in sides if side.route is Route.PACKED_MEANWHILE]
+        noted = [lines * 8 for side, lines in sides if side.route is not OperandRoute.SPLIT_IN_REGISTERS]
+        progress = [
+            4 + 4 * ceil_div(n, PROGRESS_LINES) for side, n in sides if side.route is OperandRoute.PACKED_MEANWHILE
+        ]
         return max(multiplying, repairing) + paged([*noted, *marks, *progress, parts_done])
 
     def _largest_slab(self, slab: Shape, axes: tuple[str, ...]) -> Shape:
@@ -183,7 +185,7 @@ class Packing:
         return total_us
 
 
-packing = functools.lru_cache(maxsize=256)(Packing)
+packing = functools.lru_cache(maxsize=256)(PackingPlan)
 
 
 class OnTensorCores(tiling.Tiled):
@@ -206,7 +208,7 @@ class OnTensorCores(tiling.Tiled):
     def streaming(self, spec: KernelSpec, device: Device) -> StreamK | None:
         return None
 
-    def packing(self, spec: KernelSpec, device: Device) -> Packing:
+    def packing(self, spec: KernelSpec, device: Device) -> PackingPlan:
         block, slices = self.block if spec.any_shape else (0, 0), self.slices(spec, device)
         stream_k = self.streaming(spec, device) if slices == 1 else None
         return packing(spec, device, slices, self.unpacked, block, self.meanwhile(spec), stream_k)

@@ -21,21 +21,21 @@ ROUNDS = ((32, 14), (120, 7))  # the cost model is slow: ever more shapes choose
 FITTING_SHAPES, MOST_REGIONS = 700, 40
 
 
-class Carried(NamedTuple):
+class OtherSizesKernel(NamedTuple):
     name: str
     spec: KernelSpec
     config: Config
     regions: tuple[Region, ...]
 
 
-def other_sizes(device: Device, forward: KernelSpec) -> tuple[Carried, ...]:
+def other_sizes(device: Device, forward: KernelSpec) -> tuple[OtherSizesKernel, ...]:
     """In the order for `select`, where each spec's last takes all that is left. A CPU has only its general kernel."""
     specs = {} if device.kind == "cpu" else carried_specs(forward)
     return tuple(one for prefix, spec in specs.items() for one in covering(device, spec, prefix))
 
 
 @functools.cache
-def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[Carried, ...]:
+def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[OtherSizesKernel, ...]:
     fitting = (
         library
         for library in shipped_libraries().values()
@@ -48,7 +48,7 @@ def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[Carried, ..
     *others, last = sorted(won, key=lambda config: len(won[config]))
     areas = {config: tuple(won[config]) for config in others} | {last: (Region(),)}
     names = kernel_names(list(areas), prefix)
-    return tuple(Carried(name, spec, config, areas[config]) for config, name in names.items())
+    return tuple(OtherSizesKernel(name, spec, config, areas[config]) for config, name in names.items())
 
 
 def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:

@@ -13,7 +13,7 @@ from gemmsmith.ops.matmul.runtime.selector import Shape, row_stride
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.plan import Layout, is_aligned, is_readable, kinds_of
 from gemmsmith.runtime.plan_words import plan_words
-from gemmsmith.serving.offers import Pick
+from gemmsmith.serving.providers import Pick
 from gemmsmith.serving.shortage import MemoryNeed
 from gemmsmith.serving.sites import BaseSite, Launch
 
@@ -83,7 +83,7 @@ class Launching(BaseSite):
         copied = [y for y, read in zip((a, b, bias), plan.inputs, strict=True) if y is not None and read and read.copy]
         # torch too copies an operand that does not lie in rows.
         extra = [Copy(y.numel(), why_copied(y)) for y in copied if y is bias or lies_in_rows(y)]
-        if isinstance(objection := call.extra_cost(pick.offer.device, pick.ratio, extra), str):
+        if isinstance(objection := call.extra_cost(pick.provider.device, pick.ratio, extra), str):
             return objection
         if (extra or adds_in_place(call, x)) and torch.are_deterministic_algorithms_enabled():
             return NOT_DETERMINISTIC

@@ -43,7 +43,7 @@ class SavedKernel(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Offer:
+class Provider:
     """One winner, or one library."""
 
     source: Path  # the winner's file, or the library's folder
@@ -67,8 +67,8 @@ class Offer:
         """Fixed sizes go first, libraries last, and among equals the faster."""
         return len(self.spec.ranges), -(self.kernels[0].regions[0].speedup or 0)
 
-    def on(self, device: Device) -> "Offer":
-        """What it has to offer on `device`. Whether a library fits it is for the library to say."""
+    def on(self, device: Device) -> "Provider":
+        """What it can serve on `device`. Whether a library fits it is for the library to say."""
         if self.needs_fast_float64 and device.arch == self.device.arch and not device.has_fast_float64:
             return replace(self, objection=self.objection or SLOW_REPAIR)
         if self.objection or self.spec.any_shape or (self.device.name, self.device.arch) == (device.name, device.arch):
@@ -87,7 +87,7 @@ class Offer:
 
 
 class Pick(NamedTuple):
-    offer: Offer
+    provider: Provider
     kernel: SavedKernel
     shape: Shape
     ratio: float  # to torch, back to back and with the host's share
@@ -98,7 +98,7 @@ def needs_fast_float64(record: Manifest | Library, spec: BaseSpec) -> bool:
     return FLOAT64_REPAIR in record.quirks and record.device.arch == "sm_90a" and spec.dtype in ("float32", "complex64")
 
 
-def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
+def providers_of(folder: Path, manifest: Manifest) -> Iterator[Provider]:
     headers = [name for name in manifest.sources if "/" in name and not name.startswith(("runtime/", "any_shape/"))]
     needed = [*headers, *(role + manifest.device.suffix for role in manifest.kernels)]
     edited = edited_sources(folder, {name: manifest.sources[name] for name in needed})
@@ -110,10 +110,10 @@ def offers_of(folder: Path, manifest: Manifest) -> Iterator[Offer]:
         bounds = tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis in spec.ranges)
         kernel = SavedKernel.at(source, spec, (Region(bounds, speed.sustained_ratio if speed else None),))
         in_float64 = needs_fast_float64(manifest, spec) and on_tensor_cores(spec, winner.family)
-        yield Offer(source, (spec,), manifest.device, (kernel,), objection, manifest.environment.torch, in_float64)
+        yield Provider(source, (spec,), manifest.device, (kernel,), objection, manifest.environment.torch, in_float64)
 
 
-def library_offer(folder: Path, library: Library) -> Offer:
+def library_provider(folder: Path, library: Library) -> Provider:
     kernels = tuple(
         SavedKernel.at(folder / member.source, member.spec, wins)
         for member in library.entries
@@ -122,12 +122,12 @@ def library_offer(folder: Path, library: Library) -> Offer:
     objection = EDITED if library.edited_sources(folder) else None if kernels else "torch is as fast or faster"
     specs = tuple(dict.fromkeys(member.spec for member in library.entries))
     in_float64 = needs_fast_float64(library, library.spec)
-    return Offer(folder, specs, library.device, kernels, objection, library.environment.torch, in_float64)
+    return Provider(folder, specs, library.device, kernels, objection, library.environment.torch, in_float64)
 
 
-def another_torch(offers: Iterable[Offer], version: str) -> str | None:
+def another_torch(providers: Iterable[Provider], version: str) -> str | None:
     """What to tell the user if some of these wins were measured against another torch, whose speed may differ."""
-    others = {offer.folder: offer.torch for offer in offers if offer.torch not in ("", version)}
+    others = {provider.folder: provider.torch for provider in providers if provider.torch not in ("", version)}
     if not others:
         return None
     first, rest = next(iter(others)), f" and {len(others) - 1} more" * (len(others) > 1)
@@ -137,30 +137,33 @@ def another_torch(offers: Iterable[Offer], version: str) -> str | None:
     )
 
 
-def picks(offers: Iterable[Offer], call: BaseCall, shape: Shape) -> Iterator[Pick | str]:
-    """For each offer that computes this shape of the call, its kernel or why it declines."""
+def picks(providers: Iterable[Provider], call: BaseCall, shape: Shape) -> Iterator[Pick | str]:
+    """For each provider that computes this shape of the call, its kernel or why it declines."""
     known: dict[str, int] = {}
-    for offer in offers:
-        if (offer.spec.op, offer.device.kind) != (call.op, call.device):
+    for provider in providers:
+        if (provider.spec.op, provider.device.kind) != (call.op, call.device):
             continue
-        if not (specs := [spec for spec in offer.specs if spec.computes(call, shape)]):
+        if not (specs := [spec for spec in provider.specs if spec.computes(call, shape)]):
             continue
-        if objection := ANOTHER_PRECISION if offer.spec.precision != call.precision else offer.objection:
+        if objection := ANOTHER_PRECISION if provider.spec.precision != call.precision else provider.objection:
             yield objection
             continue
-        regions = ((kernel, region) for kernel in offer.kernels if kernel.spec in specs for region in kernel.regions)
+        regions = ((kernel, region) for kernel in provider.kernels if kernel.spec in specs for region in kernel.regions)
         if found := next((pair for pair in regions if pair[1].holds(shape, known)), None):
-            yield Pick(offer, found[0], shape, found[1].speedup or 1.0)
+            yield Pick(provider, found[0], shape, found[1].speedup or 1.0)
         else:
-            yield LIBRARY_LOSES if offer.spec.any_shape else "not measured to be faster at this size"
+            yield LIBRARY_LOSES if provider.spec.any_shape else "not measured to be faster at this size"
 
 
 def first_that_works(
-    offers: Sequence[Offer], call: BaseCall, shapes: Sequence[Shape], attempt: Callable[[Sequence[Pick]], Taken | str]
+    providers: Sequence[Provider],
+    call: BaseCall,
+    shapes: Sequence[Shape],
+    attempt: Callable[[Sequence[Pick]], Taken | str],
 ) -> Taken | str:
     """Attempts kernels for all the shapes, the best first. If none works, gives the main reason."""
     reasons = []
-    for chosen in itertools.product(*(picks(offers, call, shape) for shape in shapes)):
+    for chosen in itertools.product(*(picks(providers, call, shape) for shape in shapes)):
         declined = next((one for one in chosen if isinstance(one, str)), None)
         if not isinstance(outcome := declined or attempt(cast(Sequence[Pick], chosen)), str):
             return outcome
@@ -169,13 +172,13 @@ def first_that_works(
     return min(reasons, key=lambda reason: reason == ANOTHER_DEVICE, default=NOT_TUNED)
 
 
-def choose(offers: Iterable[Offer], call: BaseCall, device: Device) -> Pick | str:
+def choose(providers: Iterable[Provider], call: BaseCall, device: Device) -> Pick | str:
     """The winner that would take a recorded call, or why it would stay with torch. Of several kernels, the slowest."""
 
     def attempt(chosen: Sequence[Pick]) -> Pick | str:
         pick = min(chosen, key=lambda pick: pick.ratio)
-        cost = call.extra_cost(pick.offer.device, pick.ratio)
+        cost = call.extra_cost(pick.provider.device, pick.ratio)
         return cost if isinstance(cost, str) else pick._replace(extra_us=cost)
 
-    here = sorted((offer.on(device) for offer in offers), key=lambda offer: offer.rank)
+    here = sorted((provider.on(device) for provider in providers), key=lambda provider: provider.rank)
     return call.obstacle or first_that_works(here, call, call.shapes, attempt)
