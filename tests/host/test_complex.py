@@ -136,14 +136,16 @@ def test_outputs_must_be_finite_just_where_the_exact_ones_are():
 INPUTS = "torch.randn(7, 7, dtype=torch.complex64), torch.randn(7, 7, dtype=torch.complex64)"
 
 
-@pytest.mark.parametrize("body", ["A @ B.mH", "A.H @ B.conj().resolve_conj()", "F.linear(A.conj(), B.adjoint())"])
+@pytest.mark.parametrize(
+    "body", ["A @ B.mH", "A.H @ B.conj().resolve_conj()", "F.linear(A.conj(), B.adjoint())", "(A @ B).mH"]
+)
 def test_a_problem_file_of_one_complex_product_keeps_its_conjugates(tmp_path, body):
     problem, reference, model_new = both(write(tmp_path, body, inputs=INPUTS))
     assert problem.dtype == "complex64"
     assert_alike(reference, model_new)
 
 
-@pytest.mark.parametrize("body", ["(A @ B).mH", "(A @ B).abs()"])
+@pytest.mark.parametrize("body", ["(A @ B).exp()", "(A @ B).abs()"])
 def test_no_more_than_that_is_fused(tmp_path, body):
     result = in_process("emit", write(tmp_path, body, inputs=INPUTS), "--arch", "cpu", cwd=tmp_path)
     assert result.returncode == 2

@@ -24,7 +24,7 @@ from torch import func
 from torch.nn import functional
 
 import gemmsmith
-from gemmsmith.errors import InputError
+from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.ops.matmul import epilogue
 from problem_files import assert_alike, both, write
 from support import emit
@@ -132,8 +132,8 @@ def test_one_line_of_the_table_makes_an_activation(tmp_path, monkeypatch):
     problem, reference, model_new = both(write(tmp_path, "F.leaky_relu(A @ B, 0.25)"))
     assert problem.activation == "leaky"
     assert_alike(reference, model_new)
-    with pytest.raises(InputError, match=r"leaky_relu with negative_slope=0\.5"):
-        both(write(tmp_path, "F.leaky_relu(A @ B, 0.5)"))
+    other, _ = read_problem_file(write(tmp_path, "F.leaky_relu(A @ B, 0.5)"))
+    assert other.activation is None and "0.5" in str(other.chain.written.steps[0])
 
     module = gemmsmith.load(emit(tmp_path, f"{M}x{K}", f"{K}x{N}", backward=False, bias=True, activation="leaky"))
     torch.compiler.reset()

@@ -39,7 +39,7 @@ from gemmsmith.ops.matmul.problem import REAL_FORMATS
 from gemmsmith.ops.matmul.spec import PRECISIONS
 from gemmsmith.runtime.guards import describe
 
-REGROUPINGS = {"reshape", "reshape_as", "flatten", "unflatten", "contiguous", "permute", "squeeze"}
+REGROUPINGS = {"reshape", "reshape_as", "flatten", "unflatten", "contiguous", "permute", "squeeze", "resolve_conj"}
 
 
 class Inputs:

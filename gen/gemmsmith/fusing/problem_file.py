@@ -1,12 +1,13 @@
 """Reads a KernelBench-style file: a Model, get_inputs and get_init_inputs. The file is executed."""
 
 import contextlib
+import json
 import os
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -27,21 +28,14 @@ from gemmsmith.fusing.carrying import carried
 from gemmsmith.fusing.graph_pass import GraphPass
 from gemmsmith.fusing.nodes import META, aliases, call_part, dtype_name, is_tensor, written
 from gemmsmith.fusing.writing import GraphWriter
+from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
 from gemmsmith.ops.matmul.problem import REAL_FORMATS, Problem, check_cast
 from gemmsmith.runtime.guards import describe
 
 MODULE_NAME = "gemmsmith_problem_file"
 MOST_VALUES = 64  # of a global tensor that is written out as a constant
 NOT_RANDOM = {"tensor", "as_tensor", "arange", "linspace", "logspace", "full", "ones", "zeros", "eye"}
-# The chains that an ordinary module can do.
-ACTIVATIONS = {
-    ("t0 = relu.default(x)",): "relu",
-    ("t0 = gelu.default(x)",): "gelu",
-    ('t0 = gelu.default(x, approximate="tanh")',): "gelu-tanh",
-    ("t0 = silu.default(x)",): "silu",
-    ("t0 = sigmoid.default(x)", "t1 = mul.Tensor(x, t0)"): "silu",
-    ("t0 = sigmoid.default(x)", "t1 = mul.Tensor(t0, x)"): "silu",
-}
+SILU_IN_STEPS = {("sigmoid.default(x)", f"mul.Tensor({operands})") for operands in ("x, t0", "t0, x")}
 
 
 def read_problem_file(
@@ -154,10 +148,18 @@ def as_one_layer(graph_pass: GraphPass, graphs: list[fx.Graph]) -> Problem | Non
         or not all(map(is_tensor, results))
     ):
         return None
-    activation = ACTIVATIONS.get(tuple(map(str, problem.chain.written.steps))) if problem.chain else None
+    activation = activation_named(problem.chain.written.steps) if problem.chain else None
     return (
         replace(problem, chain=None, activation=activation, result="full") if activation or not problem.chain else None
     )
+
+
+def activation_named(steps: Sequence[object]) -> str | None:
+    calls = tuple(re.sub(r"\w+ ?= ?", "", str(step)) for step in steps)  # without the results' and the keywords' names
+    for name, one in ACTIVATIONS.items():
+        if calls == (f"{one.function}.default({', '.join(['x', *map(json.dumps, one.options.values())])})",):
+            return name
+    return "silu" if calls in SILU_IN_STEPS else None
 
 
 class OnMetaDevice(TorchFunctionMode):
