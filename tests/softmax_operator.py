@@ -239,8 +239,8 @@ def read_rows(text, dtype, precision):
 
 
 SITES = (Site("_softmax", 1), Site("_softmax_backward_data", 2), Decomposed("special_softmax", 1, composite=True))
-PARTS = (f"{__name__}:{name}" for name in ("Harness", "Writer", "Space", "SITES", "read_rows"))
-OPERATOR = Operator("softmax", Softmax, Spec, Call, {"loop": Loop}, *PARTS)
+PARTS = [f"{__name__}:{name}" for name in ("Harness", "Writer", "SITES", "Space", "read_rows")]
+OPERATOR = Operator("softmax", Softmax, Spec, {"loop": Loop}, *PARTS[:2], Call, *PARTS[2:])
 
 ENVIRONMENT.loader.searchpath.append(str(Path(__file__).with_name("data")))
 register(OPERATOR)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from benchmarks import (
     any_shape,
+    attention,
     exports,
     fused,
     hard_inputs,
@@ -31,6 +32,7 @@ STUDIES = {
     "packed_weights": studies.packed_weights,
     "host_time": studies.host_time,
     "exported": exports.exported,
+    "attention": attention.attention,
     "rivals": rivals.rivals,
     "untuned": any_shape.untuned,
     "short_of_memory": short_of_memory.short_of_memory,

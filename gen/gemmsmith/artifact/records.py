@@ -62,8 +62,10 @@ def migrated(record: dict[str, Any]) -> dict[str, Any]:
 def of_its_operator(kind: type, record: Any) -> Any:
     """Reads a problem, a spec or a call as the class of the operator that it names."""
     operator = operator_named(msgspec.convert(record, HasOperator).op)
-    classes: tuple[type, ...] = (operator.problem, operator.spec, operator.call)
-    return msgspec.convert(record, next(one for one in classes if issubclass(one, kind)))
+    for one in (operator.problem, operator.spec, operator.call):
+        if one and issubclass(one, kind):
+            return msgspec.convert(record, one)
+    raise InputError(f"this gemmsmith cannot tune recorded calls of {operator.name}: upgrade gemmsmith")
 
 
 def parse(text: bytes) -> tuple[int, Any]:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from gemmsmith.campaigns.jobs import label_of
 from gemmsmith.cli import many
-from gemmsmith.cli.operands import check_flags_for_many, files_among, problem_flags, problem_of, spelled
+from gemmsmith.cli.operands import attention_of, check_flags_for_many, files_among, problem_flags, problem_of, spelled
 from gemmsmith.errors import InputError
 from gemmsmith.library.request import DEFAULT_SECONDS, LibraryRequest
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
@@ -47,6 +47,12 @@ DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner si
 Bias = Annotated[bool, Option("--bias", help="Add a bias in the kernel.")]
 Activation = Annotated[str | None, Option(help=f"Apply one of these in the kernel: {', '.join(ACTIVATIONS)}.")]
 Result = Annotated[str, Option(help="full; symmetric for x @ x.T; upper or lower for triu or tril of the product.")]
+Attention = Annotated[
+    bool, Option("--attention", help="Make float32 attention. The shapes are Q's and perhaps K's, as BxHxLxSIZE.")
+]
+Causal = Annotated[bool, Option("--causal", help="With --attention: no query sees a later key.")]
+Mask = Annotated[str | None, Option(help="With --attention: padding for one row a sequence, or bias for any other.")]
+Dropout = Annotated[float | None, Option(help="With --attention: the probability of dropping a weight.")]
 Family = Annotated[str | None, Option(help=f"Use only this kernel family: {', '.join(FAMILIES)}.")]
 Out = Annotated[Path, Option(help="Where the folder goes.")]
 Name = Annotated[str | None, Option(help="The folder's name. By default it spells out the problem and the target.")]
@@ -82,6 +88,10 @@ def tune(
     bias: Bias = False,
     activation: Activation = None,
     result: Result = "full",
+    attention: Attention = False,
+    causal: Causal = False,
+    mask: Mask = None,
+    dropout: Dropout = None,
     device: Annotated[str | None, Option(help="cuda, cuda:N or cpu; for many problems also cuda:0,cuda:1.")] = None,
     trials: Annotated[int | None, Option(help="Trials a kernel. By default 32 on a GPU and 12 on a CPU.")] = None,
     seconds: Annotated[float | None, Option(help="Stop searching so as to end after about this long.")] = None,
@@ -99,6 +109,7 @@ def tune(
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
     flags = problem_flags(locals())
+    heads = attention_of(attention and not any_shape, operands or [], flags, causal, mask, dropout)
 
     def request_for(problem: BaseProblem, gradients: bool) -> Request:
         return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
@@ -108,7 +119,12 @@ def tune(
         if any_shape:
             others = {"--no-backward": not backward, "--trials": trials is not None, "--scheduler": scheduler}
             others |= {"--family": family, "--dry-run": dry_run}
-            if given := [*(operands or ()), *spelled(flags, but=["dtype"]), *filter(others.get, others)]:
+            if given := [
+                *["--attention"] * attention,
+                *(operands or ()),
+                *spelled(flags, but=["dtype"]),
+                *filter(others.get, others),
+            ]:
                 raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes of one dtype")
             budget = DEFAULT_SECONDS if seconds is None else seconds
             dtype = "float32" if dtype is None else dtype
@@ -122,7 +138,7 @@ def tune(
             flag = "--scheduler" if scheduler else "a list of devices"
             raise InputError(f"{flag} needs a workload or a table of shapes: one problem is tuned on one device")
         else:
-            problem, source = problem_of(operands, flags)
+            problem, source = (heads, None) if heads else problem_of(operands, flags)
             request = coming_from(source, request_for(problem, True))
             if dry_run:
                 return many.plan_one(request, label_of(problem, source), as_json)
@@ -150,6 +166,10 @@ def emit(
     bias: Bias = False,
     activation: Activation = None,
     result: Result = "full",
+    attention: Attention = False,
+    causal: Causal = False,
+    mask: Mask = None,
+    dropout: Dropout = None,
     family: Family = None,
     out: Out = Path("tuned"),
     name: Name = None,
@@ -158,9 +178,10 @@ def emit(
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
     flags = problem_flags(locals())
+    heads = attention_of(attention, operands, flags, causal, mask, dropout)
 
     def request_of(words: list[str]) -> Request:
-        problem, source = problem_of(words, flags)
+        problem, source = (heads, None) if heads else problem_of(words, flags)
         return coming_from(source, Request(problem, name, out, backward, family, force))
 
     if len(paths := files_among(operands)) > 1:

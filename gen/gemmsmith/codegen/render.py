@@ -69,7 +69,7 @@ def general_source(forward: BaseSpec, device: Device, command: str) -> str | Non
 def kernel_recipe(op: str, device_kind: str) -> str:
     """Changes with a kernel's templates and a family's rules, and so whenever a config could mean another kernel."""
     others = {"module", "cpu", "cuda"} - {device_kind}
-    files = {path for home in ("include", op) for path in (TEMPLATES / home).rglob("*.*")}
+    files = {path for home in ("include", "parts", op) for path in (TEMPLATES / home).rglob("*.*")}
     files = {path for path in files if others.isdisjoint(path.relative_to(TEMPLATES).parts)}
     for family in operator_named(op).families.values():
         files.update(Path(inspect.getfile(family)).parent.glob("*.py"))

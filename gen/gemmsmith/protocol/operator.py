@@ -33,18 +33,21 @@ class Operator:
     name: str
     problem: type["BaseProblem"]
     spec: type["BaseSpec"]
-    call: type["BaseCall"]
     families: Mapping[str, type[Config]]
     # The other parts import torch or numpy. They are given as "module:name", and imported when they are needed.
     harness: str  # a tuning.harness.BaseHarness, which checks and times kernels
     writer: str  # an artifact.sources.BaseWriter, which writes a folder's module
-    space: str  # a library.space.BaseSpace, the shapes that a library is made for
-    sites: str  # a sequence of serving.sites.BaseSite, the operators of torch's that it takes
+    # Folders need no more than that. The next two are for `record` and `use`, and the third for `tune --any-shape`.
+    call: type["BaseCall"] | None = None
+    sites: str | None = None  # a sequence of serving.sites.BaseSite, the operators of torch's that it takes
+    space: str | None = None  # a library.space.BaseSpace, the shapes that a library is made for
     table: str | None = None  # reads a CSV file of problems: see campaigns/table.py
     migrate_knobs: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda family, knobs: knobs  # see records.py
 
     def part(self, name: str) -> Any:
-        return pkgutil.resolve_name(getattr(self, name))
+        if (path := getattr(self, name)) is None:
+            raise InputError(f"this gemmsmith has no {name} for {self.name}")
+        return pkgutil.resolve_name(path)
 
 
 REGISTERED: dict[str, Operator] = {}

@@ -128,7 +128,7 @@ def recording(
     file: WorkloadFile, turn: Callable[[Hook], contextlib.AbstractContextManager[None]]
 ) -> Iterator[Counter[BaseCall]]:
     _recorders.add(recorder := WorkloadRecorder(file))
-    everywhere = dict.fromkeys(operators(), ("cpu", "cuda"))
+    everywhere = {name: ("cpu", "cuda") for name, operator in operators().items() if operator.sites}
     with turn(lambda: intercepted(recorder.note, everywhere)), recorder.autosave.in_use(), at_exit(recorder.finish):
         yield recorder.calls
 

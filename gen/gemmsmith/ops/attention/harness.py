@@ -1,0 +1,100 @@
+"""Checks attention kernels, and times them beside torch's."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from gemmsmith.artifact.measurement import Verdict
+from gemmsmith.codegen.render import kernel_source
+from gemmsmith.ops.attention import contract
+from gemmsmith.ops.attention.inputs import Sample, kinds_for, sample
+from gemmsmith.ops.attention.runtime.attention_plans import Options, plan_for
+from gemmsmith.ops.attention.spec import AttentionProblem, AttentionSpec
+from gemmsmith.runtime.cache import cached_library
+from gemmsmith.runtime.entry_points import EntryPoints
+from gemmsmith.targets import probe
+from gemmsmith.targets.timing import Rival
+from gemmsmith.tuning.harness import BaseHarness, Case
+from gemmsmith.tuning.rejection import Rejection
+
+STATE = (0x1234_5678_9ABC, 4000)  # of dropout: a seed and an offset
+PLAINLY_WRONG = 1e-4  # in any head, as a share of torch's result in norm
+
+
+def whole_call(attend: Callable[..., Tensor], spec: AttentionSpec, x: Sample) -> Callable[[], Sequence[Tensor]]:
+    """The role's share of a step through `attend`, which is torch's function or a module's."""
+    mask, causal = x.mask, spec.shape.causal
+    if causal and mask is not None and attend is scaled_dot_product_attention:  # not every backend takes both
+        later = torch.ones(spec.shape.queries, spec.shape.keys, dtype=torch.bool, device=mask.device).triu(1)
+        mask, causal = mask.masked_fill(later, -torch.inf), False
+    leaves = [one.detach().requires_grad_(spec.role == "gradients") for one in (x.q, x.k, x.v)]
+    forward = partial(attend, *leaves, mask, spec.dropout, causal, enable_gqa=x.q.shape[1] != x.k.shape[1])
+    if spec.role == "forward":
+        return lambda: [forward()]
+    with torch.enable_grad():
+        return partial(torch.autograd.grad, forward(), leaves, x.grad, retain_graph=True)
+
+
+class AttentionHarness(BaseHarness):
+    spec: AttentionSpec
+
+    def __init__(self, spec: AttentionSpec, seed: int, device: torch.device) -> None:
+        super().__init__(spec, seed, device)
+        self.kinds = kinds_for(spec)
+        self.options = Options(spec.dropout, spec.shape.causal, spec.shape.size**-0.5)
+
+    @cached_property
+    def forward_kernel(self) -> EntryPoints:
+        """The gradients are judged behind a forward pass of ours, since the two round the scores alike."""
+        device = probe.describe(self.device)
+        source = kernel_source(*replace(self.spec, role="forward").general(device), device, "")
+        return EntryPoints(cached_library(source, device.arch))
+
+    def case(self, kind: str) -> Case:
+        x = sample(self.spec, kind, self.seed, self.device)
+        inputs: list[Tensor | None] = [x.q, x.k, x.v, x.mask]
+        inputs.append(torch.tensor(STATE, device=self.device) if self.spec.dropout else None)
+        if self.spec.role == "gradients":
+            inputs += [*plan_for(self.forward_kernel, "forward", inputs, self.options).run(inputs)[:2], x.grad]
+        calls: list[Callable[[], Sequence[Tensor]]] = []
+
+        def by_torch() -> Sequence[Tensor]:
+            calls[:] = calls or [whole_call(scaled_dot_product_attention, self.spec, x)]
+            return calls[0]()
+
+        return Case(inputs, lambda path: plan_for(EntryPoints(path), self.spec.role, inputs, self.options), by_torch)
+
+    def verdict(self, kind: str, case: Case, outputs: Sequence[Tensor]) -> Verdict:
+        given: Any = case.inputs
+        results = outputs[:1] if self.spec.role == "forward" else outputs
+        if kind == "normal" and not self.spec.dropout:  # the contract sees only some of the heads
+            for ours, torchs in zip(results, case.by_torch(), strict=True):
+                if not ((ours - torchs).norm(dim=(2, 3)) <= PLAINLY_WRONG * (1 + torchs.norm(dim=(2, 3)))).all():
+                    raise Rejection("wrong", "a head differs from torch's")
+        return contract.judge(
+            self.spec, kind, Sample(given[0], given[1], given[2], given[3], given[-1]), results, STATE
+        )
+
+    @staticmethod
+    def module_rivals(
+        module: ModuleType, problem: AttentionProblem, role: str, where: torch.device
+    ) -> tuple[Rival, Rival]:
+        spec = problem.spec(role)
+        x = sample(spec, "normal", 0, where)
+        return whole_call(module.attention, spec, x), whole_call(scaled_dot_product_attention, spec, x)
+
+    @classmethod
+    def check_elsewhere(
+        cls, spec: AttentionSpec, name: str, builds: Mapping[Hashable, Path], seed: int, where: torch.device
+    ) -> None:
+        """The general kernel, at ragged lengths."""
+        shape = spec.shape._replace(batch=2, heads=4, key_heads=2, queries=139, keys=203)
+        for role, library in builds.items():
+            cls(replace(spec, role=str(role), shape=shape), seed, where).check(library)

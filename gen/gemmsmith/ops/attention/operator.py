@@ -1,0 +1,22 @@
+"""Registers attention."""
+
+import ctypes
+
+from gemmsmith.codegen.render import ENVIRONMENT
+from gemmsmith.ops.attention.families import FAMILIES
+from gemmsmith.ops.attention.runtime.attention_call import AttentionCall
+from gemmsmith.ops.attention.spec import AttentionProblem, AttentionSpec
+from gemmsmith.protocol.operator import Operator, register
+
+ENVIRONMENT.globals.update(CALL_BYTES=ctypes.sizeof(AttentionCall))
+
+register(
+    Operator(
+        name="attention",
+        problem=AttentionProblem,
+        spec=AttentionSpec,
+        families=FAMILIES,
+        harness=f"{__package__}.harness:AttentionHarness",
+        writer=f"{__package__}.writer:AttentionWriter",
+    )
+)

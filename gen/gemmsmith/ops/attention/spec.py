@@ -1,0 +1,179 @@
+"""What a user asks to tune, and what each of its two kernels computes."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from gemmsmith.errors import InputError, check_choice
+from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE, MASK_KINDS, Variant
+from gemmsmith.protocol.config import Config
+from gemmsmith.protocol.operator import BaseProblem, BaseSpec, derived
+from gemmsmith.targets.device import Device
+
+ROLES = ("forward", "gradients")
+PASSES = {"forward": ("Forward",), "gradients": ("QueryGrad", "KeyGrad")}  # as include/call.h names them
+MOST_ROWS = 1 << 30  # over all sequences and heads
+
+
+class AttentionShape(NamedTuple):
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    size: int
+    value_size: int
+    causal: bool
+
+    @property
+    def scores(self) -> int:
+        """Those that causality leaves."""
+        side = min(self.queries, self.keys)
+        in_head = side * (side + 1) // 2 + (self.queries - side) * side if self.causal else self.queries * self.keys
+        return self.batch * self.heads * in_head
+
+    @property
+    def work(self) -> int:
+        return self.scores * (self.size + self.value_size)
+
+    @property
+    def elements(self) -> int:
+        return self.batch * (self.heads * self.queries + self.key_heads * self.keys) * (self.size + self.value_size)
+
+    @property
+    def intensity(self) -> int:
+        return 16 * self.work // self.elements
+
+    @property
+    def least_size(self) -> int:
+        return min(self.queries, self.keys)
+
+
+@dataclass(frozen=True)
+class AttentionProblem(BaseProblem):
+    """Shapes are (batch, heads, length, size). V has K's."""
+
+    q: tuple[int, ...]
+    k: tuple[int, ...]
+    causal: bool = False
+    mask: str = "none"
+    dropout: float = 0.0
+    op: str = "attention"
+
+    dtype, precision, function, untuned = "float32", "full", "attention", ("general",)
+    roles = ROLES
+
+    def __post_init__(self) -> None:
+        for name, shape in (("Q", self.q), ("K", self.k)):
+            if len(shape) != 4 or min(shape) < 1:
+                raise InputError(f"{name} must be batch x heads x length x size, each at least 1, not {spelled(shape)}")
+            if shape[0] * shape[1] * shape[2] > MOST_ROWS:
+                raise InputError(f"{name} can have at most {MOST_ROWS:,} rows in all, and {spelled(shape)} has more")
+        if (self.q[0], self.q[3]) != (self.k[0], self.k[3]):
+            raise InputError(
+                f"Q and K need one batch and one size, but they are {spelled(self.q)} and {spelled(self.k)}"
+            )
+        if self.q[1] % self.k[1]:
+            raise InputError(f"K's {self.k[1]} heads must divide Q's {self.q[1]}")
+        if self.q[3] > LARGEST_SIZE or self.q[3] % 4:
+            raise InputError(f"a head's size must be a multiple of 4, and at most {LARGEST_SIZE}, not {self.q[3]}")
+        check_choice("mask", self.mask, MASK_KINDS)
+        if not 0 <= self.dropout < 1:
+            raise InputError(f"--dropout must be at least 0 and below 1, not {self.dropout}")
+
+    def __str__(self) -> str:
+        keys = f" on {spelled(self.k)}" * (self.k != self.q)
+        extras = [*[f"a {self.mask} mask"] * (self.mask != "none"), *[f"dropout {self.dropout:g}"] * (self.dropout > 0)]
+        return f"{'causal ' * self.causal}attention of {spelled(self.q)}{keys}" + f" with {' and '.join(extras)}" * any(
+            extras
+        )
+
+    def check_device(self, device: Device) -> None:
+        if device.arch not in ("cpu", "sm_90a"):
+            raise InputError(f"attention has kernels for Hopper and the CPU, and {device.name} is {device.arch}")
+        if self.dropout and device.kind == "cpu":
+            raise InputError("the CPU's attention kernels have no dropout")
+
+    def spec(self, role: str) -> "AttentionSpec":
+        (batch, heads, queries, size), (_, key_heads, keys, _) = self.q, self.k
+        shape = AttentionShape(batch, heads, key_heads, queries, keys, size, size, self.causal)
+        return AttentionSpec(role, shape, self.mask, self.dropout)
+
+    def untuned_spec(self, name: str) -> "AttentionSpec":
+        return replace(self.spec("forward"), any_shape=True)
+
+    def arguments(self) -> list[str]:
+        words = ["--attention", spelled(self.q), *[spelled(self.k)] * (self.k != self.q), *["--causal"] * self.causal]
+        return (
+            words
+            + ["--mask", self.mask] * (self.mask != "none")
+            + ["--dropout", str(self.dropout)] * (self.dropout > 0)
+        )
+
+    def default_name(self, arch: str) -> str:
+        words = ["attention", spelled(self.q), spelled(self.k) * (self.k != self.q), "causal" * self.causal]
+        words += [self.mask * (self.mask != "none"), "dropout" * (self.dropout > 0), arch]
+        return "_".join(filter(None, words))
+
+
+@dataclass(frozen=True)
+class AttentionSpec(BaseSpec):
+    """With `any_shape` it is a folder's general kernel, whose source holds both roles for every head size."""
+
+    role: str
+    shape: AttentionShape
+    mask: str = "none"
+    dropout: float = 0.0
+    any_shape: bool = False
+    op: str = "attention"
+
+    dtype, precision, passes = "float32", "full", 3
+    obstacle = "`use` does not serve attention: call the folder's own `attention`"
+
+    # The gradients need five products where the forward pass needs two. The kernels do seven.
+    flops = derived(lambda self: self.shape.work * (2 if self.role == "forward" else 5))
+    variants = derived(lambda self: ROLES if self.any_shape else (self.role,))
+
+    @derived
+    def traffic_bytes(self) -> int:
+        shape = self.shape
+        mask = {"none": 0, "padding": shape.batch, "bias": shape.heads * shape.queries}[self.mask] * shape.keys
+        return int(4 * (shape.elements * (1 if self.role == "forward" else 2) + mask))
+
+    @property
+    def own_variant(self) -> Variant:
+        return Variant.of(self.shape.size, self.shape.value_size, self.mask, self.dropout)
+
+    @property
+    def pass_names(self) -> tuple[str, ...]:
+        return PASSES["forward"] + PASSES["gradients"] if self.any_shape else PASSES[self.role]
+
+    @property
+    def title(self) -> str:
+        if self.any_shape:
+            return "Float32 attention and its gradients, for any head size"
+        results = "output" if self.role == "forward" else "gradients"
+        return f"The {results} of float32 attention, tuned at {self.spell(self.shape)}"
+
+    def __str__(self) -> str:
+        return f"attention of {self.spell(self.shape)}"
+
+    def spell(self, shape: AttentionShape) -> str:
+        return f"{spelled((shape.batch, shape.heads, shape.queries, shape.size))} on {shape.keys} keys"
+
+    def at(self, shape: AttentionShape) -> Self:
+        return replace(self, shape=shape)
+
+    def variant(self, shape: AttentionShape) -> str:
+        return self.role
+
+    def build(self, code: str, variant: Any) -> str:
+        return "#define GRADIENTS\n" * (self.any_shape and variant == "gradients") + code
+
+    def general(self, device: Device) -> tuple[BaseSpec, Config]:
+        from gemmsmith.ops.attention.families import general_config  # they import this file
+
+        return replace(self, any_shape=True), general_config(device)
+
+
+def spelled(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))[:80]

@@ -1,0 +1,70 @@
+// One pass of attention from start to end: prepare, sum, repair.
+//
+// The summing kernel is persistent. Each of kGroups warpgroups has 64 own rows of a job, and a further one feeds them.
+#pragma once
+#include <type_traits>
+
+#include "backward.cuh"
+#include "forward.cuh"
+#include "prepare.cuh"
+#include "repair.cuh"
+
+namespace gemmsmith {
+
+template <typename Spec>
+using Summer = std::conditional_t<Spec::kPass == kForward, Forward<Spec>, Backward<Spec>>;
+
+template <typename Spec>
+constexpr int kSharedBytes = sizeof(Ring<Spec>) + Spec::kGroups * Summer<Spec>::kOwnBytes;
+
+template <typename Spec>
+constexpr int kThreads = 128 * (Spec::kGroups + 1);
+
+template <typename Spec>
+__global__ void __launch_bounds__(kThreads<Spec>, 1)
+attention_sum(const __grid_constant__ Problem<Spec> p, const __grid_constant__ Work<Spec> work) {
+  extern __shared__ __align__(128) uint8_t memory[];
+  Ring<Spec>& ring = *reinterpret_cast<Ring<Spec>*>(memory);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that the roles are warp-uniform
+  if (threadIdx.x < Spec::kStages) ring.init(threadIdx.x);
+  __syncthreads();
+  let_next_start();
+  await_previous();
+
+  if (warp / 4 == Spec::kGroups) {
+    if constexpr (Spec::kGroups > 1) shrink_registers<Spec::kFeedingRegisters>();
+    if (warp % 4 == 0) feed(p, work, ring);
+    else if constexpr (Spec::kMeanwhile > 0) pack_meanwhile(p, work);
+  } else {
+    if constexpr (Spec::kGroups > 1) grow_registers<Spec::kSummingRegisters>();
+    Summer<Spec>(p, work, ring, memory + sizeof(ring) + warp / 4 * Summer<Spec>::kOwnBytes, warp).run();
+  }
+}
+
+template <typename Spec>
+void queue_pass(Queue& queue, const AttentionCall& call) {
+  const int resident = queue.prepare<attention_sum<Spec>>(kThreads<Spec>, kSharedBytes<Spec>);
+  if (queue.failure) return;
+  const Problem<Spec> p(call);
+  const Work<Spec> work(p, resident);
+  queue.follows_kernel = false;  // a pass reuses the workspace of the one before, so it must not start early
+  queue_prepare(queue, p, work);
+  queue.launch<attention_sum<Spec>>({min(resident, work.jobs()), kThreads<Spec>, kSharedBytes<Spec>}, p, work);
+  queue_repair(queue, p, work);
+}
+
+template <typename... Specs>
+struct Passes {
+  static int64_t workspace_bytes(const AttentionCall& call) {
+    int64_t most = 0;
+    ((most = max(most, Work<Specs>(Problem<Specs>(call), 1).bytes)), ...);
+    return most;
+  }
+  static const char* launch(const AttentionCall& call) {
+    Queue queue(call.stream, call.device);
+    (queue_pass<Specs>(queue, call), ...);
+    return queue.failure;
+  }
+};
+
+}  // namespace gemmsmith
