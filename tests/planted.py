@@ -12,7 +12,7 @@ from gemmsmith.artifact.manifest import Manifest, read_manifest
 from gemmsmith.artifact.trials import TRIALS, Trial, read_trials
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.matmul.problem import Problem
-from gemmsmith.tuning import kernel_tuner, tuner
+from gemmsmith.tuning import kernel_tuner, making, tuner
 from gemmsmith.tuning.request import Request
 
 PROBLEM = Problem((96, 128), (128, 160))
@@ -181,7 +181,7 @@ def tune_planted(device, names, out, problem=PROBLEM):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuner, "kernel_source", source)
         patch.setattr(kernel_tuner, "HANG_FACTOR", 0)
-        folder = tuner.tune(Request(problem, "planted", out, False, family, device=device, trials=len(names)), watch)
+        folder = making.tune(Request(problem, "planted", out, False, family, device=device, trials=len(names)), watch)
 
     log, manifest = read_trials(folder / TRIALS), read_manifest(folder)
     trials = {name: [trial for trial in log if trial.knobs == config.knobs] for config, name in plants.items()}

@@ -20,7 +20,7 @@ from benchmarks.table import print_head, print_row
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports.figures import duration
 from gemmsmith.targets import timing
-from gemmsmith.tuning.measuring import import_for_timing
+from gemmsmith.tuning.tasks import import_for_timing
 
 Pair = tuple[Tensor, Tensor]
 Call = Callable[[], Tensor]

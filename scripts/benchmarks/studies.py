@@ -19,8 +19,8 @@ from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.reports.figures import duration
 from gemmsmith.targets import probe, timing
 from gemmsmith.tuning import tuner
-from gemmsmith.tuning.measuring import import_for_timing
 from gemmsmith.tuning.request import Request
+from gemmsmith.tuning.tasks import import_for_timing
 
 GPU = torch.device("cuda", 0)
 Multiply = Callable[[Tensor, Tensor], Tensor]

@@ -14,7 +14,7 @@ from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets import probe
-from gemmsmith.tuning import tuner
+from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 
 OTHER_WORK = """
@@ -36,7 +36,7 @@ def test_a_gpu_that_is_busy_with_another_process_is_flagged(tmp_path):
             if status.activity == "timing":
                 other.stdin.close()
 
-        folder = tuner.tune(request, watch)
+        folder = making.tune(request, watch)
     assert any("other work kept the GPU" in warning for warning in read_manifest(folder).warnings)
 
 

@@ -13,7 +13,7 @@ from module_support import import_anew
 
 import gemmsmith
 from gemmsmith.artifact.export import export
-from gemmsmith.tuning import whole, whole_tasks
+from gemmsmith.tuning import tasks, whole
 from gemmsmith.tuning.bench import Bench
 from gemmsmith.tuning.rejection import Rejection
 
@@ -83,7 +83,7 @@ def test_an_export_holds_each_thing_once_and_leaves_the_references_globals_alone
 
 def test_the_check_covers_both_modes_and_every_gradient(device, bench, tmp_path):
     shapes = [(2048, 16), *SHAPES[1:]]  # a softmax's error comes from its near ties, and on few rows is mostly luck
-    agreements, untuned = whole_tasks.check(bench, emit_fused(tmp_path, device, dynamic_rows=True, shapes=shapes))
+    agreements, untuned = tasks.check_whole(bench, emit_fused(tmp_path, device, dynamic_rows=True, shapes=shapes))
     gradients = [f"gradient of input {place}" for place in range(1, 5)]
     assert [one.name for one in agreements] == ["result", "result in training", *gradients] and not untuned
     assert all(one.passed and 0 < one.error < 2 * one.torch_error for one in agreements), agreements
@@ -103,14 +103,14 @@ def test_the_check_covers_both_modes_and_every_gradient(device, bench, tmp_path)
 def test_the_check_finds_wrong_wiring(folder, module, bench, monkeypatch, fault, failing):
     wrong = eval(f"lambda x, gate, up, down: {fault}", {"right": module.fused, "torch": torch})
     monkeypatch.setattr(module.ModelNew, "forward", staticmethod(wrong))
-    assert next(one.name for one in whole_tasks.check(bench, folder)[0] if not one.passed) == failing
+    assert next(one.name for one in tasks.check_whole(bench, folder)[0] if not one.passed) == failing
 
 
 def test_with_dropout_the_check_takes_torch_under_the_same_seed(folder, bench, tmp_path):
     def dropped(x, gate, up, down):
         return torch.nn.functional.dropout(block(x, gate, up, down))
 
-    agreements, _ = whole_tasks.check(
+    agreements, _ = tasks.check_whole(
         bench, emit_fused(tmp_path, bench.where.type, function=dropped, dynamic_rows=True)
     )
     assert len(agreements) == 6 and all(one.passed and one.torch_error is None for one in agreements)

@@ -157,10 +157,10 @@ def test_a_refused_launch_goes_to_torch_and_spoils_no_addend(library, device, ei
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_gpus_workspace_moves_to_the_host_with_a_warning(library, device, deterministic, monkeypatch):
     from gemmsmith.ops.matmul.serving.launching import Operands
-    from gemmsmith.ops.matmul.serving.sites import SITES, describe
+    from gemmsmith.ops.matmul.serving.sites import SITES
 
     server, x = using.Service(library, False).server, Operands(*torch.ones(2, 16, 16))
-    product = describe(SITES[0], x, "cpu")
+    product = SITES[0].describe(x, "cpu")
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     deterministic(True)

@@ -117,6 +117,18 @@ class Destination:
             stack.callback(self._tidy)
             yield
 
+    @contextlib.contextmanager
+    def replacing(self, subject: object, device: Device, measured: bool, force: bool) -> Iterator["Destination"]:
+        """Refuses what would be lost before it writes anything, and at the end publishes what was staged."""
+        self.check_replaceable(subject, device, measured, force)
+        with self.claim():
+            self.check_replaceable(subject, device, measured, force)  # the claim may have put an old winner back
+            yield self
+            self.check_replaceable(subject, device, measured, force)  # a search takes a while
+            self.publish()
+            for log in list(self.partial.rglob(TRIALS)) if measured else ():  # nothing is left to resume
+                log.unlink()
+
     def stage(self, sources: dict[str, str]) -> None:
         remove_tree(self.staged)
         self.staged.mkdir()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -193,8 +193,7 @@ def search(
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=6))
-    first = vars(replace(Settings(), kernels=kernels[1])).copy()
-    del first["ranks"]
+    first = {name: value for name, value in vars(Settings(kernels[1])).items() if name != "ranks"}
     greedy = {f"rank_{step}": 0 for step in range(kernels[1])}
     for given in (first | greedy, greedy, greedy):
         study.enqueue_trial(given)

@@ -10,11 +10,12 @@ from gemmsmith.artifact.trials import TRIALS
 from gemmsmith.errors import InputError
 from gemmsmith.library import fitting
 from gemmsmith.library.fitting import FittedRegion, Timings
-from gemmsmith.library.log import Candidate, Log
+from gemmsmith.library.log import Log
 from gemmsmith.library.space import space_of
 from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.targets.device import Device
+from gemmsmith.tuning.neighbours import SavedConfig
 
 
 def members(log: Log, leaves: Sequence[FittedRegion], spec: BaseSpec, device: Device, prefix: str) -> dict[int, Member]:
@@ -36,7 +37,7 @@ def refit(folder: Path, trials: int = 100) -> Library:
     entries, held_out = list[Member](), list[HeldOutShape]()
     for spec, group in itertools.groupby(library.entries, lambda member: member.spec):
         own, log = list(group), next(logs, Log(folder))
-        kernels = [Candidate(member.family, member.knobs) for member in own]
+        kernels = [SavedConfig(member.family, member.knobs) for member in own]
         if not log.samples or any(kernel not in log.candidates for kernel in kernels):
             raise InputError(f"{folder / TRIALS} does not hold the timings of the library's kernels")
         timings, numbers = Timings(space_of(spec), log.samples), list(map(log.candidates.index, kernels))

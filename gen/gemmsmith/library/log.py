@@ -4,17 +4,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gemmsmith.artifact.records import append_to_log, read_log
+from gemmsmith.tuning.neighbours import SavedConfig
 
 FORMAT = 2
-
-
-@dataclass(frozen=True)
-class Candidate:
-    family: str
-    knobs: dict[str, int]
-
-    def __str__(self) -> str:
-        return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])
 
 
 @dataclass(frozen=True)
@@ -22,7 +14,7 @@ class Start:
     """The lines after it name a candidate by its place in this list."""
 
     context: str  # stands for the dtype, device, compiler, templates and seed
-    candidates: list[Candidate]
+    candidates: list[SavedConfig]
 
 
 @dataclass(frozen=True)
@@ -60,7 +52,7 @@ KINDS: dict[str | None, type[Line]] = {kind.__name__.lower(): kind for kind in (
 class Log:
     path: Path
     context: str = ""
-    candidates: list[Candidate] = field(default_factory=list)
+    candidates: list[SavedConfig] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)

@@ -15,14 +15,14 @@ from gemmsmith.artifact.library import Library, read_library, stored
 from gemmsmith.artifact.manifest import Environment, kind_of, source_hash
 from gemmsmith.artifact.sources import library_sources
 from gemmsmith.artifact.trials import TRIALS
-from gemmsmith.codegen.build import Build, build_all, require_compiler
+from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.codegen.render import kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.library import fitting
 from gemmsmith.library.candidates import choose_candidates
 from gemmsmith.library.fitting import FittedRegion, Settings, Timings
 from gemmsmith.library.folder import members
-from gemmsmith.library.log import Candidate, Fault, Log, Sample, Start
+from gemmsmith.library.log import Fault, Log, Sample, Start
 from gemmsmith.library.request import LibraryRequest
 from gemmsmith.library.session import Builds, Session
 from gemmsmith.library.shapes import is_cheap, most_elements, timed_shapes
@@ -35,6 +35,7 @@ from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import read_code
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning import tasks
+from gemmsmith.tuning.neighbours import SavedConfig
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.request import default_jobs
 from gemmsmith.tuning.worker import Worker
@@ -64,7 +65,7 @@ def tune(request: LibraryRequest, watch: Watch, finish: Callable[[Path], object]
         device, environment = worker.require(tasks.describe)
         destination = request.destination(device)
         require_compiler(device.arch)
-        with destination.claim():
+        with destination.replacing((request.op, request.dtype), device, True, request.force):
             writable_cache()  # better to hear of a bad cache now than after the search
             load_percent, searches = worker.require(tasks.foreign_load_percent), []
             for done, spec in enumerate(specs):
@@ -75,10 +76,6 @@ def tune(request: LibraryRequest, watch: Watch, finish: Callable[[Path], object]
             watch("saving", "the sources and the report")
             stage(searches, destination, load_percent)
             finish(destination.staged)
-            request.destination(device)  # the search took a while
-            destination.publish()
-            for search in searches:
-                search.log.path.unlink()
     return destination.folder
 
 
@@ -121,9 +118,8 @@ class LibrarySearch:
         self.space, self.code = space_of(spec), functools.cache(self.render)
         self.builds: dict[int, Builds] = {}
         elements = most_elements(spec, device, self.longest_us)
-        track = Track(
-            spec.dtype, spec.precision, elements, request.seed, self.destination.partial.absolute() / "running"
-        )
+        marker = self.destination.partial.absolute() / "running"
+        track = Track(spec.dtype, spec.precision, elements, request.seed, marker)
         self.session, self.log = Session(worker, track, self.builds), self.open_log(home / TRIALS)
 
     def before(self, *shares: float) -> float:
@@ -139,10 +135,8 @@ class LibrarySearch:
         seconds = max(0.0, min(self.before(CHECKING, CLOSING) - time.monotonic(), FITTING * self.seconds))
         settings = fitting.search(timings, self.sound(), kernels, self.request.seed, MOST_TRIALS, seconds)
         leaves = self.check(timings, settings)
-        self.members, self.held_out = (
-            members(self.log, leaves, self.spec, self.device, prefix),
-            timings.outcomes(leaves),
-        )
+        self.members = members(self.log, leaves, self.spec, self.device, prefix)
+        self.held_out = timings.outcomes(leaves)
 
     def open_log(self, path: Path) -> Log:
         """An interrupted run's, or else that of a folder which the same command made, or else a new one."""
@@ -173,13 +167,13 @@ class LibrarySearch:
             shapes = [shape for _, shape in itertools.islice(spread, 1000)]
             configs = choose_candidates(self.spec, self.device, shapes, int(ESTIMATES_PER_S * self.seconds))
             configs = configs[: max(LEAST_CANDIDATES, self.compile_some(configs, folder, jobs))]
-            self.log.add(Start(self.log.context, [Candidate(config.family, config.knobs) for config in configs]))
+            self.log.add(Start(self.log.context, [SavedConfig(config.family, config.knobs) for config in configs]))
 
         self.configs = [self.spec.config(candidate.family, candidate.knobs) for candidate in self.log.candidates]
         sources = [source for config in self.configs for source in self.code(config)]
-        built: dict[str, Build] = dict(zip(sources, build_all(sources, self.device.arch, folder, jobs), strict=True))
-        for number, config in enumerate(self.configs):
-            builds = dict(zip(self.spec.variants, (built[source] for source in self.code(config)), strict=True))
+        built = iter(build_all(sources, self.device.arch, folder, jobs))
+        for number in range(len(self.configs)):
+            builds = {variant: next(built) for variant in self.spec.variants}
             if errors := [build.error for build in builds.values() if not build.library]:
                 if number in self.log.sound:
                     self.blame(Fault(number, "compile", Rejection("compile", errors[0]).detail))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith.library.log import Fault
-from gemmsmith.library.tasks import TORCH, Times
+from gemmsmith.library.tasks import TORCH, Times, Track
 from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.runtime.plan import LaunchError
 from gemmsmith.targets.timing import Rival, burst_us, wait
@@ -26,11 +26,11 @@ PATIENCE_US = 1e6  # of the device's time, after which no further candidate star
 
 
 class Stopwatch:
-    def __init__(self, dtype: str, where: torch.device, elements: int, seed: int, marker: Path) -> None:
+    def __init__(self, track: Track, where: torch.device) -> None:
         self.where = where
-        self.marker = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o600)
-        generator = torch.Generator(where).manual_seed(seed)
-        self.buffer = torch.empty(elements + GAP, dtype=getattr(torch, dtype), device=where)
+        self.marker = os.open(track.marker, os.O_WRONLY | os.O_CREAT, 0o600)
+        generator = torch.Generator(where).manual_seed(track.seed)
+        self.buffer = torch.empty(track.elements + GAP, dtype=getattr(torch, track.dtype), device=where)
         for part in self.buffer.split(1 << 28):
             part.normal_(generator=generator)
         if where.type == "cuda":

@@ -9,7 +9,6 @@ from gemmsmith.protocol.operator import BaseSpec, Shape
 from gemmsmith.tuning.rejection import Rejection
 
 if TYPE_CHECKING:
-    from gemmsmith.library.stopwatch import Stopwatch
     from gemmsmith.tuning.bench import Bench
 
 Times = tuple[float, float]  # a call's microseconds: the device's, and the host's
@@ -36,21 +35,18 @@ class Probe(NamedTuple):
     padding: int = 0  # elements between stored rows, for an operator that takes strides
 
 
-def stopwatch_for(bench: "Bench", track: Track) -> "Stopwatch":
+def set_up(bench: "Bench", track: Track) -> None:
     from gemmsmith.library.stopwatch import stopwatch
 
-    return stopwatch(track.dtype, bench.where, track.elements, track.seed, track.marker)
-
-
-def set_up(bench: "Bench", track: Track) -> None:
-    bench.cleared(track.precision)
-    stopwatch_for(bench, track)
+    stopwatch(track, bench.cleared(track.precision))
 
 
 def race(
     bench: "Bench", track: Track, spec: BaseSpec, libraries: dict[int, Path]
 ) -> tuple[dict[int, Times], list[Fault]]:
-    return stopwatch_for(bench, track).race(bench.harness_for(spec).quick_case, spec, libraries)
+    from gemmsmith.library.stopwatch import stopwatch
+
+    return stopwatch(track, bench.where).race(bench.harness_for(spec).quick_case, spec, libraries)
 
 
 def check(bench: "Bench", spec: BaseSpec, probe: Probe, library: Path, seed: int) -> Check | Fault:
@@ -60,10 +56,9 @@ def check(bench: "Bench", spec: BaseSpec, probe: Probe, library: Path, seed: int
     if stopwatch.cache_info().currsize:
         stopwatch.cache_clear()
         bench.cleared(spec.precision)
+    at, harness = spec.at(probe.shape), bench.harness_for(spec)
     try:
-        bits = bench.harness_for(spec).probe(
-            spec.at(probe.shape), library, seed, bench.where, probe.whole, probe.padding
-        )
+        bits = harness.probe(at, library, seed, bench.where, probe.whole, probe.padding)
         return Check(probe.candidate, stored(probe.shape), bits if probe.whole else "")
     except Rejection as rejection:
         return Fault(probe.candidate, rejection.cause, f"at {spec.spell(probe.shape)}: {rejection.detail}")

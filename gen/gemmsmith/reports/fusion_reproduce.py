@@ -13,7 +13,7 @@ from gemmsmith.reports.console import say
 from gemmsmith.reports.fusion import contest_table
 from gemmsmith.reports.module_reproduce import ModuleReproduction
 from gemmsmith.reports.reproduction import ExitStatus, Reproduction
-from gemmsmith.tuning import whole_tasks
+from gemmsmith.tuning import tasks
 from gemmsmith.tuning.fusing import contest_of
 from gemmsmith.tuning.rejection import Rejection
 from gemmsmith.tuning.worker import Worker
@@ -47,7 +47,7 @@ class FusionReproduction(Reproduction[Fusion]):
 
     def rerun_whole(self, worker: Worker, folder: Path, watch: Callable[[str], None]) -> None:
         watch("checking against torch")
-        self.agreements, _ = worker.call(whole_tasks.check, folder)
+        self.agreements, _ = worker.call(tasks.check_whole, folder)
         for wrong in (one for one in self.agreements if not one.passed):
             self.find(ExitStatus.WRONG, WHOLE, wrong)
         if self.status == ExitStatus.WRONG:
@@ -58,7 +58,7 @@ class FusionReproduction(Reproduction[Fusion]):
         best, _ = self.best_timing(
             WHOLE,
             self.record.contest.eager.ratio if self.record.contest else None,
-            lambda: first.pop() if first else worker.call(whole_tasks.beside_eager, folder),
+            lambda: first.pop() if first else worker.call(tasks.beside_eager, folder),
             lambda speed: speed.ratio,
         )
         self.contest = replace(contest, eager=best)

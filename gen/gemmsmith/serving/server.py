@@ -14,7 +14,7 @@ import torch
 from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.plan import LaunchError, Memo
-from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
+from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.providers import Pick, first_that_works
 from gemmsmith.serving.shortage import Shortage
 from gemmsmith.serving.sites import BaseSite, Launch
@@ -44,18 +44,13 @@ def is_replaced(overload: str, device: str, edition: object) -> bool:
 
 class Server:
     def __init__(self, catalogue: Catalogue, stats: Stats) -> None:
-        self.catalogue, self.stats = catalogue, stats
-        self.by_device: dict[torch.device, KernelsForDevice] = {}
+        self.stats = stats
+        # A device is described at its first call: until then, the program may have changed CUDA_VISIBLE_DEVICES.
+        self.kernels_for = functools.cache(lambda device: catalogue.kernels_for(probe.describe(device)))
         self.shortages: dict[torch.device, Shortage] = {}
         self.loaded: dict[Hashable, Any] = {}
         self.decisions = Memo()
         self.lock = threading.Lock()
-
-    def kernels_for(self, device: torch.device) -> KernelsForDevice:
-        """Asked at its first call: until then, the program may have changed CUDA_VISIBLE_DEVICES."""
-        if device not in self.by_device:
-            self.by_device[device] = self.catalogue.kernels_for(probe.describe(device))
-        return self.by_device[device]
 
     def load(self, site: BaseSite, pick: Pick) -> Any:
         """When a build is first needed."""

@@ -17,7 +17,7 @@ CPU_SAMPLE_US = 300
 def race(rivals: Sequence[Rival], where: torch.device, rounds: int = 12) -> list[list[list[float]]]:
     """Microseconds by rival, round and call. Rivals take turns in bursts, after one round that does not count."""
     timer = _race_on_cpu if where.type == "cpu" else _race_on_gpu
-    return [bursts[1:] for bursts in timer(rivals, where, rounds + 1)]
+    return [list(bursts[1:]) for bursts in zip(*timer(rivals, where, rounds + 1), strict=True)]
 
 
 def back_to_back_us(rival: Rival, where: torch.device, seconds: float) -> float:
@@ -71,12 +71,9 @@ def _between_events(rival: Rival, calls: int) -> tuple[torch.cuda.Event, torch.c
 
 
 def _race_on_cpu(rivals: Sequence[Rival], where: torch.device, rounds: int) -> list[list[list[float]]]:
-    repeats = [1 + int(CPU_SAMPLE_US / min(wall_us(rival, where, 1) for _ in range(2))) for rival in rivals]
-    times: list[list[list[float]]] = [[] for _ in rivals]
-    for _ in range(rounds):
-        for rival, calls, bursts in zip(rivals, repeats, times, strict=True):
-            bursts.append([wall_us(rival, where, calls) / calls for _ in range(BURST)])
-    return times
+    """By round, rival and call, as on a GPU."""
+    repeats = [(one, 1 + int(CPU_SAMPLE_US / min(wall_us(one, where, 1) for _ in range(2)))) for one in rivals]
+    return [[[wall_us(one, where, n) / n for _ in range(BURST)] for one, n in repeats] for _ in range(rounds)]
 
 
 def _race_on_gpu(rivals: Sequence[Rival], where: torch.device, rounds: int) -> list[list[list[float]]]:
@@ -90,7 +87,4 @@ def _race_on_gpu(rivals: Sequence[Rival], where: torch.device, rounds: int) -> l
         torch.cuda._sleep(HEAD_START_CYCLES * BURST * rounds * len(rivals))
         turns = [[[span(rival) for _ in range(BURST)] for rival in rivals] for _ in range(rounds)]
         torch.cuda.synchronize()
-    return [
-        [[start.elapsed_time(end) * 1e3 for start, end in burst] for burst in bursts]
-        for bursts in zip(*turns, strict=True)
-    ]
+    return [[[start.elapsed_time(end) * 1e3 for start, end in burst] for burst in turn] for turn in turns]

@@ -5,7 +5,7 @@ import math
 import platform
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from gemmsmith.artifact.measurement import Agreement, Contest
 from gemmsmith.codegen.build import require_compiler
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.targets.device import Device, nominal_device
-from gemmsmith.tuning import tasks, tuner, whole_tasks
+from gemmsmith.tuning import tasks, tuner
 from gemmsmith.tuning.kernel_tuner import Status
 from gemmsmith.tuning.program_request import ProgramRequest
 from gemmsmith.tuning.rejection import Rejection
@@ -67,20 +67,9 @@ def tune_on(
     return destination.folder
 
 
-@contextlib.contextmanager
-def replacing(request: ProgramRequest, device: Device, tuning: bool) -> Iterator[Destination]:
-    """Refuses what cannot work before it writes anything, and at the end publishes what was staged."""
-    request.candidates(device)
-    destination = request.destination(device)
-    check = partial(destination.check_replaceable, subject_of(request.program), device, tuning, request.force)
-    check()
-    with destination.claim():
-        check()  # the claim may have put an old winner back
-        yield destination
-        check()
-        destination.publish()
-        if tuning:
-            remove_tree(request.searches(device)[0].out)
+def replacing(request: ProgramRequest, device: Device, tuning: bool) -> contextlib.AbstractContextManager[Destination]:
+    request.candidates(device)  # raises if a part cannot be served
+    return request.destination(device).replacing(subject_of(request.program), device, tuning, request.force)
 
 
 def stage(request: ProgramRequest, verb: str, device: Device, environment: Environment, to: Destination) -> Fusion:
@@ -130,7 +119,7 @@ def measured(fusion: Fusion, destination: Destination, worker: Worker, watch: Ca
     folder = destination.staged.absolute()
     report("checking against torch")
     try:
-        agreements, untuned = worker.call(whole_tasks.check, folder)
+        agreements, untuned = worker.call(tasks.check_whole, folder)
         fault: Agreement | Rejection | None = next((one for one in agreements if not one.passed), None)
     except Rejection as rejection:
         fault = rejection
@@ -153,9 +142,9 @@ def measured(fusion: Fusion, destination: Destination, worker: Worker, watch: Ca
 
 def contest_of(worker: Worker, folder: Path, report: Callable[[str], None]) -> Contest:
     """torch.compile goes last and in a call of its own, so that its failure costs nothing else."""
-    eager = worker.require(whole_tasks.beside_eager, folder)
+    eager = worker.require(tasks.beside_eager, folder)
     report("waiting for torch.compile")
     try:
-        return Contest(eager, worker.call(whole_tasks.beside_compiled, folder, limit_s=COMPILE_LIMIT_S))
+        return Contest(eager, worker.call(tasks.beside_compiled, folder, limit_s=COMPILE_LIMIT_S))
     except Rejection as rejection:
         return Contest(eager, None, rejection.detail or rejection.cause)

@@ -1,6 +1,7 @@
 """What won for similar problems, in the folders beside the one that is being tuned."""
 
 import contextlib
+import heapq
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -20,6 +21,9 @@ MOST_DISTANCE = 6.0
 class SavedConfig:
     family: str
     knobs: dict[str, int]
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,6 @@ def hints(
     spec: BaseSpec, estimates: dict[Config, float], neighbours: list[tuple[BaseSpec, SavedConfig]]
 ) -> list[Config]:
     """The winners of the nearest specs, made legal for `spec`."""
-    nearest = sorted((one for one in neighbours if one[0].op == spec.op), key=lambda one: spec.distance(one[0]))[
-        :MOST_HINTS
-    ]
+    nearest = heapq.nsmallest(MOST_HINTS, (x for x in neighbours if x[0].op == spec.op), lambda x: spec.distance(x[0]))
     snapped = (snap(choice, estimates) for other, choice in nearest if spec.distance(other) <= MOST_DISTANCE)
     return list(dict.fromkeys(filter(None, snapped)))

@@ -19,6 +19,10 @@ class Rejection(Exception):
         return f"{self.cause}: {self.detail}"
 
 
+def cause_of(error: Exception) -> str:
+    return "launch" if "could not be launched" in str(error) else "crash"
+
+
 def kept(accuracy: Accuracy) -> Accuracy:
     """Raises Rejection if the contract was broken."""
     if accuracy.failures:

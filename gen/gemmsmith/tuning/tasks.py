@@ -3,14 +3,21 @@
 The process that asks has no need of torch, which takes seconds to import. So a task imports what does in its body.
 """
 
+import platform
+import shlex
 from collections.abc import Hashable
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
+from gemmsmith.artifact.loading import import_folder
 from gemmsmith.artifact.manifest import Environment
-from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
+from gemmsmith.artifact.measurement import Accuracy, Agreement, Ceilings, Speed
 from gemmsmith.protocol.operator import BaseProblem, BaseSpec
+from gemmsmith.runtime.toolchain import compiler_flags, find_compiler
 from gemmsmith.targets.device import Device
+from gemmsmith.version import VERSION
 
 if TYPE_CHECKING:
     from gemmsmith.tuning.bench import Bench
@@ -20,9 +27,20 @@ TRIAL_RACE = (0.05, 1, 3)  # seconds, and the least and most rounds
 
 
 def describe(bench: "Bench") -> tuple[Device, Environment]:
-    from gemmsmith.tuning import measuring
+    import torch
 
-    return measuring.describe(bench.where)
+    from gemmsmith.targets import probe
+
+    device = probe.describe(bench.where)
+    compiler = find_compiler(device.arch)
+    return device, Environment(
+        gemmsmith=VERSION,
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        driver=probe.ask_driver(bench.where, "driver_version"),
+        compiler=compiler.version if compiler else "",
+        flags=shlex.join(compiler_flags(device.arch)),
+    )
 
 
 def foreign_load_percent(bench: "Bench") -> int:
@@ -57,20 +75,72 @@ def check_elsewhere(bench: "Bench", spec: BaseSpec, name: str, builds: dict[Hash
     bench.harness_for(spec).check_elsewhere(spec, name, builds, seed, bench.cleared(spec.precision))
 
 
-def measure(bench: "Bench", folder: Path, problem: BaseProblem, role: str, seed: int) -> Speed:
-    from gemmsmith.tuning import measuring
+def import_for_timing(folder: Path) -> ModuleType:
+    module = import_folder(folder)
+    if hasattr(module, "go_native"):  # not every module has a native path
+        module.go_native()
+    return module
 
-    return measuring.measure(bench.cleared(problem.precision), folder, problem, role, seed)
+
+def measure(bench: "Bench", folder: Path, problem: BaseProblem, role: str, seed: int) -> Speed:
+    """Whole calls through the folder's module, beside torch's."""
+    import torch
+
+    from gemmsmith.tuning.speed import speed_of
+
+    where, module = bench.cleared(problem.precision), import_for_timing(folder)
+    torch.manual_seed(seed)
+    rivals = bench.harness_for(problem).module_rivals(module, problem, role, where)
+    module.launches.clear()
+    speed = speed_of(*rivals, where)
+    assert set(module.launches) == {role}, f"the module ran {set(module.launches)} for {role}"
+    return speed
 
 
 def faster_sizes(bench: "Bench", folder: Path, problem: BaseProblem, role: str) -> tuple[int, ...]:
-    from gemmsmith.tuning import measuring
-
     where = bench.cleared(problem.precision)
-    return bench.harness_for(problem).faster_sizes(measuring.import_for_timing(folder), problem, role, where)
+    return bench.harness_for(problem).faster_sizes(import_for_timing(folder), problem, role, where)
 
 
 def ceilings(bench: "Bench") -> Ceilings:
-    from gemmsmith.tuning import measuring
+    import torch
 
-    return measuring.ceilings(bench.cleared("full"))
+    from gemmsmith.targets import timing
+
+    where = bench.cleared("full")
+    on_gpu = where.type == "cuda"
+
+    def best_us(rival: timing.Rival) -> float:
+        return min(min(burst) for burst in timing.race([rival], where, 1)[0])
+
+    def tflops(size: int, dtype: torch.dtype) -> float:
+        a, b = torch.randn(2, size, size, dtype=dtype, device=where)
+        return round(2 * size**3 / best_us(partial(torch.matmul, a, b)) / 1e6, 4)
+
+    source, copy = torch.ones(2, (1 << 27) if on_gpu else (1 << 24), device=where)
+    bandwidth = round(2 * source.nbytes / best_us(partial(copy.copy_, source)) / 1e3, 1)
+    if not on_gpu:
+        return Ceilings(bandwidth, tflops(1024, torch.float32), None)
+    return Ceilings(bandwidth, tflops(4096, torch.float32), tflops(8192, torch.float16))
+
+
+def check_whole(bench: "Bench", folder: Path) -> tuple[tuple[Agreement, ...], int]:
+    """A fused folder against its reference. Also how many products miss their winner at the tuned sizes."""
+    from gemmsmith.tuning import agreement, whole
+
+    with whole.opened(bench, folder) as rivals:
+        return agreement.check(rivals), rivals.untuned_calls()
+
+
+def beside_eager(bench: "Bench", folder: Path) -> Speed:
+    from gemmsmith.tuning import whole
+
+    with whole.opened(bench, folder) as rivals:
+        return rivals.beside(rivals.reference)
+
+
+def beside_compiled(bench: "Bench", folder: Path) -> Speed:
+    from gemmsmith.tuning import whole
+
+    with whole.opened(bench, folder) as rivals:
+        return rivals.beside(rivals.compiled())

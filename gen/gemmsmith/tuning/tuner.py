@@ -12,7 +12,7 @@ from pathlib import Path
 from gemmsmith.artifact.destination import Destination
 from gemmsmith.artifact.manifest import Environment, Manifest, Winner, source_hash
 from gemmsmith.artifact.sources import folder_sources
-from gemmsmith.artifact.trials import TRIALS, Trial, append_trials, read_trials
+from gemmsmith.artifact.trials import TRIALS, append_trials, read_trials
 from gemmsmith.codegen.build import Build, build_all, require_compiler
 from gemmsmith.codegen.render import general_source, kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
@@ -39,15 +39,11 @@ def emit(request: Request, arch: str, finish: Finish | None = None) -> Path:
     """Writes a folder from the cost model's picks. Needs no device and no compiler."""
     device = nominal_device(arch)
     configs = {role: next(iter(estimates)) for role, estimates in request.candidates(device).items()}
-    destination = request.destination(device)
-    destination.check_replaceable(request.problem, device, False, request.force)
-    with destination.claim():
-        destination.check_replaceable(request.problem, device, False, request.force)
+    with request.destination(device).replacing(request.problem, device, False, request.force) as destination:
         environment = Environment(VERSION, platform.python_version())
         stage(request, "emit", device, environment, configs, destination, {}).write(destination.staged)
         if finish:
             finish(destination.staged)
-        destination.publish()
     return destination.folder
 
 
@@ -76,18 +72,11 @@ def stage(
     )
 
 
-def tune(request: Request, watch: Callable[[Status], None], finish: Finish | None = None) -> Path:
-    with Worker(request.device) as worker:
-        return tune_on(worker, request, watch, finish)
-
-
 def tune_on(worker: Worker, request: Request, watch: Callable[[Status], None], finish: Finish | None = None) -> Path:
     """One worker can serve problem after problem, which saves its start each time."""
     deadline = time.monotonic() + (request.seconds or math.inf)
     tuner = Tuner(request, worker, watch)
-    tuner.check_destination()
-    with tuner.destination.claim():
-        tuner.check_destination()  # the claim may have put an old winner back
+    with tuner.destination.replacing(request.problem, tuner.device, True, request.force):
         tuner.run(deadline, finish)
     return tuner.destination.folder
 
@@ -112,9 +101,6 @@ class Tuner:
         self.log = self.destination.partial / TRIALS
         self.general = general_source(request.problem.spec("forward"), self.device, self.command)
         self.source = functools.cache(self.render)  # once each: a template may be edited while this runs
-
-    def check_destination(self) -> None:
-        self.destination.check_replaceable(self.request.problem, self.device, True, self.request.force)
 
     def run(self, deadline: float, finish: Finish | None = None) -> None:
         writable_cache()  # better to hear of a bad cache now than after the search
@@ -151,9 +137,6 @@ class Tuner:
         append_trials(self.destination.staged / TRIALS, [trial for kernel in kernels for trial in kernel.trials])
         if finish:
             finish(self.destination.staged)
-        self.check_destination()  # the search took a while
-        self.destination.publish()
-        self.log.unlink()
 
     def kernel_tuners(self) -> list[KernelTuner]:
         """One a role, holding what an interrupted run, or else the folder that is being replaced, had tried."""
@@ -166,10 +149,9 @@ class Tuner:
             spec = request.problem.spec(role)
             setting = (spec, self.device, self.environment.compiler, self.environment.flags, request.seed)
             context = source_hash(repr((role, setting, recipe)))[:16]
-            earlier: list[Trial] = [trial for trial in logs[0] if trial.context == context]
+            earlier, saved = ([trial for trial in log if trial.context == context] for log in logs)
             if not earlier and not request.force:
-                earlier = [trial for trial in logs[1] if trial.context == context]
-                earlier = [trial for trial in earlier if trial.stage == "search" or trial.cause]
+                earlier = [trial for trial in saved if trial.stage == "search" or trial.cause]
                 append_trials(self.log, earlier)
 
             def build(configs: list[Config], role: str = role, spec: BaseSpec = spec) -> list[Build]:

@@ -16,9 +16,9 @@ from gemmsmith.artifact.manifest import read_source, source_hash
 from gemmsmith.artifact.measurement import Speed
 from gemmsmith.artifact.program import arguments_for
 from gemmsmith.tuning.bench import Bench
-from gemmsmith.tuning.measuring import import_for_timing
-from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.rejection import Rejection, cause_of
 from gemmsmith.tuning.speed import speed_of
+from gemmsmith.tuning.tasks import import_for_timing
 
 
 class Rivals:
@@ -83,5 +83,5 @@ def opened(bench: Bench, folder: Path) -> Iterator[Rivals]:
     except (Rejection, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
-        cause = "launch" if "could not be launched" in str(error) else "crash"
-        raise Rejection(cause, f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[:2])}") from None
+        detail = " ".join(str(error).strip().splitlines()[:2])
+        raise Rejection(cause_of(error), f"{type(error).__name__}: {detail}") from None

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.runtime.tether import tethered
 from gemmsmith.targets.device import TF32_OVERRIDES
-from gemmsmith.tuning.rejection import Rejection
+from gemmsmith.tuning.rejection import Rejection, cause_of
 
 if TYPE_CHECKING:
     from gemmsmith.tuning.bench import Bench
@@ -101,18 +101,13 @@ class Worker:
 
     def _start(self) -> Connection:
         ours, theirs = socket.socketpair()
-        self._output = self._process.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._output = output = self._process.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self.device or ""]
         environment = {name: value for name, value in os.environ.items() if name not in self.unset}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         with theirs:
-            options = {
-                "pass_fds": [theirs.fileno()],
-                "env": environment,
-                "stdout": self._output,
-                "stderr": self._output,
-            }
-            self._tether = self._process.enter_context(tethered(command, **options))
+            process = tethered(command, pass_fds=[theirs.fileno()], env=environment, stdout=output, stderr=output)
+            self._tether = self._process.enter_context(process)
         self._connection = self._process.enter_context(Connection(ours.detach()))
         return self._connection
 
@@ -149,9 +144,7 @@ def serve(connection: Connection, device: str | None) -> None:
         except (torch.OutOfMemoryError, MemoryError) as error:
             answer = Rejection("memory", str(error).partition(". GPU")[0])
         except RuntimeError as error:
-            answer = Rejection(
-                "launch" if "could not be launched" in str(error) else "crash", str(error).split("\n")[0]
-            )
+            answer = Rejection(cause_of(error), str(error).split("\n")[0])
         connection.send(answer)
 
 

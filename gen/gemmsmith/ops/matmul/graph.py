@@ -80,11 +80,7 @@ class Chain:
         for step in (*self.forward.steps, *self.backward.steps):
             if step.operator not in OPERATORS or arity(step.operator) != len(step.arguments):
                 raise ValueError(f"a kernel cannot do {str(step)[:80]}")
-        if (len(self.written.outputs), len(self.forward.outputs), len(self.backward.outputs)) != (
-            1,
-            1,
-            len(self.inputs),
-        ):
+        if [len(graph.outputs) for graph in (self.written, self.forward, self.backward)] != [1, 1, len(self.inputs)]:
             raise ValueError("a chain has one result, and a gradient for each input")
 
     @property

@@ -52,14 +52,12 @@ class ProductHarness(Harness):
     def module_rivals(module: ModuleType, problem: Problem, role: str, where: torch.device) -> tuple[Rival, Rival]:
         spec = problem.spec(role)
         dtypes = dtypes_of(spec)
-        ours: Rival
         if role == "forward":
             shapes = zip((problem.a, problem.b, (spec.shape.n,)), dtypes, strict=True)
             a, b, bias = (torch.randn(shape, dtype=dtype, device=where) for shape, dtype in shapes)
             a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
         else:
-            stacks = (x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, where))
-            a, b = stacks
+            a, b = (x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, where))
         b = a.mT if spec.result.structure == "symmetric" else b
         if spec.result.triangular:
             ours, torchs = partial(module.layer, a, b), partial(torch_triangle, a, b, spec.result.structure)

@@ -59,7 +59,49 @@ class Site(Launching):
         return Operands(a, b, addend, out, options.get("beta", 1), options.get("alpha", 1))
 
     def describe(self, x: Operands, device: str, no_tf32: bool = False) -> Signature | None:
-        return describe(self, x, device, no_tf32)
+        """None for a call that is no product. torch has the right error for that."""
+        a, b, addend, out, beta, alpha, out_dtype = x
+        a_shape, a_strides, b_shape, b_strides, dtype = a.shape, a.stride(), b.shape, b.stride(), a.dtype
+        if (len(a_shape), len(b_shape)) != self.ranks:
+            return None
+        result = (*a_shape[:-1], *b_shape[len(a_shape) - 1 :])
+        if len(a_shape) == 1:
+            a_shape, a_strides = torch.Size((1, *a_shape)), (0, *a_strides)
+        if len(b_shape) == 1:
+            b_shape, b_strides = torch.Size((*b_shape, 1)), (*b_strides, 1)
+        if a_shape[-1] != b_shape[-2] or (len(a_shape) == 3 and a_shape[0] != b_shape[0]):
+            return None
+
+        obstacle, where, made = self.obstacle, a.device, out_dtype or dtype
+        if out_dtype and (device not in TYPED_ON or (made is not dtype and (dtype, made) not in WIDENINGS)):
+            return None
+        for other, wanted in ((b, dtype), (addend, dtype), (out, made)):
+            if other is not None and not self.obstacle and (other.dtype is not wanted or other.device != where):
+                return None
+        if HAS_NAMES and any(any(getattr(other, "names", ())) for other in x[:4]):
+            obstacle = "an operand has named dimensions"
+        if out is not None and not can_receive(out, x, result):
+            obstacle = "out= is strided, unaligned, of another size or an operand"
+
+        bias = adds = False
+        if addend is not None:
+            given = addend.shape
+            sizes = zip(given[::-1], result[::-1], strict=False)
+            if len(given) > len(result) or any(s not in (1, r) for s, r in sizes):
+                return None
+            if alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex):
+                obstacle = SCALED_OR_ADDED
+            row = self.ranks[1] > 1 and given[-1:] == result[-1:] and addend.numel() == result[-1]
+            bias = row and alpha == 1 == beta and (out is None or out.data_ptr() != addend.data_ptr())
+            adds = beta != 0 and not bias  # with beta = 0 the addend is not read, so its NaNs do not spread
+        settable = dtype is torch.float32 or (dtype is torch.complex64 and device == "cuda")
+        precision = torch_precision(device) if settable and not no_tf32 else "full"
+        mirrored = self.ranks[1] > 1 and is_mirrored(a, b)
+        names, extras = (dtype_name(dtype), dtype_name(made)), (bias, adds, alpha != 1, mirrored)
+        read = (("a", a), ("b", b), ("bias", addend if bias else None))
+        unaligned = tuple([name for name, y in read if y is not None and not is_aligned(y)])
+        geometry = a_shape, a_strides, b_shape, b_strides
+        return signature_of(self, device, names, precision, obstacle, extras, unaligned, *geometry)
 
 
 RANKS = {"mm": (2, 2), "bmm": (3, 3), "addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
@@ -153,48 +195,3 @@ def can_receive(out: Tensor, x: Operands, result: Sizes) -> bool:
     if addend is not None and (addend.data_ptr(), addend.shape) == (out.data_ptr(), result) and addend.is_contiguous():
         addend = None
     return all(y is None or y.untyped_storage().data_ptr() != memory for y in (x.a, x.b, addend))
-
-
-def describe(site: Site, x: Operands, device: str, no_tf32: bool = False) -> Signature | None:
-    """None for a call that is no product. torch has the right error for that."""
-    a, b, addend, out, beta, alpha, out_dtype = x
-    a_shape, a_strides, b_shape, b_strides, dtype = a.shape, a.stride(), b.shape, b.stride(), a.dtype
-    if (len(a_shape), len(b_shape)) != site.ranks:
-        return None
-    result = (*a_shape[:-1], *b_shape[len(a_shape) - 1 :])
-    if len(a_shape) == 1:
-        a_shape, a_strides = torch.Size((1, *a_shape)), (0, *a_strides)
-    if len(b_shape) == 1:
-        b_shape, b_strides = torch.Size((*b_shape, 1)), (*b_strides, 1)
-    if a_shape[-1] != b_shape[-2] or (len(a_shape) == 3 and a_shape[0] != b_shape[0]):
-        return None
-
-    obstacle, where, made = site.obstacle, a.device, out_dtype or dtype
-    if out_dtype and (device not in TYPED_ON or (made is not dtype and (dtype, made) not in WIDENINGS)):
-        return None
-    for other, wanted in ((b, dtype), (addend, dtype), (out, made)):
-        if other is not None and not site.obstacle and (other.dtype is not wanted or other.device != where):
-            return None
-    if HAS_NAMES and any(any(getattr(other, "names", ())) for other in x[:4]):
-        obstacle = "an operand has named dimensions"
-    if out is not None and not can_receive(out, x, result):
-        obstacle = "out= is strided, unaligned, of another size or an operand"
-
-    bias = adds = False
-    if addend is not None:
-        given = addend.shape
-        if len(given) > len(result) or any(s not in (1, r) for s, r in zip(given[::-1], result[::-1], strict=False)):
-            return None
-        if alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex):
-            obstacle = SCALED_OR_ADDED
-        row = site.ranks[1] > 1 and given[-1:] == result[-1:] and addend.numel() == result[-1]
-        bias = row and alpha == 1 == beta and (out is None or out.data_ptr() != addend.data_ptr())
-        adds = beta != 0 and not bias  # with beta = 0 the addend is not read, so its NaNs do not spread
-    settable = dtype is torch.float32 or (dtype is torch.complex64 and device == "cuda")
-    precision = torch_precision(device) if settable and not no_tf32 else "full"
-    mirrored = site.ranks[1] > 1 and is_mirrored(a, b)
-    names, extras = (dtype_name(dtype), dtype_name(made)), (bias, adds, alpha != 1, mirrored)
-    read = (("a", a), ("b", b), ("bias", addend if bias else None))
-    unaligned = tuple([name for name, y in read if y is not None and not is_aligned(y)])
-    geometry = a_shape, a_strides, b_shape, b_strides
-    return signature_of(site, device, names, precision, obstacle, extras, unaligned, *geometry)
