@@ -1,6 +1,7 @@
 """A fused call computes what the original would compute now, or raises and names what changed."""
 
 import copy
+import enum
 import functools
 import random
 import types
@@ -154,6 +155,45 @@ def test_after_any_change_a_call_is_right_or_refused(seed):
         refused.update(right_or_refused(statements, [change for one in statements for change in PARTS[one]]))
     assert {"layer.temperature = 0.1", "GAIN = 3.0"} <= refused
     assert not refused & {"layer.rebind(torch.rand(4))", "layer.eval()", "layer.norm.eps = 0.5", "layer.count.fill_(5)"}
+
+
+@pytest.mark.parametrize(
+    ("setup", "result", "change"),
+    [
+        ("", "y * (2 if torch.backends.cudnn.benchmark else 3)", "patch(torch.backends.cudnn, 'benchmark', True)"),
+        ("flags = torch.backends.cuda.matmul", "y + flags.allow_tf32", "patch(flags, 'allow_tf32', True)"),
+        ("s = 0.0", "y / s", "s = -0.0"),
+        ("k = 0.0", "y / k", "k = -0.0"),
+        ("k = float('nan')", "y * (k != k)", "k = 1.0"),
+        ("k = [1]", "y * isinstance(k, list)", "k = (1,)"),
+        ("k = torch.rand(1)", "y * ('cpu' in str(k.device))", "k = k.to('meta')"),
+        ("act = torch.Tensor.relu", "act(y)", "act = torch.Tensor.tanh"),
+        ("a, b = nn.Tanh(), nn.Tanh()", "y * (a is b)", "a = b"),
+        ("E = enum.Enum('E', 'A B'); e = E.A", "y * e.value", "e = E.B"),
+        ("class C: f = classmethod(lambda c, y: -y)", "C.f(y)", "C.f = classmethod(lambda c, y: y)"),
+        ("def f(y): a = -y; b = y; return a", "f(y)", "def f(y): b = -y; a = y; return a"),
+        (
+            "def f(y, k=0):\n if k:\n  y = -y\n  y = y + 1\n return y",
+            "f(y)",
+            "def f(y, k=0):\n if k:\n  y = -y\n y = y + 1\n return y",
+        ),
+    ],
+)
+def test_a_slight_change_is_noticed(request, setup, result, change):
+    def patch(owner, name, value):
+        request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
+
+    names, x = (
+        {"torch": torch, "nn": nn, "enum": enum, "patch": patch, "k": None, "__name__": "users"},
+        torch.rand(4, 4),
+    )
+    exec(f"{setup}\ndef function(x, k):\n y = x @ x\n return {result}", names)
+    fused = loaded(read_function(names["function"], [x, names["k"]]))["bind"](names["function"])
+    torch.testing.assert_close(fused(x, names["k"]), names["function"](x, names["k"]))
+    exec(change, names)
+    with pytest.raises(ValueError, match="made for"):
+        fused(x, names["k"])
 
 
 def mlp(bias=False):

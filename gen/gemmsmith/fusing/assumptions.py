@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gemmsmith.errors import InputError
 from gemmsmith.fusing.capture import Capture
 from gemmsmith.fusing.skeleton import is_literal, member
-from gemmsmith.fusing.watching import CALLER
+from gemmsmith.fusing.watching import CALLER, TORCH
 from gemmsmith.runtime.guards import Guards
 
 LIBRARIES = ("torch", "numpy", "einops")  # whose globals say nothing about a user's function
@@ -108,6 +108,8 @@ class Assumptions:
     def item(self, base: Place, key: Any) -> Place:
         owner, text = base.base, f"{base.text}[{key!r}]"
         if base.text.endswith("].__dict__") and owner.base.text.endswith("__mro__"):  # from the class itself, if it can
+            if owner.value.__module__ == "enum":
+                raise Unwatched
             first = owner.base.base
             owner = first if inspect.getattr_static(first.value, key) is base.value[key] else owner
         if base.text.endswith((".__dict__", *TABLES)):
@@ -212,6 +214,8 @@ class Assumptions:
             form *= not (hasattr(nn.Module, words["attr"]) or is_library(type(value).__module__))
         elif kind == "DUPLICATE_INPUT":
             words["other"] = self.place(words.pop("source_b").name).text
+        elif kind == "SEQUENCE_LENGTH" and isinstance(value, list | tuple) and asks_types(place, capture):
+            self.note(place, "type({0})")
         elif form == "{0}":
             form = (
                 "type({0})" if kind == "LAYER" and not inspect.isbuiltin(value) else VALUE_FORMS.get(type(value), form)
@@ -226,9 +230,16 @@ class Assumptions:
         text = place.text if kind is place.value else f"type({place.text})"
         for depth, base in enumerate(kind.__mro__):
             for name, x in vars(base).items() if not is_library(base.__module__) or place.text == "self" else ():
-                if inspect.isfunction(x) and x.__code__ in capture.codes and x.__code__.co_filename != CALLER:
-                    owner = text if getattr(kind, name) is x else f"{text}.__mro__[{depth}]"
-                    yield Place(member(owner, name), f"{place.label}.{name}", x, None, place.of_argument)
+                one = x.__func__ if isinstance(x, classmethod | staticmethod) else x
+                if inspect.isfunction(one) and one.__code__ in capture.codes and one.__code__.co_filename != CALLER:
+                    owner = text if inspect.getattr_static(kind, name) is x else f"{text}.__mro__[{depth}]"
+                    yield Place(member(owner, name), f"{place.label}.{name}", one, None, place.of_argument)
+
+
+def asks_types(place: Place, capture: Capture) -> bool:
+    """Whether the function may tell a tuple from a list there."""
+    names = {name for code in capture.codes if not code.co_filename.startswith(TORCH) for name in code.co_names}
+    return not (place.text.endswith("__defaults__") or names.isdisjoint(("isinstance", "type")))
 
 
 def is_reserved(name: str) -> bool:

@@ -20,7 +20,7 @@ from gemmsmith.fusing.graph_pass import GraphPass
 from gemmsmith.fusing.nodes import META, aliases, written
 from gemmsmith.fusing.skeleton import Skeleton, assignment, is_literal, like, member
 from gemmsmith.fusing.watching import first_line
-from gemmsmith.runtime.guards import Guards, describe
+from gemmsmith.runtime.guards import Guards, alike, describe
 
 
 def name_of(function: Any) -> str:
@@ -171,7 +171,7 @@ def copy_of(x: Tensor) -> Any:
 
 def is_close(x: Any, y: Any) -> bool:
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-        return type(x) is type(y) and bool(x == y)
+        return alike(x, y)
     if (x.shape, x.dtype) != (y.shape, y.dtype) or not (x.is_floating_point() and x.numel()):
         return x.dtype == y.dtype and x.shape == y.shape and bool(torch.isclose(x, y, equal_nan=True).all())
     slack = max(1e-4, 4 * torch.finfo(x.dtype).eps) * float(y.detach().nan_to_num(0, 0, 0).abs().max())

@@ -5,14 +5,13 @@ asked. So tensors are traced at plain sizes, and the wrappers see the questions:
 answer a check in the graph. They also refuse what Dynamo would do outside its graph.
 """
 
-import contextlib
 import functools
 import linecache
 import os
 import re
 import sysconfig
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -121,23 +120,19 @@ class Watcher:
         self.codes.add(tx.f_code)
         instruction = tx.instructions[tx.instruction_pointer or 0]
         name, top = instruction.opname, tx.stack[-2:]
-        if name == "IS_OP" and all(x.realize().is_tensor() for x in top):
-            one, other = (x.as_proxy() for x in top)
-            same = one.node.meta["example_value"] is other.node.meta["example_value"]
-            self.asks_identity = True
-            self.node("call_function", require, "{0} is {1}" if same else "{0} is not {1}", one, other)
-        if what := unguarded(name, top, tx.f_code):
+        if what := unguarded(instruction, top, tx.f_code):
             raise self.refuse(what)
-        stores = name == "STORE_ATTR" and self.store(top[1].realize(), instruction.argval, top[0].realize())
-        if name == "LOAD_ATTR" and isinstance(peek(top[-1]), type) and (source := top[-1].realize().source):
-            with contextlib.suppress(AttributeError):  # some releases do not guard a class's attribute
-                if is_literal(getattr(peek(top[-1]), instruction.argval)):
-                    install_guard(AttrSource(source, instruction.argval).make_guard(GuardBuilder.EQUALS_MATCH))
-        if name.startswith(("LOAD_ATTR", "COMPARE_OP", "FORMAT_", "CONTAINS_OP")):
+        if name == "IS_OP":
+            self.check_identity(*(x.realize() for x in top))
+        if name == "LOAD_ATTR":
+            self.check_attribute(top[-1], instruction.argval)
+        spelled = name == "CALL" and len(top) == 2 and peek(top[0]) is str
+        if spelled or name.startswith(("LOAD_ATTR", "COMPARE_OP", "FORMAT_", "CONTAINS_OP")):
             known = [x[1] for y in top[-1 if name == "LOAD_ATTR" else 0 :] if (x := self.devices.get(id(peek(y))))]
             if known:
                 condition = "{0} == {1}" if len(known) > 1 else f"{{0}}.type == {self.device.type!r}"
                 self.node("call_function", require, condition, *known)
+        stores = name == "STORE_ATTR" and self.store(top[1].realize(), instruction.argval, top[0].realize())
         self.storing += stores
         going_on = original(tx)
         self.tx, self.storing = tx, self.storing - stores
@@ -154,6 +149,26 @@ class Watcher:
         for node, _ in zip(reversed(tx.output.graph.nodes), range(len(tx.output.graph.nodes) - nodes), strict=False):
             self.check_spelling(node)
         return going_on
+
+    def check_identity(self, one: Any, other: Any) -> None:
+        """Dynamo guards that two layers are one, but not that they are two."""
+        if one.is_tensor() and other.is_tensor():
+            same = one.as_proxy().node.meta["example_value"] is other.as_proxy().node.meta["example_value"]
+            self.asks_identity = True
+            condition = "{0} is {1}" if same else "{0} is not {1}"
+            self.node("call_function", require, condition, one.as_proxy(), other.as_proxy())
+        elif all(x.source and isinstance(peek(x), torch.nn.Module) for x in (one, other)) and not self.in_torch:
+            install_guard(one.source.make_guard(functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=other.source)))
+
+    def check_attribute(self, x: Any, name: str) -> None:
+        """A flag of torch.backends, or a class's attribute, which some releases do not guard."""
+        owner = peek(x)
+        path = owner.__name__ if isinstance(owner, ModuleType) else ""
+        path = "torch.backends.cuda.matmul" if owner is torch.backends.cuda.matmul else path
+        if path.startswith("torch.backends") and not self.in_torch and is_literal(flag := getattr(owner, name, ...)):
+            self.node("call_function", require, f"{path}.{name} == {{0}}", flag)
+        elif isinstance(owner, type) and (source := x.realize().source) and is_literal(getattr(owner, name, ...)):
+            install_guard(AttrSource(source, name).make_guard(GuardBuilder.EQUALS_MATCH))
 
     def store(self, owner: Any, name: str, x: Any) -> bool:
         """The one effect that is kept: a module's tensor is replaced by another, as a recurrent state is."""
@@ -209,6 +224,8 @@ class Watcher:
         return original(effects, item)
 
     def wrap_value(self, original: Any, builder: Any, value: Any) -> Any:
+        if isinstance(value, MethodDescriptorType) and value.__objclass__ is torch._C.TensorBase:  # act = Tensor.relu
+            install_guard(builder.source.make_guard(GuardBuilder.ID_MATCH))
         if not isinstance(value, np.number | np.bool_):
             return original(builder, value)
         install_guard(builder.source.make_guard(GuardBuilder.EQUALS_MATCH))
@@ -300,20 +317,27 @@ class Watcher:
 
 def peek(x: Any) -> Any:
     """The Python object behind one of Dynamo's variables, if it has one. Asking adds no guard."""
-    return vars(x.realize()).get("value") if x.is_realized() else x.peek_value()
+    if not x.is_realized():
+        return x.peek_value()
+    return vars(x.realize()).get("fn" if isinstance(x.realize(), variables.BuiltinVariable) else "value")
 
 
-def unguarded(instruction: str, top: list[Any], code: CodeType) -> str | None:
+def unguarded(instruction: Any, top: list[Any], code: CodeType) -> str | None:
     """The few choices that Dynamo makes once, with no guard. `top` is the top of its stack."""
     if code is type(os.environ).__getitem__.__code__:
         return "reads the environment, which a saved source cannot check: read it once, outside"
     if code.co_filename.startswith((TORCH, *LIBRARIES)):
         return None
-    if instruction == "PUSH_EXC_INFO" and issubclass(getattr(top[-1], "exc_type", object), LookupError):
+    name = instruction.opname
+    if name == "PUSH_EXC_INFO" and issubclass(getattr(top[-1], "exc_type", object), LookupError):
         return "catches the error of a missing item, which a saved source cannot check: ask with `in`"
-    if instruction == "CALL" and len(top) == 2 and peek(top[1]) is torch.nn.Parameter:
-        return f"asks whether a tensor is a Parameter, which a saved source does not check. {ADVICE}"
-    return EFFECT if instruction == "STORE_GLOBAL" else None
+    kind: Any = peek(top[1]) if len(top) == 2 and name in ("CALL", "IS_OP", "COMPARE_OP") else None
+    exact = kind is torch.Tensor and name != "CALL"
+    if exact or kind is torch.nn.Parameter or type(kind) is type(torch.FloatTensor):
+        return f"asks whether a tensor is a {kind.__name__}, which a saved source does not check. {ADVICE}"
+    if name == "CALL" and len(top) == 2 and peek(top[0]) is id:
+        return "uses id, which a saved source cannot check: ask with `is`"
+    return EFFECT if name == "STORE_GLOBAL" else None
 
 
 def first_line(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import dis
 import enum
 import functools
 import hashlib
+import math
 import re
 import sys
 import types
@@ -28,13 +29,17 @@ def changed(made_for: str, advice: str = "tune it again as it is now") -> Change
 
 def instructions_of(code: types.CodeType) -> Iterator[object]:
     """What a function does, without its place in a file or the scope of its variables."""
-    for one in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    targets = [one.offset for one in instructions if one.is_jump_target]
+    for one in instructions:
+        if one.is_jump_target:
+            yield "target"
         if isinstance(one.argval, types.CodeType):
             yield from instructions_of(one.argval)
-        elif re.match("LOAD_(?!CLOSURE)|BINARY_|COMPARE_|UNARY_|IS_|CONTAINS_|KW_|RETURN_CONST", one.opname):
+        elif one.opcode in dis.hasjrel:
+            yield one.opname, targets.index(one.argval)
+        elif re.match("LOAD_(?!CLOSURE)|STORE_|CALL|BINARY_|COMPARE_|UNARY_|IS_|CONTAINS_|KW_|RETURN_", one.opname):
             yield describe(one.argval) if one.arg is not None else one.opname
-        elif "_IF_" in one.opname:
-            yield one.opname
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,6 +67,17 @@ def agree(now: str, then: str) -> bool:
     return now == then or (PYTHON not in then and " (code " in then and now.split()[0] == then.split()[0])
 
 
+def alike(now: Any, then: Any) -> bool:
+    """Stricter than ==, which takes 2.0 for 2 and -0.0 for 0.0. A NaN is like a NaN."""
+    if type(now) is not type(then):
+        return False
+    if type(now) is tuple:
+        return len(now) == len(then) and all(alike(x, y) for x, y in zip(now, then, strict=True))
+    if isinstance(now, float) and now == 0:
+        return bool(then == 0) and math.copysign(1, now) == math.copysign(1, then)
+    return bool(now == then or (now != now and then != then))
+
+
 def is_being_called(layer: torch.nn.Module) -> bool:
     frame: Any = sys._getframe()
     while frame and not (frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is layer):
@@ -79,9 +95,9 @@ class Guards:
         self.several = False  # whether more than one original has been bound
 
     def check(self, original: Any, is_model_new: bool) -> None:
-        accepted = self.accepted[int(is_model_new)]
+        accepted, eager = self.accepted[int(is_model_new)], not is_dynamo_compiling()
         for count, (_, value, _) in enumerate(self.assumed(original) if original is not None else ()):
-            if count >= len(accepted) or type(value) is not type(accepted[count]) or value != accepted[count]:
+            if count >= len(accepted) or not ((eager and value is accepted[count]) or alike(value, accepted[count])):
                 return self.compare(original, accepted)
         return None
 
@@ -156,7 +172,7 @@ class Guards:
 
     @staticmethod
     def same(name: str, value: Any, then: Any) -> None:
-        if type(value) is not type(then) or value != then:
+        if not alike(value, then):
             raise changed(f"{name}={then!r}, and it is now {value!r:.200}")
 
     @staticmethod
