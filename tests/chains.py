@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from gemmsmith.fusing.chain import chain_of, is_elementwise
+from gemmsmith.fusing.elementwise import chain_of, is_step
 from gemmsmith.ops.matmul.graph import EpilogueInput
 
 ACTIVATIONS = "relu relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink"
@@ -74,9 +74,9 @@ class Function:
         examples = [torch.ones(2, 3, dtype=getattr(torch, name)) for name in dtypes]
         graph = make_fx(lambda *given: self.apply(*given), pre_dispatch=True, tracing_mode="fake")(*examples).graph
         inputs, steps = ([node for node in graph.nodes if node.op == op] for op in ("placeholder", "call_function"))
-        assert [node.target for node in steps if not is_elementwise(node)] == []
+        assert [node.target for node in steps if not is_step(node)] == []
         return chain_of(
-            steps, inputs[: 1 + self.paired], list(zip(inputs[1 + self.paired :], self.operands, strict=True))
+            steps, inputs[: 1 + self.paired], dict(zip(inputs[1 + self.paired :], self.operands, strict=True))
         )
 
 

@@ -165,7 +165,7 @@ class Trace:
                 module.training = training
 
     def copies(self) -> list[fx.Graph]:
-        return [copied(graph) for _, graph in self.graphs]
+        return [copy.deepcopy(graph) for _, graph in self.graphs]
 
     def body(self, graphs: list[fx.Graph], checks: bool = True) -> list[str]:
         """Python for the checks of the arguments, and for a graph in each mode."""
@@ -243,17 +243,7 @@ class Trace:
 def depth(entry: tuple[str, str, str]) -> tuple[int, bool]:
     """An object is checked before its members are read, and a class before its size."""
     text = entry[1].removeprefix("_guards.").replace("._modules", "")
-    return text.count(".") + text.count("[") + text.count("getattr(") + text.count("closed("), not text.startswith(
-        ("layer", "type", "code")
-    )
-
-
-def copied(graph: fx.Graph) -> fx.Graph:
-    copies: dict[fx.Node, fx.Node] = {}
-    (new := fx.Graph()).output(new.graph_copy(graph, copies))
-    for node in copies.values():
-        node.meta["written"] = [copies[x] for x in written(node)]
-    return new
+    return len(re.findall(r"[.\[]|getattr\(|closed\(", text)), not text.startswith(("layer", "type", "code"))
 
 
 def modes_after(root: nn.Module, mode: bool) -> dict[str, bool]:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import linecache
 import logging
-import operator
 import os
 import random
 import re
@@ -22,7 +21,7 @@ from torch.utils._pytree import tree_map
 
 from gemmsmith.errors import InputError
 from gemmsmith.fusing.examples import plain
-from gemmsmith.fusing.nodes import name_of
+from gemmsmith.fusing.nodes import name_of, written
 from gemmsmith.fusing.watching import ADVICE, CALLER, Watcher, first_line
 from gemmsmith.fusing.writing import constant
 
@@ -105,9 +104,9 @@ class Capture(Watcher):
             node = self.graph.create_node(old.op, old.target, args, kwargs)
             source = old.meta["grapharg"].source.name if old.op == "placeholder" else old.meta.get("source")
             example = old.meta["val"] if "val" in old.meta else tree_map(plain, old.meta.get("example_value"))
-            changed = [copies[x] for x in old.meta.get("written", old.args[: old.target is operator.setitem])]
-            node.meta.update(val=example, no_grad=no_grad, written=changed, source=source, twin=old.meta.get("twin"))
-            same = [x for x in changed if x.meta["fake"] is old.meta.get("example_value")]
+            node.meta.update({key: old.meta[key] for key in ("written", "twin") if key in old.meta})
+            node.meta.update(val=example, no_grad=no_grad, source=source)
+            same = [x for x in written(node) if x.meta["fake"] is old.meta.get("example_value")]
             copies |= {key: node for key, x in copies.items() if x is same[0]} if same else {}
             copies[old] = node
             node.meta["fake"] = old.meta.get("example_value")

@@ -1,24 +1,21 @@
-"""From traced elementwise operators to a Chain. torch's decompositions and autograd do the mathematics."""
+"""From aten's elementwise operators to a kernel's. torch's decompositions and autograd do the mathematics."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from gemmsmith.errors import InputError
 from gemmsmith.fusing.nodes import dtype_name
 from gemmsmith.ops.matmul.evaluation import evaluate
-from gemmsmith.ops.matmul.graph import DTYPES, Chain, EpilogueInput, Graph, Step
+from gemmsmith.ops.matmul.graph import DTYPES, Graph, Step
 from gemmsmith.ops.matmul.pointwise import OPERATORS, arity
 
 aten = torch.ops.aten
-CASTS = {"to", "_to_copy", "type_as", "convert_element_type"}
 SAME = {"detach", "alias", "clone", "view_of", "lift_fresh", "expand", "broadcast_in_dim", "view", "_unsafe_view"}
 FILLS = {
     "scalar_tensor": "s",
@@ -28,7 +25,6 @@ FILLS = {
     "fill": "value",
 }
 CONSTANTS = {"zeros": 0, "ones": 1, "zero": 0, "empty": 0, "efficientzerotensor": 0}
-PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy"}
 SYNONYMS = {"clamp_min": "maximum", "clamp_max": "minimum", "sgn": "sign"}
 ON_BOOLS = {
     **dict.fromkeys(("add", "maximum", "bitwise_or", "or"), "logical_or"),
@@ -182,59 +178,3 @@ def lower(written: Graph, dtypes: dict[str, str], own: str) -> tuple[Graph, Grap
     if backward.reads("x") or backward.reads("u"):  # then the result is worked out again, and not kept too
         backward = lowering.graph(outputs)
     return lowering.graph([result]), backward
-
-
-def written_step(node: fx.Node, names: dict[fx.Node, str]) -> Step:
-    def spelled(value: object) -> str:
-        return names[value] if isinstance(value, fx.Node) else f'"{value}"' if isinstance(value, str) else repr(value)
-
-    target: Any = node.target
-    word, result, first = target._opname, node.meta["val"], node.all_input_nodes[0].meta["val"]
-    if word in CASTS and result.device == first.device:
-        return Step(names[node], "to.dtype", (spelled(node.args[0]), str(result.dtype)))
-    if word in CASTS or (target.is_view and word not in ("detach", "alias", "contiguous")) or target._schema.is_mutable:
-        raise NotImplementedError(f"{word} is no elementwise operator")
-    if word == "prelu" and (result.ndim == 2 or node.all_input_nodes[-1].meta["val"].shape in ((), (1,))):
-        target = aten._prelu_kernel.default  # whose weight broadcasts as any operand does
-    keywords = (f"{key}={spelled(value)}" for key, value in node.kwargs.items() if key not in PLACEMENT)
-    return Step(names[node], str(target).removeprefix("aten."), (*map(spelled, node.args), *keywords))
-
-
-@functools.cache
-def can_lower(step: Step, dtypes: tuple[str, ...]) -> bool:
-    try:
-        lower(Graph((step,), (step.name,)), {f"p{index}": dtype for index, dtype in enumerate(dtypes)}, "float32")
-    except Exception:  # whatever torch raises when it is given stand-ins for the arguments of another kind of operator
-        return False
-    return True
-
-
-def is_elementwise(node: fx.Node) -> bool:
-    """Whether a kernel can do this call of a functional aten operator, and its derivative."""
-    *inputs, result = tensors = [one.meta.get("val") for one in (*node.all_input_nodes, node)]
-    if not (isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten" and inputs):
-        return False
-    if not all(isinstance(x, Tensor) and dtype_name(x) in DTYPES for x in tensors):
-        return False
-    if max(x.ndim for x in inputs) != result.ndim:  # type: ignore[union-attr]
-        return False
-    try:
-        step = written_step(node, {node: "y"} | {one: f"p{index}" for index, one in enumerate(node.all_input_nodes)})
-    except (NotImplementedError, ValueError):
-        return False
-    return can_lower(step, tuple(map(dtype_name, inputs)))  # type: ignore[arg-type]
-
-
-def chain_of(
-    nodes: Sequence[fx.Node], sums: Sequence[fx.Node], operands: Sequence[tuple[fx.Node, EpilogueInput]]
-) -> Chain:
-    """`nodes` are in order, and the last is the result. `sums` is the product, or the two of a pair."""
-    names = dict(zip(sums, "xu", strict=False)) | {node: f"p{index}" for index, (node, _) in enumerate(operands)}
-    dtypes = {name: dtype_name(node.meta["val"]) for node, name in names.items()}
-    names |= dict(zip(nodes, map("t{}".format, itertools.count()), strict=False))
-    try:
-        written = Graph(tuple(written_step(node, names) for node in nodes), (names[nodes[-1]],))
-        graphs = lower(written, dtypes, dtypes["x"])
-        return Chain(written, *graphs, tuple(kind for _, kind in operands), len(sums) == 2)
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"cannot fuse {', '.join(str(node.target) for node in nodes)[:200]}: {error}") from None

@@ -74,20 +74,16 @@ def example_of(node: fx.Node, args: Any, kwargs: Any, device: torch.device) -> A
     for x in tensors:
         if isinstance(x, FakeTensor):
             x.fake_device = device
-    versions = {
-        x: x.meta["example_value"]._version
-        for x in node.all_input_nodes
-        if isinstance(x.meta.get("example_value"), Tensor)
-    }
+    versions = [x._version for x in tensors]
     if node.target is call_layer:
         result = layer_result(node.meta["twin"], args, kwargs, device)
     elif name_of(node) in ("cuda", "cpu", "pin_memory"):
         result = args[0]
     else:
         result = grouped_result(*args, **kwargs) if name_of(node) == "grouped_mm" else evaluate(node, args, kwargs)
-    changed = [x for x, version in versions.items() if x.meta["example_value"]._version != version]
+    changed = [at for at, x in enumerate(tensors) if x._version != versions[at]]
     in_place = kwargs.get("inplace") is True or getattr(node.meta.get("twin"), "inplace", False)
-    node.meta["written"] = changed or list(versions)[: bool(in_place)]
+    node.meta["written"] = changed or [0] * bool(in_place)
     if any(isinstance(x, SYMBOLIC) for y in tree_leaves(result) for x in (y, *getattr(y, "shape", ()))):
         raise torch._subclasses.fake_tensor.DynamicOutputShapeException(node.target)  # type: ignore[arg-type]
     node.meta["val"] = tree_map(plain, result)

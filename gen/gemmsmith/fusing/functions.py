@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import clone_preserve_strides
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith.artifact.program import Program
@@ -161,12 +162,7 @@ def check_against(function: Callable[..., Any], trace: Trace, code: str) -> None
 
 
 def copy_of(x: Tensor) -> Any:
-    """In the same layout."""
-    if x.is_meta:
-        return eval(like(x), {"torch": torch})
-    if x.is_contiguous():
-        return x.detach().clone()
-    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return eval(like(x), {"torch": torch}) if x.is_meta else clone_preserve_strides(x.detach())
 
 
 def is_close(x: Any, y: Any) -> bool:

@@ -1,7 +1,7 @@
 """Questions about the nodes of an FX graph, and a way to add some. Calls may be torch's functions or aten's operators.
 
-A node's `meta` holds its example under "val". It may also say that the node ran without gradients ("no_grad"), which
-arguments it changed in place ("written"), and that a placeholder is an input and no weight ("is_input").
+A node's `meta` holds its example under "val". It may also say that the node ran without gradients ("no_grad"), which of
+its tensor arguments it changed in place ("written", by index), and that a placeholder is no weight ("is_input").
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 META = torch.device("meta")
 SYNONYMS = {"truediv": "div", "iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "linalg_matmul": "matmul"}
@@ -30,7 +31,7 @@ def store(x: Any) -> None:
 
 
 def call_layer(*args: Any, **kwargs: Any) -> Any:
-    """A node that calls one of torch.nn's layers as it is. Its meta holds that under "layer"."""
+    """A node that calls one of torch.nn's layers as it is. Its meta holds an equal one under "twin"."""
 
 
 def call_part(function: str, *args: Any) -> Any:
@@ -38,13 +39,8 @@ def call_part(function: str, *args: Any) -> Any:
 
 
 def val(node: Any) -> Any:
-    return (
-        node.meta.get("val")
-        if isinstance(node, fx.Node)
-        else node.node.meta["val"]
-        if isinstance(node, fx.Proxy)
-        else node
-    )
+    node = node.node if isinstance(node, fx.Proxy) else node
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
 
 
 def name_of(node: fx.Node) -> str:
@@ -61,9 +57,10 @@ def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
     return getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
 
 
-def written(node: fx.Node) -> list[Any]:
+def written(node: fx.Node) -> list[fx.Node]:
     by_schema = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-    return list(node.meta.get("written", node.args[:by_schema]))
+    indices = node.meta.get("written", range(by_schema or node.target is operator.setitem))
+    return [[x for x in tree_leaves((node.args, node.kwargs)) if is_tensor(x)][at] for at in indices]
 
 
 def same_mode(one: fx.Node, other: fx.Node) -> bool:
@@ -166,9 +163,6 @@ def before(node: fx.Node) -> Iterator[Builder]:
 def substitute(old: fx.Node, new: Any) -> None:
     """`new` is a node, or the Proxy of one."""
     new = getattr(new, "node", new)
-    for user in old.users:
-        if old in user.meta.get("written", ()):
-            user.meta["written"] = [new if x is old else x for x in user.meta["written"]]
     old.replace_all_uses_with(new)
     if val(new) is None or val(new).stride() == val(old).stride():
         new.meta["val"] = val(old)  # whose memory the later views have
@@ -182,9 +176,8 @@ def propagate(start: fx.Node) -> None:
     stale = {start}
     for node in start.graph.nodes:
         if node.op.startswith("call") and not stale.isdisjoint(node.all_input_nodes):
-            node.target = (
-                "reshape" if node.target == "view" and not isinstance(node.args[-1], torch.dtype) else node.target
-            )
+            if node.target == "view" and not isinstance(node.args[-1], torch.dtype):
+                node.target = "reshape"
             with contextlib.suppress(Exception):  # it needs a device, so the example stays
                 if (example := evaluate(node, *fx.map_arg((node.args, node.kwargs), val))) is not None:
                     node.meta["val"] = example

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.graph import magic_methods
 
 from gemmsmith.errors import InputError
 from gemmsmith.fusing.nodes import (
@@ -27,10 +28,8 @@ from gemmsmith.fusing.nodes import (
     written,
 )
 
-SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**", "floordiv": "//", "mod": "%", "matmul": "@"}
-SIGNS |= {"and_": "&", "or_": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-FORMS: dict[Any, str] = {getattr(operator, name): f"{{0}} {sign} {{1}}" for name, sign in SIGNS.items()}
-FORMS |= {operator.neg: "-{0}", operator.invert: "~{0}", product: "{0} @ {1}"}
+FORMS = {getattr(operator, name): form for name, form in magic_methods.items() if name not in ("div", "getitem")}
+FORMS[product] = "{0} @ {1}"
 FORMS[torch._C._autograd._get_data_attr] = "{0}.data"  # type: ignore[attr-defined]
 FORMS |= {torch.sym_float: "float({0})", torch.sym_int: "int({0})", torch._sym_sqrt: "math.sqrt({0})"}  # type: ignore[attr-defined]
 NAMESPACES = (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, math, operator, builtins)
@@ -86,9 +85,7 @@ class GraphWriter:
         stored = {node.meta["text"] for node in graph.nodes if node.target is store}
         self.taken, self.names = taken, dict[fx.Node, str]()
         self.statements: list[fx.Node] = []
-        self.behind: dict[
-            fx.Node, set[fx.Node]
-        ] = {}  # for what is written where it is used, the variables that it reads
+        self.behind: dict[fx.Node, set[fx.Node]] = {}  # for what is written where it is used, the variables it reads
         for node in graph.nodes:
             reads = set[fx.Node]().union(*(self.behind.get(x, {x}) for x in node.all_input_nodes))
             holds_tensors = any(isinstance(val(x), Tensor) for x in reads)
@@ -121,7 +118,7 @@ class GraphWriter:
 
     def operand(self, x: Any, explained: bool) -> str:
         text = self.spell(x, explained)
-        return f"({text})" if re.search(r"^[-~]|[^,] ", text) else text
+        return f"({text})" if re.search(r"^[-+~]|[^,] ", text) else text
 
     def index(self, x: Any, explained: bool) -> str:
         if isinstance(x, slice):
