@@ -22,6 +22,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, ConstantSource, DictGetItemSource, GlobalSource
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.lists import SizeVariable
+from torch._dynamo.variables.misc import NullVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic
@@ -119,7 +120,8 @@ class Watcher:
         self.tx, nodes = tx, len(tx.output.graph.nodes)
         self.codes.add(tx.f_code)
         instruction = tx.instructions[tx.instruction_pointer or 0]
-        name, top = instruction.opname, tx.stack[-2:]
+        name = instruction.opname
+        top = [x for x in tx.stack[-3:] if type(x) is not NullVariable][-2:]  # Pythons differ in where a call has it
         if what := unguarded(instruction, top, tx.f_code):
             raise self.refuse(what)
         if name == "IS_OP":
