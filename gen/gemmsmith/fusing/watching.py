@@ -208,8 +208,10 @@ class Watcher:
             raise self.refuse(f"uses {name_of(node)}, whose result cannot be told without its data. {ADVICE}") from None
         except Exception as error:
             raise self.refuse(f"fails on its examples: {type(error).__name__}: {first_line(error)}") from None
-        if type(result) in (bool, int, float) and any(map(torch.is_tensor, args)):  # such as x.is_cpu
-            self.node("call_function", require, "{0} == {1}", node, result)
+        # Such as x.is_cpu, or a size that is rounded. Only arithmetic that saw the symbols has no "val".
+        if type(result) in (bool, int, float, torch.Size) and "val" in node.meta and node.all_input_nodes:
+            answer = tuple(result) if isinstance(result, torch.Size) else result
+            self.node("call_function", require, "{0} == {1}", node, answer)
         return result
 
     def global_of(self, original: Any, tx: Any, name: str) -> Any:
