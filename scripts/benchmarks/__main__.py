@@ -10,7 +10,6 @@ from typer import Argument, Option
 from benchmarks import (
     any_shape,
     attention,
-    exports,
     fused,
     hard_inputs,
     kernelbench,
@@ -31,7 +30,6 @@ STUDIES = {
     "repair": hard_inputs.repair,
     "packed_weights": studies.packed_weights,
     "host_time": studies.host_time,
-    "exported": exports.exported,
     "attention": attention.attention,
     "rivals": rivals.rivals,
     "untuned": any_shape.untuned,

@@ -2,6 +2,8 @@
 
 import runpy
 import statistics
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.exports import make_solution
 from benchmarks.studies import GPU, times_us
 from benchmarks.table import print_head, print_row
 from gemmsmith.errors import InputError
@@ -20,10 +21,13 @@ HEADINGS = ("problem", "time", "eager", "speed-up", "passes", "share of the tole
 
 
 def solution_of(problem: Path, out: Path, trials: int | None) -> Path:
-    """One that `out` holds already is kept."""
+    """An export, forward only. Without `trials`, of the cost model's picks. One that `out` holds already is kept."""
     name = f"problem_{problem.stem}"
     if not (solution := out / f"{name}.py").exists():
-        make_solution(problem, name, out, trials)
+        make = ["tune", f"--trials={trials}"] if trials else ["emit", "--arch=sm_90a"]
+        make += [str(problem), f"--out={out}", f"--name={name}", "--no-backward"]
+        for arguments in (make, ["export", str(out / name), f"--output={solution}"]):
+            subprocess.run([sys.executable, "-m", "gemmsmith", *arguments], check=True, stdout=subprocess.DEVNULL)
     return solution
 
 

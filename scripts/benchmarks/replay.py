@@ -68,8 +68,8 @@ class Replay:
         }
 
 
-def compare(folder: Path) -> None:
-    landscapes = [read_landscape(folder / f"{name}.json") for name in PROBLEMS]
+def search(tuned: Path) -> None:
+    landscapes = [read_landscape(DATA / f"{name}.json") for name in PROBLEMS]
     rows: dict[str, list[str]] = {}
     for replay in map(Replay, landscapes):
         for name, strategy in replay.strategies().items():
@@ -80,7 +80,3 @@ def compare(folder: Path) -> None:
     print_head(title, ("search", *PROBLEMS))
     for name, cells in rows.items():
         print_row(name, *cells)
-
-
-def search(tuned: Path) -> None:
-    compare(DATA)

@@ -2,10 +2,7 @@
 
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +19,6 @@ from gemmsmith.reports.figures import duration
 from gemmsmith.targets import timing
 from gemmsmith.tuning.tasks import import_for_timing
 
-Pair = tuple[Tensor, Tensor]
 Call = Callable[[], Tensor]
 Maker = Callable[[Tensor, Tensor], Call]
 
@@ -33,7 +29,7 @@ SUSTAINED_SECONDS = 0.5
 
 
 def note(text: str) -> None:
-    sys.stderr.write(f"{text}\n")  # in one piece, as threads write too
+    print(text, file=sys.stderr)
 
 
 def cause(failure: Exception) -> str:
@@ -71,17 +67,8 @@ def with_tunable_op(scratch: Path, a: Tensor, b: Tensor) -> Call:
     return call
 
 
-def products(*pairs: Pair) -> list[Tensor]:
-    return [torch.matmul(a, b) for a, b in pairs]
-
-
-def compiled(*pairs: Pair) -> Callable[[], list[Tensor]]:
-    return partial(torch.compile(products, mode=COMPILE_MODE, dynamic=False, fullgraph=True), *pairs)
-
-
 def with_compile(a: Tensor, b: Tensor) -> Call:
-    call = compiled((a, b))
-    return lambda: call()[0]
+    return partial(torch.compile(lambda x, y: x @ y, mode=COMPILE_MODE, dynamic=False, fullgraph=True), a, b)
 
 
 def with_triton(precision: str, a: Tensor, b: Tensor) -> Call:
@@ -112,34 +99,6 @@ def with_flashlib(a: Tensor, b: Tensor) -> Call:
     return lambda: flashlib.gemm_fp16_x3_kahan(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
 
 
-@contextmanager
-def head_start(work: str) -> Iterator[None]:
-    """Work that only fills caches. If it fails, the rival that needs it tries again and reports the cause."""
-    started = time.monotonic()
-    try:
-        yield
-    except Exception as failure:
-        note(f"{work} failed: {cause(failure)}")
-    else:
-        note(f"{work} took {time.monotonic() - started:.0f} s")
-
-
-def compile_ahead(pairs: dict[str, Pair], tuned: Path) -> None:
-    def build(name: str) -> None:
-        with head_start(f"building {name}"):
-            from_folder(tuned / name, *pairs[name])()
-
-    with ThreadPoolExecutor() as pool:
-        pool.map(build, pairs)
-        with head_start("compiling Triton's configs"):
-            from benchmarks import triton_matmul
-
-            triton_matmul.compile_all(pairs.values(), PRECISIONS)
-    # In one graph, the candidates for all products compile at once. They are timed one by one, on an idle GPU.
-    with head_start("torch.compile's autotuning"):
-        compiled(*pairs.values())()
-
-
 def compare(name: str, makers: dict[str, Maker], a: Tensor, b: Tensor) -> None:
     exact = a.double() @ b.double()
     calls, errors, failures = {}, {}, {}
@@ -164,12 +123,9 @@ def compare(name: str, makers: dict[str, Maker], a: Tensor, b: Tensor) -> None:
 
 def rivals(tuned: Path) -> None:
     """Forward only, all rivals in one race. What each of them chose goes to stderr."""
-    pairs = {name: operands(SHAPES[name].problem) for name in HEADLINE}
-    pairs = {name: (a.detach(), b.detach()) for name, (a, b) in pairs.items()}
-    compile_ahead(pairs, tuned)
     print_head(torch.cuda.get_device_name(), ("name", "rival", "time", "speed-up", "sustained", "error"))
     with tempfile.TemporaryDirectory() as scratch:
-        for name, pair in pairs.items():
+        for name in HEADLINE:
             makers: dict[str, Maker] = {
                 BASELINE: plain,
                 "TunableOp": partial(with_tunable_op, Path(scratch)),
@@ -178,4 +134,4 @@ def rivals(tuned: Path) -> None:
                 "flashlib fp16_x3_kahan": with_flashlib,
                 "gemmsmith": partial(from_folder, tuned / name),
             }
-            compare(name, makers, *pair)
+            compare(name, makers, *(x.detach() for x in operands(SHAPES[name].problem)))

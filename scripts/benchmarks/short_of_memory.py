@@ -1,8 +1,6 @@
 """`gemmsmith.use()` on a GPU that has room for a product's result, but not for the kernel's workspace."""
 
 import contextlib
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,7 +16,6 @@ from gemmsmith.ops.matmul.runtime.selector import Shape
 SHAPES = [Shape(1, 4096, 4096, 4096), Shape(1, 2048, 2048, 2048), Shape(1, 16384, 1024, 4096)]
 SPARE_BYTES = 8 << 20
 LOOP_US = 400_000
-ENTER = "import torch, gemmsmith\nwith gemmsmith.use() as stats: print(stats.hooked, torch.cuda.is_initialized())"
 
 
 @contextlib.contextmanager
@@ -60,9 +57,6 @@ def measure(shape: Shape) -> None:
 
 def short_of_memory(tuned: Path) -> None:
     """Back to back by the wall clock, with 8 MiB free beside the result."""
-    entered = subprocess.run([sys.executable, "-Wignore", "-c", ENTER], stdout=subprocess.PIPE, text=True, check=True)
-    print_head("On entering use()", ("stats.hooked", "torch.cuda.is_initialized()"))
-    print_row(*entered.stdout.split())
     headings = ("m x n x k", "use, with room", "torch", "use", "use / torch", "served", "cache flushes")
     print_head(torch.cuda.get_device_name(), (*headings, "use, deterministic", "its bits are as with room"))
     for shape in SHAPES:

@@ -1,10 +1,8 @@
-"""Records landscapes. Building needs no device, and timing no compiler, so they can be done on different machines."""
+"""Records landscapes: builds every config of a space, and times them all."""
 
-import contextlib
 import hashlib
 import math
 import random
-import shutil
 import statistics
 import sys
 import time
@@ -16,7 +14,7 @@ from typing import cast
 
 import numpy as np
 
-from benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, Point, read_landscape
+from benchmarks.landscape import DATA, PROBLEMS, RACE_ROUNDS, Landscape, Point
 from benchmarks.problems import ENTRIES
 from benchmarks.table import print_head, print_row
 from gemmsmith.codegen.build import build_all
@@ -41,7 +39,7 @@ SECONDS = 24.0  # of timing, a problem
 GROUP = 10  # configs a race, besides the reference
 FASTEST_SHARE = 0.2
 MOST_FAILURES = 4  # each costs a new worker, and more would mean that a kernel is broken
-PLAN = "plan.json"
+BUILDS = Path("build/landscapes")  # what was built there before costs nothing
 
 Race = dict[int, float]  # microseconds by place in the landscape
 
@@ -66,22 +64,17 @@ def space(estimates: dict[Config, float], size: int = SIZE) -> dict[Config, floa
     return {config: estimate_us for config, estimate_us in estimates.items() if config in chosen}
 
 
-def build(name: str, device: Device, folder: Path, jobs: int, size: int = SIZE) -> Path:
-    """Returns folder/name, which holds all that `record` needs. What `folder` has built before costs nothing."""
-    spec, bundle = ENTRIES[name].problem.spec("forward"), folder / name
-    estimates = space(ranked_configs(spec, device, ENTRIES[name].family), size)
+def build(name: str, device: Device) -> tuple[Landscape, dict[int, Path]]:
+    """A landscape with no times yet, and the libraries by their place in it."""
+    spec = ENTRIES[name].problem.spec("forward")
+    estimates = space(ranked_configs(spec, device, ENTRIES[name].family))
     sources = [kernel_source(spec, config, device, "scripts/benchmark landscapes") for config in estimates]
-    builds = build_all(sources, device.arch, folder / f"{name}.build", jobs)
-    shutil.rmtree(bundle, ignore_errors=True)
-    bundle.mkdir()
-    for place, built in enumerate(builds):
-        if built.library:
-            (bundle / f"{place}.so").hardlink_to(built.library)
-        else:
-            print(f"{list(estimates)[place]}: {built.error}", file=sys.stderr)
+    builds = build_all(sources, device.arch, BUILDS.absolute(), usable_cores())
+    for config, built in zip(estimates, builds, strict=True):
+        if not built.library:
+            print(f"{config}: {built.error}", file=sys.stderr)
     points = [Point(config.family, config.knobs, round(estimate_us, 3)) for config, estimate_us in estimates.items()]
-    Landscape(device, spec, points).write(bundle / PLAN)
-    return bundle
+    return Landscape(device, spec, points), {place: one.library for place, one in enumerate(builds) if one.library}
 
 
 def fit(races: list[Race]) -> tuple[Race, dict[int, list[float]]]:
@@ -117,7 +110,7 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
     Each has one trial. Then all race in groups that are drawn anew for each pass and share one reference, and last the
     fastest do so alone. The first passes of either kind are made even if `seconds` is too short.
     """
-    device, shuffler, started = worker.require(tasks.describe)[0], random.Random(0), time.monotonic()
+    device, shuffler, started = plan.device, random.Random(0), time.monotonic()
     trials_us: Race = {}
     races: list[Race] = []
     failures: list[Rejection] = []
@@ -169,28 +162,13 @@ def measure(worker: Worker, plan: Landscape, libraries: dict[int, Path], seconds
     return Landscape(device, plan.spec, points, round(race_error, 5), round(time_error, 5))
 
 
-def record(bundles: list[Path], out: Path, device: str = "cuda", seconds: float = SECONDS) -> None:
-    """Times what `build` left in each of `bundles`, and writes one landscape each to `out`."""
-    plans = [read_landscape(bundle / PLAN) for bundle in bundles]
-    print_head("Landscapes", ("name", "device", "configs", "failed", "best", "standard error", "took"))
-    with contextlib.ExitStack() as stack:
-        # A library is never unloaded, so each problem has its own worker. They start side by side.
-        workers = [stack.enter_context(Worker(device)) for _ in bundles]
-        for bundle, plan, worker in zip(bundles, plans, workers, strict=True):
-            libraries, started = (
-                {int(path.stem): path.absolute() for path in sorted(bundle.glob("*.so"))},
-                time.monotonic(),
-            )
-            found = measure(worker, plan, libraries, seconds)
-            found.write(out / f"{bundle.name}.json")
-            times_us = [point.time_us for point in found.points if point.time_us]
-            counts = (len(found.points), len(found.points) - len(times_us))
-            figures = (duration(min(times_us)), f"{found.time_error:.2%}", f"{time.monotonic() - started:.0f} s")
-            print_row(bundle.name, found.device.name, *counts, *figures)
-
-
 def landscapes(tuned: Path) -> None:
     """Builds and times the test data anew, on this machine's GPU."""
-    with Worker("cuda") as worker:
-        device = worker.require(tasks.describe)[0]
-    record([build(name, device, Path("build/landscapes"), usable_cores()) for name in PROBLEMS], DATA)
+    print_head("Landscapes", ("name", "device", "configs", "failed", "best", "standard error"))
+    for name in PROBLEMS:
+        with Worker("cuda") as worker:  # a library is never unloaded, so each problem has its own
+            found = measure(worker, *build(name, worker.require(tasks.describe)[0]))
+        found.write(DATA / f"{name}.json")
+        times_us = [point.time_us for point in found.points if point.time_us]
+        counts = (len(found.points), len(found.points) - len(times_us))
+        print_row(name, found.device.name, *counts, duration(min(times_us)), f"{found.time_error:.2%}")

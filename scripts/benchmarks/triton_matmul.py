@@ -1,9 +1,5 @@
 """A float32 matmul in Triton, as a rival. Triton comes with torch's CUDA builds only, so import this on demand."""
 
-import itertools
-import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,38 +116,31 @@ def multiply_tiles(
         tl.store(c_at, total)
 
 
-def describe(x: Tensor, block: list[int], compile_only: bool) -> Any:
+def describe(x: Tensor, block: list[int]) -> Any:
     """A TMA descriptor of x, whose columns are k, or of a copy if TMA cannot read x's rows as they lie."""
     rows, k = x.shape
     if x.stride(1) != 1 or x.stride(0) % ROW_ALIGNMENT:
         pitch = triton.cdiv(k, ROW_ALIGNMENT) * ROW_ALIGNMENT
         packed, grid = x.new_empty(rows, pitch), (triton.cdiv(pitch, PACK_BLOCK), triton.cdiv(rows, PACK_BLOCK))
-        pack_rows.run(x, packed, rows, k, *x.stride(), pitch, PACK_BLOCK, grid=grid, warmup=compile_only)
+        pack_rows.run(x, packed, rows, k, *x.stride(), pitch, PACK_BLOCK, grid=grid, warmup=False)
         x = packed
     return TensorDescriptor(x, [rows, k], list(x.stride()), block)
 
 
-def matmul(a: Tensor, b: Tensor, precision: str, config: Config, compile_only: bool = False) -> Tensor:
+def matmul(a: Tensor, b: Tensor, precision: str, config: Config) -> Tensor:
     """a @ b for a matrix b. Offsets are 32 bits wide."""
     c, a = a.new_empty(*a.shape[:-1], b.shape[1]), a.flatten(0, -2)
     (m, k), n = a.shape, b.shape[1]
     operands = [a, b]
     if config.tma:
         sides = ((a, config.block_m), (b.T, config.block_n))
-        operands = [describe(x, [block, config.block_k], compile_only) for x, block in sides]
+        operands = [describe(x, [block, config.block_k]) for x, block in sides]
     multiply_tiles.run(
         *(*operands, c, m, n, k, *a.stride(), *b.stride()),
         *(config.block_m, config.block_n, config.block_k, GROUP_M, config.tma, precision),
         num_warps=config.warps,
         num_stages=config.stages,
         grid=(triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n),),
-        warmup=compile_only,
+        warmup=False,
     )
     return c
-
-
-def compile_all(pairs: Iterable[tuple[Tensor, Tensor]], precisions: Iterable[str]) -> None:
-    """Compiles every config for these operands on all cores. One that fails does so again when it is called."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-        for (a, b), precision, config in itertools.product(pairs, precisions, CONFIGS):
-            matmul(a, b, precision, config, compile_only=True)
