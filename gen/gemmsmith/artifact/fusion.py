@@ -5,17 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from gemmsmith.artifact.manifest import (
-    FORMAT,
-    MANIFEST,
-    Environment,
-    Manifest,
-    edited_sources,
-    read_kind,
-    read_manifest,
-    stored_fields,
-    write_manifest,
-)
+from gemmsmith.artifact.manifest import FORMAT, MANIFEST, BaseRecord, Environment, Manifest, read_kind, read_manifest
 from gemmsmith.artifact.measurement import Agreement, Contest
 from gemmsmith.artifact.migration import MENDED
 from gemmsmith.artifact.program import Program
@@ -29,7 +19,7 @@ REFERENCE, GUARDS = "reference.py", "guards.py"
 
 
 @dataclass(frozen=True)
-class Fusion:
+class Fusion(BaseRecord):
     name: str
     command: str
     program: Program
@@ -44,6 +34,7 @@ class Fusion:
     quirks: tuple[str, ...] = ()  # see records.py. They follow from the format, and are not stored
 
     kind: ClassVar[str] = "fused"
+    stored_first: ClassVar[tuple[str, ...]] = ("format", "kind", "parts")
 
     def __post_init__(self) -> None:
         if not self.parts or len(set(self.parts)) < len(self.parts):
@@ -54,8 +45,7 @@ class Fusion:
             raise ValueError(f"sources must list __init__.py and {REFERENCE}")
         if not (self.command.isprintable() and self.program.origin.isprintable()):
             raise ValueError("the command and the origin must each be one line of text")
-        if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
-            raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
+        super().__post_init__()
         if self.measured and not self.agreements:
             raise ValueError("a measured program lacks its check")
 
@@ -86,7 +76,7 @@ class Fusion:
         return manifest
 
     def edited_sources(self, folder: Path) -> list[str]:
-        edited = edited_sources(folder, self.sources)
+        edited = super().edited_sources(folder)
         for name in self.parts:
             try:
                 inner = self.manifest(folder, name).edited_sources(folder / name)
@@ -94,12 +84,6 @@ class Fusion:
                 inner = [MANIFEST]
             edited += [f"{name}/{file}" for file in inner]
         return edited
-
-    def as_json(self) -> dict[str, object]:
-        return stored_fields(self, kind=self.kind, parts=self.parts)
-
-    def write(self, folder: Path) -> None:
-        write_manifest(folder, self.as_json())
 
 
 def subject_of(program: Program) -> Program:
@@ -131,4 +115,4 @@ def fusion_sources(program: Program, device: Device, command: str) -> dict[str, 
 
 
 def read_fusion(folder: Path) -> Fusion:
-    return read_kind(folder, Fusion, FORMAT)
+    return read_kind(folder, Fusion)

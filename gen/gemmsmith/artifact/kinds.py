@@ -25,20 +25,12 @@ def records_in(folder: Path) -> dict[Path, Record]:
     return {folder: record, **{folder / name: part for name, part in parts.items()}}
 
 
-def paths_in(folder: Path, names_of: Callable[[Record], tuple[str, ...]]) -> list[str]:
-    homes = records_in(folder).items()
-    return [(home / name).relative_to(folder).as_posix() for home, record in homes for name in names_of(record)]
-
-
-def source_paths(folder: Path) -> list[str]:
-    """Within the folder, its parts' included."""
-    return paths_in(folder, lambda record: tuple(record.sources))
-
-
-def file_names(record: Record) -> tuple[str, ...]:
-    return MANIFEST, TRIALS, REPORT, *record.sources
+def source_paths(folder: Path, *besides: str) -> list[str]:
+    """Within the folder, its parts' included. `besides` are further names in each of them."""
+    paths = (home / name for home, record in records_in(folder).items() for name in (*besides, *record.sources))
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
 def own_paths(folder: Path) -> list[str]:
-    """Likewise all that gemmsmith may have written there."""
-    return paths_in(folder, file_names)
+    """All that gemmsmith may have written there."""
+    return source_paths(folder, MANIFEST, TRIALS, REPORT)

@@ -6,7 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from gemmsmith.artifact.manifest import FORMAT, Environment, edited_sources, read_kind, stored_fields, write_manifest
+from gemmsmith.artifact.manifest import (
+    FORMAT,
+    BaseRecord,
+    Environment,
+    read_kind,
+)
 from gemmsmith.artifact.measurement import plausible
 from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, Shape
 from gemmsmith.runtime.regions import ENDLESS, MAX_SIZE, Region
@@ -105,7 +110,7 @@ class HeldOutShape:
 
 
 @dataclass(frozen=True)
-class Library:
+class Library(BaseRecord):
     name: str
     command: str
     device: Device
@@ -120,6 +125,7 @@ class Library:
     upgraded: bool = False  # the kernels were rendered again after they were measured
 
     kind: ClassVar[str] = "library"
+    stored_first: ClassVar[tuple[str, ...]] = ("format", "kind")
     measured: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = ()
 
@@ -128,8 +134,7 @@ class Library:
             raise ValueError("entries must hold kernels for any shape")
         for outcome in self.held_out:
             shape_of(outcome.shape, self.spec)
-        if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
-            raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
+        super().__post_init__()
         if strays := [name for name in self.sources if not re.fullmatch(r"(\w+/)?\w+\.\w+", name)]:
             raise ValueError(f"sources cannot list {strays[0][:40]!r}")
         if missing := [member.source for member in self.entries if member.source not in self.sources]:
@@ -159,18 +164,9 @@ class Library:
         members = (member for member in self.entries if member.spec.takes(shape))
         return next(((x, region) for x in members for region in x.ordered_regions if region.holds(shape, known)), None)
 
-    def edited_sources(self, folder: Path) -> list[str]:
-        return edited_sources(folder, self.sources)
-
-    def as_json(self) -> dict[str, object]:
-        return stored_fields(self, kind=self.kind)
-
-    def write(self, folder: Path) -> None:
-        write_manifest(folder, self.as_json())
-
 
 def read_library(folder: Path) -> Library:
-    return read_kind(folder, Library, FORMAT)
+    return read_kind(folder, Library)
 
 
 def shipped_libraries() -> dict[Path, Library]:

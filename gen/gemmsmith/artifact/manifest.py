@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from gemmsmith.artifact.measurement import Accuracy, Ceilings, Speed
 from gemmsmith.artifact.model import Model
@@ -26,11 +26,35 @@ KINDS = {
 }
 
 
-class HasKind(Protocol):
+class BaseRecord:
+    """What the manifests of all kinds of folder share. Each kind is a dataclass with these fields, among others."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     kind: ClassVar[str]
+    stored_first: ClassVar[tuple[str, ...]] = ("format",)  # attributes, which need not be fields
+
+    device: Device
+    sources: dict[str, str]
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
+            raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
+
+    def as_json(self) -> dict[str, object]:
+        fields = {name: getattr(self, name) for name in self.stored_first} | asdict(self)
+        del fields["quirks"]
+        return fields
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps(self.as_json(), indent=1, allow_nan=False)
+        text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # one line each
+        (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+    def edited_sources(self, folder: Path) -> list[str]:
+        return edited_sources(folder, self.sources)
 
 
-Kind = TypeVar("Kind", bound=HasKind)
+Kind = TypeVar("Kind", bound=BaseRecord)
 
 
 @dataclass(frozen=True)
@@ -59,7 +83,7 @@ class Winner:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Manifest(BaseRecord):
     name: str
     command: str
     problem: BaseProblem
@@ -84,8 +108,7 @@ class Manifest:
             raise ValueError(f"kernels must hold forward, and may hold {' and '.join(self.problem.roles[1:])}")
         if self.measured and not all(winner.speed and winner.accuracy for winner in self.kernels.values()):
             raise ValueError("a measured kernel lacks its measurements")
-        if not re.fullmatch(r"cpu|sm_[0-9]{2,3}a?", self.device.arch):
-            raise ValueError(f"device.arch cannot be {self.device.arch[:40]!r}")
+        super().__post_init__()
         kernels = [*self.kernels, *self.problem.untuned]
         expected = {"__init__.py", *(name + self.device.suffix for name in kernels)}
         if {name for name in self.sources if not SHARED_SOURCE.fullmatch(name)} != expected:
@@ -102,27 +125,6 @@ class Manifest:
     def spec_of(self, name: str) -> BaseSpec:
         """Of the kernel at this path, without its suffix."""
         return self.problem.spec(name) if name in self.kernels else self.problem.untuned_spec(name)
-
-    def as_json(self) -> dict[str, object]:
-        return stored_fields(self)
-
-    def write(self, folder: Path) -> None:
-        write_manifest(folder, self.as_json())
-
-    def edited_sources(self, folder: Path) -> list[str]:
-        return edited_sources(folder, self.sources)
-
-
-def stored_fields(record: Any, **first: object) -> dict[str, object]:
-    fields = {"format": record.format, **first, **asdict(record)}
-    del fields["quirks"]
-    return fields
-
-
-def write_manifest(folder: Path, content: dict[str, object]) -> None:
-    text = json.dumps(content, indent=1, allow_nan=False)
-    text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # one line each
-    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
 
 def edited_sources(folder: Path, hashes: dict[str, str]) -> list[str]:
@@ -161,14 +163,14 @@ def kind_of(folder: Path) -> str:
         return Manifest.kind
 
 
-def read_kind(folder: Path, record: type[Kind], newest: int) -> Kind:
+def read_kind(folder: Path, record: type[Kind]) -> Kind:
     """Raises InputError unless the folder is of that kind."""
     if (kind := kind_of(folder)) not in KINDS:
         raise InputError(f"{folder} is of a kind that this gemmsmith does not know, {kind[:40]!r}: upgrade gemmsmith")
     if kind != record.kind:
         raise InputError(f"{folder} is {KINDS[kind]}, and not {KINDS[record.kind]}")
-    return read_versioned(manifest_path(folder), record, newest, "damaged")
+    return read_versioned(manifest_path(folder), record, FORMAT, "damaged")
 
 
 def read_manifest(folder: Path) -> Manifest:
-    return read_kind(folder, Manifest, FORMAT)
+    return read_kind(folder, Manifest)

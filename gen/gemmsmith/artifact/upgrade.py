@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gemmsmith.artifact.destination import Destination
 from gemmsmith.artifact.fusion import Fusion, fusion_sources
@@ -57,16 +57,21 @@ def upgrade(folder: Path, force: bool = False, finish: Callable[[Path], object] 
 
 def planned(folder: Path, force: bool) -> tuple[dict[Path, NewContents], Upgrade]:
     """By path within the folder, and what that comes to."""
-    homes = records_in(folder).items()
-    plans = {home.relative_to(folder): PLANNERS[record.kind](record, home, force) for home, record in homes}
+    plans = {home.relative_to(folder): plan_any(record, home, force) for home, record in records_in(folder).items()}
     kept = {str(within / name): why for within, plan in plans.items() for name, why in plan.outcome.kept.items()}
     return plans, Upgrade(any(plan.outcome.changed for plan in plans.values()), kept)
 
 
-def plan_library(old: Library, folder: Path, force: bool) -> NewContents:
-    """Its kernels share their headers, so all are rendered again or none."""
+def plan_any(old: Record, folder: Path, force: bool) -> NewContents:
     if not old.command.isprintable():
         raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
+    if isinstance(old, Manifest):
+        return plan_module(old, folder, force)
+    return plan_library(old, folder, force) if isinstance(old, Library) else plan_fusion(old, folder, force)
+
+
+def plan_library(old: Library, folder: Path, force: bool) -> NewContents:
+    """Its kernels share their headers, so all are rendered again or none."""
     for member in old.entries:
         config = recorded_config(member.spec, member.family, member.knobs, old.device)
         if isinstance(config, str) or any(config.violations(member.spec.real, old.device)):
@@ -91,8 +96,6 @@ def plan_fusion(old: Fusion, folder: Path, force: bool) -> NewContents:
 
 
 def plan_module(old: Manifest, folder: Path, force: bool) -> NewContents:
-    if not old.command.isprintable():
-        raise InputError(f"{folder} has a damaged manifest: its command is not one line of text")
     configs, obstacles = recorded_configs(old)
     for role in list(configs):
         if violation := next(configs[role].violations(old.problem.spec(role).real, old.device), None):
@@ -123,13 +126,6 @@ def plan_module(old: Manifest, folder: Path, force: bool) -> NewContents:
     upgraded = old.upgraded or (old.measured and other_code)
     new = replace(old, format=FORMAT, quirks=(), sources=hashes, warnings=tuple(warnings), upgraded=upgraded)
     return NewContents(new, sources, Upgrade(True, kept))
-
-
-PLANNERS: dict[str, Callable[[Any, Path, bool], NewContents]] = {
-    Manifest.kind: plan_module,
-    Library.kind: plan_library,
-    Fusion.kind: plan_fusion,
-}
 
 
 def is_python(name: str) -> bool:

@@ -3,14 +3,11 @@
 import math
 from dataclasses import asdict, dataclass
 
-from rich import box
-from rich.table import Table
-
 from gemmsmith.campaigns.campaign import LEAST_KERNEL_S, allot
 from gemmsmith.campaigns.jobs import Job
 from gemmsmith.campaigns.planning import rough_seconds
 from gemmsmith.campaigns.pools import Pool
-from gemmsmith.reports.console import plain_console
+from gemmsmith.reports.console import plain_console, plain_table
 from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
 
@@ -57,9 +54,7 @@ class DryRun:
         return {**asdict(self), "dry_run": True, "seconds": self.seconds}
 
     def show(self) -> None:
-        table = Table("product", "plan", "kernels", "seconds", "folder", box=box.SIMPLE_HEAD, pad_edge=False)
-        for column in table.columns:
-            column.overflow = "fold"
+        table = plain_table("product", "plan", "kernels", "seconds", "folder", collapse_padding=False)
         for line in self.lines:
             work = (str(line.kernels), f"{line.seconds:.0f}") if line.kernels else ("", "")
             table.add_row(line.product, line.outcome, *work, line.folder)

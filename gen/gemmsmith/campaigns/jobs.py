@@ -35,10 +35,6 @@ class Job:
         return self.problem is not None and all(usage.product.device == kind for usage in self.usages)
 
 
-def is_workload(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
-
-
 def workload_jobs(workload: Workload) -> list[Job]:
     jobs = []
     for axis, usages in grouped(workload.products):
@@ -63,7 +59,7 @@ def read_jobs(
 
     `files` holds the job of each problem file among the paths.
     """
-    workloads = [path for path in paths if is_workload(path)]
+    workloads = [path for path in paths if path.suffix.lower() == ".json"]
     if workloads and (dtype or precision != "full"):
         flag = "--dtype" if dtype else "--precision"
         raise InputError(f"{flag} does not go with {workloads[0]}, which describes each problem itself")

@@ -148,16 +148,11 @@ def cluster_pool(address: str, device_name: str | None) -> Iterator[Pool]:
         threads = client.nthreads()
         if not threads or max(threads.values()) > 1:
             raise InputError(f"the cluster at {address} needs one worker a device, each started with --nthreads 1")
-        try:
-            answers = client.run(functools.partial(in_thread, describe_here, device_name)).values()
+        try:  # in a thread, so that each worker keeps answering its scheduler
+            answers = client.run(functools.partial(asyncio.to_thread, describe_here, device_name)).values()
         except ImportError as error:
             raise GemmsmithError(f"every worker needs gemmsmith installed ({error})") from None
         if others := sorted({version for version, _ in answers} - {VERSION}):
             raise InputError(f"this is gemmsmith {VERSION}, but workers have {', '.join(others)}")
         device = one_model([device for _, device in answers])
         yield Pool(device, len(threads), functools.partial(tune_on_cluster, client, device))
-
-
-async def in_thread(function: Callable[..., Any], *arguments: object) -> Any:
-    """Keeps a Dask worker answering its scheduler meanwhile."""
-    return await asyncio.to_thread(function, *arguments)

@@ -3,13 +3,10 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
-
 from gemmsmith.campaigns.campaign import JobSummary
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
-from gemmsmith.reports.console import plain_console
+from gemmsmith.reports.console import plain_console, plain_table
 from gemmsmith.reports.figures import duration
 
 HEADINGS = ("product", "calls", "before", "after", "speed-up", "outcome", "stays with torch")
@@ -72,11 +69,10 @@ class Summary:
         page.write_text(text, encoding="utf-8", errors="replace")
 
     def show(self, page: Path) -> None:
-        table = Table(*HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False, title=f"{self.source} on {self.device}")
+        table = plain_table(*HEADINGS, figures=slice(1, 5), collapse_padding=False)
+        table.title = f"{self.source} on {self.device}"
         for column in table.columns[1:5]:
-            column.justify, column.no_wrap = "right", True
-        for column in (table.columns[0], *table.columns[5:]):
-            column.overflow = "fold"
+            column.no_wrap = True
         for place, (line, row) in enumerate(zip(self.lines, self.rows, strict=True)):
             if place < MOST_ROWS or line.failed or (line.is_ruled_out and not line.recorded):
                 table.add_row(*row)

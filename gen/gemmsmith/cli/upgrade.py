@@ -1,22 +1,21 @@
 """`upgrade`."""
 
 import json
-import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from gemmsmith.artifact import upgrade as upgrading
 from gemmsmith.artifact.finding import required_folders
+from gemmsmith.cli.review import Folders, complain
 from gemmsmith.errors import InputError
 from gemmsmith.reports.console import printable
 from gemmsmith.reports.page import write_report
 
 
 def upgrade(
-    folders: Annotated[list[Path], Argument(metavar="FOLDER...", help="Tuned folders, or directories of them.")],
+    folders: Folders,
     force: Annotated[bool, Option("--force", help="Replace edited files too.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON value in place of the lines.")] = False,
 ) -> None:
@@ -31,7 +30,7 @@ def upgrade(
             outcome = upgrading.upgrade(folder, force, write_report)
         except InputError as error:
             rows.append({"folder": str(folder), "upgraded": False, "kept": {}, "error": str(error)})
-            print(printable(f"gemmsmith: {error}"), file=sys.stderr)
+            complain(error)
             continue
         rows.append({"folder": str(folder), "upgraded": outcome.changed, "kept": outcome.kept, "error": None})
         if not as_json:

@@ -27,6 +27,16 @@ def plain_console(stderr: bool = False) -> Console:
     return console
 
 
+def plain_table(*headings: str, figures: slice = slice(0), collapse_padding: bool = True) -> Table:
+    """The columns in `figures` are set to the right. In the others, a long word is folded and not cut off."""
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=collapse_padding)
+    for column in table.columns:
+        column.overflow = "fold"
+    for column in table.columns[figures]:
+        column.justify = "right"
+    return table
+
+
 def printable(text: str) -> str:
     """One line, in which a stranger's manifest or a compiler cannot send the terminal an order."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in " ".join(text.splitlines()))
@@ -73,12 +83,12 @@ def progress() -> Iterator[Callable[[Status], None]]:
 
 def kernel_table(manifests: dict[str, Manifest]) -> Table:
     """Each manifest comes under what goes before its kernels' names."""
-    table = Table("kernel", "winner", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     headings = ["back to back", "time", "torch's time", "TFLOP/s", "in bursts", "error", "torch's error"]
+    table = plain_table("kernel", "winner", *headings, figures=slice(2, None))
     if plain_console().width < 110:  # like this, it fits 80 columns
-        table.padding, headings = 0, [name.replace(" ", "\n") if name.count(" ") == 1 else name for name in headings]
-    for heading in headings:
-        table.add_column(heading, justify="right")
+        table.padding = 0
+        for column, name in zip(table.columns[2:], headings, strict=True):
+            column.header = name.replace(" ", "\n") if name.count(" ") == 1 else name
     for prefix, manifest in manifests.items():
         for role, winner in manifest.kernels.items():
             if (speed := winner.speed) and winner.accuracy:

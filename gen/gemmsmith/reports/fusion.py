@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from rich import box
 from rich.table import Table
 
 from gemmsmith.artifact.fusion import Fusion, read_fusion
 from gemmsmith.artifact.measurement import Contest
 from gemmsmith.codegen.render import render
 from gemmsmith.reports import figures
-from gemmsmith.reports.console import kernel_table, plain_console, print_ending, say, summary_json
+from gemmsmith.reports.console import kernel_table, plain_console, plain_table, print_ending, say, summary_json
 from gemmsmith.reports.encoding import any_encoding
 
 WORDS = {
@@ -34,9 +33,7 @@ def conclusion(contest: Contest) -> str:
 
 def contest_table(contests: dict[str, Contest]) -> Table:
     """Each contest comes under what goes after its rivals' names."""
-    table = Table("whole function, beside", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("back to back", "time", "theirs", "in bursts"):
-        table.add_column(heading, justify="right")
+    table = plain_table("whole function, beside", "back to back", "time", "theirs", "in bursts", figures=slice(1, None))
     for suffix, contest in contests.items():
         for name, speed in contest.speeds.items():
             times = map(figures.duration, (speed.sustained_us, speed.torch_sustained_us))
@@ -68,7 +65,7 @@ def fusion_json(fusion: Fusion, folder: Path) -> dict[str, object]:
     return {"folder": str(folder), "results": results, **fusion.as_json(), "measured": fusion.measured, "parts": parts}
 
 
-def render_fusion_report(folder: Path) -> bytes:
+def render_page(folder: Path) -> bytes:
     fusion = read_fusion(folder)
     page = render(
         "report/fused.html.j2",

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rich import box
 from rich.table import Table
 
 from gemmsmith.artifact.library import HeldOutShape, Library, read_library, shape_of
@@ -19,7 +18,7 @@ from gemmsmith.library.log import Log
 from gemmsmith.library.space import space_of
 from gemmsmith.protocol.operator import Shape
 from gemmsmith.reports import figures
-from gemmsmith.reports.console import plain_console, print_ending
+from gemmsmith.reports.console import plain_console, plain_table, print_ending
 
 BANDS_US = {
     "under 20 µs": (0, 20),
@@ -79,7 +78,7 @@ def bands_of(points: Sequence[ShapePoint]) -> dict[str, Band]:
     return {name: band_of(group) for name, group in groups.items() if group}
 
 
-def render_library_report(folder: Path) -> bytes:
+def render_page(folder: Path) -> bytes:
     from gemmsmith.reports import maps  # matplotlib is slow to import
 
     library = read_library(folder)
@@ -104,9 +103,7 @@ def render_library_report(folder: Path) -> bytes:
 
 
 def bands_table(points: Sequence[ShapePoint]) -> Table:
-    table = Table(HEADINGS[0], box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in HEADINGS[1:]:
-        table.add_column(heading, justify="right")
+    table = plain_table(*HEADINGS, figures=slice(1, None))
     for name, band in bands_of(points).items():
         table.add_row(name, *band.cells)
     return table

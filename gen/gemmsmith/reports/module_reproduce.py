@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from gemmsmith.artifact.manifest import Manifest, source_hash
 from gemmsmith.artifact.measurement import Accuracy, Speed
 from gemmsmith.artifact.sources import folder_sources, recorded_configs
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports import figures
-from gemmsmith.reports.console import printable, say
+from gemmsmith.reports.console import plain_table, printable, say
 from gemmsmith.reports.reproduction import CannotRun, ExitStatus, Reproduction
 from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.targets.device import USABLE_MEMORY
@@ -112,9 +110,7 @@ class ModuleReproduction(Reproduction[Manifest]):
             self.warnings.append(f"torch itself took {lag:.1f} times as long as recorded on {role}")
 
     def show_figures(self, console: Console) -> None:
-        table = Table("kernel", "", box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in ("recorded", "measured"):
-            table.add_column(heading, justify="right")
+        table = plain_table("kernel", "", "recorded", "measured", figures=slice(2, None), collapse_padding=False)
         for role, rerun in self.reruns.items():
             winner = self.record.kernels[role]
             recorded, measured = cells(winner.speed, winner.accuracy), cells(rerun.speed, rerun.accuracy)

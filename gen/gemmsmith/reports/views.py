@@ -8,7 +8,7 @@ from gemmsmith.artifact.fusion import Fusion
 from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import Manifest, kind_of
-from gemmsmith.reports import console, fusion, library, lines
+from gemmsmith.reports import console, fusion, library
 from gemmsmith.reports.fusion_reproduce import FusionReproduction
 from gemmsmith.reports.library_reproduce import LibraryReproduction
 from gemmsmith.reports.module_page import render_module_report
@@ -18,34 +18,15 @@ from gemmsmith.reports.reproduction import TOLERANCE, Reproduction, check_tolera
 
 class FolderView(NamedTuple):
     page: Callable[[Path], bytes]
-    line: Callable[[Path], lines.Line]
     print_summary: Callable[[Any, Path], None]  # these two take the folder's record
     summary_json: Callable[[Any, Path], dict[str, object]]
     reproduction: type[Reproduction[Any]]
 
 
 VIEWS = {
-    Manifest.kind: FolderView(
-        render_module_report,
-        lines.module_line,
-        console.print_summary,
-        console.summary_json,
-        ModuleReproduction,
-    ),
-    Library.kind: FolderView(
-        library.render_library_report,
-        lines.library_line,
-        library.print_library,
-        library.library_json,
-        LibraryReproduction,
-    ),
-    Fusion.kind: FolderView(
-        fusion.render_fusion_report,
-        lines.fusion_line,
-        fusion.print_fusion,
-        fusion.fusion_json,
-        FusionReproduction,
-    ),
+    Manifest.kind: FolderView(render_module_report, console.print_summary, console.summary_json, ModuleReproduction),
+    Library.kind: FolderView(library.render_page, library.print_library, library.library_json, LibraryReproduction),
+    Fusion.kind: FolderView(fusion.render_page, fusion.print_fusion, fusion.fusion_json, FusionReproduction),
 }
 
 
