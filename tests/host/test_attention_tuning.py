@@ -13,6 +13,7 @@ from gemmsmith.ops.attention.harness import AttentionHarness
 from gemmsmith.ops.attention.spec import ROLES, AttentionProblem
 from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.runtime.cache import cached_library
+from gemmsmith.targets import probe
 from gemmsmith.targets.device import nominal_device
 from support import in_process
 
@@ -30,7 +31,7 @@ def source_of(spec, kind):
 def failures(spec, kind, flaw=("", "")):
     source, arch = source_of(spec, kind)
     assert flaw[0] in source
-    harness, library = AttentionHarness(spec, 0, torch.device(kind)), cached_library(source.replace(*flaw), arch)
+    harness, library = AttentionHarness(spec, 0, probe.resolve(kind)), cached_library(source.replace(*flaw), arch)
     cases = ((name, harness.case(name)) for name in harness.kinds)
     verdicts = [harness.verdict(name, case, harness.run_guarded(case, library)) for name, case in cases]
     return {verdict.name: str(verdict) for verdict in verdicts if not verdict.passed}
