@@ -23,6 +23,7 @@ from .product import (
     is_plain,
     is_traced,
     is_transformed,
+    no_shortcut,
     refuse_tangents,
     reshaped,
 )
@@ -30,6 +31,7 @@ from .shapes import spell
 from .plan import Input, kinds_of
 
 MOST_GAP_BYTES = 1 << 40  # TMA's longest stride
+SMALL_WEIGHT_BYTES = 4 << 20  # copying two such weights takes less time than autograd's Python
 
 
 def interleaved(even: Tensor, odd: Tensor) -> Tensor:
@@ -64,6 +66,8 @@ class GatedLayer(Layer):
             return y
         if even.shape != odd.shape:
             raise ValueError(f"expected two weights of one shape, got {spell(even.shape)} and {spell(odd.shape)}")
+        if direct and self.trains_natively(a, even, odd):
+            return self.apply(a, interleaved(even, odd), bias, *operands)
         if self.takes(a, even, odd):
             x, _, bias, shape, broadcasts = self.fit(a, stand_in(even), bias, operands)
             if broadcasts is not None:
@@ -73,6 +77,11 @@ class GatedLayer(Layer):
                 return c
         self.product.admit(even, odd)  # torch.stack would promote one
         return self.apply(a, interleaved(even, odd), bias, *operands)
+
+    def trains_natively(self, a: Tensor, even: Tensor, odd: Tensor) -> bool:
+        """The native path records gradients only for one B. The input's gradient needs that copy in any case."""
+        small = even.nbytes <= SMALL_WEIGHT_BYTES and self.takes(a, even, odd)
+        return small and a.requires_grad and torch.is_grad_enabled() and self.shortcuts["forward"] is not no_shortcut
 
     def takes(self, a: Tensor, even: Tensor, odd: Tensor) -> bool:
         """Whether they are two matrices that need no cast."""
