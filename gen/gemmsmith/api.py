@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.artifact.loading import import_apart, load
 from gemmsmith.errors import InputError
+from gemmsmith.ops.attention.spec import attention_asked
 from gemmsmith.ops.matmul.problem import Problem, as_used, check_cast, parse_shape
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
@@ -73,6 +74,10 @@ def tune(
     bias: bool = False,
     activation: str | None = None,
     result: str = "full",
+    attention: bool = False,
+    causal: bool = False,
+    mask: str | None = None,
+    dropout: float | None = None,
     device: torch.device | str | None = None,
     trials: int | None = None,
     seconds: float | None = None,
@@ -87,17 +92,23 @@ def tune(
     """Tunes `a @ b`, saves the folder under `out`, and returns it imported.
 
     The operands are example tensors, whose values are not read, or shapes. Tensors also give the dtypes, the device
-    and the layout: pass `w.T` as you would to torch.matmul, or `w` with `transpose_b=True`.
+    and the layout: pass `w.T` as you would to torch.matmul, or `w` with `transpose_b=True`. With `attention`,
+    they are Q and K.
     """
     tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
     own = [x.dtype for x in tensors] or [torch.float32]  # a shape beside a tensor is like it
     dtype_a, dtype_b = spelled(dtype_a or dtype or own[0]), spelled(dtype_b or dtype or own[-1])
     device = device or common("device", {str(x.device) for x in tensors if not x.is_meta})
+    if attention:  # its kernels take any layout
+        a, b = (tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in (a, b))
     (a_shape, transpose_a), (b_shape, transpose_b) = stored_layout(a, transpose_a), stored_layout(b, transpose_b)
     switches = {"dynamic_rows": bool(dynamic_rows), "dynamic_inner": bool(dynamic_inner), "bias": bool(bias)}
     formats = {"dtype": dtype_a, "dtype_b": dtype_b, "out_dtype": None if out_dtype is None else spelled(out_dtype)}
     keywords: dict[str, Any] = {**switches, **formats, "precision": precision, "activation": activation}
-    problem = Problem(a_shape, b_shape, transpose_a, transpose_b, result=result, **keywords)
+    keywords |= {"transpose_a": transpose_a, "transpose_b": transpose_b, "result": result}
+    others = [name for name, value in keywords.items() if value not in (None, False, "float32", "full")]
+    heads = attention_asked(attention, lambda: (a_shape, b_shape), others, causal, mask, dropout)
+    problem = heads or Problem(a_shape, b_shape, **keywords)
     request = Request(
         problem,
         name=name,

@@ -8,6 +8,7 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.manifest import read_manifest
 from gemmsmith.cli import make
+from gemmsmith.ops.attention.spec import AttentionProblem
 from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.tuning import making
 from gemmsmith.tuning.request import Request
@@ -64,9 +65,16 @@ def test_every_flag_is_a_keyword(request_of, tmp_path):
     assert made == Request(Problem((8, 16), (16, 4), **kind), out=tmp_path, backward=False, device="cuda:1", **search)
 
 
+def test_attention_takes_q_and_k_in_any_layout(request_of):
+    q, k = torch.empty(2, 4, 16, 9).mT, (2, 2, 7, 16)
+    made = request_of(q, k, attention=True, causal=True, mask="padding")
+    assert made.problem == AttentionProblem((2, 4, 9, 16), k, causal=True, mask="padding")
+
+
 @pytest.mark.parametrize(
     ("a", "b", "options", "cause"),
     [
+        (torch.empty(1, 1, 8, 8).half(), (1, 1, 8, 8), {"attention": True}, "--dtype does not go with --attention"),
         (torch.empty(8, 16), torch.empty(16, 4).half(), {}, "CPU target .* not float32 x float16 to float32"),
         (torch.empty(8, 16).double(), torch.empty(16, 4).double(), {}, "unknown dtype 'float64'"),
         (torch.empty(0, 16), "16x4", {}, "must be positive"),

@@ -45,7 +45,9 @@ def tuned(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    request = library_request.Request(device="cpu", seconds=2, out=tmp_path_factory.mktemp("library"), op="softmax")
+    request = library_request.LibraryRequest(
+        device="cpu", seconds=2, out=tmp_path_factory.mktemp("library"), op="softmax"
+    )
     return search.tune(request, lambda *_: None, write_report)
 
 

@@ -11,7 +11,7 @@ from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.artifact.program import Program
 from gemmsmith.errors import InputError
-from gemmsmith.ops.attention.spec import AttentionProblem
+from gemmsmith.ops.attention.spec import AttentionProblem, attention_asked
 from gemmsmith.ops.matmul.problem import Problem, parse_shape
 from gemmsmith.tuning.program_request import Source
 
@@ -78,17 +78,8 @@ def check_problem_file(path: Path) -> None:
 def attention_of(
     asked: bool, operands: list[str], flags: Flags, causal: bool, mask: str | None, dropout: float | None
 ) -> AttentionProblem | None:
-    given: Flags = {"causal": causal or None, "mask": mask, "dropout": dropout}
-    given = {name: value for name, value in given.items() if value is not None}
-    if not asked:
-        if given:
-            raise InputError(f"{spelled(given)[0]} needs --attention")
-        return None
-    if others := spelled(name for name, value in flags.items() if (name, value) != ("dtype", "float32")):
-        raise InputError(f"{others[0]} does not go with --attention, which is in float32")
-    if files_among(operands) or len(operands) not in (1, 2):
-        raise InputError("--attention needs Q's shape, such as 8x12x512x64, and K's if that differs")
-    return AttentionProblem(parse_shape(operands[0]), parse_shape(operands[-1]), **given)
+    others = [name for name, value in flags.items() if (name, value) != ("dtype", "float32")]
+    return attention_asked(asked, lambda: list(map(parse_shape, operands)), others, causal, mask, dropout)
 
 
 def problem_of(operands: list[str], flags: Flags) -> tuple[Problem, Source]:

@@ -16,7 +16,7 @@ __device__ __forceinline__ void prefetch_rows(const Strided& x, int batch, int h
   for (int row = begin + lane(); row < end; row += 32) {
     const float* from = row_of(x, batch, head, row);
 #pragma unroll 1
-    for (int at = 0; at < size; at += 16) prefetch_to_l2(from + at);
+    for (int at = 0; at < size; at += 32) prefetch_to_l2(from + at);
   }
 }
 
@@ -199,28 +199,21 @@ __device__ __forceinline__ void pack(const Problem<Spec>& p, const Work<Spec>& w
   second ? pack_tensor<Warps, true>(p, stage, place) : pack_tensor<Warps, false>(p, stage, place);
 }
 
-// Warps of the summing kernel that would idle pack the later stages, while the tensor cores work on earlier ones. Each
-// brings to L2 the tensor that one of them will take next.
+// Warps of the summing kernel that would idle pack the later stages, while the tensor cores work on earlier ones.
 template <typename Spec>
 __device__ __forceinline__ void pack_meanwhile(const Problem<Spec>& p, const Work<Spec>& work) {
-  const int warps = 3 * gridDim.x, end = 2 * work.stage_count;
-  const auto is_needed = [&](const TilePlace& place) {
-    if (Spec::kMask != kKeyMask || Problem<Spec>::kOwnsKeys || place.row == 0) return true;
-    const Span keys = work.visible[place.batch];
-    return place.row < keys.end && place.row + Spec::kBlockN > keys.begin;
-  };
   for (;;) {
-    const int taken = __shfl_sync(~0u, lane() ? 0 : atomicAdd(work.taken + 1, 1), 0);
-    const int tensor = 2 * work.packed_first + taken;
-    if (tensor >= end) return;
-#pragma unroll 1
-    for (int soon = taken < warps ? tensor : tensor + warps; soon <= tensor + warps && soon < end; soon += warps)
-      if (const TilePlace place(p, work, soon / 2); is_needed(place))
-        prefetch_rows(soon % 2 ? p.streamed_second() : p.streamed_first(), place.batch, place.head, place.row,
-                      min(place.row + Spec::kBlockN, p.streamed_rows()), soon % 2 ? p.second_size() : p.first_size());
+    const int tensor = 2 * work.packed_first + __shfl_sync(~0u, lane() ? 0 : atomicAdd(work.taken + 1, 1), 0);
+    if (tensor >= 2 * work.stage_count) return;
     const TilePlace place(p, work, tensor / 2);
-    if (!is_needed(place)) continue;
-    pack<Team<1>>(p, work, place, tensor % 2);
+    if constexpr (Spec::kMask == kKeyMask && !Problem<Spec>::kOwnsKeys) {
+      const Span keys = work.visible[place.batch];  // no job reads a hidden tile, unless it is the first
+      if (place.row && (place.row >= keys.end || place.row + Spec::kBlockN <= keys.begin)) continue;
+    }
+    const bool second = tensor % 2;
+    prefetch_rows(second ? p.streamed_second() : p.streamed_first(), place.batch, place.head, place.row,
+                  min(place.row + Spec::kBlockN, p.streamed_rows()), second ? p.second_size() : p.first_size());
+    pack<Team<1>>(p, work, place, second);
     __syncwarp();  // every lane's stores come before the release
     if (lane() == 0) count_releasing(work.ready + place.stage);
   }

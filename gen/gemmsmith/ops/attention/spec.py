@@ -1,5 +1,6 @@
 """What a user asks to tune, and what each of its two kernels computes."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -173,6 +174,28 @@ class AttentionSpec(BaseSpec):
         from gemmsmith.ops.attention.families import general_config  # they import this file
 
         return replace(self, any_shape=True), general_config(device)
+
+
+def attention_asked(
+    asked: bool,
+    shapes: Callable[[], Sequence[tuple[int, ...]]],
+    other_flags: Sequence[str],
+    causal: bool,
+    mask: str | None,
+    dropout: float | None,
+) -> AttentionProblem | None:
+    """From the options of `tune`, or None if they describe a product. `shapes` gives Q's, and perhaps K's."""
+    given: dict[str, Any] = {"causal": causal or None, "mask": mask, "dropout": dropout}
+    given = {name: value for name, value in given.items() if value is not None}
+    if not asked:
+        if given:
+            raise InputError(f"--{next(iter(given))} needs --attention")
+        return None
+    if other_flags:
+        raise InputError(f"--{other_flags[0].replace('_', '-')} does not go with --attention, which is in float32")
+    if len(found := shapes()) not in (1, 2):
+        raise InputError("--attention needs Q's shape, such as 8x12x512x64, and K's if that differs")
+    return AttentionProblem(found[0], found[-1], **given)
 
 
 def spelled(shape: tuple[int, ...]) -> str:

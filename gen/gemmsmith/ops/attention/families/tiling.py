@@ -152,8 +152,6 @@ class Tiling:
         waves = max(1, jobs / device.units + 0.5) if shape.causal else ceil_div(jobs, device.units)
         summing_us = waves * (steps * step_us + JOB_US * sum(self.sizes) / 128)
         packing_us = 2 * self.stage_bytes * self.stage_count / device.bytes_per_us
-        return (
-            LAUNCHES_US
-            + summing_us
-            + packing_us * (1.15 if not self.meanwhile else 0.7 if max(self.sizes) <= 64 else 1.2)
-        )
+        # Packing meanwhile pays where the packing warps keep up: with narrow heads, and tiles that several jobs read.
+        keeps_up = max(self.sizes) <= 64 and jobs * steps > self.stage_count
+        return LAUNCHES_US + summing_us + packing_us * (1.15 if not self.meanwhile else 0.7 if keeps_up else 1.2)
