@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -63,11 +63,10 @@ class AttentionHarness(BaseHarness):
         inputs.append(torch.tensor(STATE, device=self.device) if self.spec.dropout else None)
         if self.spec.role == "gradients":
             inputs += [*plan_for(self.forward_kernel, "forward", inputs, self.options).run(inputs)[:2], x.grad]
-        calls: list[Callable[[], Sequence[Tensor]]] = []
+        prepared = cache(partial(whole_call, scaled_dot_product_attention, self.spec, x))  # only when first asked for
 
         def by_torch() -> Sequence[Tensor]:
-            calls[:] = calls or [whole_call(scaled_dot_product_attention, self.spec, x)]
-            return calls[0]()
+            return prepared()()
 
         return Case(inputs, lambda path: plan_for(EntryPoints(path), self.spec.role, inputs, self.options), by_torch)
 

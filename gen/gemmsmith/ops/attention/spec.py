@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from gemmsmith.errors import InputError, check_choice
-from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE, MASK_KINDS, Variant
+from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE, MASK_KINDS, Variant, source_for
 from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import BaseProblem, BaseSpec, derived
 from gemmsmith.targets.device import Device
@@ -168,7 +168,7 @@ class AttentionSpec(BaseSpec):
         return self.role
 
     def build(self, code: str, variant: Any) -> str:
-        return "#define GRADIENTS\n" * (self.any_shape and variant == "gradients") + code
+        return source_for(code, self.own_variant, self.any_shape and variant == "gradients")
 
     def general(self, device: Device) -> tuple[BaseSpec, Config]:
         from gemmsmith.ops.attention.families import general_config  # they import this file
