@@ -63,8 +63,6 @@ def test_tune_writes_a_folder_that_the_other_commands_read(tmp_path):
     assert "up to date" in in_process("upgrade", folder).stdout
     reproduced = json.loads(in_process("reproduce", folder, "--tolerance", 0.99, "--json").stdout)
     assert [one["same_bits"] for one in reproduced["kernels"].values()] == [True, True]
-    with pytest.warns(UserWarning, match="`use` does not serve attention"), gemmsmith.use(folder):
-        pass
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ struct Backward {
   Patch patch;
   int own_head;
   float shifts[2];  // added to the scores of each own row: -logsumexp, or a key mask
+  float rests[2];   // of own queries' logsumexp, negated and in octaves
   float deltas[2];  // of own queries
   float excess[2];  // the lane's share of the sum of their dS
   Range streamed_range;
@@ -78,7 +79,7 @@ struct Backward {
   struct Rows {
     Fragment<Spec::kSize> first;
     Fragment<Spec::kValueSize> second, out;
-    float shifts[2];
+    float shifts[2], rests[2];
   };
 
   __device__ float keep_scale() const { return Spec::kDropout ? p.keep_scale : 1.f; }
@@ -93,9 +94,9 @@ struct Backward {
       rows.out = load_rows<Spec::kValueSize>(p.out, job.batch, job.head, own, p.queries, p.second_size(), own_row);
     for (int r = 0; r < 2; ++r) {
       const int row = own + own_row(r);
-      if (!kOwnsKeys)
-        rows.shifts[r] = row < p.queries ? -p.logsumexp[p.query_index(job.batch, job.head, row)] : -INFINITY;
+      if (!kOwnsKeys) rows.shifts[r] = -p.logsumexp_at(job.batch, job.head, row);
       else if (Spec::kMask == kKeyMask) rows.shifts[r] = mask_entry(p, job.batch, 0, 0, row);
+      if (!kOwnsKeys && Spec::kMask != kNoMask) rows.rests[r] = p.rest_at(job.batch, job.head, row);
     }
     return rows;
   }
@@ -104,7 +105,7 @@ struct Backward {
     patch = {job.batch, job.head, job.row + kWarpRows * warp}, own_head = job.head;
     if constexpr (!kOwnsKeys) rows.out.each([&](float& term, int, int i) { term *= rows.second.x[i]; });
     for (int r = 0; r < 2; ++r) {
-      shifts[r] = rows.shifts[r], excess[r] = 0.f;
+      shifts[r] = rows.shifts[r], rests[r] = rows.rests[r] * -kLog2E, excess[r] = 0.f;
       if constexpr (!kOwnsKeys) deltas[r] = row_sum(rows.out.lane_sum(r));
     }
     first.split(rows.first, warp), second.split(rows.second, warp);
@@ -183,7 +184,10 @@ struct Backward {
       score = Spec::kMask == kNoMask ? fmaf(score, factors[r], shift) : fmaf(score, factors[r], mask.x[i]) + shift;
     });
     hide(p, patch, scores);
-    scores.each([](float& score, int, int) { score = fast_exp2(score * kLog2E); });
+    if constexpr (kOwnsKeys && Spec::kMask != kNoMask) columns.broadcast(stage.rests);
+    scores.each([&](float& score, int r, int i) {
+      score = fast_exp2(fmaf(score, kLog2E, Spec::kMask == kNoMask ? 0.f : kOwnsKeys ? columns.x[i] : rests[r]));
+    });
   }
 
   // Also drops entries of P, for dV.

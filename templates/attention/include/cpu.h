@@ -5,6 +5,7 @@
 // The order of summation is fixed, whatever the number of threads.
 #pragma once
 #include <math.h>
+#include <string.h>
 
 #include "call.h"
 
@@ -101,10 +102,11 @@ struct CpuPass {
     for (int i = 0; i < count; ++i) {
       const Row& row = rows[i];
       store(p.out, i, row.second, p.value_size, row.weight == 0 ? 0 : 1 / row.weight);
-      p.logsumexp[p.query_index(batch, own_head, own + i)] = row.weight == 0 ? 0 : row.top + log(row.weight);
+      // The gradients sum each row of P again, so they need no rest.
+      p.set_logsumexp(batch, own_head, own + i, row.weight == 0 ? 0 : row.top + log(row.weight), 0);
     }
-    for (int query = p.queries; own + count == p.queries && query < p.padded_queries(); ++query)
-      p.logsumexp[p.query_index(batch, own_head, query)] = INFINITY;
+    for (int query = p.queries; own + count == p.queries && query < p.logsumexp_rows; ++query)
+      p.set_logsumexp(batch, own_head, query, 0, 0);
   }
 
   // Behind delta, the workspace holds what makes each row of P sum to 1 in spite of logsumexp's rounding.
@@ -117,7 +119,7 @@ struct CpuPass {
         float slopes[kRows];
         second.dots(row_of(p.grad_out, batch, head, own + i), p.value_size, slopes);
         for (int j = 0; j < streamed; ++j)
-          scores[j] = expf(scores[j] - p.logsumexp[p.query_index(batch, head, own + i)]);
+          scores[j] = expf(scores[j] - p.logsumexp_at(batch, head, own + i));
         visit(i, start, streamed, scores, slopes);
       });
     };
@@ -144,7 +146,7 @@ struct CpuPass {
       second.dots(row_of(p.v, batch, own_head, own + i), p.value_size, slopes);
       for (int j = 0; j < streamed; ++j) {
         const int64_t query = p.query_index(batch, head, start + j);
-        scores[j] = expf(scores[j] - p.logsumexp[query]) * normaliser(query);
+        scores[j] = expf(scores[j] - p.logsumexp_at(batch, head, start + j)) * normaliser(query);
         slopes[j] = scores[j] * (slopes[j] - p.delta()[query]);
       }
       first.add_weighed(slopes, streamed, rows[i].first);
@@ -174,6 +176,7 @@ struct Passes {
   }
   static const char* launch(const AttentionCall& call) {
     static_assert(!(Specs::kDropout || ...), "the CPU's kernels have no dropout");
+    if (call.bytes_to_clear()) memset(call.grad_mask.data, 0, call.bytes_to_clear());
     (run_pass<Specs>(call), ...);
     return nullptr;
   }

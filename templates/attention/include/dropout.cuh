@@ -11,8 +11,7 @@ struct Generator {
   uint64_t seed, offset;
 
   __device__ explicit Generator(const AttentionCall& call)
-      : seed(call.state_from ? call.state_from[0] : call.seed),
-        offset(call.state_from ? call.state_from[1] : call.offset) {}
+      : seed(call.random.used_seed()), offset(call.random.used_offset()) {}
 
   // Words 4 * counter to 4 * counter + 3.
   __device__ __forceinline__ uint4 words(uint64_t counter) const {

@@ -166,10 +166,11 @@ struct Forward {
       stands &= scores_stand(q.ranges[r], keys_range, p.scale) & (out.lane_magnitude(r) + sum < INFINITY);
       rows[r].sum = sum;
     }
-    if (const int query = patch.own + own_row(lane() % 2); lane() % 4 < 2 && query < p.padded_queries()) {
+    if (lane() % 4 < 2 && p.logsumexp.data) {
       const float top = lane() % 2 ? rows[1].top : rows[0].top, sum = lane() % 2 ? rows[1].sum : rows[0].sum;
       const float total = sum == 0.f ? 0.f : kNatural ? top + logf(sum) : float(top * p.octave + logf(sum));
-      p.logsumexp[p.query_index(patch.batch, patch.head, query)] = query < p.queries ? total : INFINITY;
+      const float rest = kNatural && sum != 0.f ? top - total + logf(sum) : 0.f;
+      p.set_logsumexp(patch.batch, patch.head, patch.own + own_row(lane() % 2), total, rest);
     }
     store_rows(p.out, patch.batch, patch.head, patch.own, p.queries, p.second_size(), out, factors[0], factors[1]);
     if (__any_sync(~0u, needed[0] + needed[1] > 0.f))

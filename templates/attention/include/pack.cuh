@@ -183,7 +183,8 @@ __device__ __forceinline__ void write_notes(const Problem<Spec>& p, Stage<Spec>&
   for (int i = lane(); i < Spec::kBlockN; i += 32) {
     const int row = place.row + i;
     if constexpr (Problem<Spec>::kOwnsKeys) {
-      stage.shifts[i] = row < p.queries ? -p.logsumexp[p.query_index(place.batch, place.head, row)] : -INFINITY;
+      stage.shifts[i] = -p.logsumexp_at(place.batch, place.head, row);
+      if (Spec::kMask != kNoMask) stage.rests[i] = p.rest_at(place.batch, place.head, row) * -kLog2E;
       stage.deltas[i] = row < p.queries ? p.delta()[p.query_index(place.batch, place.head, row)] : 0.f;
     } else if constexpr (Spec::kMask == kKeyMask) {
       stage.shifts[i] = mask_entry(p, place.batch, 0, 0, row);

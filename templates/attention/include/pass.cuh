@@ -62,6 +62,8 @@ struct Passes {
   }
   static const char* launch(const AttentionCall& call) {
     Queue queue(call.stream, call.device);
+    if (call.random.on_host) call.random.report();
+    if (call.bytes_to_clear()) queue.check(cudaMemsetAsync(call.grad_mask.data, 0, call.bytes_to_clear(), queue.stream));
     (queue_pass<Specs>(queue, call), ...);
     return queue.failure;
   }

@@ -27,7 +27,7 @@ __device__ inline void survey(const Problem<Spec>& p, const Work<Spec>& work, in
   }
   if (batch == 0 && lane() == 0) {
     work.taken[0] = work.taken[1] = 0;
-    if (Spec::kDropout && p.state_to) p.state_to[0] = Generator(p).seed, p.state_to[1] = Generator(p).offset;
+    if (Spec::kDropout) p.random.report();
   }
 }
 

@@ -31,6 +31,7 @@ struct Problem : AttentionCall {
     mask_in_quads = mask_key_step == 1 && steps % 4 == 0 && reinterpret_cast<uintptr_t>(mask.data) % 16 == 0;
     octave_scale = fabsf(scale) * kLog2E, octave = octave_scale ? fabs(double(scale)) / octave_scale : 0;
     keep_scale = float(1 / (1 - double(dropout)));
+    if (random.on_host) random = {random.used_seed(), random.used_offset()};
     last_dropped = 0;
     for (uint32_t bit = 1u << 31; bit; bit /= 2)  // cuRAND's uniform never falls as the word grows
       if (float(last_dropped | bit) * 0x1p-32f + 0x1p-33f <= dropout) last_dropped |= bit;

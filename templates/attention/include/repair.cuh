@@ -212,8 +212,8 @@ struct Repair {
       for (const auto& warps : shared.softmaxes) sum = fmaf(warps[own_row(r)].y, ratio(warps[own_row(r)].x, top), sum);
       move_to(r, top);
       shrink[r] *= sum == 0.f ? 0.f : keep_scale() / sum;
-      if (const int query = row + own_row(r); p.logsumexp && warp == 0 && lane() % 4 == 0 && query < p.queries)
-        p.logsumexp[p.query_index(batch, head, query)] = sum == 0.f ? 0.f : top + logf(sum);
+      const float total = sum == 0.f ? 0.f : top + logf(sum), rest = sum == 0.f ? 0.f : top - total + logf(sum);
+      if (warp == 0 && lane() % 4 == 0) p.set_logsumexp(batch, head, row + own_row(r), total, rest);
     }
     out.each([&](float& sum, int r, int) { sum *= shrink[r]; });
     store(shared.second, out, p.out, p.second_size(), 1.f);
@@ -228,7 +228,9 @@ struct Repair {
         const int query =
             kOwnsKeys ? patch.streamed + lane_column() + Scores::column(i) : row + own_row(Scores::row(i));
         const int64_t index = p.query_index(batch, patch.head, min(query, p.queries - 1));
-        const float probability = query < p.queries ? fast_exp2((scores.x[i] - p.logsumexp[index]) * kLog2E) : 0.f;
+        const float rest = Spec::kMask == kNoMask ? 0.f : p.rest_at(batch, patch.head, query);
+        const float exponent = scores.x[i] - p.logsumexp_at(batch, patch.head, query) - rest;
+        const float probability = query < p.queries ? fast_exp2(exponent * kLog2E) : 0.f;
         slopes.x[i] = probability * fmaf(kept ? slopes.x[i] : 0.f, keep_scale(), -p.delta()[index]);
         scores.x[i] = kept ? probability : 0.f;
       });

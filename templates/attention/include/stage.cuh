@@ -15,6 +15,7 @@ struct alignas(128) Stage {
   SplitTile<kRows, Spec::kValueSize> second;
   float shifts[kRows];  // added to the scores: the key mask, or -logsumexp where queries are streamed
   float deltas[kOfQueries ? kRows : 4];
+  float rests[kOfQueries ? kRows : 4];  // of logsumexp, negated and in octaves
   __half least[Spec::kPass == kForward ? kRows : 8];  // the least magnitude in each scaled row of V, in kLeastValueUnit
   Range first_range, second_range;
   float peaks;  // forward: at least the sum of the magnitudes in any scaled column of V

@@ -1,7 +1,6 @@
 """Checks attention kernels, and times them beside torch's."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from types import ModuleType
@@ -54,13 +53,13 @@ class AttentionHarness(BaseHarness):
     def forward_kernel(self) -> EntryPoints:
         """The gradients are judged behind a forward pass of ours, since the two round the scores alike."""
         device = probe.describe(self.device)
-        source = kernel_source(*replace(self.spec, role="forward").general(device), device, "")
+        source = kernel_source(*self.spec.at(self.spec.shape._replace(gradients=False)).general(device), device, "")
         return EntryPoints(cached_library(source, device.arch))
 
     def case(self, kind: str) -> Case:
         x = sample(self.spec, kind, self.seed, self.device)
         inputs: list[Tensor | None] = [x.q, x.k, x.v, x.mask]
-        inputs.append(torch.tensor(STATE, device=self.device) if self.spec.dropout else None)
+        inputs += [torch.tensor(word, device=self.device) if self.spec.dropout else None for word in STATE]
         if self.spec.role == "gradients":
             inputs += [*plan_for(self.forward_kernel, "forward", inputs, self.options).run(inputs)[:2], x.grad]
         prepared = cache(partial(whole_call, scaled_dot_product_attention, self.spec, x))  # only when first asked for
@@ -95,5 +94,6 @@ class AttentionHarness(BaseHarness):
     ) -> None:
         """The general kernel, at ragged lengths."""
         shape = spec.shape._replace(batch=2, heads=4, key_heads=2, queries=139, keys=203)
-        for role, library in builds.items():
-            cls(replace(spec, role=str(role), shape=shape), seed, where).check(library)
+        for typical in spec.typical_shapes:
+            at = spec.at(shape._replace(gradients=typical.gradients))
+            cls(at, seed, where).check(builds[spec.variant(typical)])

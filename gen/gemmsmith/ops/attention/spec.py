@@ -12,6 +12,7 @@ from gemmsmith.targets.device import Device
 
 ROLES = ("forward", "gradients")
 PASSES = {"forward": ("Forward",), "gradients": ("QueryGrad", "KeyGrad")}  # as include/call.h names them
+MASKS = tuple(MASK_KINDS)
 MOST_ROWS = 1 << 30  # over all sequences and heads
 
 
@@ -24,6 +25,9 @@ class AttentionShape(NamedTuple):
     size: int
     value_size: int
     causal: bool
+    mask: int = 0  # its place in MASKS
+    dropout: bool = False
+    gradients: bool = False
 
     @property
     def scores(self) -> int:
@@ -47,6 +51,23 @@ class AttentionShape(NamedTuple):
     @property
     def least_size(self) -> int:
         return min(self.queries, self.keys)
+
+    @property
+    def sequences(self) -> int:
+        """Heads of Q, over the whole batch."""
+        return self.batch * self.heads
+
+    @property
+    def query_rows(self) -> int:
+        return self.sequences * self.queries
+
+    @property
+    def key_rows(self) -> int:
+        return self.batch * self.key_heads * self.keys
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
 
 
 @dataclass(frozen=True)
@@ -96,11 +117,11 @@ class AttentionProblem(BaseProblem):
 
     def spec(self, role: str) -> "AttentionSpec":
         (batch, heads, queries, size), (_, key_heads, keys, _) = self.q, self.k
-        shape = AttentionShape(batch, heads, key_heads, queries, keys, size, size, self.causal)
-        return AttentionSpec(role, shape, self.mask, self.dropout)
+        kind = (self.causal, MASKS.index(self.mask), self.dropout > 0, role == "gradients")
+        return AttentionSpec(AttentionShape(batch, heads, key_heads, queries, keys, size, size, *kind), self.dropout)
 
     def untuned_spec(self, name: str) -> "AttentionSpec":
-        return replace(self.spec("forward"), any_shape=True)
+        return replace(self.spec("forward"), sizes=(1, LARGEST_SIZE), both_roles=True)
 
     def arguments(self) -> list[str]:
         words = ["--attention", spelled(self.q), *[spelled(self.k)] * (self.k != self.q), *["--causal"] * self.causal]
@@ -118,21 +139,22 @@ class AttentionProblem(BaseProblem):
 
 @dataclass(frozen=True)
 class AttentionSpec(BaseSpec):
-    """With `any_shape` it is a folder's general kernel, whose source holds both roles for every head size."""
+    """A library's kernel takes one role at any shape whose greater head size is in `sizes`."""
 
-    role: str
     shape: AttentionShape
-    mask: str = "none"
-    dropout: float = 0.0
-    any_shape: bool = False
+    probability: float = 0.0  # of dropout, where the shape has any
+    sizes: tuple[int, ...] = ()  # the least and the greatest
+    both_roles: bool = False  # it is a folder's general kernel
     op: str = "attention"
 
-    dtype, precision, passes = "float32", "full", 3
-    obstacle = "`use` does not serve attention: call the folder's own `attention`"
+    dtype, precision, passes, built_ahead = "float32", "full", 3, False
 
+    role = derived(lambda self: ROLES[self.shape.gradients])
+    mask = derived(lambda self: MASKS[self.shape.mask])
+    dropout = derived(lambda self: self.probability * self.shape.dropout)
+    any_shape = derived(lambda self: bool(self.sizes))
     # The gradients need five products where the forward pass needs two. The kernels do seven.
     flops = derived(lambda self: self.shape.work * (2 if self.role == "forward" else 5))
-    variants = derived(lambda self: ROLES if self.any_shape else (self.role,))
 
     @derived
     def traffic_bytes(self) -> int:
@@ -140,20 +162,33 @@ class AttentionSpec(BaseSpec):
         mask = {"none": 0, "padding": shape.batch, "bias": shape.heads * shape.queries}[self.mask] * shape.keys
         return int(4 * (shape.elements * (1 if self.role == "forward" else 2) + mask))
 
+    @derived
+    def typical_shapes(self) -> list[AttentionShape]:
+        """One for each build that is checked and timed. Others are built when a call needs them."""
+        if self.both_roles:
+            return [self.shape._replace(gradients=gradients) for gradients in (False, True)]
+        if not self.sizes:
+            return [self.shape]
+        plain = self.shape._replace(size=self.sizes[1], value_size=self.sizes[1], mask=0, dropout=False)
+        return [plain, plain._replace(mask=1, dropout=self.probability > 0), plain._replace(mask=2)]
+
+    variants = derived(lambda self: [self.variant(shape) for shape in self.typical_shapes])
+
     @property
     def own_variant(self) -> Variant:
-        return Variant.of(self.shape.size, self.shape.value_size, self.mask, self.dropout)
+        return self.variant(self.shape)[0]
 
     @property
     def pass_names(self) -> tuple[str, ...]:
-        return PASSES["forward"] + PASSES["gradients"] if self.any_shape else PASSES[self.role]
+        return PASSES["forward"] + PASSES["gradients"] if self.both_roles else PASSES[self.role]
 
     @property
     def title(self) -> str:
-        if self.any_shape:
+        if self.both_roles:
             return "Float32 attention and its gradients, for any head size"
         results = "output" if self.role == "forward" else "gradients"
-        return f"The {results} of float32 attention, tuned at {self.spell(self.shape)}"
+        where = f"for heads of up to {self.sizes[1]}" if self.sizes else f"tuned at {self.spell(self.shape)}"
+        return f"The {results} of float32 attention, {where}"
 
     def __str__(self) -> str:
         return f"attention of {self.spell(self.shape)}"
@@ -164,16 +199,22 @@ class AttentionSpec(BaseSpec):
     def at(self, shape: AttentionShape) -> Self:
         return replace(self, shape=shape)
 
-    def variant(self, shape: AttentionShape) -> str:
-        return self.role
+    def takes(self, shape: AttentionShape) -> bool:
+        if not self.sizes:
+            return shape == self.shape
+        its_role = self.both_roles or shape.gradients == self.shape.gradients
+        return its_role and self.sizes[0] <= max(shape.size, shape.value_size) <= self.sizes[1]
+
+    def variant(self, shape: AttentionShape) -> tuple[Variant, bool]:
+        return Variant.of(shape.size, shape.value_size, MASKS[shape.mask], shape.dropout), shape.gradients
 
     def build(self, code: str, variant: Any) -> str:
-        return source_for(code, self.own_variant, self.any_shape and variant == "gradients")
+        return source_for(code, variant[0], self.both_roles and variant[1])
 
     def general(self, device: Device) -> tuple[BaseSpec, Config]:
         from gemmsmith.ops.attention.families import general_config  # they import this file
 
-        return replace(self, any_shape=True), general_config(device)
+        return replace(self, sizes=(1, LARGEST_SIZE), both_roles=True), general_config(device)
 
 
 def attention_asked(

@@ -33,8 +33,8 @@ class Tiling:
 
     @cached_property
     def sizes(self) -> tuple[int, int]:
-        """A general kernel must fit the largest."""
-        return (128, 128) if self.spec.any_shape else self.spec.own_variant[:2]
+        """A kernel for many head sizes must fit the largest."""
+        return (self.spec.sizes[1],) * 2 if self.spec.sizes else self.spec.own_variant[:2]
 
     @cached_property
     def own_columns(self) -> int:
@@ -78,7 +78,7 @@ class Tiling:
 
     @property
     def weighing_widths(self) -> set[int]:
-        sizes = range(16, 129, 16) if self.spec.any_shape else self.result_sizes
+        sizes = range(16, self.sizes[0] + 1, 16) if self.spec.any_shape else self.result_sizes
         return {min(self.chunk, size - first) for size in sizes for first in range(0, size, self.chunk)}
 
     # ---- Memory
@@ -86,7 +86,7 @@ class Tiling:
     @cached_property
     def stage_bytes(self) -> int:
         deltas, least = (self.block_n if self.name == name else few for name, few in (("KeyGrad", 4), ("Forward", 8)))
-        return round_up(4 * self.block_n * (sum(self.sizes) + 1) + 4 * deltas + 2 * least + 28, 128)
+        return round_up(4 * self.block_n * (sum(self.sizes) + 1) + 8 * deltas + 2 * least + 28, 128)
 
     def smem_bytes_with(self, stages: int) -> int:
         return round_up(stages * (self.stage_bytes + 40), 128) + (2 - self.held) * 2 * self.block_m * self.own_columns

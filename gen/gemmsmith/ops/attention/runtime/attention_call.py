@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 LARGEST_SIZE = 128  # of a head
 MASK_KINDS = {"none": "kNoMask", "padding": "kKeyMask", "bias": "kFullMask"}
-TENSORS = ("q", "k", "v", "mask", "out", "grad_out", "grad_q", "grad_k", "grad_v", "grad_mask")
+TENSORS = ("q", "k", "v", "mask", "out", "grad_out", "grad_q", "grad_k", "grad_v", "grad_mask", "logsumexp")
 
 
 def round_up(size: int, step: int) -> int:
@@ -40,18 +40,27 @@ class Strided(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("steps", ctypes.c_int64 * 3))
 
 
+class Random(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("seed", "offset")),
+        *((name, ctypes.c_void_p) for name in ("seed_from", "offset_from", "seed_to", "offset_to")),
+        ("on_host", ctypes.c_int64),
+    )
+
+
 class AttentionCall(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("workspace", "stream")),
         *((name, Strided) for name in TENSORS),
+        ("logsumexp_rest", ctypes.c_void_p),
         ("mask_key_step", ctypes.c_int64),
-        *((name, ctypes.c_void_p) for name in ("logsumexp", "state_from", "state_to")),
+        ("random", Random),
         *((name, ctypes.c_float) for name in ("scale", "dropout")),
         *((name, ctypes.c_int32) for name in ("device", "threads", "batch", "heads", "key_heads", "queries", "keys")),
-        *((name, ctypes.c_int32) for name in ("size", "value_size", "causal")),
-        *((name, ctypes.c_uint64) for name in ("seed", "offset")),
+        *((name, ctypes.c_int32) for name in ("size", "value_size", "causal", "logsumexp_rows")),
     )
 
 
 def slot_of(field: str) -> int:
-    return int(getattr(AttentionCall, field).offset) // 8
+    within = getattr(Random, field, None)
+    return int(AttentionCall.random.offset + within.offset if within else getattr(AttentionCall, field).offset) // 8

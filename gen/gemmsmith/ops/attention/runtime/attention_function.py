@@ -136,9 +136,9 @@ def define_operators(kernels: AttentionKernels) -> Any:
     )
     gradients = define(
         "gradients",
-        f"{ARGUMENTS}, Tensor? state, Tensor out, Tensor logsumexp, Tensor grad, {OPTIONS}, bool mask_gradient",
-        lambda *given: kernels.gradients(given[:8], Options(*given[8:])),
-        lambda *given: empty_results("gradients", given[:8], Options(*given[8:])),
+        f"{ARGUMENTS}, Tensor? seed, Tensor? offset, Tensor out, Tensor logsumexp, Tensor grad, {OPTIONS}, bool of_mask",
+        lambda *given: kernels.gradients(given[:9], Options(*given[9:])),
+        lambda *given: empty_results("gradients", given[:9], Options(*given[9:])),
     )
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -146,7 +146,7 @@ def define_operators(kernels: AttentionKernels) -> Any:
         ctx.options = inputs[4:]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(logsumexp)
-        ctx.save_for_backward(*inputs[:4], state[0] if state else None, out, logsumexp)
+        ctx.save_for_backward(*inputs[:4], *(state or (None, None)), out, logsumexp)
 
     def backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         if grads[0] is None:

@@ -26,12 +26,12 @@ class AttentionKernels:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> list[Tensor]:
         """The output and logsumexp, and with dropout the state of the generator that drew its mask."""
-        state = None
+        state: Sequence[Tensor | None] = (None, None)
         if options.dropout and torch.cuda.is_current_stream_capturing():
             # Python cannot read the generator now, so each replay draws a seed from it.
-            state = torch.randint(1 << 62, (2,), device=q.device) & -4
-        plan = self.plan("forward", inputs := (q, k, v, mask, state), options)
-        if options.dropout and state is None:
+            state = (torch.randint(1 << 62, (2,), device=q.device) & -4).unbind()
+        plan = self.plan("forward", inputs := (q, k, v, mask, *state), options)
+        if options.dropout and state[0] is None:
             generator = torch.cuda.default_generators[q.get_device()]
             plan = seeded(plan, generator.initial_seed(), offset := generator.get_offset())
             generator.set_offset(offset + round_up(q.shape[:3].numel() * k.shape[2], 4))
@@ -39,11 +39,7 @@ class AttentionKernels:
 
     def gradients(self, inputs: Sequence[Tensor | None], options: Options) -> list[Tensor]:
         """Of Q, K and V, and perhaps of a mask of the full size, with its rows padded."""
-        plan = self.plan("gradients", inputs, options)
-        results = [output.layout.allocate(plan.device) for output in plan.outputs]
-        if options.mask_gradient and options.causal:
-            results[3].zero_()
-        return plan.run(inputs, results)
+        return self.plan("gradients", inputs, options).run(inputs)
 
     def plan(self, role: str, inputs: Sequence[Tensor | None], options: Options) -> LaunchPlan:
         """Counts a launch."""

@@ -1,6 +1,6 @@
 """The launch plans of attention, for tensors of (batch, heads, length, size) whose sizes are multiples of 4.
 
-A mask has four dimensions too, each of its full size or of 1. `state` holds the seed and the offset of dropout.
+A mask has four dimensions too, each of its full size or of 1. Dropout's seed and offset are two tensors.
 """
 
 import ctypes
@@ -15,8 +15,8 @@ from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import Input, LaunchPlan, Layout, Output, is_readable
 
 INPUTS = {
-    "forward": ("q", "k", "v", "mask", "state_from"),
-    "gradients": ("q", "k", "v", "mask", "state_from", "out", "logsumexp", "grad_out"),
+    "forward": ("q", "k", "v", "mask", "seed_from", "offset_from"),
+    "gradients": ("q", "k", "v", "mask", "seed_from", "offset_from", "out", "logsumexp", "grad_out"),
 }
 
 
@@ -49,7 +49,7 @@ def results_of(role: str, inputs: Sequence[Any], options: Options) -> dict[str, 
         return {
             "out": heads_together(batch, heads, queries, v.shape[3]),
             "logsumexp": Layout((batch, heads, round_up(queries, 32)), torch.float32),
-        } | ({"state_to": Layout((2,), torch.int64)} if options.dropout else {})
+        } | (dict.fromkeys(("seed_to", "offset_to"), Layout((), torch.int64)) if options.dropout else {})
     results = {name: heads_together(*x.shape) for name, x in (("grad_q", q), ("grad_k", k), ("grad_v", v))}
     if options.mask_gradient:
         pitch = round_up(k.shape[2], 16)
@@ -70,7 +70,7 @@ def has_readable_rows(x: Tensor) -> bool:
 
 def read(call: AttentionCall, name: str, x: Tensor | None) -> Input | None:
     """Fills in the tensor's steps, or those of its copy if the kernel cannot read it where it lies."""
-    if x is None or name in ("state_from", "logsumexp"):
+    if x is None or name in ("seed_from", "offset_from", "logsumexp"):
         return Input.dense(slot_of(name), x)
     if not (x.is_neg() or x._is_zerotensor()) if name == "mask" else has_readable_rows(x):
         reading, strides = Input(slot_of(name)), x.stride()
@@ -91,6 +91,8 @@ def plan_for(kernel: EntryPoints, role: str, inputs: Sequence[Any], options: Opt
     call = AttentionCall(**sizes, key_heads=k.shape[1], keys=k.shape[2], value_size=v.shape[3])
     call.dropout, call.causal, call.scale = options[:3]
     call.device, call.threads = q.get_device(), torch.get_num_threads()
+    call.logsumexp_rows = rows = round_up(q.shape[2], 32)
+    call.logsumexp.steps[:] = q.shape[1] * rows, rows, 1
     reads = [read(call, name, x) for name, x in zip(INPUTS[role], inputs, strict=True)]
     results = results_of(role, inputs, options)
     for name, layout in results.items():
@@ -103,5 +105,5 @@ def plan_for(kernel: EntryPoints, role: str, inputs: Sequence[Any], options: Opt
 
 def seeded(plan: LaunchPlan, seed: int, offset: int) -> LaunchPlan:
     call = AttentionCall.from_buffer_copy(plan.parameters)
-    call.seed, call.offset = seed, offset
+    call.random.seed, call.random.offset = seed, offset
     return plan._replace(parameters=bytes(call))
