@@ -10,9 +10,12 @@ from typer import Argument, Option
 from benchmarks import (
     any_shape,
     attention,
+    attention_rivals,
+    attention_unseen,
     fused,
     hard_inputs,
     kernelbench,
+    models,
     replay,
     rivals,
     shapes,
@@ -21,6 +24,7 @@ from benchmarks import (
     survey,
 )
 from benchmarks.problems import ENTRIES, EXTRAS, SHAPES
+from benchmarks.programs import PROGRAMS
 from gemmsmith.errors import GemmsmithError, check_choice
 from gemmsmith.targets import probe
 
@@ -31,6 +35,9 @@ STUDIES = {
     "packed_weights": studies.packed_weights,
     "host_time": studies.host_time,
     "attention": attention.attention,
+    "attention_unseen": attention_unseen.attention_unseen,
+    "compile_attention_rivals": attention_rivals.compile_attention_rivals,
+    "attention_rivals": attention_rivals.attention_rivals,
     "rivals": rivals.rivals,
     "untuned": any_shape.untuned,
     "short_of_memory": short_of_memory.short_of_memory,
@@ -40,8 +47,10 @@ STUDIES = {
     "landscapes": survey.landscapes,
     "search": replay.search,
 }
+OF_PROGRAMS = {"models": models.models, "model_profiles": models.model_profiles}
 NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
-NAMES += " Studies that keep their folders: fused, kernelbench."
+NAMES += f" Studies that keep their folders: fused, kernelbench. Of whole programs: {', '.join(OF_PROGRAMS)}."
+PROGRAM = f"One to study, if not all of {', '.join(PROGRAMS)}. It may be repeated."
 
 
 def benchmark(
@@ -52,6 +61,7 @@ def benchmark(
     tuned: Annotated[Path, Option(help="Where the studies find the headline folders.")] = Path("tuned"),
     trials: Annotated[int | None, Option(help="Trials a problem, if not tune's default.")] = None,
     problems: Annotated[Path, Option(help="Where the kernelbench study finds its files.")] = Path("problems"),
+    program: Annotated[list[str] | None, Option(help=PROGRAM)] = None,
 ) -> None:
     """Print the tables of docs/benchmarks.md. The exit status is 1 if a problem fails or misses its goal."""
     names = names or list(SHAPES)
@@ -61,7 +71,9 @@ def benchmark(
     }
     try:
         for name in names:
-            check_choice("benchmark", name, [*ENTRIES, *STUDIES, *makers])
+            check_choice("benchmark", name, [*ENTRIES, *STUDIES, *makers, *OF_PROGRAMS])
+        for name in program or ():
+            check_choice("program", name, list(PROGRAMS))
         reached = shapes.run([name for name in names if name in ENTRIES], out, trials)
         for name in (name for name in names if name in STUDIES):
             if name != "search":
@@ -70,6 +82,9 @@ def benchmark(
         for name in (name for name in names if name in makers):
             probe.resolve("cuda")
             makers[name](out, trials)
+        for name in (name for name in OF_PROGRAMS if name in names):  # the profiler last: it slows later launches
+            probe.resolve("cuda")
+            OF_PROGRAMS[name](program or list(PROGRAMS))
     except GemmsmithError as error:
         print(f"benchmark: {error}", file=sys.stderr)
         raise typer.Exit(error.exit_status) from None

@@ -74,33 +74,42 @@ def spelled(shape: Shape) -> str:
 
 def loop_us(call: timing.Rival, calls: int) -> float:
     call()
-    return timing.wall_us(call, torch.device("cuda"), calls) / calls
+    return timing.wall_us(call, GPU, calls) / calls
 
 
-def loops_us(call: timing.Rival, rounds: int, loop_s: float) -> tuple[float, float, bool]:
+def loops_us(torchs: timing.Rival, ours: timing.Rival, rounds: int, loop_s: float) -> tuple[float, float, bool]:
     """Each side's best loop by the wall clock, torch's first, and whether the call was served. Sides take turns."""
-    calls = max(1, int(loop_s * 1e6 / loop_us(call, 1)))
+    calls = max(1, int(loop_s * 1e6 / loop_us(torchs, 1)))
     torch_us = own_us = math.inf
     for _ in range(rounds if calls > 1 else 1):
-        torch_us = min(torch_us, loop_us(call, calls))
+        torch_us = min(torch_us, loop_us(torchs, calls))
         with service().running() as stats:
             hits = stats.hits
-            own_us = min(own_us, loop_us(call, calls))
+            own_us = min(own_us, loop_us(ours, calls))
             served = stats.hits > hits
     return torch_us, own_us, served
+
+
+def bursts_us(others: Sequence[timing.Rival], ours: timing.Rival, turns: int) -> list[float]:
+    """Each one's median by the GPU's clock. `ours` runs under `use()`, and comes last. They take turns."""
+
+    def own_turn() -> list[float]:
+        ours()  # a block's first call decides how it is served, which would use up the GPU's head start
+        return times_us(ours, rounds=1)
+
+    rounds = [(*times_us(*others, rounds=1), *under_use(own_turn)) for _ in range(turns)]
+    return [statistics.median(side) for side in zip(*rounds, strict=True)]
 
 
 def untuned(tuned: Path) -> None:
     """The headline shapes and the host's time, under `use()`."""
     print_head(torch.cuda.get_device_name(), ("name", "torch", "under use", "speed-up", "back to back"))
     calls = {name: partial(torch.matmul, *(x.detach() for x in operands(SHAPES[name].problem))) for name in HEADLINE}
-    bursts = {  # all of them first, since a loop leaves the GPU at a lower clock
-        name: [(*times_us(call, rounds=1), *under_use(partial(times_us, call, rounds=1))) for _ in range(6)]
-        for name, call in calls.items()
-    }
+    # All of these first, since a loop leaves the GPU at a lower clock.
+    bursts = {name: bursts_us([call], call, 6) for name, call in calls.items()}
     ratios = []
     for name, call in calls.items():
-        torch_us, own_us = (statistics.median(side) for side in zip(*bursts[name], strict=True))
+        torch_us, own_us = bursts[name]
         alone = partial(timing.back_to_back_us, call, GPU, 0.5)
         ratios.append((torch_us / own_us, alone() / under_use(alone)))
         print_row(name, f"{torch_us:.0f} µs", f"{own_us:.0f} µs", *(f"{ratio:.2f}x" for ratio in ratios[-1]))
@@ -128,7 +137,7 @@ def unseen(tuned: Path) -> None:
     for shape in unseen_shapes():
         a, b = drawn(shape)
         call = partial(torch.mm, a, b)
-        torch_us, own_us, served = loops_us(call, 9, 0.004)
+        torch_us, own_us, served = loops_us(call, call, 9, 0.004)
         if served:
             exact = a[:16].double() @ b[:, :64].double()
             errors = [(c[:16, :64] - exact).norm() / exact.norm() for c in (call(), under_use(call))]

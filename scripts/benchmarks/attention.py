@@ -1,22 +1,29 @@
-"""Float32 attention through a folder's module, beside torch's. The kernels are the cost model's picks, not tuned."""
+"""Float32 F.scaled_dot_product_attention under `gemmsmith.use()`, beside the same call outside it."""
 
-import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import ModuleType
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.studies import GPU, times_us
-from benchmarks.table import print_head, print_row
-from gemmsmith.artifact.loading import load
+from benchmarks.any_shape import bursts_us, service, under_use
+from benchmarks.studies import GPU
+from benchmarks.table import cause, print_head, print_row
 from gemmsmith.ops.attention.harness import whole_call
 from gemmsmith.ops.attention.inputs import sample
-from gemmsmith.ops.attention.spec import ROLES, AttentionProblem
+from gemmsmith.ops.attention.spec import AttentionProblem
 from gemmsmith.reports.figures import duration
-from gemmsmith.tuning import making
-from gemmsmith.tuning.request import Request
+from gemmsmith.serving.stats import Stats
+
+Call = Callable[[], Sequence[Tensor]]
+
+DIRECTIONS = {"forward": "forward", "backward": "gradients"}  # and their roles
+SERVED = "served"
 
 
 def among_themselves(*shape: int) -> AttentionProblem:
@@ -37,20 +44,56 @@ PROBLEMS = {
 }
 
 
-def speedups(module: ModuleType, problem: AttentionProblem, role: str) -> tuple[str, str, str]:
+def outcomes(stats: Stats) -> Counter[str]:
+    """Calls of attention: those served, and the others by their reason. The products of torch's math path are not."""
+    counts = Counter[str]()
+    for (call, reason), calls in (*stats.left.items(), *(((call, SERVED), n) for call, n in stats.served.items())):
+        counts[reason] += calls * (call.op == "attention")
+    return +counts
+
+
+def why_not_served(counts: Counter[str]) -> str:
+    """Empty if all were."""
+    return "; ".join(reason for reason in counts if reason != SERVED) if counts else "no call was counted"
+
+
+class Sides(NamedTuple):
+    torchs: Call
+    ours: Call  # to be called under `use()`
+    not_served: str
+
+
+def sides(problem: AttentionProblem, direction: str, kind: str = "normal") -> Sides:
+    """On the same inputs. Each side's backward pass is on the graph that its own forward pass made."""
+    spec = problem.spec(DIRECTIONS[direction])
+    x = sample(spec, kind, 0, GPU)
+    if problem.mask == "padding" and x.mask is not None:
+        x = replace(x, mask=x.mask.isfinite())
+    make = partial(whole_call, scaled_dot_product_attention, spec, x)
+    torchs, ours = make(), under_use(make)
+    before = outcomes(service().stats)
+    under_use(ours)
+    return Sides(torchs, ours, why_not_served(outcomes(service().stats) - before))
+
+
+def remark(not_served: str) -> str:
+    return f" (not served: {not_served})" if not_served else ""
+
+
+def cells(problem: AttentionProblem, direction: str) -> tuple[str, str, str]:
     """Our time and speed-up, and the speed-up where all of the result needs repair."""
-    spec, times = problem.spec(role), []
-    for kind in ("normal", "scaled channels"):
-        x = sample(spec, kind, 0, GPU)
-        rivals = (whole_call(attend, spec, x) for attend in (module.attention, scaled_dot_product_attention))
-        times.append(times_us(*rivals, rounds=4 if kind == "normal" else 1))
-    return duration(times[0][0]), f"{times[0][1] / times[0][0]:.2f}x", f"{times[1][1] / times[1][0]:.2f}x"
+    try:
+        normal, hard = (sides(problem, direction, kind) for kind in ("normal", "scaled channels"))
+        torch_us, own_us = bursts_us([normal.torchs], normal.ours, 8)
+        hard_torch_us, hard_own_us = bursts_us([hard.torchs], hard.ours, 1)
+    except Exception as failure:
+        return f"failed: {cause(failure)}", "", ""
+    speedup = f"{torch_us / own_us:.2f}x{remark(normal.not_served)}"
+    return duration(own_us), speedup, f"{hard_torch_us / hard_own_us:.2f}x"
 
 
 def attention(tuned: Path) -> None:
-    columns = (heading for role in ROLES for heading in (role, "speed-up", "all repaired"))
+    columns = (heading for direction in DIRECTIONS for heading in (direction, "speed-up", "all repaired"))
     print_head(torch.cuda.get_device_name(), ("name", "problem", *columns))
-    with tempfile.TemporaryDirectory() as out:
-        for name, problem in PROBLEMS.items():
-            module = load(making.emit(Request(problem, name, Path(out)), "sm_90a", lambda _: None))
-            print_row(name, problem, *(cell for role in ROLES for cell in speedups(module, problem, role)))
+    for name, problem in PROBLEMS.items():
+        print_row(name, problem, *(cell for direction in DIRECTIONS for cell in cells(problem, direction)))

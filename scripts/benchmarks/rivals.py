@@ -2,10 +2,10 @@
 
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.cuda import tunable
 
 from benchmarks.problems import HEADLINE, SHAPES
 from benchmarks.studies import GPU, error, operands, times_us
-from benchmarks.table import print_head, print_row
+from benchmarks.table import cause, print_head, print_row
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.reports.figures import duration
 from gemmsmith.targets import timing
@@ -21,6 +21,7 @@ from gemmsmith.tuning.tasks import import_for_timing
 
 Call = Callable[[], Tensor]
 Maker = Callable[[Tensor, Tensor], Call]
+Candidate = TypeVar("Candidate", bound=timing.Rival)
 
 BASELINE = "torch.matmul"
 PRECISIONS = ("tf32x3", "bf16x6")
@@ -30,11 +31,6 @@ SUSTAINED_SECONDS = 0.5
 
 def note(text: str) -> None:
     print(text, file=sys.stderr)
-
-
-def cause(failure: Exception) -> str:
-    """Short enough for a table's cell."""
-    return " ".join(f"{type(failure).__name__}: {failure}".replace("|", "/").split())[:300]
 
 
 def plain(a: Tensor, b: Tensor) -> Call:
@@ -71,25 +67,28 @@ def with_compile(a: Tensor, b: Tensor) -> Call:
     return partial(torch.compile(lambda x, y: x @ y, mode=COMPILE_MODE, dynamic=False, fullgraph=True), a, b)
 
 
-def with_triton(precision: str, a: Tensor, b: Tensor) -> Call:
-    """The fastest config, by the timer that judges the rivals."""
-    from benchmarks import triton_matmul
-
+def fastest(rival: str, by_config: Mapping[Any, Candidate]) -> Candidate:
+    """Of those that run, by the timer that judges the rivals."""
     calls, failures = {}, []
-    for config in triton_matmul.CONFIGS:
-        call = partial(triton_matmul.matmul, a, b, precision, config)
+    for config, call in by_config.items():
         try:
             call()
             calls[config] = call
         except Exception as failure:
-            note(f"Triton {precision} cannot run {config}: {cause(failure)}")
+            note(f"{rival} cannot run {config}: {cause(failure)}")
             failures.append(failure)
     if not calls:
         raise failures[0]
     times = dict(zip(calls, times_us(*calls.values(), rounds=2), strict=True))
     best = min(times, key=times.__getitem__)
-    note(f"Triton {precision} chose {best}, of {', '.join(f'{time_us:.0f}' for time_us in times.values())} µs")
+    note(f"{rival} chose {best}, of {', '.join(f'{time_us:.0f}' for time_us in times.values())} µs")
     return calls[best]
+
+
+def with_triton(precision: str, a: Tensor, b: Tensor) -> Call:
+    from benchmarks.triton_matmul import CONFIGS, matmul
+
+    return fastest(f"Triton {precision}", {config: partial(matmul, a, b, precision, config) for config in CONFIGS})
 
 
 def with_flashlib(a: Tensor, b: Tensor) -> Call:

@@ -12,3 +12,8 @@ def print_head(title: str, headings: Iterable[str]) -> None:
     print(f"\n{title}\n")
     print_row(*headings)
     print_row(*["---"] * len(headings))
+
+
+def cause(failure: BaseException) -> str:
+    """Short enough for a table's cell."""
+    return " ".join(f"{type(failure).__name__}: {failure}".replace("|", "/").split())[:300]
