@@ -28,6 +28,9 @@ class OnTorch:
             return getattr(torch, self.problem.triangle)(sums)
         return activated(self.problem.epilogue, sums if bias is None else sums + bias, operands)
 
+    def attention(self, *args, **kwargs):
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
     def gated(self, a, even, odd, *others):
         return self.layer(a, interleaved(even, odd), *others)
 

@@ -160,7 +160,7 @@ def test_default_names_tell_functions_and_sizes_apart(tmp_path):
 
 
 def test_seconds_are_shared_evenly_and_by_work(tmp_path):
-    first, second = fusing.weights_of(request_for(tmp_path))
+    first, second = fusing.weights_of(request_for(tmp_path).program)
     assert (first, second) == pytest.approx((1 / 2 + 2 / 3, 1 / 2 + 1 / 3))
 
 

@@ -271,15 +271,18 @@ def test_a_module_keeps_its_state_dict_and_each_layer_its_own_mode():
     before = copy.deepcopy(theirs.state_dict())
     program = read_function(theirs, [tokens])
     torch.testing.assert_close(theirs.state_dict(), before)
-    assert {"MultiheadAttention", "LayerNorm", "dropout"} <= set(program.left)
+    assert {"LayerNorm", "dropout"} <= set(program.left)
     reference = reference_of(program)
     assert reference["Model"]()(*reference["get_inputs"]())["logits"].shape == (3, 4, 9)
     ours = loaded(program)["ModelNew"]()
     ours.load_state_dict(before)
-    for frozen in ("", "encoder", "encoder.dropout1", 'odd"\n{name}'):
+    for frozen in ("", "encoder.dropout1", 'odd"\n{name}'):
         for model in (ours, theirs):
             model.train().get_submodule(frozen).eval()
         assert_same(ours, theirs, [tokens[:2]])
+    ours.train().encoder.eval()  # its attention was traced through, and so goes with the model's own modules
+    with pytest.raises(ValueError, match=r"self_attn\.training.* all alike"):
+        ours(tokens)
 
 
 class Noisy(nn.Module):

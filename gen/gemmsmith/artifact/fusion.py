@@ -1,6 +1,7 @@
-"""A fused folder: a program's code around one ordinary folder for each of its products."""
+"""A fused folder: a program's code around one ordinary folder for each of its parts."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -8,7 +9,7 @@ from typing import ClassVar
 from gemmsmith.artifact.manifest import FORMAT, MANIFEST, BaseRecord, Environment, Manifest, read_kind, read_manifest
 from gemmsmith.artifact.measurement import Agreement, Contest
 from gemmsmith.artifact.migration import MENDED
-from gemmsmith.artifact.program import Program
+from gemmsmith.artifact.program import Program, in_order
 from gemmsmith.codegen.paste import copied
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
@@ -39,7 +40,7 @@ class Fusion(BaseRecord):
     def __post_init__(self) -> None:
         if not self.parts or len(set(self.parts)) < len(self.parts):
             raise ValueError("a program needs parts, each with a name of its own")
-        if strays := [name for name in self.parts if not re.fullmatch("product_[0-9]{1,6}", name)]:
+        if strays := [name for name in self.parts if not re.fullmatch("[a-z]{1,20}_[0-9]{1,6}", name)]:
             raise ValueError(f"a part cannot be named {strays[0][:40]!r}")
         if set(self.sources) - {GUARDS} != {"__init__.py", REFERENCE}:
             raise ValueError(f"sources must list __init__.py and {REFERENCE}")
@@ -72,7 +73,7 @@ class Fusion(BaseRecord):
     def manifest(self, folder: Path, name: str) -> Manifest:
         manifest, part = read_manifest(folder / name), self.program.parts[self.parts.index(name)]
         if (manifest.problem, manifest.device.arch) != (part.problem, self.device.arch):
-            raise InputError(f"{folder} is damaged: {name} holds another product than its program calls for")
+            raise InputError(f"{folder} is damaged: {name} holds another problem than its program calls for")
         return manifest
 
     def edited_sources(self, folder: Path) -> list[str]:
@@ -87,8 +88,9 @@ class Fusion(BaseRecord):
 
 
 def subject_of(program: Program) -> Program:
-    """A function or a file stays the same problem under another name."""
-    return replace(program, origin="")
+    """A function or a file stays the same problem under another name, and on another device."""
+    parts = in_order([*program.parts, *(part for part, _ in program.declined)])
+    return replace(program, origin="", parts=parts, declined=())
 
 
 def is_traced_again(old: object, new: object) -> bool:
@@ -102,15 +104,23 @@ def arithmetic_of(program: Program) -> list[str]:
     return list(dict.fromkeys(arithmetic_name(part.problem.dtype, part.problem.precision) for part in program.parts))
 
 
+def contents_of(program: Program) -> str:
+    """Such as "2 products and 1 attention"."""
+    calls = Counter[str]()
+    for part in program.parts:
+        calls[part.noun] += part.calls
+    return " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in calls.items())
+
+
 def title_of(program: Program) -> str:
-    calls, dynamic = sum(part.calls for part in program.parts), any(x.problem.dynamic for x in program.parts)
-    products = f"{calls} product{'s' * (calls > 1)} in {' and '.join(arithmetic_of(program))}"
-    return f"{program.origin}: {products}{', any m' * dynamic}"
+    dynamic = any(part.problem.dynamic for part in program.parts)
+    return f"{program.origin}: {contents_of(program)} in {' and '.join(arithmetic_of(program))}{', any m' * dynamic}"
 
 
 def fusion_sources(program: Program, device: Device, command: str) -> dict[str, str]:
     templates = {"__init__.py": "module/fused.py.j2", REFERENCE: "module/fused_reference.py.j2"}
-    sources = {name: render(file, program=program, device=device, command=command) for name, file in templates.items()}
+    values = {"program": program, "contents": contents_of(program), "device": device, "command": command}
+    sources = {name: render(file, **values) for name, file in templates.items()}
     return sources | copied("from .guards import Guards")
 
 

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError, check_choice
 from gemmsmith.fusing.assumptions import Assumptions, Place, is_reserved
+from gemmsmith.fusing.attention import restate_wide_heads
 from gemmsmith.fusing.capture import Capture
 from gemmsmith.fusing.graph_pass import GraphPass
 from gemmsmith.fusing.nodes import (
@@ -35,7 +36,7 @@ from gemmsmith.fusing.nodes import (
 from gemmsmith.fusing.products import SPELLINGS
 from gemmsmith.fusing.skeleton import is_literal, like
 from gemmsmith.fusing.writing import GraphWriter, is_light
-from gemmsmith.ops.matmul.problem import REAL_FORMATS
+from gemmsmith.ops.matmul.problem import REAL_FORMATS, Problem
 from gemmsmith.ops.matmul.spec import PRECISIONS
 from gemmsmith.runtime.guards import describe
 
@@ -223,6 +224,10 @@ class Trace:
         check_choice("precision", graph_pass.precision, PRECISIONS)
         for graph in (graphs := self.copies()):
             graph_pass(graph)
+        if not graph_pass.parts:
+            for graph in (graphs := self.copies()):
+                restate_wide_heads(graph)
+                graph_pass(graph)
         problems = list(graph_pass.parts)
         if not problems:
             products = [x for x in graphs[0].nodes if name_of(x) in SPELLINGS]
@@ -234,9 +239,9 @@ class Trace:
                 f"holds no matrix product to generate: it runs {', '.join(left_in(graphs)[:12]) or 'no operator'}"
             )
         if graph_pass.precision != "full" and all(problem.precision == "full" for problem in problems):
-            raise InputError(
-                f"multiplies {problems[0].dtype}, and precision {graph_pass.precision} is for float32 operands"
-            )
+            dtypes = [problem.dtype for problem in problems if isinstance(problem, Problem)]
+            holds = f"multiplies {dtypes[0]}" if dtypes else "holds no product but those inside attention"
+            raise InputError(f"{holds}, and precision {graph_pass.precision} is for float32 operands of products")
         return graphs
 
 
@@ -266,6 +271,8 @@ def left_in(graphs: list[fx.Graph]) -> tuple[str, ...]:
         view = all(any(shares_memory(x, val(read)) for read in node.all_input_nodes) for x in results)
         if node.target is call_layer:
             names.append(type(node.meta["twin"]).__name__)
+        elif "obstacle" in node.meta:
+            names.append(f"{name_of(node)} ({node.meta['obstacle']})")
         elif node.target not in (call_part, require, store) and not is_light(node) and not node.meta.get("is_plumbing"):
             names += [name_of(node)] * bool(written(node) or "dropout" in name_of(node) or not view)
     return tuple(name for name in dict.fromkeys(names) if name not in REGROUPINGS)

@@ -245,4 +245,4 @@ def asks_types(place: Place, capture: Capture) -> bool:
 def is_reserved(name: str) -> bool:
     """Whether the saved source needs the name for itself."""
     needed = "self torch math inf nan operator len type float int bool slice getattr isinstance ModelNew fused bind"
-    return name in needed.split() or name.startswith(("_", "product_"))
+    return name in needed.split() or re.match(r"_|product_|attention_\d+$", name) is not None

@@ -24,10 +24,11 @@ def plain(x: Any) -> Any:
         )
 
 
-def opaque_twin(layer: nn.Module) -> nn.Module | None:
+def opaque_twin(layer: nn.Module, need_weights: bool) -> nn.Module | None:
     """For a layer that is called as it is. Those that a kernel may do, or that have hooks, are traced through."""
     fusible = type(layer).__module__.endswith((".activation", ".flatten")) or type(layer) in (nn.Linear, nn.Identity)
-    if (fusible and type(layer) is not nn.MultiheadAttention) or Guards.layer(layer) is not type(layer):
+    fusible = not need_weights if type(layer) is nn.MultiheadAttention else fusible
+    if fusible or Guards.layer(layer) is not type(layer):
         return None
     return found[1].eval() if (found := rebuilt(layer)) else None
 

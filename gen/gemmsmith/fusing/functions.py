@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._prims_common import clone_preserve_strides
 from torch.utils._pytree import tree_leaves
 
-from gemmsmith.artifact.program import Program
+from gemmsmith.artifact.program import Program, in_order
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.fusing.assembly import Inputs, Trace, left_in, modes_after, with_tensors
@@ -80,7 +80,7 @@ def read_function(
     reference = render(
         "module/reference.py.j2", model=model, body=unchecked, inputs=inputs, aliases=trace.aliases_in(plain)
     )
-    return Program(name, tuple(graph_pass.parts.values()), left_in(graphs), trace.code(body, model, own), reference)
+    return Program(name, in_order(graph_pass.parts.values()), left_in(graphs), trace.code(body, model, own), reference)
 
 
 def model_for(trace: Trace) -> str:

@@ -1,4 +1,7 @@
-"""Gives each product of an FX graph the longest chain that it can take, and puts one call in their place."""
+"""Gives each product of an FX graph the longest chain that it can take, and puts one call in their place.
+
+Each call of attention that the kernels can take becomes a part too.
+"""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -9,6 +12,7 @@ from torch import fx
 
 from gemmsmith.artifact.program import Part
 from gemmsmith.errors import InputError
+from gemmsmith.fusing.attention import ATTENTION, ON_TORCH, attention_calls, attention_problem, call_attention
 from gemmsmith.fusing.elementwise import chain_of, is_elementwise
 from gemmsmith.fusing.heads import Head, bare, halves, is_gram, single, triangles, twins
 from gemmsmith.fusing.nodes import (
@@ -36,6 +40,7 @@ from gemmsmith.fusing.rewriting import rewrite
 from gemmsmith.ops.matmul.graph import Chain, EpilogueInput
 from gemmsmith.ops.matmul.problem import REAL_FORMATS, Problem
 from gemmsmith.ops.matmul.runtime.convention import MOST_OPERANDS
+from gemmsmith.protocol.operator import BaseProblem
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,13 @@ class GraphPass:
     precision: str = "full"
     dynamic_rows: bool = False
     dtypes: Collection[str] = REAL_FORMATS
-    parts: dict[Problem, Part] = field(default_factory=dict)
+    parts: dict[BaseProblem, Part] = field(default_factory=dict)
 
     def __call__(self, graph: fx.Graph) -> None:
-        """Changes `graph`: its products become calls of `call_part`. See nodes.py for what its nodes must say."""
+        """Changes `graph`: its parts become calls of `call_part`. See nodes.py for what its nodes must say."""
         for node in graph.nodes:
             follows_inputs(node)
+        self.take_attention(graph)  # first, since the products depend on the layout of its results
         restate_products(graph, self.dtypes)
         rewrite(graph)
         groups: dict[fx.Node, Group] = {}
@@ -80,12 +86,25 @@ class GraphPass:
         problems, kernels = [self.whole_problem(group) for group in places], {}
         for group, problem in zip(places, problems, strict=True):
             names = ("matmul" if x.target is product else name_of(x) for x in group.calls if not is_item(x))
-            part = self.parts.setdefault(problem, Part(f"product_{len(self.parts) + 1}", problem, tuple(names)))
-            self.parts[problem] = replace(part, calls=max(part.calls, problems.count(problem)))
+            part = self.part("product", problem, tuple(names), problems.count(problem))
             kernels[group.calls[-1]] = kernel_call(group, part)
         for node in reversed(graph.nodes):
             if node in groups:
                 substitute(node, kernels[node]) if node in kernels else graph.erase_node(node)
+
+    def take_attention(self, graph: fx.Graph) -> None:
+        problems = {node: attention_problem(node) for node in attention_calls(graph)}
+        for node, problem in problems.items():
+            if problem:
+                calls = [*problems.values()].count(problem)
+                call_attention(node, self.part("attention", problem, (ATTENTION,), calls, ON_TORCH))
+
+    def part(self, noun: str, problem: BaseProblem, fused: tuple[str, ...], calls: int, on_torch: str = "") -> Part:
+        """For a problem that one graph poses `calls` times."""
+        number = 1 + sum(part.noun == noun for part in self.parts.values())
+        part = self.parts.get(problem, Part(f"{noun}_{number}", problem, fused, on_torch=on_torch))
+        self.parts[problem] = replace(part, calls=max(part.calls, calls))
+        return part
 
     def problem(self, head: Head) -> Problem:
         (a, transpose_a), (b, transpose_b), dtype = layout(val(head.a)), head.stored_b(), dtype_name(val(head.a))

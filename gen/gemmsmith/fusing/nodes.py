@@ -34,8 +34,8 @@ def call_layer(*args: Any, **kwargs: Any) -> Any:
     """A node that calls one of torch.nn's layers as it is. Its meta holds an equal one under "twin"."""
 
 
-def call_part(function: str, *args: Any) -> Any:
-    """A node that calls a tuned product, such as "product_1.layer". Its meta holds the Problem under "problem"."""
+def call_part(function: str, *args: Any, **kwargs: Any) -> Any:
+    """A node that calls a tuned part, such as "product_1.layer". Its meta holds the problem under "problem"."""
 
 
 def val(node: Any) -> Any:
@@ -178,6 +178,8 @@ def propagate(start: fx.Node) -> None:
         if node.op.startswith("call") and not stale.isdisjoint(node.all_input_nodes):
             if node.target == "view" and not isinstance(node.args[-1], torch.dtype):
                 node.target = "reshape"
+            elif node.target == "view_as":
+                node.target = "reshape_as"
             with contextlib.suppress(Exception):  # it needs a device, so the example stays
                 if (example := evaluate(node, *fx.map_arg((node.args, node.kwargs), val))) is not None:
                     node.meta["val"] = example

@@ -20,7 +20,7 @@ from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith.artifact.model import INTERFACE, Model
-from gemmsmith.artifact.program import Program, arguments_for
+from gemmsmith.artifact.program import Program, arguments_for, in_order
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError
 from gemmsmith.fusing.assembly import Inputs, Trace, left_in, with_tensors
@@ -86,7 +86,7 @@ def read_problem_file(
             return replace(single, dynamic_rows=dynamic_rows), Model(recorded_name(path), code, taken)
         whole = carried(location, {"Model", "get_init_inputs"}, True)
         reference = render("module/carried_reference.py.j2", source=whole, inputs=trace.inputs, **values)
-        parts, code = tuple(graph_pass.parts.values()), trace.code(body, source, own_values)
+        parts, code = in_order(graph_pass.parts.values()), trace.code(body, source, own_values)
         return cast(Problem, parts[0].problem), Program(recorded_name(path), parts, left_in(graphs), code, reference)
 
 
@@ -138,10 +138,11 @@ def described(trace: Trace, source: str, settings: tuple[list[Any], dict[str, An
 def as_one_layer(graph_pass: GraphPass, graphs: list[fx.Graph]) -> Problem | None:
     """If all is one product between views, with perhaps a bias and one of the command line's activations."""
     (part, *others), results = graph_pass.parts.values(), [graph.output_node().args[0] for graph in graphs]
-    problem = cast(Problem, part.problem)
+    problem = part.problem
     calls = [[x for x in graph.nodes if x.target is call_part] for graph in graphs]
     if (
         others
+        or not isinstance(problem, Problem)
         or left_in(graphs)
         or problem.triangle
         or {len(x) for x in calls} != {1}

@@ -26,6 +26,7 @@ from torch._dynamo.variables.misc import NullVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.nn import functional
 from torch.utils._sympy.printers import PythonPrinter
 
 from gemmsmith.errors import InputError
@@ -94,6 +95,10 @@ class Watcher:
     def in_torch(self) -> bool:
         return bool(self.tx.f_code.co_filename.startswith((TORCH, CALLER)))
 
+    @property
+    def in_functional(self) -> bool:
+        return bool(self.tx.f_code.co_filename == functional.__file__)
+
     def proxy(self, node: fx.Node) -> Any:
         return fx.Proxy(node, self.tx.output.current_tracer)
 
@@ -156,6 +161,9 @@ class Watcher:
         """Dynamo guards that two layers are one, but not that they are two."""
         if one.is_tensor() and other.is_tensor():
             same = one.as_proxy().node.meta["example_value"] is other.as_proxy().node.meta["example_value"]
+            in_attention = self.in_functional or self.tx.f_code is torch.nn.MultiheadAttention.forward.__code__
+            if in_attention and (not same or one.as_proxy().node is other.as_proxy().node):
+                return  # it asks only to project several at once
             self.asks_identity = True
             condition = "{0} is {1}" if same else "{0} is not {1}"
             self.node("call_function", require, condition, one.as_proxy(), other.as_proxy())
@@ -251,7 +259,8 @@ class Watcher:
             raise self.refuse("has a lazy layer, whose sizes are unknown until it runs: give them, or call it once")
         if not module.source:
             return original(module, tx, args, kwargs)
-        if args and (twin := opaque_twin(layer)) is not None:
+        asked = [*args[4:5], *(x for name, x in kwargs.items() if name == "need_weights")]  # of a MultiheadAttention
+        if args and (twin := opaque_twin(layer, all(peek(x) is not False for x in asked))) is not None:
             proxy = tx.output.create_proxy("call_function", call_layer, *utils.proxy_args_kwargs(args, kwargs))
             proxy.node.meta.update(twin=twin, source=module.source.name)
             return wrap_fx_proxy(tx, proxy)
@@ -264,7 +273,11 @@ class Watcher:
         name = getattr(function.value, "__name__", "")
         if name in ("is_compiling", "is_dynamo_compiling") and not self.in_torch:
             return variables.ConstantVariable.create(False)  # the original is the function as it runs eagerly
-        if str(getattr(function.value, "__module__", "")).startswith("einops"):  # some releases do not look inside
+        if name == "_check_with" and self.in_functional:  # Dynamo refuses a message that holds sizes
+            if not utils.guard_if_dyn(args[1]):
+                raise self.refuse("fails on its examples: a mask has the wrong shape")
+            return variables.ConstantVariable.create(None)
+        if self.looks_inside(str(getattr(function.value, "__module__", "")), name, kwargs):
             return variables.UserFunctionVariable(function.value, source=function.source).call_function(
                 tx, args, kwargs
             )
@@ -275,6 +288,14 @@ class Watcher:
             return answer
         args, kwargs = utils.proxy_args_kwargs(args, kwargs)
         return self.checked(answer, "call_function", function.value, *args, **kwargs)
+
+    def looks_inside(self, module: str, name: str, kwargs: Any) -> bool:
+        """Where Dynamo may not: einops, and MultiheadAttention's work without weights with all that it calls."""
+        if module != functional.__name__:
+            return module.startswith("einops")
+        if name == "multi_head_attention_forward":
+            return "need_weights" in kwargs and peek(kwargs["need_weights"]) is False
+        return name.startswith("_") and self.in_functional
 
     def call_method(self, original: Any, x: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         x.device = self.device

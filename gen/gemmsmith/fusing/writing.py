@@ -105,7 +105,8 @@ class GraphWriter:
             if x.op == "placeholder" and (explained or x in self.behind):
                 return str(x.meta["text"])
             if explained and not is_light(x):
-                return f"{x.meta.get('text') or name_of(x).replace('call_part', 'product')}(...)"
+                name = str(x.args[0]).rpartition("_")[0] if x.target is call_part else name_of(x)
+                return f"{x.meta.get('text') or name or 'product'}(...)"
             return self.expression(x, explained) if x in self.behind or explained else self.names[x]
         if isinstance(x, tuple | list):
             items = ", ".join(self.spell(item, explained) for item in x)
@@ -172,12 +173,14 @@ class GraphWriter:
 
     def lines(self) -> list[str]:
         lines: list[str] = []
+        checked: set[tuple[str, frozenset[fx.Node]]] = set()
         for no_grad, nodes in itertools.groupby(self.statements, lambda node: bool(node.meta.get("no_grad"))):
             lines += ["with torch.no_grad():"] * no_grad
             for node in nodes:
                 for line in self.statement(node):
-                    repeated = node.target is require and not node.meta["reads"] and line in lines
-                    lines += ["    " * no_grad + line] * (no_grad or not repeated)
+                    check = line, frozenset(node.meta["reads"])
+                    lines += ["    " * no_grad + line] * (no_grad or check not in checked)
+                    checked |= {check} if node.target is require and not no_grad else set()
         returned = lines[-1].removeprefix("return ")
         if len(lines) > 1 and lines[-2].startswith(f"{returned} = "):
             lines[-2:] = [lines[-2].replace(f"{returned} =", "return", 1)]

@@ -48,7 +48,7 @@ def print_fusion(fusion: Fusion, folder: Path) -> None:
     for part in fusion.program.parts:
         say(console, f"{part.name}: {part.problem}" + f", called {part.calls} times" * (part.calls > 1))
         say(console, f"  fused: {', '.join(part.fused)}")
-    say(console, f"left on torch: {counted(fusion.program.left)}")
+    say(console, f"left on torch: {counted(fusion.program.all_left)}")
     if contest := fusion.contest:
         console.print(kernel_table({f"{name}/": manifest for name, manifest in fusion.manifests(folder).items()}))
         console.print(contest_table({"": contest}))
@@ -72,7 +72,7 @@ def render_page(folder: Path) -> bytes:
         fusion=fusion,
         manifests=fusion.manifests(folder),
         edited=fusion.edited_sources(folder),
-        left=counted(fusion.program.left),
+        left=counted(fusion.program.all_left),
         conclusion=fusion.contest and conclusion(fusion.contest),
         figures=figures,
     )

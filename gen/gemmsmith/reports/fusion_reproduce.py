@@ -1,4 +1,4 @@
-"""`reproduce` for a fused folder: each product as any module is checked, and then the whole function."""
+"""`reproduce` for a fused folder: each part as any module is checked, and then the whole function."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace

@@ -1,4 +1,4 @@
-"""From a program to a published fused folder. Each part is tuned like any other product."""
+"""From a program to a published fused folder. Each part is tuned like any other problem."""
 
 import contextlib
 import math
@@ -15,6 +15,7 @@ from gemmsmith.artifact.fusion import Fusion, fusion_sources, subject_of
 from gemmsmith.artifact.kinds import own_paths
 from gemmsmith.artifact.manifest import Environment, read_manifest, source_hash
 from gemmsmith.artifact.measurement import Agreement, Contest
+from gemmsmith.artifact.program import Program
 from gemmsmith.codegen.build import require_compiler
 from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.targets.device import Device, nominal_device
@@ -35,7 +36,7 @@ def emit(request: ProgramRequest, arch: str, finish: Finish | None = None) -> Pa
     device = nominal_device(arch)
     with replacing(request, device, False) as destination:
         fusion = stage(request, "emit", device, Environment(VERSION, platform.python_version()), destination)
-        for part in request.program.parts:
+        for part in fusion.program.parts:
             tuner.emit(request.part(part, destination.staged, fusion.command), arch, finish)
         if finish:
             finish(destination.staged)
@@ -50,7 +51,7 @@ def tune_on(
     require_compiler(device.arch)
     searches = request.searches(device)
     with replacing(request, device, True) as destination:
-        weights = weights_of(request)
+        weights = weights_of(request.program.on(device))
         for done, search in enumerate(searches):
             resume(search, None if request.force else destination.folder, device)
             if request.seconds:
@@ -74,18 +75,18 @@ def replacing(request: ProgramRequest, device: Device, tuning: bool) -> contextl
 
 def stage(request: ProgramRequest, verb: str, device: Device, environment: Environment, to: Destination) -> Fusion:
     """Writes all but the parts, so far unmeasured."""
-    command = request.command(verb, device)
-    sources = fusion_sources(request.program, device, command)
+    command, program = request.command(verb, device), request.program.on(device)
+    sources = fusion_sources(program, device, command)
     hashes = {name: source_hash(text) for name, text in sources.items()}
-    fusion = Fusion(to.folder.name, command, request.program, device, environment, request.seed, hashes)
+    fusion = Fusion(to.folder.name, command, program, device, environment, request.seed, hashes)
     to.stage(sources)
     fusion.write(to.staged)
     return fusion
 
 
-def weights_of(request: ProgramRequest) -> list[float]:
+def weights_of(program: Program) -> list[float]:
     """Half of the time is shared evenly, since a search needs as many trials at any size, and half by the work."""
-    work = [part.problem.spec("forward").flops * part.calls for part in request.program.parts]
+    work = [part.problem.spec("forward").flops * part.calls for part in program.parts]
     return [1 / len(work) + flops / sum(work) for flops in work]
 
 
@@ -134,7 +135,7 @@ def measured(fusion: Fusion, destination: Destination, worker: Worker, watch: Ca
 
     warnings = [f"{name}: {text}" for name, part in fusion.manifests(folder).items() for text in part.warnings]
     if untuned:
-        warnings.append(f"at the tuned sizes, {untuned} of its products ran a kernel for other sizes")
+        warnings.append(f"at the tuned sizes, {untuned} of its calls ran a kernel for other sizes")
     if any(speed.unsteady for speed in contest.speeds.values()):
         warnings.append("timings of the whole were unsteady, so they prove nothing: tune again when the device is idle")
     return replace(fusion, agreements=agreements, contest=contest, warnings=tuple(warnings))

@@ -27,7 +27,10 @@ class PartRequest(Request):
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramRequest(Request):
-    """`problem` is the first part's. The options hold for every part, but `seconds` is for all together."""
+    """`problem` is the first part's. The options hold for every part, but `seconds` is for all together.
+
+    `family` is for the parts of the first one's operator.
+    """
 
     program: Program = field(hash=False)
 
@@ -36,12 +39,13 @@ class ProgramRequest(Request):
 
     def part(self, part: Part, out: Path, command: str) -> Request:
         changes: dict[str, Any] = {"problem": part.problem, "name": part.name, "out": out, "force": False}
+        changes["family"] = self.family if part.problem.op == self.problem.op else None
         return PartRequest(**options_of(self) | changes, made_by=command)
 
     def searches(self, device: Device) -> list[Request]:
         """Parts are tuned where a run that was interrupted finds them again."""
         out, command = self.destination(device).partial / "parts", self.command("tune", device)
-        return [self.part(part, out, command) for part in self.program.parts]
+        return [self.part(part, out, command) for part in self.program.on(device).parts]
 
     def candidates(self, device: Device) -> dict[str, dict[Config, float]]:
         return {
@@ -89,5 +93,6 @@ def coming_from(source: Source, request: Request) -> Request:
 def default_name(program: Program, arch: str) -> str:
     """The digest tells apart functions of one name, and all the sizes that the name leaves out."""
     stem = "_".join(re.findall("[A-Za-z0-9]+", program.origin.removesuffix(".py").rpartition("/")[2]))[:60]
-    first, digest = program.parts[0].problem.arguments()[0][:60], source_hash(repr(subject_of(program)))[:8]
+    first = next(word for word in program.parts[0].problem.arguments() if not word.startswith("-"))[:60]
+    digest = source_hash(repr(subject_of(program)))[:8]
     return "_".join(filter(None, ["fused", stem, first, *arithmetic_of(program), digest, arch]))
