@@ -24,6 +24,8 @@ from gemmsmith.tuning.request import Request
 
 ROOT = Path(__file__).parents[1]
 SMOKE = tuple(line for line in (ROOT / "tests" / "smoke.txt").read_text().splitlines() if "::" in line)
+# What KernelBench's evaluator does not allow in a solution.
+REJECTED = r"\b(try|except|pass|threading|multiprocessing|__file__|__future__)\b|concurrent\.futures|PoolExecutor"
 PROGRAM = [sys.executable, "-m", "gemmsmith"]
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -26,7 +26,7 @@ from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.tuning import tuner
 from gemmsmith.tuning.request import Request
-from support import ROOT, emit, in_process, needs_nvcc
+from support import REJECTED, ROOT, emit, in_process, needs_nvcc
 
 REFERENCE = """\
 import torch
@@ -49,7 +49,6 @@ def get_inputs():
 def get_init_inputs():
     return [K, N]
 """
-REJECTED = r"\b(try|except|pass|threading|multiprocessing|__file__|__future__)\b|concurrent\.futures|PoolExecutor"
 
 
 def test_no_kernel_template_holds_a_rejected_word():

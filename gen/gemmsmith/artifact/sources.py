@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmsmith.artifact.library import Member
 from gemmsmith.artifact.manifest import Manifest
@@ -16,6 +16,15 @@ from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import BaseProblem, BaseSpec, operator_named
 from gemmsmith.runtime.code import code_of, reader
 from gemmsmith.targets.device import Device
+
+
+class Exported(NamedTuple):
+    """A module's Python, for an export."""
+
+    runtime: list[str]  # the files of runtime/ or ops/*/runtime/ that `code` needs, without their suffix
+    code: str  # defines `_kernels` and `names`. It may use `_read`, which gives a kernel's text, and `build_inline`
+    names: list[str]
+    notes: list[str]  # paragraphs for the file's docstring
 
 
 class BaseWriter(ABC):
@@ -31,9 +40,9 @@ class BaseWriter(ABC):
         runtime/__init__.py imports with `from .NAME import` is copied beside it, from runtime/ or ops/*/runtime/.
         """
 
-    def exported(self, folder: Path, record: Any) -> str:
-        """The folder as one file. `record` is a Manifest or a Fusion."""
-        raise InputError(f"{folder} is of an operator that cannot be exported")
+    def exported(self, manifest: Manifest, as_part: bool) -> Exported:
+        """A part offers what a fused function calls. A module by itself offers ModelNew too."""
+        raise InputError(f"{manifest.name} is of an operator that cannot be exported")
 
 
 def folder_sources(

@@ -3,7 +3,7 @@
 import ast
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +16,24 @@ class Pasted(NamedTuple):
     code: str
 
 
-def part_text(name: str) -> str:
+def part_path(name: str) -> Path:
     """A file of gemmsmith.runtime, or of an operator's runtime. No two of them have the same name."""
     paths = [RUNTIME / f"{name}.py", *RUNTIME.parent.glob(f"ops/*/runtime/{name}.py")]
     (path,) = filter(Path.exists, paths)
-    return path.read_text(encoding="utf-8")
+    return path
+
+
+def part_text(name: str) -> str:
+    return part_path(name).read_text(encoding="utf-8")
+
+
+def with_imports(parts: Iterable[str], without: Collection[str]) -> list[str]:
+    """The parts and those that they import, directly or not. Each comes once, after all that it imports."""
+    found: list[str] = []
+    for part in (part for part in parts if part not in without):
+        imported = re.findall(r"^from gemmsmith[\w.]*\.runtime\.(\w+) import", part_text(part), re.MULTILINE)
+        found += [] if part in found else [*with_imports(imported, [*without, *found]), part]
+    return found
 
 
 def copied(importer: str) -> dict[str, str]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import jinja2
 
-from gemmsmith.codegen.paste import paste
 from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, operator_named, operators
 from gemmsmith.runtime.code import joined
@@ -29,7 +28,7 @@ ENVIRONMENT = jinja2.Environment(
 )
 ENVIRONMENT.filters["cpp"] = lambda value: str(value).lower() if isinstance(value, bool) else value
 ENVIRONMENT.filters["python"] = repr
-ENVIRONMENT.globals.update(paste=paste, ALIGNMENT_BYTES=ALIGNMENT_BYTES)
+ENVIRONMENT.globals.update(ALIGNMENT_BYTES=ALIGNMENT_BYTES)
 
 
 def render(template: str, /, **values: Any) -> str:

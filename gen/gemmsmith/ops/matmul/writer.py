@@ -1,14 +1,10 @@
 """The Python of a product's folder, the kernels that it has beside its winners, and its export."""
 
-from collections.abc import Collection
-from pathlib import Path
 from typing import cast
 
-from gemmsmith.artifact.export import kernel_sources, literal
-from gemmsmith.artifact.fusion import Fusion
 from gemmsmith.artifact.manifest import Manifest
 from gemmsmith.artifact.model import INTERFACE, Model
-from gemmsmith.artifact.sources import BaseWriter
+from gemmsmith.artifact.sources import BaseWriter, Exported
 from gemmsmith.codegen.render import readable_source, render
 from gemmsmith.ops.matmul.families import TENSOR_FAMILIES
 from gemmsmith.ops.matmul.library.other_sizes import other_sizes
@@ -17,6 +13,15 @@ from gemmsmith.ops.matmul.runtime.any_shape import REGIONS
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.code import LOCAL_INCLUDE
 from gemmsmith.targets.device import Device
+
+SPLIT_NOTES = {
+    "full": """\
+The FP16 conversions in the kernels are no drop to half precision. Each float32 value x is scaled and split into two
+halves, hi = half(x) and lo = half((x - hi) * 2^11). Tensor cores multiply hi*hi + hi*lo + lo*hi, the sums are kept
+in float32, and any output that the split could have harmed is summed again without it.""",
+    "tf32": """\
+TF32's precision was asked for: each float32 value is scaled and rounded to an FP16 value, with the same 11 bits.""",
+}
 
 
 class Writer(BaseWriter):
@@ -37,55 +42,32 @@ class Writer(BaseWriter):
             files[file] = render(f"matmul/module/{template}.py.j2", any_shape=bool(carried), **values)
         return files
 
-    def exported(self, folder: Path, record: Manifest | Fusion) -> str:
-        return exported_program(folder, record) if isinstance(record, Fusion) else exported_module(folder, record)
+    def exported(self, manifest: Manifest, as_part: bool) -> Exported:
+        problem, model, any_shape = cast(Problem, manifest.problem), manifest.model, REGIONS in manifest.sources
+        runtime = ["product", *["any_shape"] * any_shape, *["layer"] * problem.has_layer, *["guards"] * bool(model)]
+        runtime += ["derivative"] * bool(problem.chain) + ["gated"] * problem.epilogue.paired
+        if as_part:
+            names = ["matmul", *["layer"] * problem.has_layer, *["gated"] * problem.epilogue.paired]
+        else:
+            offered = [name for name in INTERFACE if problem.fused or name.lower() != "linear"]
+            offered += ["layer"] if problem.chain or problem.triangle else []
+            names = ["ModelNew", *(name for name in offered if not (model and name in model.taken_names))]
+        code = render(
+            f"matmul/module/{'wiring' if as_part else 'interface'}.py.j2",
+            problem=problem,
+            device=manifest.device,
+            roles=list(manifest.kernels),
+            model=model,
+            any_shape=any_shape,
+            runtime_name="",
+            builder="build_inline",
+        )
+        return Exported(runtime, code, names, [SPLIT_NOTES[problem.precision]] if splits(manifest) else [])
 
 
 def backward_source(spec: KernelSpec, device: Device, command: str) -> str:
     """The derivative of the spec's chain, as it is saved."""
     return render("matmul/common/backward.j2", epilogue=spec.epilogue, dtype=spec.dtype, device=device, command=command)
-
-
-def exported_module(folder: Path, manifest: Manifest) -> str:
-    problem, model = cast(Problem, manifest.problem), manifest.model
-    offered = [name for name in INTERFACE if problem.fused or name.lower() != "linear"]
-    offered += ["layer"] if problem.chain or problem.triangle else []
-    public = ["ModelNew", *(name for name in offered if not (model and name in model.taken_names))]
-    values = shared_values([manifest], kernel_sources(folder, manifest)) | wiring_values(manifest)
-    return render("matmul/module/export.py.j2", **values, model=model, command=manifest.command, public=public)
-
-
-def exported_program(folder: Path, fusion: Fusion) -> str:
-    """A file that is the same in all the parts that have it is written once, without a part's name."""
-    manifests = fusion.manifests(folder)
-    parts = {part: kernel_sources(folder / part, manifest) for part, manifest in manifests.items()}
-    sources = {}
-    for part, texts in parts.items():
-        for name, text in texts.items():
-            alike = all(others.get(name, text) == text for others in parts.values())
-            sources[name if alike else f"{part}/{name}"] = text
-    return render(
-        "matmul/module/export_program.py.j2",
-        **shared_values(manifests.values(), sources),
-        products={part: wiring_values(manifest) for part, manifest in manifests.items()},
-        program=fusion.program,
-        command=fusion.command,
-        public=["ModelNew"],
-    )
-
-
-def wiring_values(manifest: Manifest) -> dict[str, object]:
-    return {"problem": manifest.problem, "roles": list(manifest.kernels), "any_shape": REGIONS in manifest.sources}
-
-
-def shared_values(manifests: Collection[Manifest], sources: dict[str, str]) -> dict[str, object]:
-    return {
-        "device": next(iter(manifests)).device,
-        "problems": [manifest.problem for manifest in manifests],
-        "any_shape": any(REGIONS in manifest.sources for manifest in manifests),
-        "literals": {name: literal(text) for name, text in sources.items()},
-        "splits": {manifest.problem.precision for manifest in manifests if splits(manifest)},
-    }
 
 
 def splits(manifest: Manifest) -> bool:
