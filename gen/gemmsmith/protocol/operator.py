@@ -205,6 +205,8 @@ class BaseCall(Work, ABC):
     shapes: tuple[Shape, ...]  # one for each kernel that it takes, in order
     group: int | None = None  # see BaseSpec
     backward: bool = False  # it takes a problem's kernels for the backward pass
+    decomposed: bool = False  # torch computes it by other calls, which are counted too
+    exact: ClassVar[tuple[str, ...]] = ()  # the sizes that stats may not round
 
     @abstractmethod
     def problem(self, dynamic: str | None = None) -> BaseProblem:

@@ -16,7 +16,7 @@ from gemmsmith.runtime.cache_location import readable_cache, writable_cache
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
-from gemmsmith.serving.providers import Provider
+from gemmsmith.serving.providers import Pick, Provider
 
 
 class BuildJob(NamedTuple):
@@ -29,6 +29,11 @@ class BuildJob(NamedTuple):
 
 def builds_of(spec: BaseSpec, code: str) -> list[str]:
     return list(dict.fromkeys(spec.build(code, variant) for variant in spec.variants))
+
+
+def build_of(pick: Pick) -> BuildJob:
+    spec = pick.kernel.spec
+    return BuildJob(spec.build(pick.kernel.code(), spec.variant(pick.shape)), pick.provider.device.arch)
 
 
 def kernel_builds(providers: Iterable[Provider], only_ahead: bool) -> list[BuildJob]:
@@ -83,6 +88,8 @@ def build(kernels: Collection[BuildJob], hook: bool) -> None:
     """These kernels and the hook. It raises RuntimeError or OSError for a kernel, and `native_hook` tells of itself."""
     archs = {one.arch for one in kernels}
     missing = {arch: unbuilt([one.code for one in dict.fromkeys(kernels) if one.arch == arch], arch) for arch in archs}
+    for arch in (arch for arch, codes in missing.items() if codes and not find_compiler(arch)):
+        cached_libraries(missing[arch], arch)  # it says what is lacking, and there is no progress to tell of
     hook_missing = hook and not native_hook.cache_info().currsize and not find_library(*hook_recipe())
     if total := sum(map(len, missing.values())) + hook_missing:
         advance = progress(total)

@@ -3,17 +3,22 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gemmsmith.artifact.sources import native_build
 from gemmsmith.runtime.cache import cached_library, find_library
 from gemmsmith.runtime.native_build import hidden_from_dynamo, python_headers
+from gemmsmith.runtime.plan import Memo
+from gemmsmith.runtime.plan_words import dtype_number, plan_words
 from gemmsmith.serving.intercept import new_library, outlive_block
-from gemmsmith.serving.server import Server
 from gemmsmith.serving.sites import BaseSite, sites_of
 from gemmsmith.serving.stats import Tally
+
+if TYPE_CHECKING:  # it builds kernels, and those are built beside this hook
+    from gemmsmith.serving.server import Server
 
 
 def hook_recipe() -> tuple[str, str, tuple[str, ...]]:
@@ -31,7 +36,7 @@ def lasting(name: str) -> ctypes.Array[ctypes.c_char]:
 class NativeHook:
     """There is one in a process."""
 
-    server: Server  # the latest, which outlives its block: another thread may still ask it
+    server: "Server"  # the latest, which outlives its block: another thread may still ask it
 
     def __init__(self) -> None:
         library = cached_library(*hook_recipe())
@@ -40,8 +45,9 @@ class NativeHook:
         self.blocks, self.sites = 0, list[BaseSite]()  # hook.h knows a site by its place here
         # hook.h counts in these by address, and a call on another thread may end several blocks later.
         self.tallies: deque[Tally] = deque(maxlen=100_000)
+        self.numbers, self.calls = itertools.count(1), Memo()  # of the hits that come back to Python
         self.library = new_library("FRAGMENT", "gemmsmith_hook")
-        self.define("serve(int site, Any[] arguments) -> Tensor?[]", self.serve)
+        self.define("serve(int site, int number, Any[] arguments) -> Tensor?[]", self.serve)
 
     def define(self, schema: str, function: Callable[..., Any]) -> None:
         self.library.define(schema, "", ())
@@ -49,27 +55,31 @@ class NativeHook:
 
     @hidden_from_dynamo
     def decide(self, index: int, kernel_below: int, no_tf32: bool, no_memory: bool, *given: Any) -> list[int]:
-        """The words of hook.h's Decision. None at all for a call that is not even counted."""
+        """The words of hook_decision.h's Decision. None at all for a call that is not even counted."""
         site = self.sites[index]
         x = site.from_hook(*given)
         if not (call := site.describe(x, x[0].device.type, no_tf32)):
             return []
         tally, launch, until_ns = self.server.decide(site, call, x, kernel_below, no_memory)
         self.tallies.append(tally)
-        hit = [ctypes.addressof(lasting(launch.name)), *site.hook_words(call, launch)] if launch else [0]
-        return [ctypes.addressof(tally), until_ns, *hit]
+        words = [ctypes.addressof(tally), until_ns, ctypes.addressof(lasting(launch.name)) if launch else 0]
+        if launch and (steps := site.hook_steps(call, launch)):
+            words += [0, int(launch.workspace_on_host), len(steps), *steps, *plan_words(launch.plans[0])]
+        elif launch:
+            words.append(next(self.numbers))
+        return words
 
     @hidden_from_dynamo
-    def serve(self, index: int, arguments: list[Any]) -> list[Any]:
+    def serve(self, index: int, number: int, arguments: list[Any]) -> list[Any]:
         """A hit that hook.h cannot run by itself. No results leave it to torch after all."""
         site = self.sites[index]
         x = site.from_hook(arguments)
-        call = site.describe(x, x[0].device.type)
-        results = self.server.serve(site, call, x, tuple) if call else ()
+        call = self.calls.get(number) or self.calls.keep(number, site.describe(x, x[0].device.type))
+        results = self.server.serve(site, call, x, tuple, number) if call else ()
         return list(results) if isinstance(results, tuple | list) else [results]
 
     @contextlib.contextmanager
-    def installed(self, server: Server, device_types: Mapping[str, Collection[str]]) -> Iterator[None]:
+    def installed(self, server: "Server", device_types: Mapping[str, Collection[str]]) -> Iterator[None]:
         self.server, self.blocks = server, self.blocks + 1
         try:
             for op, kinds in device_types.items():
@@ -85,9 +95,10 @@ class NativeHook:
         self.sites += [site] * (site not in self.sites)
         name, _, overload = f"aten::{site.overload}".encode().partition(b".")
         where = (self.blocks, self.sites.index(site), name, overload, int(site.form), site.first, site.composite)
-        if failure := self.functions.hook_install(*where, *devices):
+        only_dtype = dtype_number(site.only_dtype) if site.only_dtype else -1
+        if failure := self.functions.hook_install(*where, only_dtype, *devices):
             raise RuntimeError(f"cannot hook {site.overload}: {failure.decode()}")
-        outlive_block(site.overload, "BackendSelect")
+        outlive_block(site)
 
 
 @functools.cache

@@ -17,8 +17,8 @@ from torch import Tensor
 from gemmsmith.protocol.operator import BaseCall, operators
 from gemmsmith.serving.autosave import Autosave
 from gemmsmith.serving.endings import at_exit
-from gemmsmith.serving.intercept import intercepted
-from gemmsmith.serving.sites import BaseSite
+from gemmsmith.serving.intercept import intercepted, unseen
+from gemmsmith.serving.sites import BaseSite, Block, in_block
 from gemmsmith.serving.turns import TURNS, Hook
 from gemmsmith.serving.workload_file import WorkloadFile, check_output, edition
 
@@ -45,7 +45,23 @@ class WorkloadRecorder:
         self.calls.clear()
         self.begin(WorkloadFile(self.file.path, self.file.outdated))
 
-    def note(self, site: BaseSite, product: BaseCall, x: Any, by_torch: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        everywhere = {name: ("cpu", "cuda") for name, operator in operators().items() if operator.sites}
+        block = Block(self.see, lambda call, device: True, lambda: "record")
+        with intercepted(self.see, everywhere), in_block(block, everywhere):
+            yield
+
+    def see(self, site: BaseSite, call: BaseCall, x: Any, by_torch: Callable[[], Any]) -> Any:
+        """Of a composite site, it notes either the whole call or else the parts that could be tuned."""
+        if not site.composite:
+            return self.note(call, x, by_torch)
+        if call.obstacle:
+            return by_torch()
+        with unseen():
+            return self.note(call, x, site.as_one_call(call, x, by_torch))
+
+    def note(self, product: BaseCall, x: Any, by_torch: Callable[[], Any]) -> Any:
         result = self.timed_on_gpu(product, by_torch, x[0].device) if x[0].is_cuda else self.timed(product, by_torch)
         with self.lock:
             self.calls[product] = calls = self.calls[product] + 1
@@ -128,14 +144,13 @@ def recording(
     file: WorkloadFile, turn: Callable[[Hook], contextlib.AbstractContextManager[None]]
 ) -> Iterator[Counter[BaseCall]]:
     _recorders.add(recorder := WorkloadRecorder(file))
-    everywhere = {name: ("cpu", "cuda") for name, operator in operators().items() if operator.sites}
-    with turn(lambda: intercepted(recorder.note, everywhere)), recorder.autosave.in_use(), at_exit(recorder.finish):
+    with turn(recorder.hooked), recorder.autosave.in_use(), at_exit(recorder.finish):
         yield recorder.calls
 
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[Counter[BaseCall]]:
-    """Writes every matrix product that runs inside the block to `path`. A process that is killed loses its last second.
+    """Writes the block's matrix products and attention to `path`. A process that is killed loses its last second.
 
     Yields the calls so far, by product. Processes that record to one file at the same time add up.
     """

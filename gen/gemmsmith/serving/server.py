@@ -1,6 +1,8 @@
 """Decides what becomes of each kind of call. It also carries that out, where the native hook does not."""
 
+import contextlib
 import functools
+import hashlib
 import re
 import threading
 import time
@@ -14,10 +16,11 @@ import torch
 from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.plan import LaunchError, Memo
+from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue
-from gemmsmith.serving.providers import Pick, first_that_works
+from gemmsmith.serving.providers import Pick, Provider, first_that_works
 from gemmsmith.serving.shortage import Shortage
-from gemmsmith.serving.sites import BaseSite, Launch
+from gemmsmith.serving.sites import BaseSite, Block, Launch
 from gemmsmith.serving.stats import SHORT_OF_MEMORY, Stats, Tally
 from gemmsmith.targets import probe
 
@@ -44,20 +47,43 @@ def is_replaced(overload: str, device: str, edition: object) -> bool:
 
 class Server:
     def __init__(self, catalogue: Catalogue, stats: Stats) -> None:
-        self.stats = stats
+        self.stats, self.catalogue = stats, catalogue
         # A device is described at its first call: until then, the program may have changed CUDA_VISIBLE_DEVICES.
         self.kernels_for = functools.cache(lambda device: catalogue.kernels_for(probe.describe(device)))
         self.shortages: dict[torch.device, Shortage] = {}
         self.loaded: dict[Hashable, Any] = {}
+        self.failures: dict[Hashable, str] = {}  # of builds, which are not tried again
         self.decisions = Memo()
         self.lock = threading.Lock()
 
-    def load(self, site: BaseSite, pick: Pick) -> Any:
-        """When a build is first needed."""
+    @property
+    def block(self) -> Block:
+        return Block(self.serve, self.would_take, self.edition)
+
+    def providers(self, call: BaseCall, device: torch.device) -> list[Provider]:
+        return self.kernels_for(device).providers_for(call)
+
+    def would_take(self, call: BaseCall, device: torch.device) -> bool:
+        return not first_that_works(self.providers(call, device), call, call.shapes, lambda _: "")
+
+    def edition(self) -> str:
+        wins = [(one.spec, one.regions) for provider in self.catalogue.providers for one in provider.kernels]
+        return hashlib.sha256(repr(wins).encode()).hexdigest()[:16]
+
+    def load(self, site: BaseSite, pick: Pick, companions: Callable[[], Sequence[Pick]]) -> Any:
+        """When a build is first needed. If it has to be compiled now, its companions are compiled beside it."""
         spec = pick.kernel.spec
-        if (name := (type(site), pick.kernel.source, variant := spec.variant(pick.shape))) not in self.loaded:
-            library = cached_library(spec.build(pick.kernel.code(), variant), pick.provider.device.arch)
-            self.loaded[name] = site.load(pick, library)
+        if (name := (type(site), pick.kernel.source, spec.variant(pick.shape))) in self.failures:
+            raise RuntimeError(self.failures[name])
+        if name not in self.loaded:
+            try:
+                if not spec.built_ahead:
+                    with contextlib.suppress(OSError, RuntimeError):  # which may be a companion's alone
+                        builds.build([builds.build_of(one) for one in (pick, *companions())], hook=False)
+                self.loaded[name] = site.load(pick, cached_library(*builds.build_of(pick)))
+            except (OSError, RuntimeError) as error:
+                self.failures[name] = str(error)
+                raise
         return self.loaded[name]
 
     def choose(self, site: BaseSite, call: BaseCall, x: Any, kernel_below: object) -> Launch | str:
@@ -66,14 +92,20 @@ class Server:
         if is_replaced(site.overload, call.device, kernel_below):
             return "another library or the program has replaced torch's kernel"
 
-        def prepare(picks: Sequence[Pick]) -> Launch | str:
+        providers = self.providers(call, x[0].device)
+
+        def prepare(chosen: Sequence[Pick]) -> Launch | str:
+            def companions() -> list[Pick]:
+                later = (first_that_works(providers, call, [shape], list) for shape in site.later_shapes(call))
+                return [*chosen, *(found[0] for found in later if not isinstance(found, str))]
+
             try:
-                loaded = [self.load(site, pick) for pick in picks]
+                loaded = [self.load(site, pick, companions) for pick in chosen]
             except (OSError, RuntimeError) as error:
                 return f"its build cannot be loaded: {error}"
-            return site.prepare(call, x, picks, loaded)
+            return site.prepare(call, x, chosen, loaded)
 
-        return first_that_works(self.kernels_for(x[0].device).providers_for(call), call, site.shapes(call, x), prepare)
+        return first_that_works(providers, call, site.shapes(call, x), prepare)
 
     def decide(self, site: BaseSite, call: BaseCall, x: Any, kernel_below: object, no_memory: bool) -> HookDecision:
         """It may depend only on what is in both hooks' keys. `no_memory` says that this call's launch found none."""
@@ -102,11 +134,11 @@ class Server:
         tally.workspace_bytes = max(tally.workspace_bytes, launch.workspace_bytes)
         return HookDecision(tally, launch, until_ns)
 
-    def serve(self, site: BaseSite, call: BaseCall, x: Any, by_torch: Callable[[], Any]) -> Any:
-        """What templates/native/hook.h does, some tens of microseconds slower."""
+    def serve(self, site: BaseSite, call: BaseCall, x: Any, by_torch: Callable[[], Any], key: Hashable = None) -> Any:
+        """What templates/native/hook.h does, some tens of microseconds slower. That hook gives a `key` of its own."""
         below = f"aten/{site.overload}/{call.device.upper()}" in torch.library._impls
         deterministic = torch.are_deterministic_algorithms_enabled()
-        key = (site, call, site.key(x), below, deterministic)
+        key = key or (site, call, site.key(x), below, deterministic)
         decision = self.decisions.get(key)
         if decision is None or 0 < decision.until_ns < time.monotonic_ns():
             decision = self.decisions.keep(key, self.decide(site, call, x, below, False))

@@ -1,7 +1,8 @@
 """What `record` and `use` need of an operator: the operators of torch's that it takes."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -18,12 +19,39 @@ from gemmsmith.serving.shortage import MemoryNeed
 BOXED = 8  # as in hook.h's Form
 
 
+# Its last argument is a call that leaves the work to torch.
+Handler = Callable[["BaseSite", BaseCall, Any, Callable[[], Any]], Any]
+
+
+class Block(NamedTuple):
+    """An open `use` or `record`."""
+
+    handle: Handler
+    would_take: Callable[[BaseCall, torch.device], bool]
+    edition: Callable[[], str]  # it changes with what `would_take` says
+
+
+class Result(NamedTuple):
+    """What an operator returns in one place."""
+
+    output: int = -1  # of the plan's. By default the result is undefined
+    columns: int = -1  # if it is only the first of them
+
+    def among(self, outputs: Sequence[Tensor]) -> Tensor | None:
+        if self.output < 0:
+            return None
+        return outputs[self.output] if self.columns < 0 else outputs[self.output].narrow(-1, 0, self.columns)
+
+
 class Launch(NamedTuple):
     """How one kind of call is served."""
 
     name: str  # for the profiler
     plans: Sequence[LaunchPlan]  # one for each kernel
     need: MemoryNeed
+    # Where a call is one plan and nothing else, these say how it is run. Such a hit does not reach Python.
+    arguments: Sequence[int] = ()  # the one that each of the plan's inputs is
+    results: Sequence[Result] = ()
     workspace_on_host: bool = False
 
     @property
@@ -34,14 +62,16 @@ class Launch(NamedTuple):
 class BaseSite(ABC):
     """One overload in torch.ops.aten. Below, `x` is what `bind` has made of a call's arguments.
 
-    The hook in C++ remembers the calls that stay with torch, so those cost little. For the others it calls `run`.
+    The hook in C++ remembers the calls that stay with torch, so those cost little. It calls `run` for a hit that
+    has no `hook_steps`.
     """
 
     overload: str  # such as "mm.out"
     # torch decomposes it into other operators, above autograd. So `run` must record gradients itself, and the sites
     # that it decomposes into see the calls that it leaves.
     composite: bool = False
-    # For a site whose hits hook.h runs without Python. These are its Form, and the operator by which it asks.
+    only_dtype: torch.dtype | None = None  # calls in any other are not even described
+    # For a site with a hook of its own in hook.h. These are its Form, and the operator by which it asks.
     form: int = BOXED
     first: int = 0
     asks: str = "decide_boxed(int site, int kernel_below, bool no_tf32, bool no_memory, Any[] arguments) -> int[]"
@@ -72,6 +102,10 @@ class BaseSite(ABC):
     def shapes(self, call: Any, x: Any) -> Sequence[Shape]:
         return cast(BaseCall, call).shapes
 
+    def later_shapes(self, call: Any) -> Sequence[Shape]:
+        """Of the calls that this one will lead to. Their kernels are compiled beside its own."""
+        return ()
+
     def load(self, pick: Pick, library: Path) -> Any:
         """Once for each build. That may do nothing on the device, since a CUDA graph may be capturing."""
         return EntryPoints(library)
@@ -80,17 +114,35 @@ class BaseSite(ABC):
     def prepare(self, call: Any, x: Any, picks: Sequence[Pick], loaded: Sequence[Any]) -> Launch | str:
         """Once for each kind of call, with a kernel for each of its shapes. Or why these cannot take it."""
 
-    @abstractmethod
     def run(self, launch: Launch, call: Any, x: Any, workspace: Tensor | None) -> Any:
         """What the operator returns. A RuntimeError counts as a lack of memory, and leaves the call to torch.
 
         `workspace` is for LaunchPlan.run, and is nearly always None.
         """
+        outputs = launch.plans[0].run([x[place] for place in launch.arguments], workspace=workspace)
+        results = tuple(result.among(outputs) for result in launch.results)
+        return results if len(results) > 1 else results[0]
 
-    def hook_words(self, call: Any, launch: Launch) -> list[int]:
-        """The end of hook.h's Decision."""
-        return [0]
+    def hook_steps(self, call: Any, launch: Launch) -> list[int]:
+        """What the hook in C++ does around the launch of the only plan. None of them leave the hit to `run`."""
+        return [*launch.arguments, *(word for result in launch.results for word in result)]
+
+    def as_one_call(self, call: Any, x: Any, by_torch: Callable[[], Any]) -> Callable[[], Any]:
+        """For `record`: torch's way with a composite site, such that no part of it shows in the backward pass."""
+        return by_torch
+
+    def during(self, block: Block) -> contextlib.AbstractContextManager[None]:
+        """Whatever else it needs for as long as it is hooked."""
+        return contextlib.nullcontext()
 
 
 def sites_of(op: str) -> Sequence[BaseSite]:
     return cast(Sequence[BaseSite], operator_named(op).part("sites"))
+
+
+@contextlib.contextmanager
+def in_block(block: Block, ops: Collection[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for site in (site for op in ops for site in sites_of(op)):
+            stack.enter_context(site.during(block))
+        yield

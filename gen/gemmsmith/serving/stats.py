@@ -20,7 +20,7 @@ TUNING_MAY_HELP = (NOT_TUNED, ANOTHER_DEVICE, LIBRARY_LOSES, "not measured to be
 
 
 class Tally(ctypes.Structure):
-    """As in templates/native/hook.h, which counts in it."""
+    """As in templates/native/hook_decision.h, which counts in it."""
 
     _fields_ = (("calls", ctypes.c_int64), ("refused", ctypes.c_int64), ("refusal", ctypes.c_char_p))
     workspace_bytes = 0
@@ -63,8 +63,9 @@ class Stats:
 
     def tally(self, product: BaseCall, reason: str | None) -> Tally:
         if len(self.tallies) >= MOST_PRODUCTS and (product, reason) not in self.tallies:
-            sizes: dict[str, Any] = {name: rounded(size) for name, size in asdict(product).items() if type(size) is int}
-            product = replace(product, **sizes)
+            sizes = {name: size for name, size in asdict(product).items() if type(size) is int}
+            coarse: dict[str, Any] = {name: rounded(size) for name, size in sizes.items() if name not in product.exact}
+            product = replace(product, **coarse)
         return self.tallies.setdefault((product, reason), Tally())
 
     @property
@@ -107,9 +108,9 @@ class Stats:
 
     @property
     def flops(self) -> int:
-        """Of all products, served or not."""
-        tallies = self.tallies.copy().items()
-        return sum(product.flops * (tally.calls + tally.refused) for (product, _), tally in tallies)
+        """Of all calls, served or not. Those of a miss that torch decomposes are counted with its parts."""
+        left = (product.flops * calls for (product, _), calls in self.left.items() if not product.decomposed)
+        return self.flops_served + sum(left)
 
     @property
     def flops_served(self) -> int:

@@ -16,6 +16,7 @@ from gemmsmith.serving.intercept import intercepted
 from gemmsmith.serving.native import native_hook
 from gemmsmith.serving.providers import ANOTHER_DEVICE, Provider, another_torch
 from gemmsmith.serving.server import Server
+from gemmsmith.serving.sites import in_block
 from gemmsmith.serving.stats import Stats
 from gemmsmith.serving.turns import TURNS
 from gemmsmith.targets import probe
@@ -105,6 +106,7 @@ class Service:
                 stack.enter_context(hook.installed(self.server, kinds))
             elif kinds:
                 stack.enter_context(intercepted(self.server.serve, kinds))
+            stack.enter_context(in_block(self.server.block, kinds))
             yield self.stats
 
 

@@ -1,5 +1,6 @@
 """Checks attention kernels, and times them beside torch's."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -10,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from gemmsmith.artifact.measurement import Verdict
+from gemmsmith.artifact.measurement import Verdict, verdict_of
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.attention import contract
 from gemmsmith.ops.attention.inputs import Sample, kinds_for, sample
 from gemmsmith.ops.attention.runtime.attention_plans import Options, plan_for
-from gemmsmith.ops.attention.spec import AttentionProblem, AttentionSpec
+from gemmsmith.ops.attention.spec import AttentionProblem, AttentionShape, AttentionSpec
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.targets import probe
-from gemmsmith.targets.timing import Rival
+from gemmsmith.targets.timing import Rival, back_to_back_us
 from gemmsmith.tuning.harness import BaseHarness, Case
 from gemmsmith.tuning.rejection import Rejection
 
@@ -87,6 +88,23 @@ class AttentionHarness(BaseHarness):
         spec = problem.spec(role)
         x = sample(spec, "normal", 0, where)
         return whole_call(module.attention, spec, x), whole_call(scaled_dot_product_attention, spec, x)
+
+    @staticmethod
+    def faster_sizes(module: ModuleType, problem: AttentionProblem, role: str, where: torch.device) -> tuple[int, ...]:
+        """In scores, outwards from the tuned shape for as long as the module beats torch."""
+        tuned, ways = problem.spec(role), (module.attention, scaled_dot_product_attention)
+
+        def is_faster(shape: AttentionShape) -> bool:
+            try:
+                x = sample(spec := tuned.at(shape), "normal", 0, where)
+                rivals = [whole_call(attend, spec, x) for attend in ways]
+                own_us, torch_us = (min(back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
+            except torch.OutOfMemoryError:
+                return False
+            return verdict_of(torch_us / own_us) == "faster"
+
+        faster = (shape for side in tuned.neighbours for shape in itertools.takewhile(is_faster, side))
+        return tuple(sorted({shape.scores for shape in (tuned.shape, *faster)}))
 
     @classmethod
     def check_elsewhere(

@@ -1,5 +1,6 @@
 """What a user asks to tune, and what each of its two kernels computes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,8 @@ ROLES = ("forward", "gradients")
 PASSES = {"forward": ("Forward",), "gradients": ("QueryGrad", "KeyGrad")}  # as include/call.h names them
 MASKS = tuple(MASK_KINDS)
 MOST_ROWS = 1 << 30  # over all sequences and heads
+ARCHITECTURES = ("cpu", "sm_90a")
+REACH = 4  # a winner takes lengths within this factor of its own
 
 
 class AttentionShape(NamedTuple):
@@ -69,16 +72,22 @@ class AttentionShape(NamedTuple):
     def group(self) -> int:
         return self.heads // self.key_heads
 
+    @property
+    def kind(self) -> tuple[int, ...]:
+        """All about it but how many sequences it has, and how long they are."""
+        return self.group, *self[self._fields.index("size") :]
+
 
 @dataclass(frozen=True)
 class AttentionProblem(BaseProblem):
-    """Shapes are (batch, heads, length, size). V has K's."""
+    """Shapes are (batch, heads, length, size). V has K's, unless `value_size` is given."""
 
     q: tuple[int, ...]
     k: tuple[int, ...]
     causal: bool = False
     mask: str = "none"
     dropout: float = 0.0
+    value_size: int = 0
     op: str = "attention"
 
     dtype, precision, function, untuned = "float32", "full", "attention", ("general",)
@@ -96,21 +105,32 @@ class AttentionProblem(BaseProblem):
             )
         if self.q[1] % self.k[1]:
             raise InputError(f"K's {self.k[1]} heads must divide Q's {self.q[1]}")
-        if self.q[3] > LARGEST_SIZE or self.q[3] % 4:
-            raise InputError(f"a head's size must be a multiple of 4, and at most {LARGEST_SIZE}, not {self.q[3]}")
+        for size in (self.q[3], self.v[3]):
+            if not 0 < size <= LARGEST_SIZE or size % 4:
+                raise InputError(f"a head's size must be a multiple of 4, and at most {LARGEST_SIZE}, not {size}")
         check_choice("mask", self.mask, MASK_KINDS)
         if not 0 <= self.dropout < 1:
             raise InputError(f"--dropout must be at least 0 and below 1, not {self.dropout}")
 
+    @property
+    def v(self) -> tuple[int, ...]:
+        return *self.k[:3], self.value_size or self.k[3]
+
+    @property
+    def given(self) -> list[str]:
+        """The shapes that name it: Q's, and K's and V's unless they go without saying."""
+        count = 3 if self.v != self.k else 2 if self.k != self.q else 1
+        return [spelled(shape) for shape in (self.q, self.k, self.v)[:count]]
+
     def __str__(self) -> str:
-        keys = f" on {spelled(self.k)}" * (self.k != self.q)
+        keys = f" on {' and '.join(self.given[1:])}" * (len(self.given) > 1)
         extras = [*[f"a {self.mask} mask"] * (self.mask != "none"), *[f"dropout {self.dropout:g}"] * (self.dropout > 0)]
         return f"{'causal ' * self.causal}attention of {spelled(self.q)}{keys}" + f" with {' and '.join(extras)}" * any(
             extras
         )
 
     def check_device(self, device: Device) -> None:
-        if device.arch not in ("cpu", "sm_90a"):
+        if device.arch not in ARCHITECTURES:
             raise InputError(f"attention has kernels for Hopper and the CPU, and {device.name} is {device.arch}")
         if self.dropout and device.kind == "cpu":
             raise InputError("the CPU's attention kernels have no dropout")
@@ -118,13 +138,14 @@ class AttentionProblem(BaseProblem):
     def spec(self, role: str) -> "AttentionSpec":
         (batch, heads, queries, size), (_, key_heads, keys, _) = self.q, self.k
         kind = (self.causal, MASKS.index(self.mask), self.dropout > 0, role == "gradients")
-        return AttentionSpec(AttentionShape(batch, heads, key_heads, queries, keys, size, size, *kind), self.dropout)
+        shape = AttentionShape(batch, heads, key_heads, queries, keys, size, self.v[3], *kind)
+        return AttentionSpec(shape, self.dropout)
 
     def untuned_spec(self, name: str) -> "AttentionSpec":
         return replace(self.spec("forward"), sizes=(1, LARGEST_SIZE), both_roles=True)
 
     def arguments(self) -> list[str]:
-        words = ["--attention", spelled(self.q), *[spelled(self.k)] * (self.k != self.q), *["--causal"] * self.causal]
+        words = ["--attention", *self.given, *["--causal"] * self.causal]
         return (
             words
             + ["--mask", self.mask] * (self.mask != "none")
@@ -132,7 +153,7 @@ class AttentionProblem(BaseProblem):
         )
 
     def default_name(self, arch: str) -> str:
-        words = ["attention", spelled(self.q), spelled(self.k) * (self.k != self.q), "causal" * self.causal]
+        words = ["attention", *self.given, "causal" * self.causal]
         words += [self.mask * (self.mask != "none"), "dropout" * (self.dropout > 0), arch]
         return "_".join(filter(None, words))
 
@@ -153,6 +174,7 @@ class AttentionSpec(BaseSpec):
     mask = derived(lambda self: MASKS[self.shape.mask])
     dropout = derived(lambda self: self.probability * self.shape.dropout)
     any_shape = derived(lambda self: bool(self.sizes))
+    ranges = derived(lambda self: () if self.sizes else ("scores",))
     # The gradients need five products where the forward pass needs two. The kernels do seven.
     flops = derived(lambda self: self.shape.work * (2 if self.role == "forward" else 5))
 
@@ -173,6 +195,15 @@ class AttentionSpec(BaseSpec):
         return [plain, plain._replace(mask=1, dropout=self.probability > 0), plain._replace(mask=2)]
 
     variants = derived(lambda self: [self.variant(shape) for shape in self.typical_shapes])
+
+    @property
+    def neighbours(self) -> tuple[list[AttentionShape], list[AttentionShape]]:
+        """The smaller and the larger shapes at which a winner is timed too, each from the nearest on."""
+        own, factors = self.shape, (1 / REACH, 1 / 2, 2, REACH)
+        shapes = {own._replace(batch=math.ceil(own.batch * x)) for x in factors}
+        shapes |= {own._replace(queries=math.ceil(own.queries * x), keys=math.ceil(own.keys * x)) for x in factors[:3]}
+        ordered = sorted(shapes, key=lambda shape: (shape.scores, shape))
+        return [x for x in ordered[::-1] if x.scores < own.scores], [x for x in ordered if x.scores > own.scores]
 
     @property
     def own_variant(self) -> Variant:
@@ -201,9 +232,13 @@ class AttentionSpec(BaseSpec):
 
     def takes(self, shape: AttentionShape) -> bool:
         if not self.sizes:
-            return shape == self.shape
+            lengths = ((shape.queries, self.shape.queries), (shape.keys, self.shape.keys))
+            return shape.kind == self.shape.kind and all(max(pair) <= REACH * min(pair) for pair in lengths)
         its_role = self.both_roles or shape.gradients == self.shape.gradients
         return its_role and self.sizes[0] <= max(shape.size, shape.value_size) <= self.sizes[1]
+
+    def stands_for(self, other: Any) -> bool:
+        return self.takes(other.shape)
 
     def variant(self, shape: AttentionShape) -> tuple[Variant, bool]:
         return Variant.of(shape.size, shape.value_size, MASKS[shape.mask], shape.dropout), shape.gradients
@@ -225,7 +260,7 @@ def attention_asked(
     mask: str | None,
     dropout: float | None,
 ) -> AttentionProblem | None:
-    """From the options of `tune`, or None if they describe a product. `shapes` gives Q's, and perhaps K's."""
+    """From the options of `tune`, or None if they describe a product. `shapes` gives Q's, and perhaps K's and V's."""
     given: dict[str, Any] = {"causal": causal or None, "mask": mask, "dropout": dropout}
     given = {name: value for name, value in given.items() if value is not None}
     if not asked:
@@ -234,9 +269,12 @@ def attention_asked(
         return None
     if other_flags:
         raise InputError(f"--{other_flags[0].replace('_', '-')} does not go with --attention, which is in float32")
-    if len(found := shapes()) not in (1, 2):
+    if len(found := shapes()) not in (1, 2, 3):
         raise InputError("--attention needs Q's shape, such as 8x12x512x64, and K's if that differs")
-    return AttentionProblem(found[0], found[-1], **given)
+    q, k, v = found[0], found[:2][-1], found[-1]
+    if v[:-1] != k[:-1] or v[-1:] == (0,) != k[-1:]:
+        raise InputError(f"V can differ from K only in its size, but they are {spelled(v)} and {spelled(k)}")
+    return AttentionProblem(q, k, **given, value_size=v[-1] if v != k else 0)
 
 
 def spelled(shape: tuple[int, ...]) -> str:

@@ -1,25 +1,53 @@
-"""The meaning and the gradients of F.scaled_dot_product_attention, on top of a folder's kernels."""
+"""The meaning and the gradients of F.scaled_dot_product_attention, on top of a folder's kernels.
+
+An operator of torch's costs the host some tens of microseconds, so only the calls that need one go through it.
+"""
 
 import hashlib
 import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE
-from gemmsmith.ops.attention.runtime.attention_kernels import AttentionKernels
-from gemmsmith.ops.attention.runtime.attention_plans import Options, results_of
+from gemmsmith.ops.attention.runtime.attention_arguments import (
+    are_ordinary,
+    as_asked,
+    check,
+    in_fours,
+    scale_for,
+    wants_gradients,
+    with_four_dimensions,
+)
+from gemmsmith.ops.attention.runtime.attention_kernels import AttentionKernels, AttentionRoute
+from gemmsmith.ops.attention.runtime.attention_plans import Options, in_backward, results_of
+from gemmsmith.runtime.plan import Memo, kinds_of
 
 ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask"
+KEPT = "Tensor? seed, Tensor? offset, Tensor out, Tensor logsumexp, Tensor grad, Tensor? rest"
 OPTIONS = "float dropout, bool causal, float scale"
 
 
 def define_attention(kernels: AttentionKernels) -> Callable[..., Tensor]:
-    operator, device_type = define_operators(kernels), "cpu" if kernels.arch == "cpu" else "cuda"
+    (operator, gradients), device_type = define_operators(kernels), "cpu" if kernels.arch == "cpu" else "cuda"
+    ready = Memo()  # the routes of calls whose tensors the kernels take as they are
+
+    class TunedAttention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: AttentionRoute) -> Tensor:
+            results = kernels.launch(route, (q, k, v, mask))
+            remember(ctx, (q, k, v, mask, *route.options[:3]), results)
+            return results[0]
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+            return *backward_pass(kernels, gradients, ctx, grad), None
+
+    def follow(route: AttentionRoute, tensors: Sequence[Tensor | None]) -> Tensor:
+        if route.options.for_backward:
+            return TunedAttention.apply(*tensors, route)  # type: ignore[no-any-return, no-untyped-call]
+        return kernels.launch(route, tensors)[0]
 
     def attention(
         query: Tensor,
@@ -33,83 +61,52 @@ def define_attention(kernels: AttentionKernels) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         """As F.scaled_dot_product_attention, for float32 and heads of up to 128."""
+        given = (query, key, value, attn_mask)
+        if ordinary := query is not None and are_ordinary(given):
+            devices, trains = [x is None or x.device for x in given], wants_gradients(given)
+            kind = (kinds_of(given), *devices, trains, dropout_p, is_causal, scale, enable_gqa)
+            if route := ready.get(kind):
+                return follow(route, given)
+
         check(device_type, query, key, value, attn_mask, dropout_p)
         q, k, v, mask, leading = with_four_dimensions(query, key, value, attn_mask, enable_gqa)
-        size, value_size = q.shape[3], v.shape[3]
-        if scale is None:
-            scale = 1 / math.sqrt(size) if size else 1.0
+        value_size, options = v.shape[3], (dropout_p, is_causal, scale_for(q.shape[3], scale))
         if 0 in (*q.shape[:3], k.shape[2], value_size) or dropout_p == 1:
             # Sums of no terms: zeros, whose gradients are zeros too.
             terms = (q[..., :0].sum(), k[..., :0].sum(), v[..., :0].sum(), 0 if mask is None else mask[..., :0].sum())
             out: Tensor = q.new_zeros(*q.shape[:3], value_size) + sum(terms)
+        elif not ordinary:
+            out = operator(*map(in_fours, (q, k, v)), mask, *options)[0]
         else:
-            out = operator(*map(in_fours, (q, k, v)), mask, dropout_p, is_causal, scale)[0]
-            out = out[..., :value_size] if value_size % 4 else out
-        return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+            tensors = (*map(in_fours, (q, k, v)), mask)
+            route = kernels.route("forward", tensors, Options(*options, for_backward=trains))
+            if all(x is y for x, y in zip(tensors, given, strict=True)):
+                ready.keep(kind, route)
+            out = follow(route, tensors)
+        return as_asked(out, leading, value_size)
 
     return attention
 
 
-def check(device_type: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:
-    for name, x in (("query", q), ("key", k), ("value", v), *([] if mask is None else [("attn_mask", mask)])):
-        if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
-            raise TypeError(f"{name} must be a dense tensor")
-        if x.dtype is not torch.float32 and not (name == "attn_mask" and x.dtype is torch.bool):
-            raise TypeError(f"these kernels are for float32, but {name} is {x.dtype}")
-        if x.device != q.device or x.device.type not in (device_type, "meta"):
-            raise ValueError(f"expected all tensors on one {device_type} device, but {name} is on {x.device}")
-        if x.ndim < 2 and name != "attn_mask":
-            raise ValueError(f"{name} needs a length and a size, but its shape is {tuple(x.shape)}")
-    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        shapes = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-        raise ValueError(f"query and key need one size, and key and value one length, but they are {shapes}")
-    if max(q.shape[-1], v.shape[-1]) > LARGEST_SIZE:
-        raise ValueError(f"a head's size can be at most {LARGEST_SIZE}, not {max(q.shape[-1], v.shape[-1])}")
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout_p must be from 0 to 1, not {dropout}")
-    if 0 < dropout < 1 and device_type == "cpu":
-        raise ValueError("the CPU's attention kernels have no dropout")
+def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.options = inputs[4:]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:4], *output)
 
 
-def with_four_dimensions(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...]]:
-    """Q, K, V and an additive mask for the kernels, and the result's leading sizes. Shared heads are not copied."""
-    heads, key_heads, value_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v))
-    if grouped and heads and (not (key_heads and value_heads) or heads % key_heads or heads % value_heads):
-        raise ValueError(f"the heads of key and value must divide the query's {heads}: {key_heads}, {value_heads}")
-    if not grouped and not heads == key_heads == value_heads:
-        (heads,) = torch.broadcast_shapes((heads,), (key_heads,), (value_heads,))
-    if key_heads != value_heads:
-        k, v = (x if x.ndim < 3 or x.shape[-3] == 1 else x.repeat_interleave(heads // x.shape[-3], -3) for x in (k, v))
-        key_heads = heads
-    outer = q.shape[:-3]
-    if not outer == k.shape[:-3] == v.shape[:-3]:
-        outer = torch.broadcast_shapes(outer, k.shape[:-3], v.shape[:-3])
-    leading = (*outer, heads) if max(q.ndim, k.ndim, v.ndim) > 2 else ()
-
-    def folded(x: Tensor, heads: int) -> Tensor:
-        shape = (math.prod(outer), heads, *x.shape[-2:])
-        return x if x.shape == shape and len(outer) == 1 else x.expand(*outer, *shape[1:]).reshape(shape)
-
-    if mask is not None:
-        scores = (*leading, q.shape[-2], k.shape[-2])
-        if mask.ndim > len(scores) or any(
-            x not in (1, y) for x, y in zip(mask.shape[::-1], scores[::-1], strict=False)
-        ):
-            raise ValueError(f"a mask of {tuple(mask.shape)} does not broadcast to the scores' {scores}")
-        if mask.dtype is torch.bool:
-            mask = torch.where(mask, 0.0, -math.inf).float()
-        last = (1, 1, 1, *mask.shape)[-3:]
-        mask = mask.reshape(1, *last) if math.prod(mask.shape[:-3]) == 1 else folded(mask, last[0])
-    return folded(q, heads), folded(k, key_heads), folded(v, key_heads), mask, leading
+def backward_pass(kernels: AttentionKernels, operator: Any, ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
+    if grad is None:
+        return (None,) * 4
+    _, k, _, mask, *_ = inputs = in_backward(ctx.saved_tensors, grad)
+    options = (*ctx.options, ctx.needs_input_grad[3])
+    if are_ordinary(inputs) and not torch.is_grad_enabled():
+        grad_q, grad_k, grad_v, *padded = kernels.run("gradients", inputs, Options(*options))
+    else:
+        grad_q, grad_k, grad_v, *padded = operator(*inputs, *options)
+    return grad_q, grad_k, grad_v, padded[0][..., : k.shape[2]].sum_to_size(mask.shape) if padded else None
 
 
-def in_fours(x: Tensor) -> Tensor:
-    return x if x.shape[3] and x.shape[3] % 4 == 0 else pad(x, (0, 4 - x.shape[3] % 4))
-
-
-def define_operators(kernels: AttentionKernels) -> Any:
+def define_operators(kernels: AttentionKernels) -> tuple[Any, Any]:
     """Operators of torch's, so that autograd and torch.compile know them. They trust what `attention` has checked."""
     # Named by content, so that saved graphs find them again; numbered, so that copies of a folder can coexist.
     content = hashlib.sha256(repr(kernels.sources).encode()).hexdigest()[:12]
@@ -130,35 +127,27 @@ def define_operators(kernels: AttentionKernels) -> Any:
     forward = define(
         "attention",
         f"{ARGUMENTS}, {OPTIONS}",
-        lambda q, k, v, mask, *options: kernels.forward(q, k, v, mask, Options(*options)),
+        lambda *given: kernels.run("forward", given[:4], Options(*given[4:])),
         lambda *given: empty_results("forward", given[:4], Options(*given[4:])),
         torch.Tag.nondeterministic_seeded,
     )
     gradients = define(
         "gradients",
-        f"{ARGUMENTS}, Tensor? seed, Tensor? offset, Tensor out, Tensor logsumexp, Tensor grad, {OPTIONS}, bool of_mask",
-        lambda *given: kernels.gradients(given[:9], Options(*given[9:])),
-        lambda *given: empty_results("gradients", given[:9], Options(*given[9:])),
+        f"{ARGUMENTS}, {KEPT}, {OPTIONS}, bool of_mask",
+        lambda *given: kernels.run("gradients", given[:10], Options(*given[10:])),
+        lambda *given: empty_results("gradients", given[:10], Options(*given[10:])),
     )
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        out, logsumexp, *state = output
-        ctx.options = inputs[4:]
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(logsumexp)
-        ctx.save_for_backward(*inputs[:4], *(state or (None, None)), out, logsumexp)
+    def set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        ctx.mark_non_differentiable(*output[1:])
+        remember(ctx, inputs, output)
 
     def backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-        if grads[0] is None:
-            return (None,) * 7
-        _, k, _, mask, *_ = saved = ctx.saved_tensors
-        grad_q, grad_k, grad_v, *padded = gradients(*saved, grads[0], *ctx.options, ctx.needs_input_grad[3])
-        grad_mask = padded[0][..., : k.shape[2]].sum_to_size(mask.shape) if padded else None
-        return grad_q, grad_k, grad_v, grad_mask, None, None, None
+        return *backward_pass(kernels, gradients, ctx, grads[0]), None, None, None
 
     def refuse(*_: object) -> None:
         raise NotImplementedError("attention has no second derivative here, as torch's fused kernels have none")
 
-    torch.library.register_autograd(forward, backward, setup_context=remember)
+    torch.library.register_autograd(forward, backward, setup_context=set_up)
     torch.library.register_autograd(gradients, refuse)
-    return forward
+    return forward, gradients

@@ -2,17 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
 
-from gemmsmith.ops.attention.runtime.attention_call import round_up, source_for
-from gemmsmith.ops.attention.runtime.attention_plans import Options, plan_for, seeded, variant_of
+from gemmsmith.ops.attention.runtime.attention_call import source_for
+from gemmsmith.ops.attention.runtime.attention_plans import Options, plan_for, variant_of
 from gemmsmith.runtime.architecture import architecture
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import LaunchPlan, Memo, kinds_of
+
+
+class AttentionRoute(NamedTuple):
+    """How one kind of call is run."""
+
+    name: str  # of its source
+    plan: LaunchPlan
+    options: Options
 
 
 class AttentionKernels:
@@ -24,31 +31,19 @@ class AttentionKernels:
         self.loaded: dict[Any, EntryPoints] = {}
         self.routes = Memo()
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> list[Tensor]:
-        """The output and logsumexp, and with dropout the state of the generator that drew its mask."""
-        state: Sequence[Tensor | None] = (None, None)
-        if options.dropout and torch.cuda.is_current_stream_capturing():
-            # Python cannot read the generator now, so each replay draws a seed from it.
-            state = (torch.randint(1 << 62, (2,), device=q.device) & -4).unbind()
-        plan = self.plan("forward", inputs := (q, k, v, mask, *state), options)
-        if options.dropout and state[0] is None:
-            generator = torch.cuda.default_generators[q.get_device()]
-            plan = seeded(plan, generator.initial_seed(), offset := generator.get_offset())
-            generator.set_offset(offset + round_up(q.shape[:3].numel() * k.shape[2], 4))
-        return plan.run(inputs)
+    def run(self, role: str, inputs: Sequence[Tensor | None], options: Options) -> list[Tensor]:
+        """`inputs` are those that INPUTS names, and the results those of `results_of`."""
+        return self.launch(self.route(role, inputs, options), inputs)
 
-    def gradients(self, inputs: Sequence[Tensor | None], options: Options) -> list[Tensor]:
-        """Of Q, K and V, and perhaps of a mask of the full size, with its rows padded."""
-        return self.plan("gradients", inputs, options).run(inputs)
+    def launch(self, route: AttentionRoute, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        self.launches[route.name] += 1
+        return route.plan.run(inputs)
 
-    def plan(self, role: str, inputs: Sequence[Tensor | None], options: Options) -> LaunchPlan:
-        """Counts a launch."""
+    def route(self, role: str, inputs: Sequence[Tensor | None], options: Options) -> AttentionRoute:
         key = (role, kinds_of(inputs), options)
-        name, plan = self.routes.get(key) or self.routes.keep(key, self.route(role, inputs, options))
-        self.launches[name] += 1
-        return cast(LaunchPlan, plan)
+        return cast(AttentionRoute, self.routes.get(key) or self.routes.keep(key, self.choose(role, inputs, options)))
 
-    def route(self, role: str, inputs: Sequence[Any], options: Options) -> tuple[str, LaunchPlan]:
+    def choose(self, role: str, inputs: Sequence[Any], options: Options) -> AttentionRoute:
         if (arch := architecture(inputs[0].get_device())) != self.arch:
             raise RuntimeError(f"these attention kernels are for {self.arch}, but the tensors are on {arch}")
         variant = variant_of(inputs, options)
@@ -56,4 +51,4 @@ class AttentionKernels:
         if (build := (role, name, variant)) not in self.loaded:
             source = source_for(self.sources[name], variant, name == "general" and role == "gradients")
             self.loaded[build] = EntryPoints(cached_library(source, arch))
-        return name, plan_for(self.loaded[build], role, inputs, options)
+        return AttentionRoute(name, plan_for(self.loaded[build], role, inputs, options), options)

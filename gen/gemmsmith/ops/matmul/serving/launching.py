@@ -12,7 +12,6 @@ from gemmsmith.ops.matmul.runtime.kernel import Launcher, is_mirrored
 from gemmsmith.ops.matmul.runtime.selector import Shape, row_stride
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.runtime.plan import Layout, is_aligned, is_readable, kinds_of
-from gemmsmith.runtime.plan_words import plan_words
 from gemmsmith.serving.providers import Pick
 from gemmsmith.serving.shortage import MemoryNeed
 from gemmsmith.serving.sites import BaseSite, Launch
@@ -92,7 +91,7 @@ class Launching(BaseSite):
         return Launch(pick.kernel.label, [plan], MemoryNeed(result_bytes * (x.out is None), extra_bytes))
 
     def run(self, launch: Launch, call: Signature, x: Operands, workspace: Tensor | None) -> Tensor:
-        """hook.h does the same, so this is only for a machine where that cannot be built."""
+        """hook_product.h does the same, so this is only for a machine where that cannot be built."""
         (a, b, addend, out, beta, alpha, _), (plan,) = x, launch.plans
         with torch._C._AutoDispatchBelowADInplaceOrView():
             result = plan.outputs[0].layout.allocate(a.device) if out is None else out
@@ -101,5 +100,5 @@ class Launching(BaseSite):
                 c.mul_(alpha)
             return torch.add(c, addend, alpha=beta, out=result) if addend is not None and call.addend else result
 
-    def hook_words(self, call: Signature, launch: Launch) -> list[int]:
-        return [1, *map(int, (call.scaled, call.addend, launch.workspace_on_host)), *plan_words(launch.plans[0])]
+    def hook_steps(self, call: Signature, launch: Launch) -> list[int]:
+        return [int(call.scaled), int(call.addend)]

@@ -1,0 +1,1 @@
+"""torch's own attention, under `record` and `use`."""

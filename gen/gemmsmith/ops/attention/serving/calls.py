@@ -1,0 +1,52 @@
+"""What all of attention's sites do alike: describe a call, and size up its launch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith.ops.attention.call import Attention
+from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE
+from gemmsmith.ops.attention.spec import ARCHITECTURES, MOST_ROWS
+from gemmsmith.runtime.architecture import architecture
+from gemmsmith.runtime.plan import LaunchPlan, Layout
+from gemmsmith.serving.shortage import MemoryNeed
+from gemmsmith.serving.workload import NO_KERNELS
+
+
+def are_alike(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether they have one rank, dtype and device, and K fits both others."""
+    same = (q.ndim, q.dtype, q.device) == (k.ndim, k.dtype, k.device) == (v.ndim, v.dtype, v.device)
+    return same and q.ndim > 1 and q.shape[-1] == k.shape[-1] and k.shape[:-1] == v.shape[:-1]
+
+
+def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    return len(shape) <= len(whole) and all(x in (1, y) for x, y in zip(shape[::-1], whole[::-1], strict=False))
+
+
+def described(role: str, q: Tensor, k: Tensor, v: Tensor, obstacle: str | None, **fields: Any) -> Attention:
+    """Of tensors that `are_alike`. `obstacle` is the site's own, and `fields` what the tensors do not say."""
+    (*outer, heads, queries, size), (*_, key_heads, keys, value_size) = (1, *q.shape), (1, *v.shape)
+    batch = math.prod(outer)
+    if q.dtype is not torch.float32:
+        obstacle = NO_KERNELS
+    elif q.is_cuda and (torch.version.hip or architecture(q.get_device()) not in ARCHITECTURES):
+        obstacle = "attention has no kernels for this GPU"
+    elif not (q.numel() and k.numel() and v.numel()):
+        obstacle = "the call is empty"
+    elif max(size, value_size) > LARGEST_SIZE:
+        obstacle = f"a head has more than {LARGEST_SIZE} values"
+    elif batch * heads * max(queries, keys) > MOST_ROWS:
+        obstacle = "the call is too large"
+    sizes = (batch, heads, key_heads, queries, keys, size, value_size)
+    return Attention(role, q.device.type, str(q.dtype).removeprefix("torch."), *sizes, obstacle=obstacle, **fields)
+
+
+def need_of(plan: LaunchPlan) -> MemoryNeed:
+    def bytes_of(layouts: Sequence[Layout]) -> int:
+        return sum(math.prod(layout.shape) * layout.dtype.itemsize for layout in layouts)
+
+    copies = [read.copy for read in plan.inputs if read and read.copy]
+    return MemoryNeed(bytes_of([write.layout for write in plan.outputs]), plan.workspace_bytes + bytes_of(copies))

@@ -1,0 +1,312 @@
+"""`use` serves torch's attention, by its fused operators and in place of its math path."""
+
+# ruff: noqa: F811
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import gemmsmith
+from attention_serving_support import (
+    LEAST_KEYS,
+    SIZE,
+    assert_near,
+    attend,
+    fresh_memory_full_of_nan,
+    library,  # noqa: F401
+    plant_attention,
+    roles_served,
+)
+from attention_support import in_float64, leaves, step
+from gemmsmith.ops.attention.serving import fused
+from gemmsmith.runtime.plan import LaunchPlan
+from gemmsmith.serving.server import Server
+from serving_support import either_hook, plant_library  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("either_hook")
+aten, BOTH, ODD_SIZE = torch.ops.aten, ["forward", "gradients"], 40
+LAYOUTS = {
+    "dense": lambda x: x,
+    "heads together": lambda x: x.transpose(0, -2).contiguous().transpose(0, -2),
+    "slice of a packed tensor": lambda x: torch.cat([x, x, x], -1)[..., x.shape[-1] : 2 * x.shape[-1]],
+    "by columns": lambda x: x.mT.contiguous().mT,
+}
+
+
+def heads(device, outer=(2,), queries=70, keys=90, count=3, key_count=3, size=SIZE):
+    return leaves(device, (*outer, count, queries, size), *[(*outer, key_count, keys, size)] * 2)
+
+
+@pytest.fixture(params=["fused", "math path"])
+def tensors(request, device):
+    """No fused kernel of torch's takes three dimensions."""
+    return heads(device, (2,) if request.param == "fused" else ())
+
+
+@st.composite
+def calls(draw):
+    outer = draw(st.sampled_from([None, (), (2,), (2,), (2,), (1,), (2, 2)]))
+    queries, keys = draw(st.sampled_from([1, 7, 33, 130])), draw(st.sampled_from([5, 32, 77, 200]))
+    count, key_count = draw(st.sampled_from([(1, 1), (3, 3), (3, 3), (4, 2), (4, 1)]))
+    leading = [() if outer is None else (*outer, one) for one in (count, key_count)]
+    shapes = [(*leading[0], queries, SIZE), *[(*leading[1], keys, SIZE)] * 2]
+    options = {"scale": draw(st.sampled_from([None, 0.2, -0.1]))}
+    options["enable_gqa"] = outer is not None and (key_count not in (1, count) or draw(st.booleans()))
+    kind = draw(st.sampled_from(["none", "causal", "bool", "float", "float with a gradient"]))
+    if kind in ("none", "causal"):
+        return shapes, None, kind, options | {"is_causal": kind == "causal"}
+    scores = (*leading[0], queries)
+    mask = [draw(st.sampled_from([1, size])) for size in scores[draw(st.integers(0, len(scores) - 1)) :]]
+    return shapes, (*mask, keys), kind, options
+
+
+def test_any_call_gives_torchs_results_and_strides(library, device):
+    layouts = st.lists(st.sampled_from([*LAYOUTS, *list(LAYOUTS)[:3] * 2]), min_size=3, max_size=3)
+
+    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
+    @given(calls(), layouts, st.integers(0, 3))
+    def check(call, layouts, hiding):
+        shapes, mask_shape, kind, options = call
+        *tensors, mask = leaves(device, *shapes, mask_shape or ())
+        tensors = [LAYOUTS[name](x.detach()).requires_grad_() for name, x in zip(layouts, tensors, strict=True)]
+        if mask_shape:  # nothing, some entries, the first tiles, or whole rows
+            key = torch.arange(mask_shape[-1], device=device) / mask_shape[-1]
+            hidden = [mask > 9, mask > 0, (key < 0.7).expand(mask_shape), (key > 0.4) | (mask[..., :1] > 0)][hiding]
+            mask = ~hidden if kind == "bool" else mask.detach().masked_fill(hidden, -math.inf)
+            tensors.append(mask.requires_grad_(kind == "float with a gradient"))
+        with gemmsmith.use(library) as stats, fresh_memory_full_of_nan(device):
+            ours = step(attend, *tensors, **options)
+            with torch.no_grad():
+                inferred = attend(*tensors, **options)
+        assert (roles_served(stats), stats.misses) == (["forward", *BOTH], 0)
+        exact = step(in_float64, *tensors, **options)
+        assert_near([inferred, *ours], [exact[0], *exact])
+        assert ours[0].stride() == attend(*tensors, **options).stride()
+
+    check()
+
+
+@pytest.mark.parametrize("outer, size, value_size", [((2,), ODD_SIZE, ODD_SIZE), ((2,), 37, 37), ((), 37, ODD_SIZE)])
+def test_heads_of_odd_sizes(library, device, outer, size, value_size):
+    tensors = [*heads(device, outer, size=size)[:2], heads(device, outer, size=value_size)[2]]
+    with gemmsmith.use(library) as stats, fresh_memory_full_of_nan(device):
+        ours = step(attend, *tensors, is_causal=True)
+    assert roles_served(stats) == BOTH and ours[0].stride() == attend(*tensors, is_causal=True).stride()
+    assert_near(ours, step(in_float64, *tensors, is_causal=True))
+
+
+@pytest.mark.parametrize("inside", BOTH)
+def test_a_block_may_end_or_begin_between_the_passes(library, tensors, inside):
+    mask = torch.ones(70, 90, dtype=torch.bool, device=tensors[0].device).tril(-3)  # its first rows are all hidden
+    if inside == "forward":
+        with gemmsmith.use(library) as stats:
+            out = attend(*tensors, mask)
+        results = step(lambda *_: out, *tensors)
+    else:
+        out = attend(*tensors, mask)
+        with gemmsmith.use(library) as stats:
+            results = step(lambda *_: out, *tensors)
+    assert roles_served(stats) == [inside] * (inside == "forward" or out.ndim == 4)
+    assert_near(results, step(in_float64, *tensors, mask))
+
+
+@pytest.fixture
+def efficient_operators(device, monkeypatch):
+    """The CPU has none, but it runs the same sites."""
+    monkeypatch.setattr(fused.Efficient, "device", device)
+    with torch.library._scoped_library("aten", "IMPL") as stand_ins:
+        for site in (fused.EfficientForward, fused.EfficientBackward):
+            stand_ins.impl(site.overload, lambda *_, **__: pytest.fail("it reached torch"), "CPU")
+        yield
+
+
+@pytest.mark.usefixtures("efficient_operators")
+@pytest.mark.parametrize("logsumexp, of_mask", [(False, False), (True, False), (True, True)])
+def test_the_efficient_operators_results_are_as_torch_describes_them(library, device, logsumexp, of_mask):
+    q, k, v = (x.detach() for x in heads(device, keys=88))
+    grad, bias = (x.detach() for x in leaves(device, q.shape, (1, 3, 70, 88)))
+    bias = bias.expand(2, 3, 70, 88)
+
+    def both(q, k, v, bias, grad):
+        results = aten._scaled_dot_product_efficient_attention(q, k, v, bias, logsumexp, 0.0, True)
+        given = (grad, q, k, v, bias, *results, 0.0, [True, False, True, of_mask], True)
+        return *results, *(aten._scaled_dot_product_efficient_attention_backward(*given) if logsumexp else ())
+
+    with gemmsmith.use(library) as stats, fresh_memory_full_of_nan(device):
+        ours = both(q, k, v, bias, grad)
+    assert roles_served(stats) == BOTH[: 1 + logsumexp]
+    described = both(*(x.to("meta") for x in (q, k, v, bias, grad)))
+    assert [x is None or (x.shape, x.stride(), x.dtype) for x in ours] == [
+        x is None or (x.shape, x.stride(), x.dtype) for x in described
+    ]
+    assert ours[2].is_cpu and ours[3].is_cpu and ours[1][..., 70:].isposinf().all()
+    later = torch.ones(70, 88, dtype=torch.bool, device=device).triu(1)
+    wanted = [x.clone().requires_grad_() for x in (q, k, v, bias)]
+    exact = in_float64(*wanted[:3], wanted[3].masked_fill(later, -math.inf))
+    gradients = [x for x in ours[4:] if x is not None]
+    assert_near([ours[0], *gradients], [exact, *torch.autograd.grad(exact, wanted, grad)[: len(gradients)]])
+
+
+def test_fused_hits_and_plain_ones_on_the_math_path_do_not_reach_python(library, tensors, request, monkeypatch):
+    runs, run = [], LaunchPlan.run
+    monkeypatch.setattr(LaunchPlan, "run", lambda *given, **named: runs.append(1) or run(*given, **named))
+    asked, decide = [], Server.decide
+    monkeypatch.setattr(Server, "decide", lambda *given: asked.append(1) or decide(*given))
+    with gemmsmith.use(library) as stats, torch.inference_mode():
+        for _ in range(3):
+            attend(*tensors)
+    assert (stats.hits, len(asked), len(runs)) == (3, 1, 3 * ("python" in request.node.callspec.id))
+
+
+def test_a_mask_alone_may_want_a_gradient_and_a_finite_one_may_hide_a_row(library, device):
+    (q, k, v), (mask,) = heads(device, ()), leaves(device, (70, 90))
+    mask = mask.detach().index_fill(0, torch.tensor([3], device=device), -1e9).requires_grad_()
+    tensors = [q.detach(), k.detach(), v.detach(), mask]
+    with gemmsmith.use(library) as stats:
+        ours = [*step(attend, *tensors), *step(attend, q, k, v, mask.detach())]
+    assert stats.hits == 4
+    assert_near(ours, [*step(attend, *tensors), *step(attend, q, k, v, mask.detach())])
+
+
+def test_the_math_path_keeps_its_second_derivative_and_its_forward_mode(library, device):
+    q, k, _ = heads(device, (), 20, 20)
+
+    def derivatives():
+        (slope,) = torch.autograd.grad(attend(q, k, k).square().sum(), k, create_graph=True)
+        with torch.autograd.forward_ad.dual_level():
+            dual = attend(torch.autograd.forward_ad.make_dual(q, k), k, k)
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        transformed = torch.func.grad(lambda x: attend(x, k, k).sum())(q), torch.vmap(attend)(q, k, k)
+        batched = torch.autograd.grad(attend(q, k, k), q, torch.stack([q, k]), is_grads_batched=True)
+        return *torch.autograd.grad(slope.square().sum(), (q, k)), tangent, *transformed, *batched
+
+    with gemmsmith.use(library) as stats:
+        ours = derivatives()
+    assert stats.reasons == {"create_graph=True needs torch's math path": 1}
+    assert_near(ours, derivatives())
+
+
+def test_the_math_paths_output_may_be_changed_in_place(library, device):
+    tensors = heads(device, ())
+    with gemmsmith.use(library) as stats:
+        ours = step(lambda *x: attend(*x).mul_(3), *tensors)
+    assert (stats.hits, stats.reasons) == (1, {"its output was changed in place": 1})
+    assert_near(ours, step(lambda *x: attend(*x).mul_(3), *tensors))
+
+
+def test_nothing_of_the_scores_size_is_kept_or_made(library, device):
+    tensors = heads(device, (), 600, 600, 4, 2)
+    with gemmsmith.use(library), torch.profiler.profile(profile_memory=True) as profile:
+        step(attend, *tensors, enable_gqa=True, is_causal=True)
+    largest = max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events())
+    assert tensors[0].nbytes <= largest < 4 * 4 * 600 * 600 / 2
+    assert "aten::repeat_interleave" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(library, tensors, reentrant):
+    def gradients():
+        checkpoint(lambda *x: attend(*x).sin(), *tensors, use_reentrant=reentrant).sum().backward()
+        found = [x.grad for x in tensors]
+        for x in tensors:
+            x.grad = None
+        return found
+
+    with gemmsmith.use(library) as stats:
+        ours = gradients()
+    assert roles_served(stats) == ["forward", *BOTH]
+    assert_near(ours, gradients())
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_torchs_own_layers(library, device, padded):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(2 * SIZE, 2, 32, dropout=0.0, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).to(device)
+    crossing = torch.nn.MultiheadAttention(2 * SIZE, 2, batch_first=True, device=device)
+    x, y = leaves(device, (3, 21, 2 * SIZE), (3, 9, 2 * SIZE))
+    padding = torch.arange(21, device=device) >= torch.tensor([[21], [15], [2]], device=device) if padded else None
+
+    def model(x, y, encoder=encoder, crossing=crossing):
+        memory = encoder(x, src_key_padding_mask=padding)
+        return crossing(y, memory, memory, padding, need_weights=False)[0]
+
+    with gemmsmith.use(library) as stats:
+        ours = step(model, x, y)
+    assert roles_served(stats) == sorted(BOTH * 3)
+    wide = [copy.deepcopy(one).double() for one in (encoder, crossing)]
+    assert_near(ours, step(lambda x, y: model(x.double(), y.double(), *wide).float(), x, y))
+
+
+def test_what_stays_with_torch_is_counted_with_its_reason(library, device):
+    flat = heads(device, ())
+    cases = {
+        "no kernel for any shape is faster here": lambda: attend(*heads(device, keys=LEAST_KEYS - 1)),
+        "not tuned": lambda: attend(*heads(device, size=2 * SIZE)),
+        "a head has more than 128 values": lambda: attend(*heads(device, size=136)),
+        "on its math path torch draws another mask for dropout": lambda: attend(*flat, dropout_p=0.5),
+    }
+    for reason, case in cases.items():
+        torch.manual_seed(0)
+        with gemmsmith.use(library) as stats:
+            ours = case()
+        torch.manual_seed(0)
+        assert (stats.hits, stats.reasons) == (0, {reason: 1}) and torch.equal(ours, case())
+    with (
+        gemmsmith.use(library) as stats,
+        sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION if flat[0].is_cuda else SDPBackend.FLASH_ATTENTION),
+    ):
+        attend(*(x.bfloat16() for x in heads(device)))
+    assert stats.reasons == {"no kernels for this dtype or precision": 1}
+
+
+def test_the_math_path_is_left_alone_where_the_program_asks_for_it(library, tensors):
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    with gemmsmith.use(library) as stats:
+        attend(*tensors)
+        with sdpa_kernel(SDPBackend.MATH):
+            attend(*tensors)
+        with sdpa_kernel([SDPBackend.MATH, *others], set_priority=True):
+            attend(*(x[:1].flatten(0, -3) for x in tensors))
+        torch.set_float32_matmul_precision("high")
+        try:
+            attend(*tensors)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    assert (stats.hits, stats.misses) == (2, 0)
+
+
+def test_a_call_with_an_error_still_gets_torchs(library, tensors):
+    q, k, v = tensors
+    mask = torch.zeros(70, 90, device=q.device)
+    bad = [
+        lambda: attend(q, k[..., :32], v),
+        lambda: attend(q, k[..., :2, :, :], v[..., :2, :, :]),
+        lambda: attend(q, k[..., :2, :, :], v[..., :2, :, :], enable_gqa=True),
+        lambda: attend(q, k, v, mask[:, :88]),
+        lambda: attend(q, k, v, mask.int()),
+        lambda: attend(q, k.double(), v),
+        lambda: attend(*(x.flatten(0, -3) for x in tensors), mask, is_causal=True),
+        lambda: attend(*(x.flatten(0, -2) for x in tensors), enable_gqa=True),
+    ]
+    for call in bad:
+        with pytest.raises((RuntimeError, IndexError)) as torchs:
+            call()
+        with gemmsmith.use(library), pytest.raises(torchs.type) as ours:
+            call()
+        assert str(ours.value) == str(torchs.value)
+
+
+def test_a_math_path_call_that_stays_has_its_products_served_and_counted_once(library, device, tmp_path):
+    plant_library(tmp_path / "products", device)
+    plant_attention(tmp_path / "attention", device, roles=[False])
+    tensors = heads(device, ())
+    with gemmsmith.use(tmp_path) as stats:
+        attend(*tensors)
+    assert (stats.hits, stats.reasons) == (2, {"not tuned": 1})  # there is no kernel for its gradients
+    assert stats.flops == stats.flops_served == 4 * 3 * 70 * 90 * SIZE
