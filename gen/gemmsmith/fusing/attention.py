@@ -21,8 +21,9 @@ from gemmsmith.fusing.nodes import (
     val,
     written,
 )
+from gemmsmith.ops.attention.runtime.attention_arguments import in_fours, with_four_dimensions
 from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE
-from gemmsmith.ops.attention.runtime.attention_function import define_attention, in_fours, with_four_dimensions
+from gemmsmith.ops.attention.runtime.attention_function import define_attention
 from gemmsmith.ops.attention.runtime.attention_kernels import AttentionKernels
 from gemmsmith.ops.attention.runtime.attention_plans import Options, variant_of
 from gemmsmith.ops.attention.spec import AttentionProblem
