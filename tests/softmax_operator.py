@@ -177,7 +177,7 @@ class Space(BaseSpace):
     measures = ("work", "intensity", "elements", "width")
 
     @staticmethod
-    def specs(dtype):
+    def specs(dtype, device_kind):
         return [Spec(role, 64, 16, any_shape=True) for role in ROLES]
 
     def spread(self, seed):

@@ -29,7 +29,7 @@ from gemmsmith.runtime.regions import ENDLESS
 from gemmsmith.targets.device import Device, nominal_device
 from gemmsmith.tuning.neighbours import read_neighbours
 
-HOPPER, ANY = nominal_device("sm_90a"), LibraryRequest().specs[0]
+HOPPER, ANY = nominal_device("sm_90a"), LibraryRequest().specs("cuda")[0]
 SPACE = space_of(ANY)
 
 

@@ -109,7 +109,7 @@ def tune(
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
     flags = problem_flags(locals())
-    heads = attention_of(attention and not any_shape, operands or [], flags, causal, mask, dropout)
+    heads = None if any_shape else attention_of(attention, operands or [], flags, causal, mask, dropout)
 
     def request_for(problem: BaseProblem, gradients: bool) -> Request:
         return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
@@ -119,16 +119,13 @@ def tune(
         if any_shape:
             others = {"--no-backward": not backward, "--trials": trials is not None, "--scheduler": scheduler}
             others |= {"--family": family, "--dry-run": dry_run}
-            if given := [
-                *["--attention"] * attention,
-                *(operands or ()),
-                *spelled(flags, but=["dtype"]),
-                *filter(others.get, others),
-            ]:
+            others |= {"--causal": causal, "--mask": mask, "--dropout": dropout is not None}
+            if given := [*(operands or ()), *spelled(flags, but=["dtype"]), *filter(others.get, others)]:
                 raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes of one dtype")
             budget = DEFAULT_SECONDS if seconds is None else seconds
             dtype = "float32" if dtype is None else dtype
-            tune_library(LibraryRequest(dtype, device, budget, out, name, seed, jobs, force), as_json)
+            op = "attention" if attention else "matmul"
+            tune_library(LibraryRequest(dtype, device, budget, out, name, seed, jobs, force, op), as_json)
         elif not operands:
             raise InputError("expected two shapes, such as 512x384 384x640, a file, or --any-shape")
         elif len(paths := files_among(operands)) > 1 or any(path.suffix != ".py" for path in paths):

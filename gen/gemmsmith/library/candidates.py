@@ -7,11 +7,11 @@ import numpy as np
 
 from gemmsmith.library.regions import Table, cover
 from gemmsmith.library.shapes import importance, rough_us
+from gemmsmith.library.space import space_of
 from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import BaseSpec, Shape, ranked_configs
 from gemmsmith.targets.device import Device
 
-MOST_CANDIDATES = {"cuda": 56, "cpu": 8}
 COVER = 8
 MOST_VARIANTS = 4
 LEAST_SHAPES = 12
@@ -21,6 +21,7 @@ DOUBT = 1.6  # the model may be this far off between one niche and another
 
 def choose_candidates(spec: BaseSpec, device: Device, shapes: Sequence[Shape], most_estimates: int) -> list[Config]:
     """The most needed first, so that any start of the list will do."""
+    most = space_of(spec).candidates[device.kind]
     every = sorted(ranked_configs(spec, device), key=lambda config: config.off_defaults)
     largest = sorted(shapes, key=lambda shape: shape.work)[-LEAST_SHAPES // 2 :]
     screen_us = estimates_us(spec, device, every, [*largest, *shapes[:LEAST_SHAPES]])
@@ -39,7 +40,7 @@ def choose_candidates(spec: BaseSpec, device: Device, shapes: Sequence[Shape], m
         own = np.array([one == kind for one in niches])
         rest_us = DOUBT * times_us[~own].min(0, initial=1e12)
         costs = np.log(np.vstack([times_us[own], rest_us])) * weights
-        picks = cover(costs, MOST_CANDIDATES[device.kind] // 4 + 7, [int(own.sum())])
+        picks = cover(costs, most // 4 + 7, [int(own.sum())])
         gains = -np.diff(np.minimum.accumulate(costs[picks]).sum(1))
         queues += zip(gains, (configs[index] for index in np.flatnonzero(own)[picks[1:]]), itertools.count())
     firsts = [config for _, config, turn in queues if turn == 0]
@@ -49,7 +50,7 @@ def choose_candidates(spec: BaseSpec, device: Device, shapes: Sequence[Shape], m
     favourite = every[int(np.flatnonzero(on_largest < on_largest.min() + 0.04)[0])]
     by_time = [every[index] for index in on_largest.argsort(kind="stable")]
     chosen = [favourite, *overall, *firsts, *variants(favourite, by_time, spec), *defaults, *others]
-    return list(dict.fromkeys(chosen))[: MOST_CANDIDATES[device.kind]]
+    return list(dict.fromkeys(chosen))[:most]
 
 
 def variants(favourite: Config, ranked: Sequence[Config], spec: BaseSpec) -> list[Config]:

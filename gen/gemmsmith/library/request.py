@@ -27,12 +27,11 @@ class LibraryRequest:
     op: str = DEFAULT_OPERATOR
 
     def __post_init__(self) -> None:
-        self.specs  # noqa: B018  # it raises for a dtype that has no kernels
+        self.specs("cuda")  # raises for a dtype that has no kernels
         check_options(self.name, self.seed, seconds=self.seconds, jobs=self.jobs)
 
-    @property
-    def specs(self) -> Sequence[BaseSpec]:
-        return cast(Sequence[BaseSpec], operator_named(self.op).part("space").specs(self.dtype))
+    def specs(self, device_kind: str) -> Sequence[BaseSpec]:
+        return cast(Sequence[BaseSpec], operator_named(self.op).part("space").specs(self.dtype, device_kind))
 
     def command(self, device: Device) -> str:
         options = {"dtype": self.dtype, "name": self.name, "device": device.kind, "seconds": f"{self.seconds:g}"}
@@ -42,7 +41,7 @@ class LibraryRequest:
 
     def destination(self, device: Device) -> Destination:
         """Raises InputError if the device cannot serve, or if something would be lost."""
-        self.specs[0].check_device(device)
+        self.specs(device.kind)[0].check_device(device)
         operator = f"{self.op}_" * (self.op != DEFAULT_OPERATOR)
         destination = Destination(self.out, self.name or f"any_shape_{operator}{self.dtype}_{device.arch}")
         destination.check_replaceable((self.op, self.dtype), device, True, self.force)

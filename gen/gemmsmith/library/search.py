@@ -60,10 +60,10 @@ class OutOfTime(Exception):
 
 def tune(request: LibraryRequest, watch: Watch, finish: Callable[[Path], object]) -> Path:
     """`finish` is given the staged folder, before that is published."""
-    end, specs = time.monotonic() + request.seconds - START_AND_END_S, request.specs
+    end = time.monotonic() + request.seconds - START_AND_END_S
     with Worker(request.device) as worker:
         device, environment = worker.require(tasks.describe)
-        destination = request.destination(device)
+        destination, specs = request.destination(device), request.specs(device.kind)
         require_compiler(device.arch)
         with destination.replacing((request.op, request.dtype), device, True, request.force):
             writable_cache()  # better to hear of a bad cache now than after the search
@@ -112,7 +112,7 @@ class LibrarySearch:
         home: Path,
     ) -> None:
         self.request, self.spec, self.device, self.environment = request, spec, device, environment
-        self.watch, self.end, self.seconds = watch, end, request.seconds / len(request.specs)
+        self.watch, self.end, self.seconds = watch, end, request.seconds / len(request.specs(device.kind))
         self.destination, self.command = request.destination(device), request.command(device)
         self.longest_us = LONGEST_US_PER_S[device.kind] * min(max(request.seconds, 2), 1000)
         self.space, self.code = space_of(spec), functools.cache(self.render)

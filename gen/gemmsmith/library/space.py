@@ -26,6 +26,7 @@ class BaseSpace(ABC):
     # For predicting times: how far apart a doubling puts two shapes, and after how many doublings it stops mattering.
     distances: ClassVar[Sequence[tuple[str, float, int]]] = (("work", 0.5, 64), ("elements", 0.5, 64))
     switches: ClassVar[Mapping[str, float]] = {}  # and how far apart a flag puts them
+    candidates: ClassVar[Mapping[str, int]] = {"cuda": 56, "cpu": 8}  # the most to time, by the kind of device
     kernels: ClassVar[Mapping[str, tuple[int, int]]] = {"cuda": (1, 4), "cpu": (1, 2)}  # the least and most to keep
     maps: ClassVar[Mapping[str, Mapping[str, str]]] = {}  # for the report, by caption: two measures and their labels
 
@@ -34,7 +35,7 @@ class BaseSpace(ABC):
 
     @staticmethod
     @abstractmethod
-    def specs(dtype: str) -> Sequence[BaseSpec]:
+    def specs(dtype: str, device_kind: str) -> Sequence[BaseSpec]:
         """A library's. Each is searched by itself, and `takes` shapes that no other does. Raises InputError."""
 
     @abstractmethod

@@ -30,12 +30,13 @@ class Attention(BaseCall):
     op: str = "attention"
 
     precision = "full"  # torch's fused kernels take no notice of the TF32 switch
+    plural = "calls of attention"
     exact = ("heads", "key_heads", "size", "value_size")
 
     @derived
     def shape(self) -> AttentionShape:
         lengths = (self.batch, self.heads, self.key_heads, self.queries, self.keys)
-        kind = (self.causal, MASKS.index(self.mask), self.dropout > 0, self.role == "gradients")
+        kind = (self.causal, MASKS.index(self.mask), self.dropout > 0, self.role == "gradients", self.decomposed)
         return AttentionShape(*lengths, round_up(self.size, 4), round_up(self.value_size, 4), *kind)
 
     @derived

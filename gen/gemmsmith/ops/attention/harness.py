@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from gemmsmith.artifact.measurement import Verdict, verdict_of
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.ops.attention import contract
 from gemmsmith.ops.attention.inputs import Sample, kinds_for, sample
+from gemmsmith.ops.attention.runtime.attention_call import Variant, source_for
 from gemmsmith.ops.attention.runtime.attention_plans import Options, plan_for
 from gemmsmith.ops.attention.spec import AttentionProblem, AttentionShape, AttentionSpec
 from gemmsmith.runtime.cache import cached_library
@@ -31,15 +33,48 @@ PLAINLY_WRONG = 1e-4  # in any head, as a share of torch's result in norm
 def whole_call(attend: Callable[..., Tensor], spec: AttentionSpec, x: Sample) -> Callable[[], Sequence[Tensor]]:
     """The role's share of a step through `attend`, which is torch's function or a module's."""
     mask, causal = x.mask, spec.shape.causal
-    if causal and mask is not None and attend is scaled_dot_product_attention:  # not every backend takes both
+    grouped = x.q.shape[1] != x.k.shape[1]
+    takes_both = attend is not scaled_dot_product_attention or (x.q.is_cuda and not grouped)
+    if causal and mask is not None and not takes_both:
         later = torch.ones(spec.shape.queries, spec.shape.keys, dtype=torch.bool, device=mask.device).triu(1)
         mask, causal = mask.masked_fill(later, -torch.inf), False
     leaves = [one.detach().requires_grad_(spec.role == "gradients") for one in (x.q, x.k, x.v)]
-    forward = partial(attend, *leaves, mask, spec.dropout, causal, enable_gqa=x.q.shape[1] != x.k.shape[1])
+    forward = partial(attend, *leaves, mask, spec.dropout, causal, enable_gqa=grouped)
     if spec.role == "forward":
         return lambda: [forward()]
     with torch.enable_grad():
         return partial(torch.autograd.grad, forward(), leaves, x.grad, retain_graph=True)
+
+
+def torchs_operator(spec: AttentionSpec, x: Sample) -> Callable[[], Sequence[Tensor]]:
+    """Only the work that `use` takes from torch, on the backend that the shape names. Dropout starts from STATE."""
+    if spec.shape.decomposed:
+        return whole_call(sdpa_kernel(SDPBackend.MATH)(scaled_dot_product_attention), spec, x)
+    leaves = [one.detach().requires_grad_(spec.role == "gradients") for one in (x.q, x.k, x.v)]
+
+    def forward() -> list[Any]:
+        if spec.dropout:
+            torch.cuda.default_generators[x.q.get_device()].manual_seed(STATE[0]).set_offset(STATE[1])
+        return [scaled_dot_product_attention(*leaves, x.mask, spec.dropout, spec.shape.causal)]
+
+    if spec.role == "forward":
+        return forward
+    with torch.enable_grad():
+        (out,) = forward()
+    return lambda: out.grad_fn(x.grad)[:3]  # autograd's engine would take longer than a short call
+
+
+@cache
+def general_forward(variant: Variant, where: torch.device) -> EntryPoints:
+    device, spec = probe.describe(where), AttentionSpec(AttentionShape(*[1] * 7, causal=False))
+    return EntryPoints(
+        cached_library(source_for(kernel_source(*spec.general(device), device, ""), variant), device.arch)
+    )
+
+
+def sample_in(case: Case) -> Sample:
+    given: Any = case.inputs
+    return Sample(given[0], given[1], given[2], given[3], given[-1])
 
 
 class AttentionHarness(BaseHarness):
@@ -53,9 +88,7 @@ class AttentionHarness(BaseHarness):
     @cached_property
     def forward_kernel(self) -> EntryPoints:
         """The gradients are judged behind a forward pass of ours, since the two round the scores alike."""
-        device = probe.describe(self.device)
-        source = kernel_source(*self.spec.at(self.spec.shape._replace(gradients=False)).general(device), device, "")
-        return EntryPoints(cached_library(source, device.arch))
+        return general_forward(self.spec.own_variant, self.device)
 
     def case(self, kind: str) -> Case:
         x = sample(self.spec, kind, self.seed, self.device)
@@ -71,15 +104,17 @@ class AttentionHarness(BaseHarness):
         return Case(inputs, lambda path: plan_for(EntryPoints(path), self.spec.role, inputs, self.options), by_torch)
 
     def verdict(self, kind: str, case: Case, outputs: Sequence[Tensor]) -> Verdict:
-        given: Any = case.inputs
         results = outputs[:1] if self.spec.role == "forward" else outputs
         if kind == "normal" and not self.spec.dropout:  # the contract sees only some of the heads
             for ours, torchs in zip(results, case.by_torch(), strict=True):
                 if not ((ours - torchs).norm(dim=(2, 3)) <= PLAINLY_WRONG * (1 + torchs.norm(dim=(2, 3)))).all():
                     raise Rejection("wrong", "a head differs from torch's")
-        return contract.judge(
-            self.spec, kind, Sample(given[0], given[1], given[2], given[3], given[-1]), results, STATE
-        )
+        return contract.judge(self.spec, kind, sample_in(case), results, STATE)
+
+    @classmethod
+    def quick_case(cls, spec: AttentionSpec, noise: Tensor) -> Case:
+        case = cls(spec, 0, noise.device).typical
+        return case._replace(by_torch=torchs_operator(spec, sample_in(case)))
 
     @staticmethod
     def module_rivals(

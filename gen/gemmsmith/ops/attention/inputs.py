@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gemmsmith.ops.attention.spec import AttentionSpec
 
@@ -64,6 +65,8 @@ def sample(spec: AttentionSpec, kind: str, seed: int, device: torch.device) -> S
     mask = None if spec.mask == "none" else normal(*mask_shape)
     if spec.mask == "padding":
         mask = torch.where(key < keys * (1 + uniform(batch, 1, 1, 1)) / 2, 0.0, -math.inf)
+    if mask is not None:  # torch's fused kernel would first copy a mask whose rows are not padded
+        mask = pad(mask, (0, -keys % 16))[..., :keys]
     x = Sample(q, k, v, mask, grad)
 
     match kind:

@@ -31,6 +31,7 @@ class AttentionShape(NamedTuple):
     mask: int = 0  # its place in MASKS
     dropout: bool = False
     gradients: bool = False
+    decomposed: bool = False  # torch would take its math path
 
     @property
     def scores(self) -> int:
@@ -69,13 +70,17 @@ class AttentionShape(NamedTuple):
         return self.batch * self.key_heads * self.keys
 
     @property
+    def biased(self) -> bool:
+        return MASKS[self.mask] == "bias"
+
+    @property
     def group(self) -> int:
         return self.heads // self.key_heads
 
     @property
     def kind(self) -> tuple[int, ...]:
         """All about it but how many sequences it has, and how long they are."""
-        return self.group, *self[self._fields.index("size") :]
+        return self.group, *self[self._fields.index("size") : -1]
 
 
 @dataclass(frozen=True)
@@ -192,7 +197,8 @@ class AttentionSpec(BaseSpec):
         if not self.sizes:
             return [self.shape]
         plain = self.shape._replace(size=self.sizes[1], value_size=self.sizes[1], mask=0, dropout=False)
-        return [plain, plain._replace(mask=1, dropout=self.probability > 0), plain._replace(mask=2)]
+        kinds = dict.fromkeys(((0, False), (1, self.probability > 0), (2, False), (2, self.probability > 0)))
+        return [plain._replace(mask=mask, dropout=dropout) for mask, dropout in kinds]
 
     variants = derived(lambda self: [self.variant(shape) for shape in self.typical_shapes])
 

@@ -42,7 +42,7 @@ class Space(BaseSpace):
     }
 
     @staticmethod
-    def specs(dtype: str) -> list[KernelSpec]:
+    def specs(dtype: str, device_kind: str) -> list[KernelSpec]:
         if check_formats(dtype)[0] == "complex64":
             raise InputError("--dtype complex64 does not go with --any-shape: tune its shapes, or a recorded workload")
         return [KernelSpec.for_any_shape(dtype, "full", Epilogue(bias=True))]

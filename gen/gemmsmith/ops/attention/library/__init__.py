@@ -1,0 +1,1 @@
+"""The shapes that kernels of attention for any shape are compared on."""
