@@ -69,5 +69,13 @@ def seeded_step(tensors, function=attend, **options):
     return *step(function, *tensors, **options), torch.rand(5, device=tensors[0].device)
 
 
+def split_step(function, tensors, block, inside):
+    """A step of which only one pass is inside the block, and what entering that gave."""
+    with block if inside == "forward" else contextlib.nullcontext() as first:
+        out = function(*tensors)
+    with contextlib.nullcontext(first) if inside == "forward" else block as entered:
+        return step(lambda *_: out, *tensors), entered
+
+
 def roles_served(stats):
     return sorted(call.role for call in stats.served.elements() if call.op == "attention")

@@ -68,8 +68,10 @@ Outcome run_planned(const Decision& decision, Arguments arguments, Tensors& resu
     inputs.push_back(input.slot < 0 ? nullptr : &arguments[place].toTensor());
   }
   const Outcome outcome = queue(decision, launch, [&](c10::Allocator* to) { launch.prepare(inputs, outputs, to); });
-  for (; outcome == Outcome::kQueued && step != decision.steps.end(); step += 2)
-    results.push_back(step[0] < 0 ? Tensor() : step[1] < 0 ? outputs[step[0]] : outputs[step[0]].narrow(-1, 0, step[1]));
+  for (; outcome == Outcome::kQueued && step != decision.steps.end(); step += 2) {
+    const Tensor whole = step[0] < 0 ? Tensor() : outputs[step[0]];
+    results.push_back(step[1] < 0 ? whole : whole.narrow(-1, 0, step[1]));
+  }
   return outcome;
 }
 
@@ -125,7 +127,8 @@ struct BoxedHook final : c10::OperatorKernel {
     at::Context& context = at::globalContext();
     const int64_t kernel = site.decomposition ? 0 : identity_of(kernel_below(site, below));
     Key key;
-    key.add(site.block << 16 | context._deterministic_algorithms << 15 | c10::GradMode::is_enabled() << 14 | site.index);
+    const uint64_t modes = context._deterministic_algorithms << 1 | c10::GradMode::is_enabled();
+    key.add(site.block << 16 | modes << 14 | site.index);
     key.add(site.decomposition ? backend_switches(context) : kernel);
     key.add(first.is_cuda() ? is_capturing(first.get_device()) : at::get_num_threads());
     for (const c10::IValue& x : arguments) add(key, x);

@@ -34,7 +34,7 @@ def test_checkpointing_draws_the_same_mask_again(module):
     torch.testing.assert_close(again, seeded_step(module.attention, tensors), rtol=0, atol=0)
 
 
-def test_each_replay_of_a_graph_draws_a_new_mask_that_its_backward_pass_shares(module):
+def test_each_replay_of_a_graph_draws_torchs_next_mask_which_its_backward_pass_shares(module):
     q, k, v = leaves("cuda", *[(2, 2, 100, SIZE)] * 3)
 
     def both():
@@ -50,3 +50,9 @@ def test_each_replay_of_a_graph_draws_a_new_mask_that_its_backward_pass_shares(m
         torch.testing.assert_close(out.sum((2, 3)), (grad_v * v).sum((2, 3)), rtol=0, atol=1e-3)  # it is linear in V
         outs.append(out.clone())
     assert not torch.equal(*outs)
+
+    torch.manual_seed(3)
+    graph.replay()
+    torch.manual_seed(3)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        torch.testing.assert_close(out, scaled_dot_product_attention(q, k, v, dropout_p=0.3), rtol=1e-5, atol=1e-5)

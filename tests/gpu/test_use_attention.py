@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import gemmsmith
-from attention_serving_support import SIZE, assert_near, attend, plant_attention, roles_served, seeded_step
+from attention_serving_support import SIZE, assert_near, attend, plant_attention, roles_served, seeded_step, split_step
 from attention_support import in_float64, leaves, step
 from serving_support import either_hook  # noqa: F401
 
@@ -39,14 +39,7 @@ def test_a_pass_of_ours_shares_its_mask_with_one_of_torchs(library, tensors, ins
     torch.manual_seed(1)
     expected = step(attend, *tensors, dropout_p=0.3)
     torch.manual_seed(1)
-    if inside == "forward":
-        with gemmsmith.use(library) as stats:
-            out = attend(*tensors, dropout_p=0.3)
-        results = step(lambda *_: out, *tensors)
-    else:
-        out = attend(*tensors, dropout_p=0.3)
-        with gemmsmith.use(library) as stats:
-            results = step(lambda *_: out, *tensors)
+    results, stats = split_step(lambda *x: attend(*x, dropout_p=0.3), tensors, gemmsmith.use(library), inside)
     assert roles_served(stats) == [inside]
     assert_near(results, expected)
 

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from gemmsmith.artifact.sources import native_build
 from gemmsmith.ops.matmul.runtime.convention import Library
 from gemmsmith.ops.matmul.runtime.decisions import Decision
+from gemmsmith.runtime import draws
 from gemmsmith.runtime.cache import cached_library
+from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import Input, LaunchPlan, Layout, Output
 from gemmsmith.runtime.plan_words import plan_words
 from gemmsmith.serving import native
@@ -98,3 +100,48 @@ def test_use_and_modules_share_one_build_and_use_needs_no_python_headers(monkeyp
     flags = [flag for flag in flags if "include/python" not in flag]
     hook = ctypes.PyDLL(str(cached_library(code, arch, [*flags, "-O0"])))
     assert hasattr(hook, "hook_install") and not hasattr(hook, "gemmsmith_shortcut")
+
+
+DRAWING = """
+struct State { long seed, offset, offset_in_graph; bool captured; };
+long drawn = 0;
+extern "C" State advance(void*, long numbers) { return {11, 22, (drawn += numbers) - numbers, numbers > 4}; }
+// Copies the four slots of the draw to its output.
+extern "C" const char* gemmsmith_launch(long* slots) { __builtin_memcpy((void*)slots[4], slots, 32); return nullptr; }
+extern "C" long gemmsmith_workspace_bytes(void*) { return 0; }
+"""
+
+
+class Generator:
+    """A CUDA generator's methods, in front of a CPU's."""
+
+    real, offset = torch.Generator(), 22
+    _cdata = real._cdata
+
+    def initial_seed(self):
+        return 11
+
+    def get_offset(self):
+        return self.offset
+
+    def set_offset(self, offset):
+        self.offset = offset
+
+
+@pytest.mark.parametrize("numbers, slots", [(4, [11, 22, 0, 0]), (8, [0, 8, 11, 22])], ids=["eager", "captured"])
+def test_both_executors_hand_over_the_generators_state_or_its_addresses(monkeypatch, numbers, slots):
+    kernel = EntryPoints(cached_library(f"{DRAWING}\nint apart = {numbers};", "cpu"))
+    (advance := kernel.functions.advance).restype, advance.argtypes = draws.PhiloxState, [ctypes.c_void_p] * 2
+    monkeypatch.setattr(draws, "philox_cuda_state", lambda: advance)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: numbers > 4)
+    draw, outputs = draws.Draw(0, numbers, Generator()), [Output(4, Layout((4,), torch.int64))]
+    plan = LaunchPlan(kernel.launch, torch.device("cpu"), bytes(48), [], outputs, 5, draw=draw)
+    make = ctypes.PyDLL(str(cached_library(*native_build()))).gemmsmith_shortcut
+    make.restype, counts = ctypes.py_object, SimpleNamespace(launches=Counter())
+    in_cpp = make(ctypes.py_object(lambda *_: Decision("kernel", plan_words(plan))), ctypes.py_object(counts))
+    advance(None, numbers)
+    assert in_cpp(torch.ones(1), torch.ones(1)).tolist() == slots
+    assert plan.run([])[0].tolist() == (slots if numbers == 4 else [0, 16, 11, 22])
+    with pytest.raises(RuntimeError, match="refused"):
+        plan._replace(entry=lambda _: b"refused").run([])
+    assert draw.generator.offset == (26 if numbers == 4 else 22)

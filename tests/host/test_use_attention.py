@@ -21,6 +21,7 @@ from attention_serving_support import (
     library,  # noqa: F401
     plant_attention,
     roles_served,
+    split_step,
 )
 from attention_support import in_float64, leaves, step
 from gemmsmith.ops.attention.serving import fused
@@ -103,16 +104,19 @@ def test_heads_of_odd_sizes(library, device, outer, size, value_size):
 @pytest.mark.parametrize("inside", BOTH)
 def test_a_block_may_end_or_begin_between_the_passes(library, tensors, inside):
     mask = torch.ones(70, 90, dtype=torch.bool, device=tensors[0].device).tril(-3)  # its first rows are all hidden
-    if inside == "forward":
-        with gemmsmith.use(library) as stats:
-            out = attend(*tensors, mask)
-        results = step(lambda *_: out, *tensors)
-    else:
-        out = attend(*tensors, mask)
-        with gemmsmith.use(library) as stats:
-            results = step(lambda *_: out, *tensors)
-    assert roles_served(stats) == [inside] * (inside == "forward" or out.ndim == 4)
+    results, stats = split_step(lambda *x: attend(*x, mask), tensors, gemmsmith.use(library), inside)
+    assert roles_served(stats) == [inside] * (inside == "forward" or tensors[0].ndim == 4)
     assert_near(results, step(in_float64, *tensors, mask))
+
+
+@pytest.mark.parametrize("inside", BOTH)
+def test_a_checkpoint_may_be_computed_again_on_the_other_side_of_a_blocks_end(library, tensors, inside, tmp_path):
+    def twice(q, k, v):
+        return attend(attend(q, k, v).sin(), k, v).sin()
+
+    for block in (gemmsmith.use(library), gemmsmith.record(tmp_path / "workload.json")):
+        results, _ = split_step(lambda *x: checkpoint(twice, *x, use_reentrant=False), tensors, block, inside)
+        assert_near(results, step(twice, *tensors))
 
 
 @pytest.fixture
@@ -150,6 +154,15 @@ def test_the_efficient_operators_results_are_as_torch_describes_them(library, de
     exact = in_float64(*wanted[:3], wanted[3].masked_fill(later, -math.inf))
     gradients = [x for x in ours[4:] if x is not None]
     assert_near([ours[0], *gradients], [exact, *torch.autograd.grad(exact, wanted, grad)[: len(gradients)]])
+
+
+@pytest.mark.usefixtures("efficient_operators")
+def test_the_efficient_operators_take_grouped_heads_through_torchs_own_node(library, device):
+    tensors = heads(device, count=4, key_count=2)
+    with gemmsmith.use(library) as stats, fresh_memory_full_of_nan(device):
+        ours = step(lambda *x: aten._scaled_dot_product_efficient_attention(*x, None, True)[0], *tensors)
+    assert roles_served(stats) == BOTH
+    assert_near(ours, step(in_float64, *tensors, enable_gqa=True))
 
 
 def test_fused_hits_and_plain_ones_on_the_math_path_do_not_reach_python(library, tensors, request, monkeypatch):

@@ -69,6 +69,12 @@ def test_any_other_call_keeps_its_math_path_and_its_place_in_torchs_caches(libra
     )
 
 
+def test_record_sees_the_call_that_use_will(device, tmp_path):
+    with gemmsmith.record(tmp_path / "workload.json") as calls:
+        step(torch.compile(layer, backend="aot_eager"), *grouped(device))
+    assert [(call.op, call.role, call.key_heads) for call in calls] == [("attention", role, 4) for role in BOTH]
+
+
 class Module(torch.nn.Module):
     forward = staticmethod(layer)
 

@@ -37,7 +37,7 @@ class DryRun:
         for (request, job), share in zip(waiting.items(), shares, strict=False):
             needed = rough_seconds(request, pool.device) if request.trial_limit(pool.device) else share
             outcome, folder = "to search further" if job.folder else "to tune", request.destination(pool.device).folder
-            kernels = len(request.roles) * len(making.searches(request, pool.device))
+            kernels = sum(len(search.roles) for search in making.searches(request, pool.device))
             steps[id(job)] = DryRunLine(job.label, outcome, str(folder), kernels, min(share, needed))
         lines = [
             steps.get(id(job), DryRunLine(job.label, job.outcome, str(job.folder) if job.folder else None, 0, 0))

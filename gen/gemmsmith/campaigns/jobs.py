@@ -38,7 +38,7 @@ class Job:
 def workload_jobs(workload: Workload) -> list[Job]:
     jobs = []
     for axis, usages in grouped(workload.products):
-        product, time_us = usages[0].product, sum(usage.time_us for usage in usages)
+        product, time_us = usages[0].product.forward, sum(usage.time_us for usage in usages)
         label = f"{product}, at {sizes_in(usages)} sizes" if axis else str(product)
         problem, obstacle = (
             (None, explained(product, product.obstacle)) if product.obstacle else (product.problem(axis), "")

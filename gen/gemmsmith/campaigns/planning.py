@@ -53,7 +53,7 @@ def earlier_folder(job: Job, request: Request, device: Device, folders: dict[Pat
     """A folder that makes tuning needless: the job's own or, for a recorded product, the nearest in size."""
 
     def has_roles(record: Record) -> bool:
-        return isinstance(record, Manifest) and set(request.roles) <= set(record.kernels)
+        return isinstance(record, Manifest) and {*record.problem.tuned_roles(request.backward)} <= {*record.kernels}
 
     own = request.destination(device).folder
     same = own in folders and folders[own].subject == making.subject(request)
@@ -79,7 +79,7 @@ def trials_left(request: Request, device: Device) -> list[int]:
         replaced = home if search is request else home / at.folder.name
         logs = [at.partial, *[at.folder] * (search is not request), *[replaced] * (not request.force)]
         tried = next(filter(None, map(tried_in, logs)), Counter[str]())
-        left += [max(0, limit - tried[role]) for role in request.roles]
+        left += [max(0, limit - tried[role]) for role in search.roles]
     return left
 
 
@@ -94,7 +94,7 @@ def carried_on(request: Request, folder: Path, record: Record, device: Device) -
     if folder != same.destination(device).folder:
         same = replace(same, out=folder.parent, name=folder.name)
     for search, tried in zip(making.searches(same, device), map(tried_in, modules), strict=True):
-        if min(tried[role] for role in same.roles) < request.trials and any(
+        if min(tried[role] for role in search.roles) < request.trials and any(
             tried[role] < min(request.trials, len(configs)) for role, configs in search.candidates(device).items()
         ):
             return same

@@ -21,7 +21,8 @@ from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import read_code
 from gemmsmith.runtime.native_build import NATIVE_SOURCE, python_headers
 from gemmsmith.runtime.toolchain import CPU_LEVELS, PORTABLE_PTX, compiler_flags, instruction_set
-from gemmsmith.serving.builds import BuildJob, all_builds, builds_of
+from gemmsmith.serving.builds import BuildJob, all_builds, builds_of, recorded_builds
+from gemmsmith.serving.workload import read_workload
 
 
 class NeededBuild(NamedTuple):
@@ -83,10 +84,18 @@ def native_needs(folder: Path) -> list[NeededBuild]:
 
 
 def prebuild(
-    folders: Sequence[Path], asked: Sequence[str], jobs: int | None, progress: Callable[[str, int, int], None]
+    folders: Sequence[Path],
+    asked: Sequence[str],
+    jobs: int | None,
+    progress: Callable[[str, int, int], None],
+    workloads: Sequence[Path] = (),
 ) -> BuildSummary:
-    """`asked` holds the architectures that are wanted; if it is empty, those of the folders."""
-    outcome, needs, found = BuildSummary(writable_cache()), list[NeededBuild](), set[str]()
+    """`asked` holds the architectures that are wanted; if it is empty, those of the folders.
+
+    A library of attention has too many variants to build them all, so `workloads` say which others will be needed.
+    """
+    calls = [usage.product for path in workloads for usage in read_workload(path).products]
+    outcome, needs, found, intact = BuildSummary(writable_cache()), list[NeededBuild](), set[str](), list[Path]()
     for folder in folders:
         try:
             (arch, more), native = folder_needs(folder, asked), native_needs(folder)
@@ -94,6 +103,7 @@ def prebuild(
             outcome.fail(str(error) if isinstance(error, InputError) else f"{folder} is damaged: {error}", 2)
             continue
         found.add(arch)
+        intact.append(folder)
         needs += more + (native if python_headers() else [])
         if native and not python_headers():
             outcome.warnings.append("modules will be slower to call without Python's headers: install python3-dev")
@@ -106,6 +116,11 @@ def prebuild(
     wanted = asked or (found if folders else {build.arch for build in shipped})
     needs.append(NeededBuild(hook, "the native part of `use`"))
     needs += [NeededBuild(build, "the shipped library") for build in shipped if build.arch in wanted]
+    for build in recorded_builds(intact, calls) if calls else ():
+        if build.arch in (*wanted, "cpu"):
+            needs += [
+                NeededBuild(build._replace(arch=x), "a recorded call's kernel") for x in targets(build.arch, (), False)
+            ]
     outcome.architectures = sorted(wanted)
 
     groups: dict[tuple[str, tuple[str, ...]], list[NeededBuild]] = defaultdict(list)

@@ -58,9 +58,9 @@ class Summary:
         if not ratio:
             return "Nothing was measured."
         if self.recorded and self.totals_us[0] == self.totals_us[1]:
-            return f"The recorded products took {before}, and all stay with torch."
+            return f"The recorded calls took {before}, and all stay with torch."
         if self.recorded:
-            return f"The recorded products took {before}. On the winners they should take {after}: {ratio}."
+            return f"The recorded calls took {before}. On the winners they should take {after}: {ratio}."
         return f"In a loop, a forward call of each row takes torch {before}, and the faster side {after}: {ratio}."
 
     def write(self, page: Path) -> None:

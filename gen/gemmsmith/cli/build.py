@@ -16,6 +16,7 @@ from gemmsmith.reports.console import printable
 from gemmsmith.targets.device import nominal_device
 
 ARCH_HELP = "The GPUs that will run them, such as sm_90a or sm_80,sm_90a. By default the folders' own."
+WORKLOAD_HELP = "Also compile attention for the head sizes, masks and dropout of the calls in this recording."
 
 
 def show_progress(arch: str, done: int, total: int) -> None:
@@ -29,6 +30,7 @@ def build(
     folders: Annotated[
         list[Path] | None, Argument(metavar="[FOLDER]...", help="Tuned folders, or directories of them.")
     ] = None,
+    workload: Annotated[list[Path] | None, Option(metavar="FILE", help=WORKLOAD_HELP)] = None,
     arch: Annotated[list[str] | None, Option(help=ARCH_HELP)] = None,
     jobs: Annotated[int | None, Option(help="Compilers to run at once. By default one a core.")] = None,
     as_json: Json = False,
@@ -44,7 +46,7 @@ def build(
 
     from gemmsmith.campaigns.prebuilding import prebuild  # imports torch, against which `use` is built
 
-    outcome = prebuild(found, asked, jobs, show_progress)
+    outcome = prebuild(found, asked, jobs, show_progress, workload or [])
     for line in [*(f"warning: {warning}" for warning in outcome.warnings), *outcome.failures]:
         print(printable(f"gemmsmith: {line}"), file=sys.stderr)
     if as_json:

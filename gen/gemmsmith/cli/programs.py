@@ -32,7 +32,7 @@ def record(
     output: Annotated[Path, Option("--output", "-o", help="The workload file to write.")] = Path("workload.json"),
     as_module: AsModule = False,
 ) -> None:
-    """Run a program, and note every matrix product in it, for `tune WORKLOAD.json`."""
+    """Run a program, and note its matrix products and attention, for `tune WORKLOAD.json`."""
     command, path = python_arguments(script, as_module, arguments), output.resolve()
     if output.suffix.lower() != ".json":
         raise InputError(f"{output} must end in .json, by which `tune` knows a workload")
@@ -49,7 +49,7 @@ def run(
     stats: Annotated[Path | None, Option(metavar="FILE", help="Also write the summary there, as JSON.")] = None,
     as_module: AsModule = False,
 ) -> None:
-    """Run an unedited program with its matrix products on our kernels, wherever those are faster."""
+    """Run an unedited program with its matrix products and attention on our kernels, wherever those are faster."""
     command = python_arguments(script, as_module, arguments)
     if stats:
         check_stats_file(stats)

@@ -206,11 +206,17 @@ class BaseCall(Work, ABC):
     group: int | None = None  # see BaseSpec
     backward: bool = False  # it takes a problem's kernels for the backward pass
     decomposed: bool = False  # torch computes it by other calls, which are counted too
+    plural: ClassVar[str] = "products"  # what such calls are to a user
     exact: ClassVar[tuple[str, ...]] = ()  # the sizes that stats may not round
 
     @abstractmethod
     def problem(self, dynamic: str | None = None) -> BaseProblem:
         """The one that would serve it. `dynamic` is from `tuned_with`."""
+
+    @property
+    def forward(self) -> "BaseCall":
+        """The call whose backward pass it is, if the two should count as one size of a job."""
+        return self
 
     def tuned_with(self) -> tuple[str | None, Hashable]:
         """Recorded calls with the same answer share a folder. If their shapes differ, that size is made dynamic."""

@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmsmith.protocol.operator import BaseSpec
+from gemmsmith.protocol.operator import BaseCall, BaseSpec
 from gemmsmith.runtime.cache import cached_libraries, compiler_key, entry_key, find_library
 from gemmsmith.runtime.cache_location import readable_cache, writable_cache
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
-from gemmsmith.serving.providers import Pick, Provider
+from gemmsmith.serving.providers import Pick, Provider, picks
 
 
 class BuildJob(NamedTuple):
@@ -49,6 +49,14 @@ def all_builds(folders: Iterable[Path]) -> list[BuildJob]:
     """What `use` can need for these folders and the shipped libraries, on any machine. It asks for no device."""
     providers = [provider for provider in Catalogue(folders, shipped=True).providers if not provider.objection]
     return [BuildJob(*hook_recipe()), *dict.fromkeys(kernel_builds(providers, False))]
+
+
+def recorded_builds(folders: Iterable[Path], calls: Iterable[BaseCall]) -> list[BuildJob]:
+    """Of every kernel, in these folders or shipped, that could take one of the calls."""
+    providers = Catalogue(folders, shipped=True).providers
+    found = (pick for call in calls if not call.obstacle for x in call.shapes for pick in picks(providers, call, x))
+    distinct = {(x.kernel.source, x.kernel.spec.variant(x.shape)): x for x in found if not isinstance(x, str)}
+    return [build_of(pick) for pick in distinct.values()]
 
 
 @contextlib.contextmanager

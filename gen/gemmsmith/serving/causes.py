@@ -25,8 +25,8 @@ def why_nothing_was_seen(device_types: tuple[str, ...]) -> str:
         return CPP_WRAPPER
     return (
         f"no matrix product was seen on {' or '.join(device_types)} in this process. A child's products are not"
-        " counted here. Convolutions, replays of CUDA graphs, and code from Inductor's max-autotune or cpp_wrapper are"
-        " not seen"
+        " counted here. Convolutions, flash and cuDNN attention, replays of CUDA graphs, and code from Inductor's"
+        " max-autotune or cpp_wrapper are not seen"
     )
 
 
@@ -53,7 +53,7 @@ def explained(product: BaseCall, reason: str) -> str:
     if reason == NO_KERNELS:
         return f"there are no kernels for {product.dtype} on {product.device}"
     if reason == NOT_TUNED:
-        return f"nothing here was tuned for these {product.dtype} products"
+        return f"nothing here was tuned for these {product.dtype} {product.plural}"
     return reason
 
 

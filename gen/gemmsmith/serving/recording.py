@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.protocol.operator import BaseCall, operators
+from gemmsmith.serving import checkpoints
 from gemmsmith.serving.autosave import Autosave
 from gemmsmith.serving.endings import at_exit
 from gemmsmith.serving.intercept import intercepted, unseen
@@ -56,7 +57,7 @@ class WorkloadRecorder:
         """Of a composite site, it notes either the whole call or else the parts that could be tuned."""
         if not site.composite:
             return self.note(call, x, by_torch)
-        if call.obstacle:
+        if call.obstacle or checkpoints.was_torchs(call):
             return by_torch()
         with unseen():
             return self.note(call, x, site.as_one_call(call, x, by_torch))

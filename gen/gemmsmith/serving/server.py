@@ -16,7 +16,7 @@ import torch
 from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.plan import LaunchError, Memo
-from gemmsmith.serving import builds
+from gemmsmith.serving import builds, checkpoints
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.providers import Pick, Provider, first_that_works
 from gemmsmith.serving.shortage import Shortage
@@ -136,6 +136,9 @@ class Server:
 
     def serve(self, site: BaseSite, call: BaseCall, x: Any, by_torch: Callable[[], Any], key: Hashable = None) -> Any:
         """What templates/native/hook.h does, some tens of microseconds slower. That hook gives a `key` of its own."""
+        if site.composite and call.backward and not call.obstacle and checkpoints.was_torchs(call):
+            self.count(self.stats.tally(call, checkpoints.NOT_FIRST))
+            return by_torch()
         below = f"aten/{site.overload}/{call.device.upper()}" in torch.library._impls
         deterministic = torch.are_deterministic_algorithms_enabled()
         key = key or (site, call, site.key(x), below, deterministic)

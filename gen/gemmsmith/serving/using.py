@@ -123,7 +123,7 @@ def has_library(kernels: KernelsForDevice) -> bool:
 
 
 class use(contextlib.ContextDecorator):
-    """Inside the block, torch's products run on our kernels wherever those were measured to be faster.
+    """Inside the block, torch's products and attention run on our kernels wherever those were measured to be faster.
 
     They come from `folder`, or with no folder from the shipped library. With `any_shape` they come from both, in that
     order. Entering gives the block's `Stats`.

@@ -61,4 +61,4 @@ def grouped(usages: list[Usage]) -> list[tuple[str | None, list[Usage]]]:
 
 
 def sizes_in(usages: list[Usage]) -> int:
-    return len({usage.product.shapes for usage in usages})
+    return len({usage.product.forward.shapes[0] for usage in usages})

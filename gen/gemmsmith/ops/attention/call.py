@@ -39,6 +39,10 @@ class Attention(BaseCall):
         kind = (self.causal, MASKS.index(self.mask), self.dropout > 0, self.role == "gradients", self.decomposed)
         return AttentionShape(*lengths, round_up(self.size, 4), round_up(self.value_size, 4), *kind)
 
+    @property
+    def forward(self) -> "Attention":
+        return replace(self, role="forward")
+
     @derived
     def gradients(self) -> "Attention":
         return replace(self, role="gradients", backward=True)
@@ -61,7 +65,7 @@ class Attention(BaseCall):
     def tuned_with(self) -> tuple[str | None, Hashable]:
         if self.obstacle:
             return None, self.gradients
-        return "scores", (self.op, self.device, self.gradients.shape.kind)
+        return "scores", (self.op, self.device, self.forward.shape.kind)
 
     def check(self) -> None:
         check_choice("role", self.role, ROLES)

@@ -27,8 +27,9 @@ from gemmsmith.ops.attention.serving.tracing import fused_when_compiled
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.runtime.plan import LaunchPlan, Layout
+from gemmsmith.serving.checkpoints import note_first_pass
 from gemmsmith.serving.providers import Pick
-from gemmsmith.serving.sites import BaseSite, Block, Launch, Result
+from gemmsmith.serving.sites import BaseSite, Block, Handler, Launch, Result
 
 
 class Backward(NamedTuple):
@@ -106,9 +107,6 @@ class MathPathAttention(torch.autograd.Function):
         return *found, None, None, None, None
 
 
-with_node: Callable[..., Tensor] = MathPathAttention.apply
-
-
 class MathPath(BaseSite):
     overload, composite, only_dtype = "scaled_dot_product_attention", True, torch.float32
     block: Block | None = None
@@ -146,14 +144,28 @@ class MathPath(BaseSite):
             return super().run(launch, call, x, workspace)
         inputs, leading = for_kernels(x)
         compute = functools.partial(launch.plans[0].run, inputs, (), workspace)
-        scale = scale_for(call.size, x.scale)
-        out = with_node(*inputs, self, call, scale, compute) if call.backward else compute()[0]
+        if call.backward:
+            out = self.with_node(inputs, call, scale_for(call.size, x.scale), compute, self.block and self.block.handle)
+        else:
+            out = compute()[0]
         return as_asked(out, leading, call.value_size).contiguous()
 
     def as_one_call(self, call: Attention, x: Arguments, by_torch: Callable[[], Tensor]) -> Callable[[], Any]:
         if not call.backward:
             return by_torch
-        return lambda: with_node(*x[:4], self, call, x.scale, lambda: [by_torch().data])
+        return lambda: self.with_node(x[:4], call, x.scale, lambda: [by_torch().data], unrecorded)
+
+    def with_node(
+        self, inputs: Sequence[Any], call: Attention, scale: float | None, compute: Any, again: Handler | None
+    ) -> Tensor:
+        """`again` takes the call if a checkpoint repeats it after this block."""
+        if again and (block := self.block):
+            note_first_pass(call, again, lambda: self.block is block)
+        return MathPathAttention.apply(*inputs, self, call, scale, compute)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def unrecorded(site: BaseSite, call: Any, x: Any, by_torch: Callable[[], Any]) -> Any:
+    return site.as_one_call(call, x, by_torch)()
 
 
 class MathPathGradients(BaseSite):
