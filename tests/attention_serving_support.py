@@ -17,6 +17,7 @@ from gemmsmith.targets import probe
 
 SIZE = 64
 LEAST_KEYS = 4  # below which the planted library leaves a call to torch
+NOT_FUSED = (1, 1)  # as the sizes before the heads: no fused kernel of torch's takes five dimensions
 M_PERTURB = -6
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import gemmsmith
-from attention_serving_support import SIZE, assert_near, attend, library, roles_served  # noqa: F401
+from attention_serving_support import NOT_FUSED, SIZE, assert_near, attend, library, roles_served  # noqa: F401
 from attention_support import emit_attention, in_float64, leaves, step
 from gemmsmith.campaigns.campaign import line_for
 from gemmsmith.campaigns.jobs import workload_jobs
@@ -38,7 +38,10 @@ def heads(device, *outer, length=48, size=SIZE):
 
 
 def test_a_call_on_the_math_path_is_recorded_whole_and_keeps_torchs_bits(device, tmp_path):
-    tensors, (mask,) = leaves(device, (4, 30, SIZE), *[(2, 20, SIZE)] * 2), leaves(device, (30, 20))
+    tensors, (mask,) = (
+        leaves(device, (*NOT_FUSED, 4, 30, SIZE), *[(*NOT_FUSED, 2, 20, SIZE)] * 2),
+        leaves(device, (30, 20)),
+    )
 
     def steps():
         return step(lambda *x: attend(*x, enable_gqa=True).mul_(2), *tensors, mask)
@@ -54,7 +57,7 @@ def test_a_call_on_the_math_path_is_recorded_whole_and_keeps_torchs_bits(device,
 
 def test_one_that_we_could_never_take_is_recorded_as_its_products(device, tmp_path):
     with gemmsmith.record(tmp_path / "workload.json") as calls:
-        attend(*heads(device, 3), dropout_p=0.5)
+        attend(*heads(device, *NOT_FUSED, 3), dropout_p=0.5)
     assert [call.operator for call in calls.elements()] == ["bmm", "bmm"]
 
 
@@ -196,7 +199,7 @@ def test_with_no_compiler_only_what_build_made_is_served(library, device, empty_
 
 
 @on_cpu
-@pytest.mark.parametrize("outer", [(2, 2), (2,)], ids=["fused", "math path"])
+@pytest.mark.parametrize("outer", [(2, 2), (*NOT_FUSED, 2)], ids=["fused", "math path"])
 @pytest.mark.parametrize("trouble", ["memory", "refusal"])
 def test_a_launch_in_trouble_goes_to_torch(library, device, either_hook, monkeypatch, outer, trouble):
     refusing = EntryPoints(cache.cached_library(REFUSING, "cpu")).launch
@@ -225,7 +228,7 @@ def test_entering_imports_no_compiler_of_torchs_and_says_nothing(library, device
     program = f"""
 import sys, torch, gemmsmith
 with gemmsmith.use({str(library)!r}) as stats:
-    for shape in ((2, 2, 8, {SIZE}), (2, 8, {SIZE})):
+    for shape in ((2, 2, 8, {SIZE}), (1, 1, 2, 8, {SIZE})):
         x = torch.ones(shape, requires_grad=True)
         torch.nn.functional.scaled_dot_product_attention(x, x, x).sum().backward()
 print(stats.hits, [name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules])

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import gemmsmith
 from attention_serving_support import (
     LEAST_KEYS,
+    NOT_FUSED,
     SIZE,
     assert_near,
     attend,
@@ -45,8 +46,7 @@ def heads(device, outer=(2,), queries=70, keys=90, count=3, key_count=3, size=SI
 
 @pytest.fixture(params=["fused", "math path"])
 def tensors(request, device):
-    """No fused kernel of torch's takes three dimensions."""
-    return heads(device, (2,) if request.param == "fused" else ())
+    return heads(device, (2,) if request.param == "fused" else NOT_FUSED)
 
 
 @st.composite
@@ -92,7 +92,9 @@ def test_any_call_gives_torchs_results_and_strides(library, device):
     check()
 
 
-@pytest.mark.parametrize("outer, size, value_size", [((2,), ODD_SIZE, ODD_SIZE), ((2,), 37, 37), ((), 37, ODD_SIZE)])
+@pytest.mark.parametrize(
+    "outer, size, value_size", [((2,), ODD_SIZE, ODD_SIZE), ((2,), 37, 37), (NOT_FUSED, 37, ODD_SIZE)]
+)
 def test_heads_of_odd_sizes(library, device, outer, size, value_size):
     tensors = [*heads(device, outer, size=size)[:2], heads(device, outer, size=value_size)[2]]
     with gemmsmith.use(library) as stats, fresh_memory_full_of_nan(device):
@@ -177,7 +179,7 @@ def test_fused_hits_and_plain_ones_on_the_math_path_do_not_reach_python(library,
 
 
 def test_a_mask_alone_may_want_a_gradient_and_a_finite_one_may_hide_a_row(library, device):
-    (q, k, v), (mask,) = heads(device, ()), leaves(device, (70, 90))
+    (q, k, v), (mask,) = heads(device, NOT_FUSED), leaves(device, (70, 90))
     mask = mask.detach().index_fill(0, torch.tensor([3], device=device), -1e9).requires_grad_()
     tensors = [q.detach(), k.detach(), v.detach(), mask]
     with gemmsmith.use(library) as stats:
@@ -187,14 +189,14 @@ def test_a_mask_alone_may_want_a_gradient_and_a_finite_one_may_hide_a_row(librar
 
 
 def test_the_math_path_keeps_its_second_derivative_and_its_forward_mode(library, device):
-    q, k, _ = heads(device, (), 20, 20)
+    q, k, _ = heads(device, NOT_FUSED, 20, 20)
 
     def derivatives():
         (slope,) = torch.autograd.grad(attend(q, k, k).square().sum(), k, create_graph=True)
         with torch.autograd.forward_ad.dual_level():
             dual = attend(torch.autograd.forward_ad.make_dual(q, k), k, k)
             tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
-        transformed = torch.func.grad(lambda x: attend(x, k, k).sum())(q), torch.vmap(attend)(q, k, k)
+        transformed = torch.func.grad(lambda x: attend(x, k, k).sum())(q), torch.vmap(attend)(q[0, 0], k[0, 0], k[0, 0])
         batched = torch.autograd.grad(attend(q, k, k), q, torch.stack([q, k]), is_grads_batched=True)
         return *torch.autograd.grad(slope.square().sum(), (q, k)), tangent, *transformed, *batched
 
@@ -205,7 +207,7 @@ def test_the_math_path_keeps_its_second_derivative_and_its_forward_mode(library,
 
 
 def test_the_math_paths_output_may_be_changed_in_place(library, device):
-    tensors = heads(device, ())
+    tensors = heads(device, NOT_FUSED)
     with gemmsmith.use(library) as stats:
         ours = step(lambda *x: attend(*x).mul_(3), *tensors)
     assert (stats.hits, stats.reasons) == (1, {"its output was changed in place": 1})
@@ -213,11 +215,11 @@ def test_the_math_paths_output_may_be_changed_in_place(library, device):
 
 
 def test_nothing_of_the_scores_size_is_kept_or_made(library, device):
-    tensors = heads(device, (), 600, 600, 4, 2)
+    tensors = heads(device, NOT_FUSED, 1200, 1200, 4, 2)
     with gemmsmith.use(library), torch.profiler.profile(profile_memory=True) as profile:
         step(attend, *tensors, enable_gqa=True, is_causal=True)
     largest = max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events())
-    assert tensors[0].nbytes <= largest < 4 * 4 * 600 * 600 / 2
+    assert tensors[0].nbytes <= largest < 4 * 4 * 1200 * 1200 / 2
     assert "aten::repeat_interleave" not in {event.name for event in profile.events()}
 
 
@@ -257,7 +259,7 @@ def test_torchs_own_layers(library, device, padded):
 
 
 def test_what_stays_with_torch_is_counted_with_its_reason(library, device):
-    flat = heads(device, ())
+    flat = heads(device, NOT_FUSED)
     cases = {
         "no kernel for any shape is faster here": lambda: attend(*heads(device, keys=LEAST_KEYS - 1)),
         "not tuned": lambda: attend(*heads(device, size=2 * SIZE)),
@@ -285,7 +287,7 @@ def test_the_math_path_is_left_alone_where_the_program_asks_for_it(library, tens
         with sdpa_kernel(SDPBackend.MATH):
             attend(*tensors)
         with sdpa_kernel([SDPBackend.MATH, *others], set_priority=True):
-            attend(*(x[:1].flatten(0, -3) for x in tensors))
+            attend(*(x[None] for x in tensors))
         torch.set_float32_matmul_precision("high")
         try:
             attend(*tensors)
@@ -304,7 +306,7 @@ def test_a_call_with_an_error_still_gets_torchs(library, tensors):
         lambda: attend(q, k, v, mask[:, :88]),
         lambda: attend(q, k, v, mask.int()),
         lambda: attend(q, k.double(), v),
-        lambda: attend(*(x.flatten(0, -3) for x in tensors), mask, is_causal=True),
+        lambda: attend(*(x[None] for x in tensors), mask, is_causal=True),
         lambda: attend(*(x.flatten(0, -2) for x in tensors), enable_gqa=True),
     ]
     for call in bad:
@@ -318,7 +320,7 @@ def test_a_call_with_an_error_still_gets_torchs(library, tensors):
 def test_a_math_path_call_that_stays_has_its_products_served_and_counted_once(library, device, tmp_path):
     plant_library(tmp_path / "products", device)
     plant_attention(tmp_path / "attention", device, roles=[False])
-    tensors = heads(device, ())
+    tensors = heads(device, NOT_FUSED)
     with gemmsmith.use(tmp_path) as stats:
         attend(*tensors)
     assert (stats.hits, stats.reasons) == (2, {"not tuned": 1})  # there is no kernel for its gradients

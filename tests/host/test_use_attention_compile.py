@@ -7,7 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 
 import gemmsmith
-from attention_serving_support import LEAST_KEYS, SIZE, assert_near, attend, library, roles_served  # noqa: F401
+from attention_serving_support import LEAST_KEYS, NOT_FUSED, SIZE, assert_near, attend, library, roles_served  # noqa: F401
 from attention_support import in_float64, leaves, step
 from serving_support import either_hook  # noqa: F401
 
@@ -20,8 +20,8 @@ def nothing_is_compiled_yet():
 
 
 def grouped(device, keys=40):
-    """torch takes its math path for these: on a GPU by their heads, and on a CPU by their three dimensions."""
-    outer = (2,) * (device == "cuda" and torch.__version__ < "2.14")
+    """torch takes its math path for these: on a GPU by their heads, and on a CPU by their dimensions."""
+    outer = (2,) if device == "cuda" and torch.__version__ < "2.14" else NOT_FUSED
     return leaves(device, (*outer, 4, keys, SIZE), *[(*outer, 2, keys, SIZE)] * 2)
 
 
