@@ -3,13 +3,15 @@
 # ruff: noqa: F811
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 
 import gemmsmith
 from attention_serving_support import LEAST_KEYS, NOT_FUSED, SIZE, assert_near, attend, library, roles_served  # noqa: F401
-from attention_support import in_float64, leaves, step
+from attention_support import emit_attention, in_float64, leaves, step
 from serving_support import either_hook  # noqa: F401
+from support import arch_of
 
 BOTH = ["forward", "gradients"]
 
@@ -67,6 +69,15 @@ def test_any_other_call_keeps_its_math_path_and_its_place_in_torchs_caches(libra
     assert (
         any("bmm" in name for name in graphs[0]) and "aten.scaled_dot_product_attention" in exported.graph_module.code
     )
+
+
+def test_compiled_autograd_runs_the_nodes_of_an_eager_forward_pass(library, device, tmp_path):
+    module, tensors = emit_attention(tmp_path, arch_of(device)), grouped(device)
+    for function in (attend, *[module.attention] * (device == "cpu")):
+        with gemmsmith.use(library) as stats, compiled_autograd._enable(torch.compile(backend="eager")):
+            ours = step(function, *tensors, is_causal=True, enable_gqa=True)
+        assert roles_served(stats) == BOTH * (function is attend)
+        assert_near(ours, exact(*tensors))
 
 
 def test_record_sees_the_call_that_use_will(device, tmp_path):

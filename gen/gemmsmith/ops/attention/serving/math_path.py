@@ -92,6 +92,8 @@ class MathPathAttention(torch.autograd.Function):
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.compiler.is_compiling():  # compiled autograd reads a node's code, and must run this one as it is
+            return torch.compiler.disable(MathPathAttention.backward)(ctx, grad)  # type: ignore[no-any-return]
         q, k, v, mask, *kept = ctx.saved_tensors
         x = Backward(q, k, v, mask, grad, ctx.call.causal, ctx.scale, ctx.needs_input_grad[:4], *kept)
         call, block = ctx.call.gradients, ctx.site.block
