@@ -27,5 +27,5 @@ def test_the_cost_models_pick_builds_and_asks_for_the_stated_workspace(spec, tmp
     config = next(iter(ranked_configs(spec, HOPPER)))
     (build,) = build_all([kernel_source(spec, config, HOPPER, "")], HOPPER.arch, tmp_path, 1)
     assert build.library, build.error
-    call = AttentionCall(**spec.shape._asdict())
+    call = AttentionCall(**dict(zip(spec.shape._fields[:8], spec.shape, strict=False)))
     assert EntryPoints(build.library).workspace_bytes(ctypes.byref(call)) == config.workspace_bytes(spec, HOPPER)

@@ -51,7 +51,7 @@ struct Backward {
         second(static_cast<uint8_t*>(own) + OwnFirst::kSharedBytes) {}
 
   __device__ __forceinline__ void run() {
-    Job job = reader.job();
+    Job job = work.job(p, blockIdx.x);
     Rows rows = load(job);
     for (;;) {
       begin(job, rows);

@@ -93,7 +93,9 @@ struct AttentionCall {
     if (logsumexp_rest) logsumexp_rest[logsumexp_index(sequence, head, query)] = query < queries ? rest : 0.f;
   }
   // Causality leaves some entries of the mask's gradient unwritten, so a launch first clears them all.
-  int64_t bytes_to_clear() const { return causal && grad_mask.data ? grad_mask.row_step * queries * heads * batch * 4 : 0; }
+  int64_t bytes_to_clear() const {
+    return causal && grad_mask.data ? grad_mask.row_step * queries * heads * batch * int64_t(sizeof(float)) : 0;
+  }
 
   HOST_DEVICE int padded_queries() const { return tiles_of(queries, 32) * 32; }
   HOST_DEVICE int64_t query_index(int sequence, int head, int query) const {

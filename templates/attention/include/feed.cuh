@@ -6,14 +6,28 @@
 
 namespace gemmsmith {
 
+// With kStageSplit, the next tile to split.
+struct Order {
+  Job job;
+  TilePlace place;
+};
+
 template <typename Spec>
 struct Ring {
   Stage<Spec> stages[Spec::kStages];
   Job jobs[Spec::kStages];  // beside a job's first stage
   // A stage is read only after `full`, and refilled only after every summing warp has arrived at `empty`.
   Barrier full[Spec::kStages], empty[Spec::kStages];
+  // For stage_split.cuh. The order is read only after `ordered`, and replaced only after `order_read`.
+  Barrier ordered, order_read;
+  float2 pools[2][4];
+  Order order;
 
-  __device__ void init(int stage) { full[stage].init(1), empty[stage].init(4 * Spec::kGroups); }
+  __device__ void init(int stage) {
+    constexpr int kFillingWarps = Spec::kStageSplit ? 5 : 1;
+    full[stage].init(kFillingWarps), empty[stage].init(4 * Spec::kGroups);
+    if (stage == 0) ordered.init(1), order_read.init(kFillingWarps);
+  }
 };
 
 template <typename Spec>

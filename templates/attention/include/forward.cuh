@@ -48,7 +48,7 @@ struct Forward {
       : p(p), work(work), reader{ring}, warp(warp), q(own) {}
 
   __device__ __forceinline__ void run() {
-    Job job = reader.job();
+    Job job = work.job(p, blockIdx.x);
     Fragment<Spec::kSize> queries = load_queries(job);
     for (;;) {
       patch = {job.batch, job.head, job.row + kWarpRows * warp};
@@ -82,6 +82,7 @@ struct Forward {
         q.start_dots(scores, stage(now).first);
         const Tile tile = softmax(scores, stage(now));
         weights.split(scores);
+        pin_words(weights), finish_first(tile.sum[0] + tile.sum[1]);  // or the scores would keep their registers
         add_weighed<Spec::kChunk>(out, weights, stage(now).second, [&] { return account(tile, weights, stage(now)); });
       }
       reader.give_back(now);

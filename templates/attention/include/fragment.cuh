@@ -25,6 +25,9 @@ __device__ inline float row_max(float x) {
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
+// Of magnitudes, which compare as their bits do.
+__device__ inline float warp_greatest(float x) { return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(x))); }
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -67,10 +70,12 @@ struct Fragment {
     return combine(even, odd);
   }
   __device__ float greatest(int r) const { return row_max(fold(r, same, larger)); }
-  __device__ float peak(int r) const { return row_max(fold(r, magnitude, larger)); }
+  __device__ float lane_peak(int r) const { return fold(r, magnitude, larger); }
+  __device__ float peak(int r) const { return row_max(lane_peak(r)); }
   __device__ float lane_sum(int r) const { return fold(r, same, plus); }
   __device__ float lane_magnitude(int r) const { return fold(r, magnitude, plus); }
-  __device__ float norm(int r) const { return fast_sqrt(row_sum(fold(r, square, plus))); }
+  __device__ float squares(int r) const { return row_sum(fold(r, square, plus)); }
+  __device__ float norm(int r) const { return fast_sqrt(squares(r)); }
 
   // Rows of `size` values: a multiple of 4, within 16 of kColumns. The columns past them read as zeros.
   __device__ __forceinline__ void load_row(int r, const float* from, int size) {

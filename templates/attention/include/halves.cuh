@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #include "fragment.cuh"
+#include "hopper.cuh"
 
 namespace gemmsmith {
 
@@ -67,11 +68,9 @@ template <int kRows, int kColumns>
 struct Plane {
   uint32_t blocks[kRows / 8][kColumns / 8][32];
 
-  // Rows 16 * index to 16 * index + 15.
-  __device__ __forceinline__ void write(int index, const uint32_t (&words)[kColumns / 16][4]) {
-#pragma unroll
-    for (int word = 0; word < kColumns / 4; ++word)
-      blocks[2 * index + word % 2][word / 2][lane()] = words[word / 4][word % 4];
+  // In shared memory: 16 columns from 16 * k on, of 16 rows from 16 * band on.
+  __device__ __forceinline__ void write(int band, int k, const uint32_t (&words)[4]) {
+    store_matrices(&blocks[2 * band + lane() / 8 % 2][2 * k + lane() / 16][lane() % 8 * 4], words);
   }
 };
 

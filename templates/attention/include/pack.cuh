@@ -20,18 +20,6 @@ __device__ __forceinline__ void prefetch_rows(const Strided& x, int batch, int h
   }
 }
 
-// Which rows a stage holds.
-struct TilePlace {
-  int stage, batch, head, row;
-
-  template <typename Spec>
-  __device__ TilePlace(const Problem<Spec>& p, const Work<Spec>& work, int stage) : stage(stage) {
-    const int pair = stage / work.tiles, inner = work.by_batch ? p.batch : p.streamed_heads();
-    batch = work.by_batch ? pair % inner : pair / inner, head = work.by_batch ? pair / inner : pair % inner;
-    row = stage % work.tiles * Spec::kBlockN;
-  }
-};
-
 // The warps that pack one tensor together: a lone one, or a whole block. Magnitudes compare as their bits do.
 template <int kCount>
 struct Team {
@@ -46,7 +34,7 @@ struct Team {
  private:
   template <typename Combine>
   static __device__ float pooled(float x, Combine combine) {
-    x = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(x)));
+    x = warp_greatest(x);
     if constexpr (kWarps > 1) {
       __shared__ float pool[kWarps];
       __syncthreads();  // everyone has read the last values
@@ -104,7 +92,7 @@ struct Piece {
   }
 };
 
-// In each round, a warp's lanes take one Piece each. A lone warp loads two rounds ahead, and a block loads all at once.
+// In each round, a warp's lanes take one Piece each. A lone warp loads some rounds ahead, and a block all at once.
 //
 // The scale is taken from the first Pieces, since FP16 has room for twice their peak. Only a tile whose later values
 // pass that is packed twice.
@@ -112,7 +100,8 @@ template <typename Warps, bool kSecond, typename Spec>
 __device__ __forceinline__ void pack_tensor(const Problem<Spec>& p, Stage<Spec>& stage, const TilePlace& place) {
   constexpr int kSize = kSecond ? Spec::kValueSize : Spec::kSize;
   constexpr int kLanes = kSize > 64 ? 8 : kSize > 32 ? 4 : 2, kRoundRows = 32 / kLanes;  // kLanes share a row
-  constexpr int kRounds = Spec::kBlockN / Warps::kWarps / kRoundRows, kAhead = Warps::kWarps > 1 ? kRounds : 2;
+  constexpr int kRounds = Spec::kBlockN / Warps::kWarps / kRoundRows;
+  constexpr int kAhead = Warps::kWarps > 1 ? kRounds : 2 + Spec::kDeepLoads;
   constexpr bool kWeighed = kSecond && Spec::kPass == kForward;  // V, whose harm is bounded entry by entry
   const Strided& source = kSecond ? p.streamed_second() : p.streamed_first();
   const int size = kSecond ? p.second_size() : p.first_size(), rows = min(Spec::kBlockN, p.streamed_rows() - place.row);
@@ -158,8 +147,7 @@ __device__ __forceinline__ void pack_tensor(const Problem<Spec>& p, Stage<Spec>&
         if constexpr (kWeighed) {
           for (int distance = kRoundRows; distance < 32; distance *= 2)
             least = fminf(least, __shfl_xor_sync(~0u, least, distance));
-          if (column == 0)
-            stage.least[row(round)] = __float2half_rz(fminf(least * scale.up / kLeastValueUnit, kLeastValueCap));
+          if (column == 0) stage.set_least(row(round), least * scale.up);
         }
       }
     if (kAhead < kRounds) peak = Warps::greatest(peak);
@@ -193,9 +181,7 @@ __device__ __forceinline__ void write_notes(const Problem<Spec>& p, Stage<Spec>&
 }
 
 template <typename Warps, typename Spec>
-__device__ __forceinline__ void pack(const Problem<Spec>& p, const Work<Spec>& work, const TilePlace& place,
-                                     bool second) {
-  Stage<Spec>& stage = work.stages[place.stage];
+__device__ __forceinline__ void pack(const Problem<Spec>& p, Stage<Spec>& stage, const TilePlace& place, bool second) {
   if (!second && Warps::warp() == 0) write_notes(p, stage, place);
   second ? pack_tensor<Warps, true>(p, stage, place) : pack_tensor<Warps, false>(p, stage, place);
 }
@@ -206,7 +192,7 @@ __device__ __forceinline__ void pack_meanwhile(const Problem<Spec>& p, const Wor
   for (;;) {
     const int tensor = 2 * work.packed_first + __shfl_sync(~0u, lane() ? 0 : atomicAdd(work.taken + 1, 1), 0);
     if (tensor >= 2 * work.stage_count) return;
-    const TilePlace place(p, work, tensor / 2);
+    const TilePlace place = work.place_of(p, tensor / 2);
     if constexpr (Spec::kMask == kKeyMask && !Problem<Spec>::kOwnsKeys) {
       const Span keys = work.visible[place.batch];  // no job reads a hidden tile, unless it is the first
       if (place.row && (place.row >= keys.end || place.row + Spec::kBlockN <= keys.begin)) continue;
@@ -214,9 +200,9 @@ __device__ __forceinline__ void pack_meanwhile(const Problem<Spec>& p, const Wor
     const bool second = tensor % 2;
     prefetch_rows(second ? p.streamed_second() : p.streamed_first(), place.batch, place.head, place.row,
                   min(place.row + Spec::kBlockN, p.streamed_rows()), second ? p.second_size() : p.first_size());
-    pack<Team<1>>(p, work, place, second);
+    pack<Team<1>>(p, work.stages[tensor / 2], place, second);
     __syncwarp();  // every lane's stores come before the release
-    if (lane() == 0) count_releasing(work.ready + place.stage);
+    if (lane() == 0) count_releasing(work.ready + tensor / 2);
   }
 }
 

@@ -1,6 +1,7 @@
 // One pass of attention from start to end: prepare, sum, repair.
 //
 // The summing kernel is persistent. Each of kGroups warpgroups has 64 own rows of a job, and a further one feeds them.
+// With kStageSplit, a last one splits the tiles.
 #pragma once
 #include <type_traits>
 
@@ -8,6 +9,7 @@
 #include "forward.cuh"
 #include "prepare.cuh"
 #include "repair.cuh"
+#include "stage_split.cuh"
 
 namespace gemmsmith {
 
@@ -18,7 +20,7 @@ template <typename Spec>
 constexpr int kSharedBytes = sizeof(Ring<Spec>) + Spec::kGroups * Summer<Spec>::kOwnBytes;
 
 template <typename Spec>
-constexpr int kThreads = 128 * (Spec::kGroups + 1);
+constexpr int kThreads = 128 * (Spec::kGroups + 1 + Spec::kStageSplit);
 
 template <typename Spec>
 __global__ void __launch_bounds__(kThreads<Spec>, 1)
@@ -31,12 +33,20 @@ attention_sum(const __grid_constant__ Problem<Spec> p, const __grid_constant__ W
   let_next_start();
   await_previous();
 
+  constexpr bool kShortOfRegisters = kThreads<Spec> > 256;
   if (warp / 4 == Spec::kGroups) {
-    if constexpr (Spec::kGroups > 1) shrink_registers<Spec::kFeedingRegisters>();
-    if (warp % 4 == 0) feed(p, work, ring);
-    else if constexpr (Spec::kMeanwhile > 0) pack_meanwhile(p, work);
+    if constexpr (kShortOfRegisters) shrink_registers<Spec::kFeedingRegisters>();
+    if constexpr (Spec::kStageSplit) {
+      if (warp % 4 == 0) order_tiles(p, work, ring);
+      else if (warp % 4 == 1) write_all_notes(p, ring);
+    } else {
+      if (warp % 4 == 0) feed(p, work, ring);
+      else if constexpr (Spec::kMeanwhile > 0) pack_meanwhile(p, work);
+    }
+  } else if (Spec::kStageSplit && warp / 4 > Spec::kGroups) {
+    if constexpr (Spec::kStageSplit) shrink_registers<Spec::kSplittingRegisters>(), split_tiles(p, ring, warp % 4);
   } else {
-    if constexpr (Spec::kGroups > 1) grow_registers<Spec::kSummingRegisters>();
+    if constexpr (kShortOfRegisters) grow_registers<Spec::kSummingRegisters>();
     Summer<Spec>(p, work, ring, memory + sizeof(ring) + warp / 4 * Summer<Spec>::kOwnBytes, warp).run();
   }
 }
@@ -63,7 +73,8 @@ struct Passes {
   static const char* launch(const AttentionCall& call) {
     Queue queue(call.stream, call.device);
     if (call.random.on_host) call.random.report();
-    if (call.bytes_to_clear()) queue.check(cudaMemsetAsync(call.grad_mask.data, 0, call.bytes_to_clear(), queue.stream));
+    if (const int64_t bytes = call.bytes_to_clear())
+      queue.check(cudaMemsetAsync(call.grad_mask.data, 0, bytes, queue.stream));
     (queue_pass<Specs>(queue, call), ...);
     return queue.failure;
   }

@@ -37,8 +37,8 @@ attention_prepare(const __grid_constant__ Problem<Spec> p, const __grid_constant
   let_next_start();
   // The last stage goes first, so that those which are needed soonest are still in L2.
   const int tensor = gridDim.x - 1 - blockIdx.x, batch = blockIdx.x * kPrepareWarps<Spec> + threadIdx.x / 32;
-  if (tensor < 2 * work.packed_first)
-    pack<Team<kPrepareWarps<Spec>>>(p, work, TilePlace(p, work, tensor / 2), tensor % 2);
+  if (!Spec::kStageSplit && tensor < 2 * work.packed_first)
+    pack<Team<kPrepareWarps<Spec>>>(p, work.stages[tensor / 2], work.place_of(p, tensor / 2), tensor % 2);
   else if (batch < p.batch) survey(p, work, batch);
 }
 

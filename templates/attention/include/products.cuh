@@ -37,8 +37,11 @@ struct OwnRows {
     const Scale scales[] = {Scale(peaks[0]), Scale(peaks[1])};
     rows.each([&](float& value, int r, int) { value *= sign * scales[r].up; });
     halves.split(rows);
-    if constexpr (kHeld < 2) planes[0].write(warp % 4, halves.lo);
-    if constexpr (kHeld < 1) planes[1].write(warp % 4, halves.hi);
+#pragma unroll
+    for (int k = 0; k < kSize / 16; ++k) {
+      if constexpr (kHeld < 2) planes[0].write(warp % 4, k, halves.lo[k]);
+      if constexpr (kHeld < 1) planes[1].write(warp % 4, k, halves.hi[k]);
+    }
     for (int r = 0; r < 2; ++r) ranges[r] = {scales[r].down, fmaxf(rows.norm(r) * scales[r].down, peaks[r])};
   }
   static __device__ void show_to_group(int warp) {

@@ -7,6 +7,11 @@ namespace gemmsmith {
 // The forward pass multiplies these by probabilities of up to 2^15, and sums up to 32 such terms in FP16.
 constexpr float kLeastValueUnit = 0x1p13f, kLeastValueCap = 0x1p-5f;
 
+// Which rows a stage holds.
+struct TilePlace {
+  int batch, head, row;
+};
+
 template <typename Spec>
 struct alignas(128) Stage {
   static constexpr int kRows = Spec::kBlockN;
@@ -20,6 +25,10 @@ struct alignas(128) Stage {
   Range first_range, second_range;
   float peaks;  // forward: at least the sum of the magnitudes in any scaled column of V
   int head, row;
+
+  __device__ void set_least(int line, float scaled) {
+    least[line] = __float2half_rz(fminf(scaled / kLeastValueUnit, kLeastValueCap));
+  }
 };
 
 }  // namespace gemmsmith

@@ -56,7 +56,7 @@ struct Work {
       const int wanted = max(int(kCachedBytes / head_bytes), tiles_of(2 * multiprocessors, blocks));
       section = tiles_of(heads, max(heads / wanted, 1));
     }
-    stage_count = p.batch * p.streamed_heads() * tiles;
+    stage_count = Spec::kStageSplit ? 0 : p.batch * p.streamed_heads() * tiles;
     // Idle warps pack as many as they can without keeping a job waiting. They are too late for the first wave.
     const int first_heads = min(heads, tiles_of(tiles_of(multiprocessors, blocks), section) * section);
     const float uses = float(blocks) * (kOwnsKeys ? 1 : p.group) / (p.causal ? 2 : 1);
@@ -95,6 +95,11 @@ struct Work {
   // The number of the first stage of a streamed head.
   __device__ int first_stage(const Problem<Spec>& p, int batch, int head) const {
     return (by_batch ? head * p.batch + batch : batch * p.streamed_heads() + head) * tiles;
+  }
+  __device__ TilePlace place_of(const Problem<Spec>& p, int stage) const {
+    const int pair = stage / tiles, inner = by_batch ? p.batch : p.streamed_heads();
+    const int row = stage % tiles * Spec::kBlockN;
+    return by_batch ? TilePlace{pair % inner, pair / inner, row} : TilePlace{pair / inner, pair % inner, row};
   }
   __device__ Verdict& verdict(const Problem<Spec>& p, int batch, int head, int which) const {
     return verdicts[(batch * p.own_heads() + head) * kVerdictsEach + which];

@@ -66,7 +66,7 @@ class Group:
                 of_head, p, state[0], state[1] + (head * shape.queries + first) * shape.keys
             )
         weights = torch._safe_softmax(q @ k.mT / math.sqrt(shape.size) + mask, -1)
-        return weights * (draws[:, 0, 0] > p) / (1 - p) @ v
+        return torch.matmul(weights * (draws[:, 0, 0] > p) / (1 - p), v)
 
     def errors(self, results: Sequence[Tensor], exact: Sequence[Tensor], spread: Tensor | None) -> list[float]:
         """In norm for each result, and then the output's at the worst entry."""

@@ -50,12 +50,12 @@ def torchs_operator(spec: AttentionSpec, x: Sample) -> Callable[[], Sequence[Ten
     """Only the work that `use` takes from torch, on the backend that the shape names. Dropout starts from STATE."""
     if spec.shape.decomposed:
         return whole_call(sdpa_kernel(SDPBackend.MATH)(scaled_dot_product_attention), spec, x)
-    leaves = [one.detach().requires_grad_(spec.role == "gradients") for one in (x.q, x.k, x.v)]
+    q, k, v = (one.detach().requires_grad_(spec.role == "gradients") for one in (x.q, x.k, x.v))
 
     def forward() -> list[Any]:
         if spec.dropout:
             torch.cuda.default_generators[x.q.get_device()].manual_seed(STATE[0]).set_offset(STATE[1])
-        return [scaled_dot_product_attention(*leaves, x.mask, spec.dropout, spec.shape.causal)]
+        return [scaled_dot_product_attention(q, k, v, x.mask, spec.dropout, spec.shape.causal)]
 
     if spec.role == "forward":
         return forward
@@ -66,7 +66,7 @@ def torchs_operator(spec: AttentionSpec, x: Sample) -> Callable[[], Sequence[Ten
 
 @cache
 def general_forward(variant: Variant, where: torch.device) -> EntryPoints:
-    device, spec = probe.describe(where), AttentionSpec(AttentionShape(*[1] * 7, causal=False))
+    device, spec = probe.describe(where), AttentionSpec(AttentionShape(1, 1, 1, 1, 1, 4, 4, causal=False))
     return EntryPoints(
         cached_library(source_for(kernel_source(*spec.general(device), device, ""), variant), device.arch)
     )

@@ -26,7 +26,7 @@ FOR_MASKS = ("sink", "sloping mask", "hidden rows", "large padding")
 
 
 def kinds_for(spec: AttentionSpec) -> tuple[str, ...]:
-    return FOR_ALL + FOR_MASKS * (spec.mask != "none")
+    return FOR_ALL + FOR_MASKS * bool(spec.shape.mask)
 
 
 @dataclass(frozen=True)

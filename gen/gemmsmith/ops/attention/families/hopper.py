@@ -1,18 +1,21 @@
 """Split FP16 on Hopper's tensor cores. A config is one Tiling for each of its passes."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar, Self
 
+from gemmsmith.ops.attention.families.cost import pass_us
 from gemmsmith.ops.attention.families.tiling import Tiling
 from gemmsmith.ops.attention.spec import AttentionSpec
 from gemmsmith.protocol.config import Config, knob
 from gemmsmith.targets.device import Device
 
 BLOCK_M, BLOCK_N = (64, 128, 192), (32, 48, 64, 80, 96, 112, 128)
+CUTS = list(product(BLOCK_M, BLOCK_N, (0, 1, 2), (0, 1), (0, 1), (0, 1)))  # the knobs of one pass, as Tiling takes them
 LIKELIEST_TILINGS = 24  # of each pass of the gradients, whose pairs are searched
+LIBRARY_LENGTHS = [*((same, same) for same in (32, 64, 128, 200, 512, 4096)), (64, 1024), (1024, 64)]
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,17 @@ class OnHopper(Config):
             yield from tiling.violations()
 
     def estimate_us(self, spec: AttentionSpec, device: Device) -> float:
-        return sum(tiling.estimate_us(device) for tiling in self.tilings(spec))
+        return sum(pass_us(tiling, device) for tiling in self.tilings(spec))
 
     def workspace_bytes(self, spec: AttentionSpec, device: Device) -> int:
         return max(tiling.workspace_bytes for tiling in self.tilings(spec))
 
     def smem_bytes(self, spec: AttentionSpec) -> int:
         return max(tiling.smem_bytes for tiling in self.tilings(spec))
+
+    def niche(self, spec: AttentionSpec) -> tuple[int, ...]:
+        first = self.tilings(spec)[0]
+        return first.block_m, first.pack_meanwhile, first.stage_split
 
     def dot_widths(self, spec: AttentionSpec) -> list[int]:
         return sorted({tiling.block_n for tiling in self.tilings(spec)})
@@ -55,10 +62,12 @@ class Hopper(OnHopper):
     block_n: int = knob(*BLOCK_N, default=128, coarse=True)
     held: int = knob(0, 1, 2, default=1)
     pack_meanwhile: int = knob(0, 1, default=0, coarse=True)
+    stage_split: int = knob(0, 1, default=0, coarse=True)
+    deep_loads: int = knob(0, 1, default=0)
     stages: int = knob(2, 3, 4, default=3)
 
     def tilings(self, spec: AttentionSpec) -> list[Tiling]:
-        return [Tiling(spec, "Forward", self.block_m, self.block_n, self.held, self.pack_meanwhile, self.stages)]
+        return [Tiling(spec, "Forward", *vars(self).values())]
 
     def violations(self, spec: AttentionSpec, device: Device) -> Iterator[str]:
         yield from super().violations(spec, device)
@@ -72,31 +81,38 @@ class HopperGradients(OnHopper):
 
     family, role = "hopper_gradients", "gradients"
 
-    q_block_m: int = knob(*BLOCK_M, default=128)
+    q_block_m: int = knob(*BLOCK_M, default=128, coarse=True)
     q_block_n: int = knob(*BLOCK_N, default=64, coarse=True)
     q_held: int = knob(0, 1, 2, default=1)
-    q_pack_meanwhile: int = knob(0, 1, default=0)
-    k_block_m: int = knob(*BLOCK_M, default=128)
+    q_pack_meanwhile: int = knob(0, 1, default=0, coarse=True)
+    q_stage_split: int = knob(0, 1, default=0, coarse=True)
+    q_deep_loads: int = knob(0, 1, default=0)
+    k_block_m: int = knob(*BLOCK_M, default=128, coarse=True)
     k_block_n: int = knob(*BLOCK_N, default=64, coarse=True)
     k_held: int = knob(0, 1, 2, default=1)
-    k_pack_meanwhile: int = knob(0, 1, default=0)
+    k_pack_meanwhile: int = knob(0, 1, default=0, coarse=True)
+    k_stage_split: int = knob(0, 1, default=0, coarse=True)
+    k_deep_loads: int = knob(0, 1, default=0)
 
     def tilings(self, spec: AttentionSpec) -> list[Tiling]:
-        return [
-            Tiling(spec, "QueryGrad", self.q_block_m, self.q_block_n, self.q_held, self.q_pack_meanwhile),
-            Tiling(spec, "KeyGrad", self.k_block_m, self.k_block_n, self.k_held, self.k_pack_meanwhile),
-        ]
+        knobs, each = list(vars(self).values()), len(CUTS[0])
+        return [Tiling(spec, "QueryGrad", *knobs[:each]), Tiling(spec, "KeyGrad", *knobs[each:])]
 
     @classmethod
     def legal(cls, spec: AttentionSpec, device: Device) -> list[Self]:
-        def likeliest(name: str) -> list[tuple[int, int, int, int]]:
-            tilings = {knobs: Tiling(spec, name, *knobs) for knobs in product(BLOCK_M, BLOCK_N, (0, 1, 2), (0, 1))}
-            times = {knobs: one.estimate_us(device) for knobs, one in tilings.items() if not any(one.violations())}
-            return sorted(times, key=times.__getitem__)[:LIKELIEST_TILINGS]
+        """Pairs of the likeliest tilings. A library's are the likeliest at each of several lengths."""
+
+        def likeliest(at: AttentionSpec, name: str) -> Sequence[tuple[int, ...]]:
+            tilings = {knobs: Tiling(at, name, *knobs) for knobs in CUTS}
+            times = {knobs: pass_us(one, device) for knobs, one in tilings.items() if not any(one.violations())}
+            return sorted(times, key=times.__getitem__)[: LIKELIEST_TILINGS // len(places) + 1]
 
         if not cls.suits(spec, device):
             return []
-        return [cls(*first, *second) for first, second in product(likeliest("QueryGrad"), likeliest("KeyGrad"))]
+        lengths = LIBRARY_LENGTHS if spec.any_shape else [(spec.shape.queries, spec.shape.keys)]
+        places = [spec.at(spec.shape._replace(queries=queries, keys=keys)) for queries, keys in lengths]
+        pairs = (pair for at in places for pair in product(likeliest(at, "QueryGrad"), likeliest(at, "KeyGrad")))
+        return [cls(*first, *second) for first, second in dict.fromkeys(pairs)]
 
 
 @dataclass(frozen=True)
@@ -106,4 +122,4 @@ class HopperGeneral(OnHopper):
     family, role = "hopper_general", "forward"
 
     def tilings(self, spec: AttentionSpec) -> list[Tiling]:
-        return [Tiling(spec, name, 128, 64 if name == "Forward" else 48, 0, 0) for name in spec.pass_names]
+        return [Tiling(spec, name, 128, 64 if name == "Forward" else 48) for name in spec.pass_names]

@@ -1,4 +1,4 @@
-"""How one pass of attention is cut up on Hopper: its memory, its registers, its legality and its rough cost."""
+"""How one pass of attention is cut up on Hopper: its memory, its registers and its legality."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,18 +7,11 @@ from functools import cached_property
 from gemmsmith.ops.attention.runtime.attention_call import round_up
 from gemmsmith.ops.attention.spec import AttentionSpec
 from gemmsmith.protocol.config import ceil_div
-from gemmsmith.targets.device import NOMINAL, Device
+from gemmsmith.targets.device import NOMINAL
 
 SMEM_BYTES = NOMINAL["sm_90a"].smem_bytes
 OTHER_REGISTERS = 24  # the fewest that a summing thread needs beside its fragments
 PACKED_WHILE_SUMMING_EIGHT = {"Forward": 6, "QueryGrad": 8, "KeyGrad": 8}
-
-# Fitted to an H100.
-FLOPS_PER_UNIT_US = 5.8e6
-SOFTMAX_US = 0.7e-5  # for a score
-STEP_US = {"Forward": 0.15, "QueryGrad": 0.3, "KeyGrad": 0.3}
-JOB_US = 1.8  # to load a job's own rows and store its results, at a head size of 64
-LAUNCHES_US = 8
 
 
 @dataclass(frozen=True)
@@ -27,8 +20,10 @@ class Tiling:
     name: str  # of the pass
     block_m: int
     block_n: int
-    held: int
-    packs_meanwhile: int
+    held: int = 0
+    pack_meanwhile: int = 0
+    stage_split: int = 0
+    deep_loads: int = 0
     most_stages: int = 4
 
     @cached_property
@@ -52,17 +47,25 @@ class Tiling:
 
     @property
     def meanwhile(self) -> int:
-        return self.packs_meanwhile * PACKED_WHILE_SUMMING_EIGHT[self.name]
+        return self.pack_meanwhile * PACKED_WHILE_SUMMING_EIGHT[self.name]
 
     # ---- Registers
 
     @property
     def feeding_registers(self) -> int:
-        return 32 if self.block_m == 192 else 72 if self.packs_meanwhile else 24
+        return 32 if self.block_m == 192 else 72 + 16 * self.deep_loads if self.pack_meanwhile else 24
 
-    @property
+    @cached_property
+    def splitting_registers(self) -> int:
+        """For a tile as float32, and 24 or 32 more. What is left must divide between two warpgroups in eights."""
+        values = ceil_div(self.block_n, 64) * (sum if self.deep_loads else max)(self.sizes) // 2
+        return self.stage_split * (round_up(values + 16 + 8 * (self.deep_loads or values > 32), 16) + 8)
+
+    @cached_property
     def summing_registers(self) -> int:
-        return 160 if self.block_m == 192 else (504 - self.feeding_registers) // 2
+        if self.block_m != 128:
+            return 160 if self.block_m == 192 else 240
+        return (504 + 8 * self.stage_split - self.feeding_registers - self.splitting_registers) // 2
 
     def spare_registers(self, chunk: int) -> int:
         """At the fuller of two moments: when the scores arrive, and while the weights are multiplied."""
@@ -89,7 +92,10 @@ class Tiling:
         return round_up(4 * self.block_n * (sum(self.sizes) + 1) + 8 * deltas + 2 * least + 28, 128)
 
     def smem_bytes_with(self, stages: int) -> int:
-        return round_up(stages * (self.stage_bytes + 40), 128) + (2 - self.held) * 2 * self.block_m * self.own_columns
+        return (
+            round_up(stages * (self.stage_bytes + 40) + 116, 128)
+            + (2 - self.held) * 2 * self.block_m * self.own_columns
+        )
 
     @cached_property
     def stages(self) -> int:
@@ -103,7 +109,7 @@ class Tiling:
     def stage_count(self) -> int:
         shape = self.spec.shape
         heads = shape.heads if self.name == "KeyGrad" else shape.key_heads
-        return shape.batch * heads * ceil_div(self.lengths[1], self.block_n)
+        return 0 if self.stage_split else shape.batch * heads * ceil_div(self.lengths[1], self.block_n)
 
     @property
     def own_heads(self) -> int:
@@ -120,38 +126,20 @@ class Tiling:
         parts = (deltas, 8, checks, visible, 4 * self.stage_count, self.stage_bytes * self.stage_count)
         return sum(round_up(part, 128) for part in parts)
 
-    # ---- Legality and cost
+    # ---- Legality
 
     def violations(self) -> Iterator[str]:
-        if self.stages < 2:
+        if self.pack_meanwhile + self.stage_split > 1 or self.deep_loads > self.pack_meanwhile + self.stage_split:
+            yield "tiles are split in one way, and deep loads are for the two ways that have warps of their own"
+        elif self.deep_loads and self.pack_meanwhile and self.name != "Forward":
+            yield "the gradients cannot spare the registers to pack further ahead"
+        elif self.block_m == 192 and self.pack_meanwhile + self.stage_split:
+            yield "three summing warpgroups leave no registers to split with"
+        elif self.splitting_registers > (168 if self.block_m == 64 else 128):
+            yield "a tile does not fit the splitting warpgroup's registers"
+        elif self.stages < 2:
             yield f"needs {self.smem_bytes_with(2)} B of shared memory for two stages, and has {SMEM_BYTES}"
-        if self.spare_registers(self.chunk) < 0:
+        elif self.spare_registers(self.chunk) < 0:
             yield f"its fragments do not fit {self.summing_registers} registers"
-        if self.block_m == 192 and self.packs_meanwhile:
-            yield "three summing warpgroups leave no registers to pack with"
-        if self.block_m > 64 and self.block_m - 64 >= self.lengths[0]:
+        elif self.block_m > 64 and self.block_m - 64 >= self.lengths[0]:
             yield "a whole warpgroup would have no rows"
-
-    def estimate_us(self, device: Device) -> float:
-        shape, (own, streamed), groups = self.spec.shape, self.lengths, self.block_m // 64
-        jobs = self.own_heads * ceil_div(own, self.block_m)
-        steps = ceil_div(streamed, self.block_n) * (shape.heads // shape.key_heads if self.name == "KeyGrad" else 1.0)
-        if shape.causal:
-            steps *= min(1, shape.scores / (shape.batch * shape.heads * own * streamed) + self.block_m / 2 / streamed)
-        # Shared memory limits a narrow product whose own rows are not in registers.
-        dots = self.own_columns * max(1, 0.6 + (3, 1, 0)[self.held] * 10 / self.block_n) * (1.06, 1, 0.99)[self.held]
-        tensor_us = 6 * (dots + sum(self.result_sizes) * (1 + 12 / self.chunk)) / FLOPS_PER_UNIT_US
-        softmax_us = SOFTMAX_US * (1 + (self.spec.mask == "bias") + 4 * (self.spec.dropout > 0)) * (2 / groups) ** 2
-        step_us = STEP_US[self.name] + self.block_m * self.block_n * (
-            tensor_us * (1 + 0.3 * (groups == 1)) + softmax_us
-        )
-        # The compiler also likes to keep the scores while it splits them, and spills if it cannot.
-        lacking = (self.block_n if self.name != "KeyGrad" or groups == 3 else max(0, self.block_n - 64)) // 2
-        lacking -= self.spare_registers(self.chunk)
-        step_us *= 1 + max(0, lacking) / 300 + 0.03 * (self.stages == 2)
-        waves = max(1, jobs / device.units + 0.5) if shape.causal else ceil_div(jobs, device.units)
-        summing_us = waves * (steps * step_us + JOB_US * sum(self.sizes) / 128)
-        packing_us = 2 * self.stage_bytes * self.stage_count / device.bytes_per_us
-        # Packing meanwhile pays where the packing warps keep up: with narrow heads, and tiles that several jobs read.
-        keeps_up = max(self.sizes) <= 64 and jobs * steps > self.stage_count
-        return LAUNCHES_US + summing_us + packing_us * (1.15 if not self.meanwhile else 0.7 if keeps_up else 1.2)

@@ -1,5 +1,6 @@
 """The shapes of attention that a library is made for, how they are told apart, and where its kernels are checked."""
 
+import math
 import random
 from collections.abc import Iterator
 from typing import ClassVar
@@ -33,7 +34,7 @@ class Space(BaseSpace):
         *(("queries", 0.8, 11), ("keys", 0.8, 11)),
     )
     switches: ClassVar = {"causal": 1.5, "biased": 2.0, "dropout": 2.0, "decomposed": 3.0}
-    candidates: ClassVar = {"cuda": 9, "cpu": 3}
+    candidates: ClassVar = {"cuda": 12, "cpu": 3}
     kernels: ClassVar = {"cuda": (4, 6), "cpu": (1, 2)}
     maps: ClassVar = {"the two lengths": {"queries": "queries", "keys": "keys"}}
 
@@ -57,7 +58,7 @@ class Space(BaseSpace):
             heads, group = draw.choice(HEADS), draw.choice((1, 2, 4, 8)) if decomposed else 1
             may_be_causal = queries == keys and not (kind.biased or (decomposed and kind.mask))
             shape = kind._replace(
-                batch=round(2 ** draw.uniform(0, 10)),
+                batch=math.ceil(2 ** draw.triangular(8, 20, 17) / heads / max(queries, keys)),
                 heads=-(-heads // group) * group,
                 key_heads=-(-heads // group),
                 queries=queries,
@@ -88,10 +89,10 @@ def lengths(draw: random.Random) -> tuple[int, int]:
     """Of the queries and the keys: mostly equal, as in self-attention."""
 
     def length(least_octave: int) -> int:
-        octave = draw.triangular(least_octave, 13.5, 9)
+        octave = draw.triangular(least_octave, 13.5, 9.5)
         return round(2 ** (round(octave) if draw.random() < 0.4 else octave))
 
     kind = draw.random()
     if kind < 0.68:
-        return (same := length(2)), same
+        return (same := length(3)), same
     return (1 if kind < 0.76 else length(0)), length(0)
