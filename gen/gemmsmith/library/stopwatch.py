@@ -57,7 +57,7 @@ class Stopwatch:
                 plan = case.plan(library)
                 outputs = outputs or [output.layout.allocate(self.where) for output in plan.outputs]
                 run = functools.partial(plan.run, case.inputs)  # as a hit under `use`: the allocations and the launch
-                first = burst_us(functools.partial(run, [y.fill_(torch.nan) for y in outputs]), self.where, 1)
+                first = burst_us(functools.partial(run, [poisoned(y) for y in outputs]), self.where, 1)
                 for low, high in (y.sub_(exact).aminmax() for y, exact in zip(outputs, expected, strict=False)):
                     if not (miss := float(high.maximum(-low))) <= case.tolerance:
                         raise Rejection("wrong", f"an output is {miss:.3g} away from torch's")
@@ -93,6 +93,10 @@ class Stopwatch:
     def mark(self, candidate: int) -> None:
         """Says who is running, for whoever finds this process dead."""
         os.pwrite(self.marker, f"{candidate:8}".encode(), 0)
+
+
+def poisoned(y: Tensor) -> Tensor:
+    return y if y.dtype is torch.int64 else y.fill_(torch.nan)
 
 
 stopwatch = functools.lru_cache(maxsize=1)(Stopwatch)

@@ -6,13 +6,14 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gemmsmith.protocol.operator import BaseCall, BaseSpec
 from gemmsmith.runtime.cache import cached_libraries, compiler_key, entry_key, find_library
 from gemmsmith.runtime.cache_location import readable_cache, writable_cache
+from gemmsmith.runtime.compiling import usable_cores
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
@@ -90,6 +91,14 @@ def unbuilt(codes: list[str], arch: str) -> list[str]:
         inner = compiler_key(compiler, arch)
         codes = [code for code in codes if not any(root.joinpath(entry_key(code, arch), inner).glob("*.so"))]
     return [code for code in codes if not find_library(code, arch)]
+
+
+def build_picks(needed: Sequence[Pick]) -> None:
+    """Cores that would idle build the same variant of a library's other kernels, which other lengths will need."""
+    own = list(dict.fromkeys(map(build_of, needed)))
+    if any(unbuilt([job.code], job.arch) for job in own):
+        alike = (x._replace(kernel=one) for x in needed for one in x.provider.kernels if one.spec == x.kernel.spec)
+        build(list(dict.fromkeys([*own, *map(build_of, alike)]))[: max(len(own), usable_cores())], hook=False)
 
 
 def build(kernels: Collection[BuildJob], hook: bool) -> None:

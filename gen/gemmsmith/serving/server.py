@@ -79,7 +79,7 @@ class Server:
             try:
                 if not spec.built_ahead:
                     with contextlib.suppress(OSError, RuntimeError):  # which may be a companion's alone
-                        builds.build([builds.build_of(one) for one in (pick, *companions())], hook=False)
+                        builds.build_picks([pick, *companions()])
                 self.loaded[name] = site.load(pick, cached_library(*builds.build_of(pick)))
             except (OSError, RuntimeError) as error:
                 self.failures[name] = str(error)

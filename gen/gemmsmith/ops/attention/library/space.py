@@ -16,7 +16,7 @@ from gemmsmith.runtime.regions import Region
 SIZES = {"cuda": ((1, 32), (33, 64), (65, 96), (97, LARGEST_SIZE)), "cpu": ((1, LARGEST_SIZE),)}
 DROPOUT = {"cuda": 0.1, "cpu": 0.0}
 HEADS = (1, 2, 4, 6, 8, 12, 16, 20, 32)
-MOST_ROWS, MOST_SCORES = 1 << 20, 1 << 31  # a larger call has only more waves of the same jobs
+MOST_BATCH, MOST_ROWS, MOST_SCORES = 1 << 13, 1 << 20, 1 << 31  # a larger call has only more waves of the same jobs
 MOST_STORED_SCORES = 1 << 28  # in a mask, or on torch's math path
 TELLING_LENGTH = 32  # below it, errors are too few to compare in norm
 
@@ -58,7 +58,7 @@ class Space(BaseSpace):
             heads, group = draw.choice(HEADS), draw.choice((1, 2, 4, 8)) if decomposed else 1
             may_be_causal = queries == keys and not (kind.biased or (decomposed and kind.mask))
             shape = kind._replace(
-                batch=math.ceil(2 ** draw.triangular(8, 20, 17) / heads / max(queries, keys)),
+                batch=min(MOST_BATCH, math.ceil(2 ** draw.triangular(8, 20, 17) / heads / max(queries, keys))),
                 heads=-(-heads // group) * group,
                 key_heads=-(-heads // group),
                 queries=queries,
