@@ -9,7 +9,10 @@ namespace {
 namespace hook {
 
 // An operator's arguments. ops/matmul/serving/sites.py has the same names, and serving/sites.py the last.
-enum class Form { kPlain, kPlainOut, kAdding, kAddingOut, kAddingInPlace, kTyped, kTypedOut, kOnlyCounted, kBoxed };
+enum class Form {
+  kPlain, kPlainOut, kAdding, kAddingOut, kAddingInPlace, kTyped, kTypedOut, kActivating, kActivatingOut, kOnlyCounted,
+  kBoxed
+};
 
 torch::Library* registrations = nullptr;
 
@@ -22,6 +25,8 @@ torch::CppFunction kernel_for(Form form, const BoxedHook::Place& site) {
     case Form::kAddingInPlace: return unboxed<Tensor&(Tensor&, In, In, Scale, Scale), adding_in_place>(site);
     case Form::kTyped: return unboxed<Tensor(In, In, Dtype), typed>(site);
     case Form::kTypedOut: return unboxed<Tensor&(In, In, Dtype, Tensor&), typed_out>(site);
+    case Form::kActivating: return unboxed<Tensor(In, In, In, Scale, Scale, bool), activating>(site);
+    case Form::kActivatingOut: return unboxed<Tensor&(In, In, In, Scale, Scale, bool, Tensor&), activating_out>(site);
     case Form::kOnlyCounted: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingHook>(site));
     default: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedHook>(site));
   }

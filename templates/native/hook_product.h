@@ -2,6 +2,7 @@
 // microsecond longer, so these are unboxed, and read a few private members.
 #pragma once
 #include <ATen/ops/add.h>
+#include <ATen/ops/gelu.h>
 #include <torch/library.h>
 
 #include "hook_decision.h"
@@ -12,12 +13,13 @@ namespace hook {
 
 using at::Scalar;
 
-// out = beta * addend + alpha * (a @ b)
+// out = beta * addend + alpha * (a @ b), and then an activation if there is a `use_gelu`
 struct Operands {
   const Tensor &a, &b;
   const Tensor *addend = nullptr, *out = nullptr;
   const Scalar *beta = nullptr, *alpha = nullptr;
   const at::ScalarType* out_dtype = nullptr;
+  const bool* use_gelu = nullptr;  // in place of ReLU. No decision depends on which
 };
 
 thread_local bool inside_product = false;  // torch's bmm may loop over addmm, which must not count again
@@ -83,6 +85,12 @@ Decided decide(const Site& site, DispatchKeySet below, const Operands& x, bool n
   return remembered(key, no_memory, [&] { return ask_python(site, x, kernel, no_tf32, no_memory); });
 }
 
+// As _addmm_activation does. On a GPU its GELU is the tanh approximation, with or without cuBLASLt.
+void activate(Tensor& c, bool use_gelu) {
+  if (use_gelu) at::gelu_(c, c.is_cuda() ? "tanh" : "none");
+  else c.relu_();
+}
+
 // The result, or an undefined tensor if the launch was refused or there is `no_memory` for more than the result. Then
 // `out` may be partly written, but never where it is the addend, so torch can still do the call.
 C10_NOINLINE Tensor run(const Decision& decision, const Operands& x, bool& no_memory) {
@@ -98,9 +106,12 @@ C10_NOINLINE Tensor run(const Decision& decision, const Operands& x, bool& no_me
   if (outcome != Outcome::kQueued) return {};
 
   if (scales) c.mul_(*x.alpha);
-  if (!adds) return c;
-  Tensor result = x.out ? *x.out : c;
-  return at::add_out(result, c, *x.addend, *x.beta);
+  if (adds) {
+    Tensor result = x.out ? *x.out : c;
+    c = at::add_out(result, c, *x.addend, *x.beta);
+  }
+  if (x.use_gelu) activate(c, *x.use_gelu);
+  return c;
 }
 
 // Lasts as long as the call.
@@ -173,6 +184,12 @@ Operands adding_out(In c, In a, In b, Scale beta, Scale alpha, In out) { return 
 Operands adding_in_place(In c, In a, In b, Scale beta, Scale alpha) { return {a, b, &c, &c, &beta, &alpha}; }
 Operands typed(In a, In b, const Dtype& dtype) { return {a, b, nullptr, nullptr, nullptr, nullptr, &dtype}; }
 Operands typed_out(In a, In b, const Dtype& dtype, In out) { return {a, b, nullptr, &out, nullptr, nullptr, &dtype}; }
+Operands activating(In c, In a, In b, Scale beta, Scale alpha, const bool& use_gelu) {
+  return {a, b, &c, nullptr, &beta, &alpha, nullptr, &use_gelu};
+}
+Operands activating_out(In c, In a, In b, Scale beta, Scale alpha, const bool& use_gelu, In out) {
+  return {a, b, &c, &out, &beta, &alpha, nullptr, &use_gelu};
+}
 
 template <typename Signature, auto kOperands>
 torch::CppFunction unboxed(const Site& site) {

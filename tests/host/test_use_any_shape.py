@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import gemmsmith
 from gemmsmith.artifact import library as libraries
+from gemmsmith.ops.matmul.call import ACTIVATED
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.serving import sites
 from gemmsmith.serving import stats, using
@@ -53,12 +54,13 @@ SIZES, SCALES = st.sampled_from([1, 4, 5, 8]), st.sampled_from([1, 1, 0, -0.5])
 
 @st.composite
 def calls(draw):
-    name = draw(st.sampled_from(["mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv"]))
+    name = draw(st.sampled_from(["mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"]))
     stack, m, k = (draw(st.integers(1, 3)),) * ("b" in name), draw(SIZES), draw(SIZES)
-    n = () if "v" in name else (draw(SIZES),)
+    n = () if "mv" in name else (draw(SIZES),)
     result = (*stack[: name != "addbmm"], m, *n)
     shapes, scales = [(*stack, m, k), (*stack, k, *n)], {}
-    ending = draw(st.sampled_from(["new", "out", *["in place", "out is the addend"] * ("add" in name)]))
+    in_place = ["in place"] * ("add" in name and hasattr(torch.Tensor, f"{name}_"))
+    ending = draw(st.sampled_from(["new", "out", *in_place, *["out is the addend"] * ("add" in name)]))
     if "add" in name:
         broadcast = [result[-1:], (1,), (*result[:-1], 1)] * (ending in ("new", "out"))
         shapes.insert(0, draw(st.sampled_from([result, *broadcast])))
@@ -99,7 +101,8 @@ def test_every_call_gives_torchs_result_and_is_counted(library, device, either_h
             assert (counts.hits - hits, counts.misses - misses) == due(call, operands), (call, counts.reasons)
             for got, want in zip([result, *operands], [expected, *untouched], strict=True):
                 assert torch.equal(got.nan_to_num(99), want.nan_to_num(99)) and got.stride() == want.stride(), call
-    assert {product.via for product in counts.served} == {"", "baddbmm", "addmv", "addmv_", "addmm_", "baddbmm_"}
+    others = {"baddbmm", "addmv", "addmv_", "addmm_", "baddbmm_", "_addmm_activation"}
+    assert {product.via for product in counts.served} == {"", *others}
     assert all(any(getattr(product, extra) for product in counts.served) for extra in ("addend", "scaled", "padded"))
     assert len(counts.reasons) == 3  # each cause of a miss in `due` was met
 
@@ -115,6 +118,45 @@ def test_a_further_pass_is_made_only_where_it_pays(library, device, either_hook)
     assert (counts.hits, counts.reasons) == (1, {"addmm with a scale or a whole matrix to add": 1})
 
 
+def test_an_activation_is_torchs_own_and_is_charged_as_a_pass(library, device, either_hook):
+    side = 2048 if device == "cuda" else 512
+    a, b, bias = (stored(shape, "dense", device) / 16 for shape in ((side, side), (side, side), (side,)))
+    out = torch.empty_like(a)
+
+    def program():
+        results = [torch._addmm_activation(bias, a, b.T, use_gelu=use_gelu) for use_gelu in (False, True, False)]
+        assert torch._addmm_activation(bias, a, b, use_gelu=True, out=out) is out
+        return [*results, out.clone(), torch._addmm_activation(bias, a[:, :16].contiguous(), b[:16])]
+
+    with gemmsmith.use(library) as counts:
+        results = program()
+    torch.testing.assert_close(results, program(), atol=5e-5, rtol=0)  # the two GELUs differ by up to 4.7e-4
+    assert (counts.hits, counts.reasons) == (4, {ACTIVATED: 1})
+
+
+def test_an_activation_of_complex_numbers_raises_as_in_torch(library, device, either_hook, free_passes):
+    x = torch.ones(8, 8, dtype=torch.complex64, device=device)
+    with gemmsmith.use(library) as counts, pytest.raises(RuntimeError, match=r"(?i)complex"):
+        torch._addmm_activation(x[0], x, x)
+    assert counts.hits == 0
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_an_encoders_inference_is_served_and_recorded(library, device, either_hook, free_passes, activation, tmp_path):
+    torch.manual_seed(0)
+    block = torch.nn.TransformerEncoderLayer(32, 4, 96, activation=activation, batch_first=True, device=device)
+    encoder, x = torch.nn.TransformerEncoder(block, 2).eval(), torch.randn(3, 20, 32, device=device)
+    with torch.inference_mode():
+        with gemmsmith.use(library) as counts:
+            result = encoder(x)
+        with gemmsmith.record(tmp_path / "w.json"):
+            expected = encoder(x)
+    torch.testing.assert_close(result, expected)
+    (usage,) = (one for one in read_workload(tmp_path / "w.json").products if getattr(one.product, "activated", False))
+    assert counts.served[usage.product] == usage.calls == 2 and not usage.product.obstacle
+    assert usage.product.problem().arguments() == ["60x32", "96x32", "--transpose-b", "--bias"]
+
+
 def test_the_rarer_operators_are_seen_by_use_and_record_alike(library, device, either_hook, tmp_path):
     x = stored((32, 32), "dense", device)
 
@@ -126,7 +168,7 @@ def test_the_rarer_operators_are_seen_by_use_and_record_alike(library, device, e
     with gemmsmith.record(tmp_path / "w.json"):
         program()
     assert all(map(torch.equal, results, program()))
-    assert counts.reasons == {"a dot product of two vectors": 1, "torch fuses it with an activation": 1}
+    assert counts.reasons == {"a dot product of two vectors": 1, ACTIVATED: 1}
     recorded = {usage.product for usage in read_workload(tmp_path / "w.json").products}
     assert len(recorded) == 4 and recorded == {*counts.served, *(product for product, _ in counts.left)}
 

@@ -16,7 +16,7 @@ from gemmsmith.runtime.plan import LaunchPlan, kinds_of
 from gemmsmith.serving.providers import Pick
 from gemmsmith.serving.shortage import MemoryNeed
 
-BOXED = 8  # as in hook.h's Form
+BOXED = 10  # as in hook.h's Form
 
 
 # Its last argument is a call that leaves the work to torch.

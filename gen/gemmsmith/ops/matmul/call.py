@@ -14,6 +14,7 @@ from gemmsmith.targets.device import Device
 OPERATORS = ("mm", "addmm", "bmm")
 
 SCALED_OR_ADDED = "addmm with a scale or a whole matrix to add"
+ACTIVATED = "addmm with an activation, which would take a further pass"
 STRIDED, UNALIGNED = "an operand is strided or broadcast", "an operand is not aligned to 16 bytes"
 
 LAZY_SIGN = "an operand is lazily negated or conjugated"
@@ -61,6 +62,11 @@ class Signature(BaseCall):
     def bias(self) -> bool:
         return self.operator == "addmm"
 
+    @property
+    def activated(self) -> bool:
+        """Whether ReLU or GELU follows. They cost the same, and the kernel is the same."""
+        return self.via == "_addmm_activation"
+
     @derived
     def flops(self) -> int:
         return (8 if self.dtype.startswith("complex") else 2) * self.batch * self.m * self.n * self.k
@@ -107,18 +113,21 @@ class Signature(BaseCall):
         super().check()
 
     def extra_cost(self, device: Device, ratio: float, copies: Sequence[Copy] | None = None) -> float | str:
-        """Of copies before the kernel, and of alpha and the addend after it. They must leave a sure gain."""
+        """Of copies before the kernel, and of the passes after it. They must leave a sure gain."""
         if copies is None:  # a recording does not say which operand is padded, so both count
             elements = {"a": self.shape.a_elements, "b": self.shape.b_elements, "bias": self.n}
             causes = dict.fromkeys(("a", "b") * self.padded, STRIDED) | dict.fromkeys(self.unaligned, UNALIGNED)
             copies = [Copy(count, causes[name]) for name, count in elements.items() if name in causes]
-        moved = 2 * sum(copy.elements for copy in copies) + (2 * self.scaled + 3 * self.addend) * self.shape.outputs
-        cost_us = (len(copies) + self.scaled + self.addend) * PASS_US
+        in_place = self.scaled + self.activated
+        moved = 2 * sum(copy.elements for copy in copies) + (2 * in_place + 3 * self.addend) * self.shape.outputs
+        cost_us = (len(copies) + in_place + self.addend) * PASS_US
         cost_us += moved * ELEMENT_BYTES[self.dtype] / device.bytes_per_us
         on_tensor_cores = not is_scaled(self.dtype) or self.precision != "full"
         peak = device.tensor_flops_per_unit_us if on_tensor_cores else device.ffma_flops_per_unit_us
         gain_us = self.flops / (device.units * peak) * (1 - 1 / ratio)  # at least: torch is never that quick
-        return cost_us if not cost_us or gain_us > SURE * cost_us else max(copies).cause if copies else SCALED_OR_ADDED
+        if not cost_us or gain_us > SURE * cost_us:
+            return cost_us
+        return max(copies).cause if copies else ACTIVATED if self.activated else SCALED_OR_ADDED
 
     def __str__(self) -> str:
         kind = arithmetic_name(spell_formats(*self.formats), self.precision)

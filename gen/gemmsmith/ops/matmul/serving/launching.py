@@ -20,7 +20,7 @@ NOT_DETERMINISTIC = "it needs a copy, so under deterministic algorithms its bits
 
 
 class Operands(NamedTuple):
-    """out = beta * addend + alpha * (a @ b)"""
+    """out = beta * addend + alpha * (a @ b), and then the site's activation if it has one."""
 
     a: Tensor
     b: Tensor
@@ -29,6 +29,7 @@ class Operands(NamedTuple):
     beta: Any = 1
     alpha: Any = 1
     out_dtype: torch.dtype | None = None
+    use_gelu: bool = False  # in place of ReLU
 
 
 def matrices(x: Operands) -> tuple[Tensor, Tensor]:
@@ -48,6 +49,11 @@ def why_copied(x: Tensor) -> str:
 def adds_in_place(product: Signature, x: Operands) -> bool:
     """Then the kernel writes to a tensor of its own, and `out` stays whole until the addend has been read."""
     return product.addend and x.out is not None and x.addend is not None and x.addend.data_ptr() == x.out.data_ptr()
+
+
+def activate(c: Tensor, use_gelu: bool) -> Tensor:
+    """In place, as _addmm_activation does. On a GPU its GELU is the tanh approximation, with or without cuBLASLt."""
+    return cast(Tensor, torch.ops.aten.gelu_(c, approximate="tanh" if c.is_cuda else "none")) if use_gelu else c.relu_()
 
 
 class Launching(BaseSite):
@@ -92,13 +98,15 @@ class Launching(BaseSite):
 
     def run(self, launch: Launch, call: Signature, x: Operands, workspace: Tensor | None) -> Tensor:
         """hook_product.h does the same, so this is only for a machine where that cannot be built."""
-        (a, b, addend, out, beta, alpha, _), (plan,) = x, launch.plans
+        (a, b, addend, out, beta, alpha, _, use_gelu), (plan,) = x, launch.plans
         with torch._C._AutoDispatchBelowADInplaceOrView():
             result = plan.outputs[0].layout.allocate(a.device) if out is None else out
             (c,) = plan.run((a, b, addend), [torch.empty_like(result) if adds_in_place(call, x) else result], workspace)
             if call.scaled:
                 c.mul_(alpha)
-            return torch.add(c, addend, alpha=beta, out=result) if addend is not None and call.addend else result
+            if addend is not None and call.addend:
+                torch.add(c, addend, alpha=beta, out=result)
+            return activate(result, use_gelu) if call.activated else result
 
     def hook_steps(self, call: Signature, launch: Launch) -> list[int]:
         return [int(call.scaled), int(call.addend)]

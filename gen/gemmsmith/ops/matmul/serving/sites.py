@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.ops.matmul.call import SCALED_OR_ADDED, Signature
+from gemmsmith.ops.matmul.call import ACTIVATED, SCALED_OR_ADDED, Signature
 from gemmsmith.ops.matmul.runtime.kernel import is_mirrored
 from gemmsmith.ops.matmul.runtime.selector import row_stride
 from gemmsmith.ops.matmul.serving.launching import Launching, Operands
@@ -39,7 +39,9 @@ class Form(enum.IntEnum):
     ADDING_IN_PLACE = 4
     TYPED = 5  # with out_dtype
     TYPED_OUT = 6
-    ONLY_COUNTED = 7
+    ACTIVATING = 7  # with use_gelu
+    ACTIVATING_OUT = 8
+    ONLY_COUNTED = 9
 
 
 class Site(Launching):
@@ -56,11 +58,12 @@ class Site(Launching):
             return Operands(a, b, out=options.get("out"), out_dtype=arguments[2])
         addend = arguments[0] if self.first else None
         out = addend if self.form is Form.ADDING_IN_PLACE else options.get("out")
-        return Operands(a, b, addend, out, options.get("beta", 1), options.get("alpha", 1))
+        beta, alpha = options.get("beta", 1), options.get("alpha", 1)
+        return Operands(a, b, addend, out, beta, alpha, use_gelu=options.get("use_gelu", False))
 
     def describe(self, x: Operands, device: str, no_tf32: bool = False) -> Signature | None:
         """None for a call that is no product. torch has the right error for that."""
-        a, b, addend, out, beta, alpha, out_dtype = x
+        a, b, addend, out, beta, alpha, out_dtype, _ = x
         a_shape, a_strides, b_shape, b_strides, dtype = a.shape, a.stride(), b.shape, b.stride(), a.dtype
         if (len(a_shape), len(b_shape)) != self.ranks:
             return None
@@ -107,12 +110,12 @@ class Site(Launching):
 RANKS = {"mm": (2, 2), "bmm": (3, 3), "addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 PLAIN = {"": Form.PLAIN, ".out": Form.PLAIN_OUT}
 ADDING = {"": Form.ADDING, ".out": Form.ADDING_OUT, "_": Form.ADDING_IN_PLACE}
+ACTIVATING = {"": Form.ACTIVATING, ".out": Form.ACTIVATING_OUT}
 TYPED = {".dtype": Form.TYPED, ".dtype_out": Form.TYPED_OUT}
 WIDENINGS = ((torch.float16, torch.float32), (torch.bfloat16, torch.float32))
 TYPED_ON = ("cuda",)  # elsewhere torch refuses out_dtype
 ONLY_COUNTED = (
     *((name, (1, 1), 0, "a dot product of two vectors") for name in ("dot", "vdot")),
-    *((f"_addmm_activation{end}", (2, 2), 1, "torch fuses it with an activation") for end in PLAIN),
     *((f"{name}{end}", (2, 2), 0, NO_KERNELS) for name in ("_int_mm", "_scaled_mm") for end in PLAIN),
     *(
         (f"{name}{end}", RANKS[name], 1, "it adds to a result with a dtype of its own")
@@ -126,6 +129,7 @@ SITES = (
         for name, ranks in RANKS.items()
         for end, form in (ADDING if "add" in name else PLAIN | TYPED).items()
     ),
+    *(Site(f"_addmm_activation{end}", form, RANKS["addmm"], 1) for end, form in ACTIVATING.items()),
     *(Site(overload, Form.ONLY_COUNTED, *rest) for overload, *rest in ONLY_COUNTED),  # type: ignore[arg-type]
 )
 
@@ -179,6 +183,8 @@ def signature_of(
         obstacle = "the product is too large"
     elif (addend or scaled) and (not wide or batch * m * n * k < LEAST_WORK_FOR_A_PASS):
         obstacle = SCALED_OR_ADDED  # a 16-bit result would be rounded twice
+    elif site.form in ACTIVATING.values() and (dtype != "float32" or batch * m * n * k < LEAST_WORK_FOR_A_PASS):
+        obstacle = ACTIVATED
     operator = "addmm" if bias else "bmm" if len(a) == 3 else "mm"
     via = "" if site.operator in ("mm", "bmm", "addmm") else site.operator
     kind, padded = (operator, device, dtype, precision), padded_a or padded_b
