@@ -167,7 +167,16 @@ def test_the_efficient_operators_take_grouped_heads_through_torchs_own_node(libr
     assert_near(ours, step(in_float64, *tensors, enable_gqa=True))
 
 
+@pytest.mark.usefixtures("efficient_operators")
+@pytest.mark.parametrize("batch, count, stays", [(16, 16, False), (17, 16, True), (1, 127, False), (1, 128, True)])
+def test_dropout_stays_with_torch_where_its_count_of_the_scores_overflows(device, batch, count, stays):
+    x, site = torch.zeros(SIZE, device=device).expand(batch, count, 4096, SIZE), fused.EfficientForward()
+    found = [site.describe(site.bind((x, x, x, None, True, dropout), {}), device).obstacle for dropout in (0.0, 0.1)]
+    assert found == [None, "with so many scores torch draws another mask for dropout" if stays else None]
+
+
 def test_fused_hits_and_plain_ones_on_the_math_path_do_not_reach_python(library, tensors, request, monkeypatch):
+    attend(*tensors)  # at its first call on a Hopper GPU torch reorders its backends, which makes another kind of call
     runs, run = [], LaunchPlan.run
     monkeypatch.setattr(LaunchPlan, "run", lambda *given, **named: runs.append(1) or run(*given, **named))
     asked, decide = [], Server.decide

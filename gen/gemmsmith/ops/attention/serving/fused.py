@@ -33,9 +33,8 @@ from gemmsmith.serving.sites import BaseSite, Launch, Result
 # Our names for the arguments of torch's schemas.
 NAMES = {"query": "q", "key": "k", "value": "v", "attn_bias": "mask", "attn_mask": "mask", "grad_out_": "grad_out"}
 NAMES |= {"philox_seed": "seed_from", "philox_offset": "offset_from"}
-LARGEST_BATCH = (
-    65535  # beyond it, torch's efficient kernel works in parts, lays out gradients otherwise and has no dropout
-)
+# Beyond it, torch's efficient kernel works in parts, lays out gradients otherwise and has no dropout.
+LARGEST_BATCH = 65535
 
 Named = Mapping[str, Any]
 
@@ -142,8 +141,11 @@ class Efficient(Fused):
         sizes = (given["q"].shape[3], given["v"].shape[3])
         if any(x % 4 for x in (*steps, *sizes)) or not all(is_readable(x) and x.stride(3) == 1 for x in tensors):
             return "an operand's rows are not aligned to 16 bytes"  # torch refuses those
-        if given["q"].shape[0] > LARGEST_BATCH:
+        batch, scores = len(given["q"]), given["q"].shape[1:3].numel() * given["k"].shape[2]
+        if batch > LARGEST_BATCH:
             return "the call is too large"
+        if given["dropout_p"] and (scores >= 1 << 31 or batch * scores > 1 << 32):  # torch counts them in 32 bits
+            return "with so many scores torch draws another mask for dropout"
         return "dropout drops everything" if given["dropout_p"] == 1 else None
 
 
