@@ -14,7 +14,7 @@ class PhiloxState(ctypes.Structure):
     _fields_ = (
         ("seed", ctypes.c_uint64),
         ("offset", ctypes.c_uint64),
-        ("offset_in_graph", ctypes.c_uint64),
+        ("offset_in_graph", ctypes.c_uint64 if torch.__version__ >= "2.10" else ctypes.c_uint32),
         ("captured", ctypes.c_bool),
     )
 
