@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from attention_support import leaves, step
 from gemmsmith.artifact.export import export
 from gemmsmith.artifact.fusion import read_fusion
 from gemmsmith.campaigns import prebuilding
+from gemmsmith.fusing.attention import ON_TORCH
 from gemmsmith.fusing.functions import read_function
 from gemmsmith.fusing.problem_file import read_problem_file
 from gemmsmith.reports.page import write_report
@@ -120,6 +122,28 @@ def test_multihead_attention_in_both_modes(device, tmp_path):
     assert ("no dropout" in " ".join(program.all_left)) == (device == "cpu")
     with pytest.raises(ValueError, match=r"size\(0\)"):
         fused(x, padding.T.contiguous())
+
+
+def test_each_multihead_attention_follows_its_own_mode(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True) for _ in range(2)))
+    (x,) = leaves("cpu", (3, 24, 16))
+    module = gemmsmith.load(emitted(tmp_path, "cpu", model, x))
+    fused = module.bind(model)
+    for modes in itertools.product((False, True), repeat=2):
+        for layer, training in zip(model, modes, strict=True):
+            layer.eval().self_attn.train(training)
+        module.launches.clear()
+        assert_same_step(fused, model, [x])
+        assert module.launches["gradients"] == modes.count(False)  # the CPU's kernels have no dropout
+
+
+def test_multihead_attention_whose_dropout_no_kernel_takes_is_a_part_in_eval_mode():
+    layer, (x,) = nn.MultiheadAttention(12, 2, dropout=0.5), leaves("cpu", (5, 3, 12))
+    program = read_function(lambda x: layer(x, x, x, need_weights=False)[0], [x])
+    assert [part.problem.dropout for part in program.parts if part.noun == "attention"] == [0.0]
+    assert "no multiple of 4" in " ".join(program.left)
+    assert f"({ON_TORCH} if layer.training else attention_1.attention)(" in program.code
 
 
 def test_multihead_attention_takes_any_tensors_whichever_examples_were_one():

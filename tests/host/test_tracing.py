@@ -276,13 +276,18 @@ def test_a_module_keeps_its_state_dict_and_each_layer_its_own_mode():
     assert reference["Model"]()(*reference["get_inputs"]())["logits"].shape == (3, 4, 9)
     ours = loaded(program)["ModelNew"]()
     ours.load_state_dict(before)
-    for frozen in ("", "encoder.dropout1", 'odd"\n{name}'):
+    for frozen in ("", "encoder", "encoder.dropout1", 'odd"\n{name}'):
         for model in (ours, theirs):
             model.train().get_submodule(frozen).eval()
         assert_same(ours, theirs, [tokens[:2]])
-    ours.train().encoder.eval()  # its attention was traced through, and so goes with the model's own modules
-    with pytest.raises(ValueError, match=r"self_attn\.training.* all alike"):
-        ours(tokens)
+
+
+def test_two_shapes_may_be_compared_whole():
+    def function(x, w, y):
+        return x @ w + (y if x.shape == y.shape else 0)
+
+    inputs = tensors("5x7 7x7 5x7")
+    assert_same(loaded(read_function(function, inputs))["fused"], function, inputs)
 
 
 class Noisy(nn.Module):

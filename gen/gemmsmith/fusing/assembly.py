@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gemmsmith.codegen.render import render
 from gemmsmith.errors import InputError, check_choice
 from gemmsmith.fusing.assumptions import Assumptions, Place, is_reserved
-from gemmsmith.fusing.attention import restate_wide_heads
+from gemmsmith.fusing.attention import ATTENTION, restate_wide_heads
 from gemmsmith.fusing.capture import Capture
 from gemmsmith.fusing.graph_pass import GraphPass
 from gemmsmith.fusing.nodes import (
@@ -173,7 +173,7 @@ class Trace:
         entries = [x for x in self.assumptions.entries.values() if x.of_argument and checks]
         tensors = sorted(x.label for x in entries if describe(x.value) == "Tensor")
         lines = [
-            f"_guards.same({x.label!r}, {x.text}, {x.value.__name__ if isinstance(x.value, type) else repr(x.value)})"
+            f"_guards.same({x.label!r}, {x.text}, {spelled(x.value)})"
             for x in entries
             if x.label not in tensors or " is " in x.text
         ] + [f"_guards.tensors({', '.join(tensors)!r}, {', '.join(tensors)})"] * bool(tensors)
@@ -245,6 +245,10 @@ class Trace:
         return graphs
 
 
+def spelled(value: object) -> str:
+    return "torch.Size" if value is torch.Size else value.__name__ if isinstance(value, type) else repr(value)
+
+
 def depth(entry: tuple[str, str, str]) -> tuple[int, bool]:
     """An object is checked before its members are read, and a class before its size."""
     text = entry[1].removeprefix("_guards.").replace("._modules", "")
@@ -272,7 +276,7 @@ def left_in(graphs: list[fx.Graph]) -> tuple[str, ...]:
         if node.target is call_layer:
             names.append(type(node.meta["twin"]).__name__)
         elif "obstacle" in node.meta:
-            names.append(f"{name_of(node)} ({node.meta['obstacle']})")
+            names.append(f"{ATTENTION} ({node.meta['obstacle']})")
         elif node.target not in (call_part, require, store) and not is_light(node) and not node.meta.get("is_plumbing"):
             names += [name_of(node)] * bool(written(node) or "dropout" in name_of(node) or not view)
     return tuple(name for name in dict.fromkeys(names) if name not in REGROUPINGS)

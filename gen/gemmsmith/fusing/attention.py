@@ -49,8 +49,26 @@ class Arguments(NamedTuple):
         return cls(*fx.map_arg(node.args, convert), **fx.map_arg(node.kwargs, convert))
 
 
+DROPOUT = Arguments._fields.index("dropout_p")
+
+
 def attention_calls(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if name_of(node) == ATTENTION]
+
+
+def drop_only_in_training(node: fx.Node, source: str) -> None:
+    """`source` names a layer's mode, which the graph then reads in each call."""
+    if dropout := node.args[DROPOUT]:
+        with before(node) as builder:
+            mode = node.graph.placeholder("training")
+            mode.meta.update(val=True, source=source)
+            (switched := (builder(mode) * dropout).node).meta["mode"] = True
+        node.update_arg(DROPOUT, switched)
+
+
+def mode_of(node: fx.Node) -> str | None:
+    """The expression that switches its dropout, if one does."""
+    return next((x.all_input_nodes[0].meta["text"] for x in node.all_input_nodes if "mode" in x.meta), None)
 
 
 def examples_of(node: fx.Node) -> Arguments:
@@ -63,9 +81,14 @@ def without_kernels() -> Callable[..., Tensor]:
     return define_attention(AttentionKernels(arch="sm_90a", sizes=(0, 0), sources={}))
 
 
-def attention_problem(node: fx.Node) -> AttentionProblem | None:
-    """If the kernels cannot take the call on any device, the node's meta says why under "obstacle"."""
+def attention_problems(node: fx.Node) -> list[AttentionProblem | None]:
+    """One, or where a mode switches its dropout, those in training and in eval mode."""
     given = examples_of(node)
+    return [problem_of(node, one) for one in (given, *[given._replace(dropout_p=0.0)] * bool(mode_of(node)))]
+
+
+def problem_of(node: fx.Node, given: Arguments) -> AttentionProblem | None:
+    """If the kernels cannot take the call on any device, the node's meta says why under "obstacle"."""
     try:
         without_kernels()(**given._asdict())
         *tensors, mask, _ = with_four_dimensions(*given[:4], given.enable_gqa)
@@ -92,16 +115,18 @@ def off_fused_path(given: Arguments) -> str | None:
     return "strided rows" if any(x.stride()[-1:] != (1,) for x in (q, k, v, mask) if x is not None) else None
 
 
-def call_attention(node: fx.Node, part: Part) -> None:
-    """Puts the part's function in the node's place."""
+def call_attention(node: fx.Node, parts: list[Part | None]) -> None:
+    """Puts a part's function in the node's place. There is a part for each of `attention_problems`."""
+    functions = [f"{part.name}.{part.problem.function}" if part else ON_TORCH for part in parts]
+    function = "({} if {mode} else {})".format(*functions, mode=mode) if (mode := mode_of(node)) else functions[0]
     changed = any(node in aliases(x) for call in node.graph.nodes for x in written(call))
     with before(node) as builder:
         q, k, v, *_ = Arguments.of(node, builder)
         builder.call(require, "not torch.is_autocast_enabled({0}.type)", q.device)
         if examples_of(node).dropout_p:  # see off_fused_path
             builder.call(require, "{0}.ndim == 4 and {0}.shape[:2] == {1}.shape[:2] == {2}.shape[:2]", q, k, v)
-        result = builder.call(call_part, f"{part.name}.{part.problem.function}", *node.args, **node.kwargs)
-        result.node.meta.update(val=without_kernels()(**examples_of(node)._asdict()), problem=part.problem)
+        result = builder.call(call_part, function, *node.args, **node.kwargs)
+        result.node.meta.update(node.meta, val=without_kernels()(**examples_of(node)._asdict()))
         if changed:  # backward needs the result as it was, and a change through a view needs torch's layout
             layout = torch.contiguous_format if val(node).is_contiguous() else torch.preserve_format
             result = result.clone(memory_format=layout)

@@ -20,6 +20,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.utils._pytree import tree_map
 
 from gemmsmith.errors import InputError
+from gemmsmith.fusing.attention import drop_only_in_training
 from gemmsmith.fusing.examples import plain
 from gemmsmith.fusing.nodes import name_of, written
 from gemmsmith.fusing.watching import ADVICE, CALLER, Watcher, first_line
@@ -109,6 +110,8 @@ class Capture(Watcher):
             same = [x for x in written(node) if x.meta["fake"] is old.meta.get("example_value")]
             copies |= {key: node for key, x in copies.items() if x is same[0]} if same else {}
             copies[old] = node
+            if "mode" in old.meta:
+                drop_only_in_training(node, old.meta["mode"])
             node.meta["fake"] = old.meta.get("example_value")
         self.graph.output(fx.node.map_aggregate(self.returned(tx.symbolic_locals["_result"].realize()), copied))
         self.guards, self.scope = list(tx.output.guards), dict(tx.output.global_scope)

@@ -4,6 +4,7 @@ Each call of attention that the kernels can take becomes a part too.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -12,7 +13,7 @@ from torch import fx
 
 from gemmsmith.artifact.program import Part
 from gemmsmith.errors import InputError
-from gemmsmith.fusing.attention import ATTENTION, ON_TORCH, attention_calls, attention_problem, call_attention
+from gemmsmith.fusing.attention import ATTENTION, ON_TORCH, attention_calls, attention_problems, call_attention
 from gemmsmith.fusing.elementwise import chain_of, is_elementwise
 from gemmsmith.fusing.heads import Head, bare, halves, is_gram, single, triangles, twins
 from gemmsmith.fusing.nodes import (
@@ -93,11 +94,11 @@ class GraphPass:
                 substitute(node, kernels[node]) if node in kernels else graph.erase_node(node)
 
     def take_attention(self, graph: fx.Graph) -> None:
-        problems = {node: attention_problem(node) for node in attention_calls(graph)}
-        for node, problem in problems.items():
-            if problem:
-                calls = [*problems.values()].count(problem)
-                call_attention(node, self.part("attention", problem, (ATTENTION,), calls, ON_TORCH))
+        problems = {node: attention_problems(node) for node in attention_calls(graph)}
+        calls = Counter(itertools.chain(*problems.values()))
+        for node, found in problems.items():
+            if any(found):
+                call_attention(node, [x and self.part("attention", x, (ATTENTION,), calls[x], ON_TORCH) for x in found])
 
     def part(self, noun: str, problem: BaseProblem, fused: tuple[str, ...], calls: int, on_torch: str = "") -> Part:
         """For a problem that one graph poses `calls` times."""
@@ -161,7 +162,6 @@ def kernel_call(group: Group, part: Part) -> fx.Node:
             ]
         function = "gated" if group.head.paired else "layer" if problem.has_layer else "matmul"
         node: fx.Node = builder.call(call_part, f"{part.name}.{function}", *(args if problem.fused else args[:2])).node
-    node.meta["problem"] = problem
     return node
 
 

@@ -35,7 +35,7 @@ def call_layer(*args: Any, **kwargs: Any) -> Any:
 
 
 def call_part(function: str, *args: Any, **kwargs: Any) -> Any:
-    """A node that calls a tuned part, such as "product_1.layer". Its meta holds the problem under "problem"."""
+    """A node that calls a tuned part, such as "product_1.layer"."""
 
 
 def val(node: Any) -> Any:

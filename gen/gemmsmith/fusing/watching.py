@@ -30,6 +30,7 @@ from torch.nn import functional
 from torch.utils._sympy.printers import PythonPrinter
 
 from gemmsmith.errors import InputError
+from gemmsmith.fusing.attention import ATTENTION
 from gemmsmith.fusing.examples import example_of, opaque_twin
 from gemmsmith.fusing.nodes import META, call_layer, name_of, require, store
 from gemmsmith.fusing.skeleton import is_literal
@@ -58,6 +59,7 @@ class Watcher:
         self.sizes: dict[str, fx.Node] = {}  # by symbol
         self.devices: dict[int, tuple[torch.device, fx.Node]] = {}  # by id, the answers to x.device
         self.guards_seen = self.storing = 0
+        self.mode = ""  # Dynamo's name for `training` of the MultiheadAttention that is being traced through
 
     def wrappers(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         return [
@@ -99,6 +101,10 @@ class Watcher:
     def in_functional(self) -> bool:
         return bool(self.tx.f_code.co_filename == functional.__file__)
 
+    @property
+    def in_attention(self) -> bool:
+        return self.tx.f_code is torch.nn.MultiheadAttention.forward.__code__
+
     def proxy(self, node: fx.Node) -> Any:
         return fx.Proxy(node, self.tx.output.current_tracer)
 
@@ -131,6 +137,8 @@ class Watcher:
             raise self.refuse(what)
         if name == "IS_OP":
             self.check_identity(*(x.realize() for x in top))
+        if name == "LOAD_ATTR" and instruction.argval == "training" and self.defers_mode(top[-1]):
+            return True
         if name == "LOAD_ATTR":
             self.check_attribute(top[-1], instruction.argval)
         spelled = name == "CALL" and len(top) == 2 and peek(top[0]) is str
@@ -157,12 +165,20 @@ class Watcher:
             self.check_spelling(node)
         return going_on
 
+    def defers_mode(self, layer: Any) -> bool:
+        """A MultiheadAttention is traced as if it trained. Its mode only switches its dropout, so the graph reads it."""
+        tx = self.tx
+        if not (self.in_attention and layer.source) or peek(tx.symbolic_locals["need_weights"]) is not False:
+            return False
+        self.mode, tx.stack[-1] = f"{layer.realize().source.name}.training", variables.ConstantVariable.create(True)
+        tx.instruction_pointer += 1
+        return True
+
     def check_identity(self, one: Any, other: Any) -> None:
         """Dynamo guards that two layers are one, but not that they are two."""
         if one.is_tensor() and other.is_tensor():
             same = one.as_proxy().node.meta["example_value"] is other.as_proxy().node.meta["example_value"]
-            in_attention = self.in_functional or self.tx.f_code is torch.nn.MultiheadAttention.forward.__code__
-            if in_attention and (not same or one.as_proxy().node is other.as_proxy().node):
+            if (self.in_functional or self.in_attention) and (not same or one.as_proxy().node is other.as_proxy().node):
                 return  # it asks only to project several at once
             self.asks_identity = True
             condition = "{0} is {1}" if same else "{0} is not {1}"
@@ -210,6 +226,8 @@ class Watcher:
         if node.op not in ("call_function", "call_method"):
             return original(tracer, node, args, kwargs, module)
         self.check_spelling(node)
+        if self.mode and name_of(node) == ATTENTION:
+            node.meta["mode"], self.mode = self.mode, ""
         try:
             result = example_of(node, args, kwargs, self.device)
         except OF_DATA:

@@ -105,7 +105,7 @@ class GraphWriter:
             if x.op == "placeholder" and (explained or x in self.behind):
                 return str(x.meta["text"])
             if explained and not is_light(x):
-                name = str(x.args[0]).rpartition("_")[0] if x.target is call_part else name_of(x)
+                name = "".join(re.findall(r"([a-z]+)_\d", str(x.args[0]))[:1]) if x.target is call_part else name_of(x)
                 return f"{x.meta.get('text') or name or 'product'}(...)"
             return self.expression(x, explained) if x in self.behind or explained else self.names[x]
         if isinstance(x, tuple | list):
