@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 import copy
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemmsmith
 from attention_serving_support import (
@@ -27,7 +29,10 @@ from attention_serving_support import (
 from attention_support import in_float64, leaves, step
 from gemmsmith.ops.attention.serving import fused
 from gemmsmith.runtime.plan import LaunchPlan
+from gemmsmith.serving.checkpoints import NOT_FIRST
 from gemmsmith.serving.server import Server
+from gemmsmith.serving.shortage import Shortage
+from gemmsmith.serving.stats import SHORT_OF_MEMORY
 from serving_support import either_hook, plant_library  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("either_hook")
@@ -215,12 +220,96 @@ def test_the_math_path_keeps_its_second_derivative_and_its_forward_mode(library,
     assert_near(ours, derivatives())
 
 
-def test_the_math_paths_output_may_be_changed_in_place(library, device):
+@pytest.fixture(params=["use", "record"])
+def block(request, library, tmp_path):
+    return gemmsmith.use(library) if request.param == "use" else gemmsmith.record(tmp_path / "workload.json")
+
+
+@pytest.mark.parametrize("unnoticed", [False, True])
+def test_the_math_paths_arguments_and_output_may_be_changed_in_place(block, device, unnoticed):
+    tensors = [*heads(device, NOT_FUSED, count=4, key_count=2), *leaves(device, (70, 90))]
+
+    def changing(*given):
+        copies = [x.clone() for x in given]
+        out = attend(*copies, enable_gqa=True)
+        for x in (*copies, out):
+            (x.data if unnoticed else x).mul_(3)
+        return out
+
+    with block as stats:
+        ours = step(changing, *tensors)
+    assert isinstance(stats, Counter) or (stats.hits, stats.misses) == (2, 0)
+    assert_near(ours, step(changing, *tensors))
+
+
+def test_an_expanded_mask_is_kept_at_its_own_size_though_it_was_made_for_inference(library, device):
+    tensors, sizes = heads(device, NOT_FUSED), []
+    with torch.inference_mode():
+        mask = leaves(device, (90,))[0].detach().expand(3, 70, 90)
+
+    def pack(x):
+        sizes.append(x.untyped_storage().nbytes() if x.shape[-1] == 90 else 0)
+        return x.detach()
+
+    with gemmsmith.use(library), torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        ours = step(attend, *tensors, mask)
+    assert max(sizes) == 4 * 90
+    assert_near(ours, step(attend, *tensors, mask))
+
+
+def test_the_math_paths_output_is_no_view_and_no_gradient_of_it_gives_none(block, device):
+    class Stop(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda *_: None)
+
     tensors = heads(device, NOT_FUSED)
+    with block:
+        out = attend(*tensors)
+        assert torch.autograd.grad(Stop.apply(out).sum(), tensors, allow_unused=True) == (None,) * 3
+    assert not out.detach_().requires_grad
+
+
+def test_a_backward_pass_after_the_block_may_run_in_inference_mode(block, device):
+    tensors = heads(device, NOT_FUSED)
+    with block:
+        loss = attend(*tensors).sum()
+    with torch.inference_mode():
+        ours = torch.autograd.grad(loss, tensors)
+    assert_near(ours, torch.autograd.grad(attend(*tensors).sum(), tensors))
+
+
+def test_a_dispatch_mode_may_watch_only_the_backward_pass_of_a_checkpoint(block, device):
+    tensors = heads(device, NOT_FUSED)
+    with block:
+        out = checkpoint(attend, *tensors, use_reentrant=False)
+        with FlopCounterMode(display=False):
+            ours = step(lambda *_: out, *tensors)
+    assert_near(ours, step(attend, *tensors))
+
+
+def test_a_checkpoint_whose_first_pass_found_no_memory_is_torchs_again(library, device, monkeypatch):
+    def no_memory(*_):
+        monkeypatch.setattr(LaunchPlan, "run", run)
+        raise torch.OutOfMemoryError
+
+    tensors, run = heads(device, NOT_FUSED), LaunchPlan.run
+    monkeypatch.setattr(LaunchPlan, "run", no_memory)
+    monkeypatch.setattr(Shortage, "wait_s", lambda *_: 0)
     with gemmsmith.use(library) as stats:
-        ours = step(lambda *x: attend(*x).mul_(3), *tensors)
-    assert (stats.hits, stats.reasons) == (1, {"its output was changed in place": 1})
-    assert_near(ours, step(lambda *x: attend(*x).mul_(3), *tensors))
+        ours = step(lambda *x: checkpoint(attend, *x, use_reentrant=False), *tensors)
+    assert stats.reasons == {SHORT_OF_MEMORY: 1, NOT_FIRST: 1}
+    assert_near(ours, step(attend, *tensors))
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_a_decomposition_of_the_programs_own_stays_in_charge_and_torchs_is_back_afterwards(library, device):
+    tensors, table = heads(device, NOT_FUSED), torch._C._dispatch_dump("aten::scaled_dot_product_attention")
+    with gemmsmith.use(library):
+        attend(*tensors)
+    with torch.library._scoped_library("aten", "IMPL") as own:
+        own.impl("scaled_dot_product_attention", lambda q, *_, **__: -q, "CompositeImplicitAutograd")
+        with gemmsmith.use(library):
+            assert torch.equal(attend(*tensors), -tensors[0])
+    assert torch._C._dispatch_dump("aten::scaled_dot_product_attention") == table
 
 
 def test_nothing_of_the_scores_size_is_kept_or_made(library, device):

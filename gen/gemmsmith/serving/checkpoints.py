@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.serving.intercept import intercepted
@@ -30,7 +31,11 @@ class Recomputation:
     def __call__(self, *arguments: Any) -> Any:
         before, _running.now = getattr(_running, "now", None), self
         try:
-            with contextlib.nullcontext() if self.is_open() else intercepted(self.handle, {self.op: ("cpu", "cuda")}):
+            with contextlib.ExitStack() as stack:
+                if torch._C._len_torch_dispatch_stack():  # a mode, which would keep the calls from their site
+                    stack.enter_context(_disable_current_modes())
+                if not self.is_open():
+                    stack.enter_context(intercepted(self.handle, {self.op: ("cpu", "cuda")}))
                 return self.function(*arguments)
         finally:
             _running.now = before

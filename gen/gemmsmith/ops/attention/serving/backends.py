@@ -70,11 +70,7 @@ def on_math_path(x: Arguments) -> Attention | None:
     """The call, if torch has nothing better for it. The products of any other call are seen one by one."""
     if not is_last_resort(x.q.is_cuda) or backend_for(x) != MATH or not is_plain(x):
         return None
-    backward, mask, obstacle = wants_gradients(x[:4]), x.mask, None
-    if x.dropout:
-        obstacle = "on its math path torch draws another mask for dropout"
-    elif backward and any(one is not None and one.is_inference() for one in x[:4]):
-        obstacle = "an inference tensor cannot be kept for the backward pass"
-    kind = mask_kind(mask, mask is not None and wants_gradients([mask]))
-    fields = {"causal": x.causal, "mask": kind, "dropout": x.dropout, "backward": backward}
+    obstacle = "on its math path torch draws another mask for dropout" if x.dropout else None
+    kind = mask_kind(x.mask, wants_gradients([x.mask]))
+    fields = {"causal": x.causal, "mask": kind, "dropout": x.dropout, "backward": wants_gradients(x[:4])}
     return described("forward", x.q, x.k, x.v, obstacle, **fields, decomposed=True)

@@ -2,6 +2,9 @@
 
 In float32 those are above all the ones with grouped heads. A hit records an autograd node of its own. Its backward pass
 is offered to the block that is open then, and otherwise torch goes over the math path again.
+
+torch's own path keeps only tensors that it has made, so a program may change the arguments and the output in place
+before the backward pass. Our node therefore works on copies, and the program gets a copy of its output.
 """
 
 import contextlib
@@ -61,7 +64,7 @@ def contiguous_plan(kernel: EntryPoints, role: str, inputs: Sequence[Any], optio
 def torchs_gradients(x: Backward) -> Callable[[], list[Tensor | None]]:
     """Goes over the math path again, and returns what is left to do."""
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad(), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
         # Each gets a node of its own, since two of them may be one tensor.
         given: list[Any] = [one if one is None else one.view_as(one) for one in x[:4]]
         q, k, v, mask = given
@@ -76,31 +79,42 @@ def torchs_gradients(x: Backward) -> Callable[[], list[Tensor | None]]:
     return finish
 
 
+def is_view(ours: Tensor | None, given: Any) -> bool:
+    """Whether `for_kernels` has made no copy of an argument."""
+    return ours is None or bool(ours.data_ptr() == given.data_ptr())
+
+
+def private(x: Tensor | None) -> Tensor | None:
+    """A copy for the backward pass. What is only expanded stays so, unless it needs a gradient."""
+    if x is None:
+        return None
+    if x.requires_grad or 0 not in x.stride():
+        return x.clone()
+    return x[tuple(slice(None if step else 1) for step in x.stride())].clone().expand(x.shape)
+
+
 class MathPathAttention(torch.autograd.Function):
     @staticmethod
     @hidden_from_dynamo
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *details: Any) -> Tensor:
         ctx.site, ctx.call, ctx.scale, compute = details
         out, *others = compute()
-        # A program may change the math path's output in place. So what is saved has a version of its own, and an empty
-        # tensor that shares the output's version tells whether it is still good.
-        ctx.save_for_backward(q, k, v, mask, *[out.data] * bool(others), *others)
-        ctx.watcher = out.detach()
-        ctx.watcher.data = out.new_empty(0)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(q, k, v, mask, *[out] * bool(others), *others)
         return out  # type: ignore[no-any-return]
 
     @staticmethod
     @hidden_from_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_compiling():  # compiled autograd reads a node's code, and must run this one as it is
             return torch.compiler.disable(MathPathAttention.backward)(ctx, grad)  # type: ignore[no-any-return]
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         q, k, v, mask, *kept = ctx.saved_tensors
         x = Backward(q, k, v, mask, grad, ctx.call.causal, ctx.scale, ctx.needs_input_grad[:4], *kept)
         call, block = ctx.call.gradients, ctx.site.block
         if torch.is_grad_enabled():
             call = replace(call, obstacle="create_graph=True needs torch's math path")
-        elif kept and ctx.watcher._version:
-            call = replace(call, obstacle="its output was changed in place")
 
         def by_torch() -> list[Tensor | None]:
             return torchs_gradients(x)()
@@ -112,12 +126,14 @@ class MathPathAttention(torch.autograd.Function):
 class MathPath(BaseSite):
     overload, composite, only_dtype = "scaled_dot_product_attention", True, torch.float32
     block: Block | None = None
+    is_redefined = False  # the program or a library has a decomposition of its own, whose parts are seen one by one
 
     @contextlib.contextmanager
     def during(self, block: Block) -> Iterator[None]:
-        self.block = block
+        decompositions = torch._C._dispatch_dump(f"aten::{self.overload}").count("CompositeImplicitAutograd[alias]")
+        self.block, self.is_redefined = block, decompositions > 2  # torch's and the hook
         try:
-            with fused_when_compiled(self, block):
+            with contextlib.nullcontext() if self.is_redefined else fused_when_compiled(self, block):
                 yield
         finally:
             self.block = None
@@ -126,7 +142,7 @@ class MathPath(BaseSite):
         return Arguments(*super().bind(arguments, options))
 
     def describe(self, x: Arguments, device: str, no_tf32: bool = False) -> Attention | None:
-        return on_math_path(x)
+        return None if self.is_redefined else on_math_path(x)
 
     def prepare(self, call: Attention, x: Arguments, picks: Sequence[Pick], loaded: Sequence[EntryPoints]) -> Launch:
         with torch.no_grad():
@@ -134,8 +150,7 @@ class MathPath(BaseSite):
         options = Options(0.0, call.causal, scale_for(call.size, x.scale), for_backward=call.backward)
         plan = contiguous_plan(loaded[0], "forward", inputs, options)
         launch = Launch(picks[0].kernel.label, [plan], need_of(plan))
-        pairs: Any = zip(inputs, x, strict=False)
-        if call.backward or any(ours is not None and ours.data_ptr() != given.data_ptr() for ours, given in pairs):
+        if call.backward or not all(map(is_view, inputs, x)):
             return launch
         # The kernel reads only views of the arguments, so the plan is the whole call.
         out = plan.outputs[0]._replace(layout=Layout((*leading, call.queries, call.value_size), torch.float32))
@@ -146,24 +161,26 @@ class MathPath(BaseSite):
             return super().run(launch, call, x, workspace)
         inputs, leading = for_kernels(x)
         compute = functools.partial(launch.plans[0].run, inputs, (), workspace)
-        if call.backward:
-            out = self.with_node(inputs, call, scale_for(call.size, x.scale), compute, self.block and self.block.handle)
-        else:
-            out = compute()[0]
-        return as_asked(out, leading, call.value_size).contiguous()
+        if not call.backward:
+            return as_asked(compute()[0], leading, call.value_size).contiguous()
+        kept = [private(ours) if is_view(ours, given) else ours for ours, given in zip(inputs, x, strict=False)]
+        out = self.with_node(kept, call, scale_for(call.size, x.scale), compute, self.block and self.block.handle)
+        return as_asked(out, leading, call.value_size).clone(memory_format=torch.contiguous_format)
 
     def as_one_call(self, call: Attention, x: Arguments, by_torch: Callable[[], Tensor]) -> Callable[[], Any]:
         if not call.backward:
             return by_torch
-        return lambda: self.with_node(x[:4], call, x.scale, lambda: [by_torch().data], unrecorded)
+        kept = [private(one) for one in x[:4]]
+        return lambda: self.with_node(kept, call, x.scale, lambda: [by_torch().data], unrecorded)
 
     def with_node(
-        self, inputs: Sequence[Any], call: Attention, scale: float | None, compute: Any, again: Handler | None
+        self, kept: Sequence[Any], call: Attention, scale: float | None, compute: Any, again: Handler | None
     ) -> Tensor:
         """`again` takes the call if a checkpoint repeats it after this block."""
+        out: Tensor = MathPathAttention.apply(*kept, self, call, scale, compute)  # type: ignore[no-untyped-call]
         if again and (block := self.block):
             note_first_pass(call, again, lambda: self.block is block)
-        return MathPathAttention.apply(*inputs, self, call, scale, compute)  # type: ignore[no-any-return, no-untyped-call]
+        return out
 
 
 def unrecorded(site: BaseSite, call: Any, x: Any, by_torch: Callable[[], Any]) -> Any:
