@@ -189,6 +189,12 @@ def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):
         (["--transpose-b"], "--transpose-b does not go with --any-shape"),
         (["--seconds", "0"], "--seconds must be a positive number"),
         (["--dtype", "int8"], "int8"),
+        (["--attention", "2x2x8x8"], "2x2x8x8 does not go with --any-shape"),
+        (["--attention", "--causal"], "--causal does not go with --any-shape"),
+        (["--attention", "--mask", "bias"], "--mask does not go with --any-shape"),
+        (["--attention", "--dropout", "0"], "--dropout does not go with --any-shape"),
+        (["--attention", "--dtype", "float16"], "--dtype float16 does not go with --attention"),
+        (["--attention", "--precision", "tf32"], "--precision"),
     ],
 )
 def test_bad_requests_name_their_cause(arguments, cause, tmp_path):

@@ -153,6 +153,11 @@ class Library(BaseRecord):
     def title(self) -> str:
         return f"{self.spec.op} of " * (self.spec.op != DEFAULT_OPERATOR) + f"any shape in {self.spec.dtype}"
 
+    @property
+    def has_kinds(self) -> bool:
+        """Whether its kernels differ in what they compute or take."""
+        return len({member.spec for member in self.entries}) > 1
+
     def fits(self, device: Device) -> bool:
         """GPUs of one architecture, size and rate, such as an H100 and an H200, share their regions. CPUs do not."""
         if device.kind == "cpu":  # as for a winner, with any number of threads: torchrun gives each rank one

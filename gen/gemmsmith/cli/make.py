@@ -32,6 +32,10 @@ OPERANDS_HELP = (
 )
 MANY_HELP = "Or many problems: .json files from `record`, .csv lists of shapes, or several problem files."
 ANY_SHAPE_HELP = f"Make a library of kernels for every shape, in {DEFAULT_SECONDS / 60:g} minutes or --seconds."
+ATTENTION_HELP = (
+    "Make float32 attention. The shapes are Q's, K's if that differs, and then V's if its size does, each as "
+    "BATCHxHEADSxLENGTHxSIZE. With --any-shape, give none."
+)
 Operands = Annotated[list[str], Argument(metavar="A B | PROBLEM.py...", help=OPERANDS_HELP)]
 TuneOperands = Annotated[list[str] | None, Argument(metavar="A B | FILE...", help=f"{OPERANDS_HELP} {MANY_HELP}")]
 TransposeA = Annotated[bool, Option("--transpose-a", help="Multiply by A's transpose.")]
@@ -47,9 +51,7 @@ DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner si
 Bias = Annotated[bool, Option("--bias", help="Add a bias in the kernel.")]
 Activation = Annotated[str | None, Option(help=f"Apply one of these in the kernel: {', '.join(ACTIVATIONS)}.")]
 Result = Annotated[str, Option(help="full; symmetric for x @ x.T; upper or lower for triu or tril of the product.")]
-Attention = Annotated[
-    bool, Option("--attention", help="Make float32 attention. The shapes are Q's and perhaps K's, as BxHxLxSIZE.")
-]
+Attention = Annotated[bool, Option("--attention", help=ATTENTION_HELP)]
 Causal = Annotated[bool, Option("--causal", help="With --attention: no query sees a later key.")]
 Mask = Annotated[str | None, Option(help="With --attention: padding for one row a sequence, or bias for any other.")]
 Dropout = Annotated[float | None, Option(help="With --attention: the probability of dropping a weight.")]

@@ -138,6 +138,11 @@ class BaseSpec(Work, ABC):
         return code
 
     @property
+    def title(self) -> str:
+        """What tells it from the other kernels of its folder."""
+        return str(self)
+
+    @property
     def real(self) -> Self:
         """The spec that families and templates get, if the kernel computes this one by way of another."""
         return self

@@ -28,7 +28,7 @@ BANDS_US = {
     "100 µs or more": (100, math.inf),
     "any time": (0, math.inf),
 }
-HEADINGS = ("torch takes", "shapes", "served", "under use", "lowest", "in a module", "lowest")
+HEADINGS = ("torch takes", "shapes", "served", "under use", "lowest", "kernel alone", "lowest")
 LISTED = 10
 LINE_EVERY_S = 20.0
 
@@ -115,7 +115,9 @@ def print_library(library: Library, folder: Path) -> None:
     console.print(f"Kernels: {len(library.entries)}. Regions: {regions}. Beside torch, on shapes that were held out:")
     console.print(bands_table(points_of(library, library.held_out)))
     for member in library.entries:
-        console.print(f"{member.name}: {member}", style="dim", soft_wrap=True)
+        console.print(
+            f"{member.name}: {member}" + f". {member.spec.title}" * library.has_kinds, style="dim", soft_wrap=True
+        )
     print_ending(console, library, folder)
 
 

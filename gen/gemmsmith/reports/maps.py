@@ -16,7 +16,9 @@ SCALE = (0.25, 0.5, 1, 2, 4)
 def speedup_maps(
     maps: Mapping[str, Mapping[str, str]], points: Sequence[tuple[Shape, float, bool, float, float]]
 ) -> dict[str, str]:
-    """By caption. A point is a shape, its speed-up under `use`, whether it is served, torch's time and a module's."""
+    """By caption. A point is a shape, its speed-up under `use`, whether it is served, torch's time, and the kernel's
+    own speed-up.
+    """
     if not points:
         return {}
     shapes, *columns = zip(*points, strict=True)
@@ -28,7 +30,7 @@ def speedup_maps(
         drawn[f"Under use, by {caption}"] = scatter(x, y, x_name, y_name, use, served)
     return drawn | {
         "Under use, by torch's time": scatter(torch_us, use, "torch's µs a call", "speed-up", use, served),
-        "In a module, by torch's time": scatter(torch_us, module, "torch's µs a call", "speed-up", module, use > 0),
+        "Kernel alone, by torch's time": scatter(torch_us, module, "torch's µs a call", "speed-up", module, use > 0),
     }
 
 

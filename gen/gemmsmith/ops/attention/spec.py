@@ -228,10 +228,15 @@ class AttentionSpec(BaseSpec):
         return f"The {results} of float32 attention, {where}"
 
     def __str__(self) -> str:
-        return f"attention of {self.spell(self.shape)}"
+        return f"attention of {'any shape' if self.sizes else self.spell(self.shape)}"
 
     def spell(self, shape: AttentionShape) -> str:
-        return f"{spelled((shape.batch, shape.heads, shape.queries, shape.size))} on {shape.keys} keys"
+        """A library's shapes differ in more than their sizes."""
+        kinds = {f"{shape.key_heads} key heads": shape.group > 1, "causal": shape.causal}
+        kinds |= {f"{MASKS[shape.mask]} mask": shape.mask > 0, "dropout": shape.dropout}
+        kinds |= {"math path": shape.decomposed, "backward": shape.gradients}
+        sizes = f"{spelled((shape.batch, shape.heads, shape.queries, shape.size))} on {shape.keys} keys"
+        return ", ".join([sizes, *(word for word, holds in kinds.items() if holds and self.sizes)])
 
     def at(self, shape: AttentionShape) -> Self:
         return replace(self, shape=shape)
