@@ -98,7 +98,8 @@ class GraphPass:
         calls = Counter(itertools.chain(*problems.values()))
         for node, found in problems.items():
             if any(found):
-                call_attention(node, [x and self.part("attention", x, (ATTENTION,), calls[x], ON_TORCH) for x in found])
+                parts = [self.part("attention", x, (ATTENTION,), calls[x], ON_TORCH) if x else None for x in found]
+                call_attention(node, parts)
 
     def part(self, noun: str, problem: BaseProblem, fused: tuple[str, ...], calls: int, on_torch: str = "") -> Part:
         """For a problem that one graph poses `calls` times."""

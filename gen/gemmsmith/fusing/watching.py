@@ -166,7 +166,7 @@ class Watcher:
         return going_on
 
     def defers_mode(self, layer: Any) -> bool:
-        """A MultiheadAttention is traced as if it trained. Its mode only switches its dropout, so the graph reads it."""
+        """A MultiheadAttention is traced as if it trained. Its mode only switches its dropout, so a call reads it."""
         tx = self.tx
         if not (self.in_attention and layer.source) or peek(tx.symbolic_locals["need_weights"]) is not False:
             return False

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from gemmsmith.runtime.operators import PLAIN_TYPES
 
 
 def are_ordinary(tensors: Sequence[Any]) -> bool:
@@ -38,6 +37,10 @@ def scale_for(size: int, scale: float | None) -> float:
 
 def additive(mask: Tensor) -> Tensor:
     return torch.where(mask, 0.0, -math.inf).float() if mask.dtype is torch.bool else mask
+
+
+def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    return len(shape) <= len(whole) and all(x in (1, y) for x, y in zip(shape[::-1], whole[::-1], strict=False))
 
 
 def check(device_type: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:
@@ -84,9 +87,7 @@ def with_four_dimensions(
 
     if mask is not None:
         scores = (*leading, q.shape[-2], k.shape[-2])
-        if mask.ndim > len(scores) or any(
-            x not in (1, y) for x, y in zip(mask.shape[::-1], scores[::-1], strict=False)
-        ):
+        if not broadcasts_to(mask.shape, scores):
             raise ValueError(f"a mask of {tuple(mask.shape)} does not broadcast to the scores' {scores}")
         mask, last = additive(mask), (1, 1, 1, *mask.shape)[-3:]
         if mask.ndim != 4 or len(outer) != 1:

@@ -3,8 +3,6 @@
 An operator of torch's costs the host some tens of microseconds, so only the calls that need one go through it.
 """
 
-import hashlib
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +20,7 @@ from gemmsmith.ops.attention.runtime.attention_arguments import (
 )
 from gemmsmith.ops.attention.runtime.attention_kernels import AttentionKernels, AttentionRoute
 from gemmsmith.ops.attention.runtime.attention_plans import Options, in_backward, results_of
+from gemmsmith.runtime.operators import free_namespace
 from gemmsmith.runtime.plan import Memo, kinds_of
 
 ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask"
@@ -108,10 +107,7 @@ def backward_pass(kernels: AttentionKernels, operator: Any, ctx: Any, grad: Tens
 
 def define_operators(kernels: AttentionKernels) -> tuple[Any, Any]:
     """Operators of torch's, so that autograd and torch.compile know them. They trust what `attention` has checked."""
-    # Named by content, so that saved graphs find them again; numbered, so that copies of a folder can coexist.
-    content = hashlib.sha256(repr(kernels.sources).encode()).hexdigest()[:12]
-    names = (f"gemmsmith_{content}_{copy}" for copy in itertools.count())
-    namespace = next(name for name in names if not hasattr(getattr(torch.ops, name), "attention"))
+    namespace = free_namespace(kernels.sources, "attention")
 
     def define(name: str, schema: str, run: Any, fake: Any, *tags: torch.Tag) -> Any:
         torch.library.define(

@@ -7,9 +7,14 @@ from torch import Tensor
 from torch._C import _SDPBackend as Backend
 
 from gemmsmith.ops.attention.call import Attention
-from gemmsmith.ops.attention.runtime.attention_arguments import in_fours, wants_gradients, with_four_dimensions
+from gemmsmith.ops.attention.runtime.attention_arguments import (
+    broadcasts_to,
+    in_fours,
+    wants_gradients,
+    with_four_dimensions,
+)
 from gemmsmith.ops.attention.runtime.attention_plans import mask_kind
-from gemmsmith.ops.attention.serving.calls import are_alike, broadcasts_to, described
+from gemmsmith.ops.attention.serving.calls import are_alike, described
 
 MATH = Backend.MATH.value
 
@@ -41,10 +46,8 @@ def backend_for(x: Arguments) -> int | None:
 
 def is_last_resort(on_gpu: bool) -> bool:
     """Whether the math path is allowed, and yet the program has not asked for it with sdpa_kernel."""
-    fused, order = (
-        Backend.EFFICIENT_ATTENTION if on_gpu else Backend.FLASH_ATTENTION,
-        torch._C._get_sdp_priority_order(),
-    )
+    fused = Backend.EFFICIENT_ATTENTION if on_gpu else Backend.FLASH_ATTENTION
+    order = torch._C._get_sdp_priority_order()
     allowed = torch._C._get_mem_efficient_sdp_enabled() if on_gpu else torch._C._get_flash_sdp_enabled()
     return allowed and torch._C._get_math_sdp_enabled() and order.index(fused.value) < order.index(MATH)
 
@@ -54,11 +57,9 @@ def is_plain(x: Arguments) -> bool:
     q, k, v, mask = x[:4]
     if not are_alike(q, k, v) or not (q.numel() and k.numel() and v.numel()) or not 0 <= x.dropout <= 1:
         return False
-    if q.ndim < 3 and x.grouped:
+    if x.grouped and (q.ndim < 3 or q.shape[-3] % k.shape[-3]):
         return False
-    if not broadcasts_to(k.shape[: -2 - x.grouped], q.shape[: -2 - x.grouped]) or (
-        x.grouped and q.shape[-3] % k.shape[-3]
-    ):
+    if not broadcasts_to(k.shape[: -2 - x.grouped], q.shape[: -2 - x.grouped]):
         return False
     if mask is None:
         return True

@@ -22,10 +22,6 @@ def are_alike(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return same and q.ndim > 1 and q.shape[-1] == k.shape[-1] and k.shape[:-1] == v.shape[:-1]
 
 
-def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    return len(shape) <= len(whole) and all(x in (1, y) for x, y in zip(shape[::-1], whole[::-1], strict=False))
-
-
 def described(role: str, q: Tensor, k: Tensor, v: Tensor, obstacle: str | None, **fields: Any) -> Attention:
     """Of tensors that `are_alike`. `obstacle` is the site's own, and `fields` what the tensors do not say."""
     (*outer, heads, queries, size), (*_, key_heads, keys, value_size) = (1, *q.shape), (1, *v.shape)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.ops.attention.call import Attention
-from gemmsmith.ops.attention.runtime.attention_arguments import scale_for, wants_gradients
+from gemmsmith.ops.attention.runtime.attention_arguments import broadcasts_to, scale_for, wants_gradients
 from gemmsmith.ops.attention.runtime.attention_call import round_up
 from gemmsmith.ops.attention.runtime.attention_plans import (
     INPUTS,
@@ -23,7 +23,7 @@ from gemmsmith.ops.attention.runtime.attention_plans import (
     results_of,
     steps_of,
 )
-from gemmsmith.ops.attention.serving.calls import are_alike, broadcasts_to, described, need_of
+from gemmsmith.ops.attention.serving.calls import are_alike, described, need_of
 from gemmsmith.protocol.operator import Shape
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import Layout, is_readable
