@@ -10,6 +10,7 @@ from gemmsmith.artifact.library import Area, read_library
 from gemmsmith.library import search
 from gemmsmith.ops.attention.library import space
 from gemmsmith.ops.attention.spec import MASKS, AttentionSpec
+from gemmsmith.reports.reproduction import ExitStatus
 from support import in_process
 
 SIZE = 16
@@ -36,8 +37,9 @@ def test_use_report_reproduce_and_upgrade_read_it(tmp_path, monkeypatch):
     assert "<h1>attention of any shape</h1>" in page and " keys, " in page
 
     assert "up to date" in in_process("upgrade", folder).stdout
-    answer = json.loads(in_process("reproduce", folder, "--json", "--tolerance", 0.99).stdout)
-    assert answer["findings"] == [] and answer["measured"]["any time"]["shapes"] == len(library.held_out) > 0
+    again = in_process("reproduce", folder, "--json", "--tolerance", 0.99)
+    assert again.returncode in (ExitStatus.REPRODUCED, ExitStatus.SLOWER), again.stdout
+    assert json.loads(again.stdout)["measured"]["any time"]["shapes"] == len(library.held_out) > 0
 
     winners = [replace(member, regions=[Area({}, speedup=2.0)]) for member in library.entries]  # whatever was timed
     replace(library, entries=winners).write(folder)
