@@ -14,7 +14,7 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.sources import native_build
 from gemmsmith.cli import main
-from gemmsmith.ops.matmul.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.problem import Problem, parse_shape, without_shorthands
 from gemmsmith.reports.page import write_report
 from gemmsmith.runtime.architecture import architecture
 from gemmsmith.runtime.cache import cached_library
@@ -37,8 +37,8 @@ def arch_of(device):
 
 
 def emit(out, a, b, arch="cpu", name="product", family=None, backward=True, **kind):
-    """A folder from the cost model's picks. `kind` holds Problem's keywords."""
-    problem = Problem(parse_shape(a), parse_shape(b), **kind)
+    """A folder from the cost model's picks. `kind` holds Problem's keywords, or their shorthands."""
+    problem = Problem(parse_shape(a), parse_shape(b), **without_shorthands(kind))
     return tuner.emit(Request(problem, name, Path(out), backward, family), arch, write_report)
 
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gemmsmith.artifact.loading import import_apart, load
 from gemmsmith.errors import InputError
 from gemmsmith.ops.attention.spec import attention_asked
-from gemmsmith.ops.matmul.problem import Problem, as_used, check_cast, parse_shape
+from gemmsmith.ops.matmul.problem import Problem, as_used, check_cast, parse_shape, without_shorthands
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
 from gemmsmith.reports.views import print_made
@@ -26,7 +26,7 @@ from gemmsmith.tuning.request import Request
 Example = torch.Tensor | Sequence[int] | str
 
 FORMATS = ("dtype_a", "dtype_b", "out_dtype")
-OF_ONE_PRODUCT = ("transpose_a", "transpose_b", "bias", "activation", "dynamic_inner", "result", *FORMATS)
+OF_ONE_PRODUCT = ("transpose_a", "transpose_b", "bias", "activation", "dynamic", "dynamic_inner", "result", *FORMATS)
 
 
 def stored_layout(example: Example, transposed: bool | None) -> tuple[tuple[int, ...], bool]:
@@ -69,6 +69,7 @@ def tune(
     precision: str = "full",
     backward: bool = True,
     no_backward: bool = False,
+    dynamic: str | None = None,
     dynamic_rows: bool = False,
     dynamic_inner: bool = False,
     bias: bool = False,
@@ -105,10 +106,10 @@ def tune(
     switches = {"dynamic_rows": bool(dynamic_rows), "dynamic_inner": bool(dynamic_inner), "bias": bool(bias)}
     formats = {"dtype": dtype_a, "dtype_b": dtype_b, "out_dtype": None if out_dtype is None else spelled(out_dtype)}
     keywords: dict[str, Any] = {**switches, **formats, "precision": precision, "activation": activation}
-    keywords |= {"transpose_a": transpose_a, "transpose_b": transpose_b, "result": result}
+    keywords |= {"transpose_a": transpose_a, "transpose_b": transpose_b, "result": result, "dynamic": dynamic}
     others = [name for name, value in keywords.items() if value not in (None, False, "float32", "full")]
     heads = attention_asked(attention, lambda: (a_shape, b_shape), others, causal, mask, dropout)
-    problem = heads or Problem(a_shape, b_shape, **keywords)
+    problem = heads or Problem(a_shape, b_shape, **without_shorthands(keywords))
     request = Request(
         problem,
         name=name,

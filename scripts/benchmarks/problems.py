@@ -51,7 +51,7 @@ SHAPES = {
 EXTRAS = {
     "linear_gelu": Entry(problem("1024x8192", "8192x8192T", bias=True, activation="gelu"), 3.0),
     "static_rows": Entry(problem("8192x2048", "2048x2048T"), None),
-    "dynamic_rows": Entry(problem("8192x2048", "2048x2048T", dynamic_rows=True), None),
+    "dynamic_rows": Entry(problem("8192x2048", "2048x2048T", dynamic="m"), None),
     "square_mma": Entry(problem(*SQUARE), 2.7, "mma"),
     "square_simt": Entry(problem(*SQUARE), 0.8, "simt"),
     "irregular_simt": Entry(problem(*IRREGULAR), 0.8, "simt"),

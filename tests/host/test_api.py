@@ -59,9 +59,10 @@ def test_every_flag_is_a_keyword(request_of, tmp_path):
     only_the_commands = {"any_shape", "as_json", "dry_run", "scheduler"}
     flags = set(inspect.signature(make.tune).parameters) - {"operands", *only_the_commands}
     assert flags <= set(inspect.signature(gemmsmith.tune).parameters)
-    kind = {"precision": "tf32", "dynamic_rows": True, "bias": True, "activation": "relu"}
+    kind = {"precision": "tf32", "dynamic": "m", "bias": True, "activation": "relu"}
     search = {"name": "n", "family": "simt", "force": True, "trials": 3, "seconds": 9.0, "seed": 4, "jobs": 2}
     made = request_of("8x16", "16x4", device=torch.device("cuda:1"), no_backward=True, out=tmp_path, **kind, **search)
+    assert request_of("8x16", "16x4", dynamic="k", dynamic_rows=True).problem.dynamic == "m,k"
     assert made == Request(Problem((8, 16), (16, 4), **kind), out=tmp_path, backward=False, device="cuda:1", **search)
 
 

@@ -104,7 +104,7 @@ def test_a_workload_is_tuned_in_order_of_cost_and_resumed(tmp_path):
     assert second[double]["before_us"] == second[double]["after_us"]
     assert second[double]["with_torch"] == "no kernels for this dtype or precision"
     manifest = read_manifest(tmp_path / second[large]["folder"])
-    assert manifest.problem.dynamic_rows and list(manifest.kernels) == ["forward"]
+    assert manifest.problem.dynamic == "m" and list(manifest.kernels) == ["forward"]
     page = (tmp_path / "<w>.html").read_text()
     assert "&lt;w&gt;.json" in page and "<w>" not in page and large in page
 
@@ -173,7 +173,8 @@ def test_a_table_goes_on_past_failed_rows_on_two_devices(tmp_path):
         (["shapes.csv", "--device", "cuda:0,cuda"], "each GPU once"),
         (["shapes.csv", "--device", "cuda:0,cuda:1", "--scheduler", "never://used"], "one worker a GPU"),
         (["4x4", "4x4", "--scheduler", "never://used"], "--scheduler needs a workload"),
-        (["4x4", "4x4", "--dynamic-inner"], "--no-backward"),
+        (["4x4", "4x4", "--dynamic", "m,rows"], "choose from batch, m, n, k"),
+        (["2x4x4", "4x4", "--dynamic", "batch"], "count as rows"),
     ],
 )
 def test_bad_input(tmp_path, arguments, message):

@@ -293,7 +293,7 @@ def test_a_problem_file_takes_the_flags_and_its_command_makes_the_same_folder(tm
     flags = ["--dtype", "bfloat16", "--dynamic-rows", "--no-backward", "--family", "mma", "--name", "whole"]
     first = json.loads(in_process("emit", "problem.py", *flags, "--out", "first", "--json", cwd=tmp_path).stdout)
     (part,) = first["parts"].values()
-    assert (part["problem"]["dtype"], part["problem"]["dynamic_rows"]) == ("bfloat16", True)
+    assert (part["problem"]["dtype"], part["problem"]["dynamic"]) == ("bfloat16", "m")
     assert {role: winner["family"] for role, winner in part["kernels"].items()} == {"forward": "mma"}
     assert first["program"]["left"] == ["softmax"] and "tanh" in first["program"]["parts"][0]["fused"]
     assert in_process(*shlex.split(first["command"])[1:], cwd=tmp_path).returncode == 0
@@ -312,4 +312,4 @@ def test_of_several_files_one_that_is_refused_stops_no_other(tmp_path):
     result = in_process("emit", *files, "--arch", "cpu", "--dynamic-rows", "--json", cwd=tmp_path)
     plain, whole, refused = json.loads(result.stdout)
     assert result.returncode == 1 and "product" in refused["error"] and len(list((tmp_path / "tuned").iterdir())) == 2
-    assert all(one["problem"]["dynamic_rows"] for one in (plain, *whole["parts"].values()))
+    assert all(one["problem"]["dynamic"] == "m" for one in (plain, *whole["parts"].values()))

@@ -59,18 +59,18 @@ def test_other_batch_sizes_reuse_the_folder_and_more_trials_carry_its_search_on(
     ("change", "won", "factor"),
     [
         ({"a": (16, 8)}, False, 4),
-        ({"a": (512, 8), "dynamic_rows": False}, False, 8),
+        ({"a": (512, 8), "dynamic": None}, False, 8),
         ({"a": (512, 8)}, True, None),  # `use` would not take the winner there
         ({"a": (2, 8)}, False, None),
         ({"b": (8, 13)}, False, None),
         ({"b": (12, 8), "transpose_b": True}, False, None),
         ({"bias": True}, False, None),
         ({"dtype": "float16"}, False, None),
-        ({"dynamic_rows": False, "dynamic_inner": True}, False, None),
+        ({"dynamic": "k"}, False, None),
     ],
 )
 def test_a_folder_stands_for_the_same_product_at_a_similar_size(format1, change, won, factor):
-    tuned, manifest = Problem((64, 8), (8, 12), dynamic_rows=True), read_manifest(format1 / "tuned" / "plain")
+    tuned, manifest = Problem((64, 8), (8, 12), dynamic="m"), read_manifest(format1 / "tuned" / "plain")
     winners = manifest.kernels | {"forward": replace(manifest.kernels["forward"], faster_sizes=(64,) * won)}
     manifest = replace(manifest, problem=tuned, kernels=winners)
     assert distance(manifest, replace(tuned, **change).spec("forward")) == (factor or float("inf"))

@@ -45,7 +45,7 @@ def test_gradients_come_out_in_their_operands_layouts():
 
 
 def test_leading_sizes_fold_into_rows():
-    problem = Problem((16, 10, 20), (20, 7), dynamic_rows=True)
+    problem = Problem((16, 10, 20), (20, 7), dynamic="m")
     assert problem.spec("forward") == KernelSpec.of(160, 7, 20, dynamic="m")
     assert problem.spec("grad_b") == KernelSpec.of(20, 7, 160, transpose_a=True, dynamic="k")
 

@@ -89,8 +89,8 @@ def test_the_file_finds_its_neighbours_and_leaves_no_settings_behind(tmp_path):
 def test_flags_may_repeat_the_file_but_not_contradict_it(tmp_path):
     file = str(write(tmp_path, "A @ B.T", "5x7 3x7"))
     plain = {"transpose_a": False, "transpose_b": True, "dtype": "float32", "bias": False, "activation": None}
-    plain |= {"precision": "tf32", "dynamic_rows": True}
-    assert make.problem_of([file], plain)[0] == Problem((5, 7), (3, 7), **plain)
+    plain |= {"precision": "tf32"}
+    assert make.problem_of([file], plain | {"dynamic_rows": True})[0] == Problem((5, 7), (3, 7), dynamic="m", **plain)
     for flag in ({"transpose_a": True}, {"bias": True}, {"activation": "relu"}):
         with pytest.raises(InputError, match="contradicts"):
             make.problem_of([file], plain | flag)

@@ -41,8 +41,8 @@ def test_row_counts_merge_into_dynamic_problems(tmp_path):
         torch.ones(3, 3).double() @ torch.ones(3, 3).double()
     jobs = workload_jobs(read_workload(tmp_path / "w.json"))
     assert {job.problem: len(job.usages) for job in jobs} == {
-        Problem((300, 16), (24, 16), transpose_b=True, dynamic_rows=True): 3,
-        Problem((300, 24), (300, 16), transpose_a=True, dynamic_inner=True): 3,
+        Problem((300, 16), (24, 16), transpose_b=True, dynamic="m"): 3,
+        Problem((300, 24), (300, 16), transpose_a=True, dynamic="k"): 3,
         Problem((3, 3), (3, 3)): 1,
         None: 1,
     }

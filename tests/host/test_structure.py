@@ -154,7 +154,7 @@ def test_a_recorded_gram_matrix_is_tuned_as_symmetric_and_its_winner_counts_for_
     jobs = {str(job.problem): job for job in workload_jobs(read_workload(tmp_path / "workload.json"))}
     gram, plain, covariance = "72x40 @ (72x40).T, symmetric", "72x40 @ (72x40).T", "(72x40).T @ 72x40, symmetric"
     assert set(jobs) == {gram, plain, covariance, f"{plain} + bias", "1x40 @ (1x40).T"}
-    assert jobs[covariance].problem.dynamic_inner
+    assert jobs[covariance].problem.dynamic == "k"
 
     plant(emit(tmp_path / "tuned", "72x40", "72x40", backward=False, transpose_b=True, result="symmetric"), "cpu")
     providers, cpu = Catalogue([tmp_path / "tuned"], False).providers, probe.describe(torch.device("cpu"))

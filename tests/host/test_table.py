@@ -93,7 +93,7 @@ def test_a_layer_is_read_with_its_bias_and_activation(tmp_path):
     )
     assert [problem for _, problem in read(tmp_path, content)] == [
         Problem((8, 32), (48, 32), transpose_b=True, bias=True, activation="gelu"),
-        Problem((8, 4), (4, 2), activation="gelu-tanh", dynamic_rows=True),
+        Problem((8, 4), (4, 2), activation="gelu-tanh", dynamic="m"),
         Problem((4,), (4,)),
     ]
 

@@ -230,8 +230,8 @@ def test_dynamic_rows_and_precision_go_to_the_products_that_can_take_them():
     program = read_function(
         lambda x: (x @ (w @ w), x.T @ x, x.half() @ w.half()), tensors("5x7"), dynamic_rows=True, precision="tf32"
     )
-    kinds = [(part.problem.dynamic_rows, part.problem.precision) for part in program.parts]
-    assert kinds == [(False, "tf32"), (True, "tf32"), (False, "tf32"), (True, "full")]
+    kinds = [(part.problem.dynamic, part.problem.precision) for part in program.parts]
+    assert kinds == [(None, "tf32"), ("m", "tf32"), (None, "tf32"), ("m", "full")]
 
 
 def test_closures_use_the_very_tensors_and_modules():

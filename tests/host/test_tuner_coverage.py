@@ -23,7 +23,7 @@ from gemmsmith.tuning.rejection import Rejection
 from planted import PROBLEM, planted_source, tune_planted
 
 LAYER = replace(PROBLEM, bias=True, activation="gelu")
-ROWS, INNER = replace(PROBLEM, dynamic_rows=True), replace(PROBLEM, dynamic_inner=True)
+ROWS, INNER = replace(PROBLEM, dynamic="m"), replace(PROBLEM, dynamic="k")
 REASONS = {
     "keeps no sums": (LAYER, "some sums were not written"),
     "keeps sums after the activation": (LAYER, "rows of sums disagree"),
@@ -106,12 +106,12 @@ def test_the_fastest_loses_if_it_is_wrong_at_another_size(device, tmp_path):
 
 def test_every_size_that_is_timed_is_checked_and_so_are_the_ends():
     where, spec = torch.device("cpu"), ROWS.spec("grad_b")
-    smaller, larger = coverage.timed_sizes(spec, where)
+    smaller, larger = coverage.timed_sizes(spec, "k", where)
     assert (smaller, larger) == ([48, 24, 12, 6, 3, 1], [192, 384])
-    sizes = coverage.other_sizes(spec, where)
+    sizes = coverage.other_sizes(spec, "k", where)
     assert {*smaller, *larger} < set(sizes) and sizes[-1] > 4000
     assert {size % 2 for size in sizes if size > 96} == {0, 1}
-    bounded = coverage.other_sizes(replace(spec, k=Range(40, 300, typical=96)), where)
+    bounded = coverage.other_sizes(replace(spec, k=Range(40, 300, typical=96)), "k", where)
     assert (bounded[0], bounded[-1]) == (40, 300)
 
 

@@ -45,6 +45,7 @@ PICKS = {
     "wgmma-symmetric": ("wgmma", of(4096, 4096, 8192, transpose_b=True, structure="symmetric")),
     "wgmma-mixed": ("wgmma", of(4096, 4096, 4096, dtype_b="bfloat16")),
     "wgmma-complex": ("wgmma", of(4096, 4096, 4096, transpose_a=True, dtype="complex64")),
+    "wgmma-ranges": ("wgmma", of(512, 512, 64, batch=96, transpose_b=True, dynamic="batch,m,n")),
     "mma": ("mma", of(4096, 4096, 4096)),
     "simt": ("simt", of(4096, 4096, 4096)),
     "gemv": ("gemv", of(64, 1, 1 << 20, transpose_b=True)),

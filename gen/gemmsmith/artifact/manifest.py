@@ -76,7 +76,13 @@ class Winner:
     registers: int | None = None
     accuracy: Accuracy | None = None
     speed: Speed | None = None
-    faster_sizes: tuple[int, ...] = ()  # for a run-time size: those around the tuned one at which it beat torch
+    # Calls around the tuned one at which it beat torch, one after another. Each has a number for each run-time size.
+    faster_sizes: tuple[int, ...] = ()
+
+    def faster_bounds(self, spec: BaseSpec) -> tuple[tuple[str, int, int], ...]:
+        """Each run-time size, with its least and greatest value among those calls."""
+        along = {axis: self.faster_sizes[place :: len(spec.ranges)] for place, axis in enumerate(spec.ranges)}
+        return tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis, sizes in along.items())
 
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])

@@ -64,7 +64,7 @@ def of_its_operator(kind: type, record: Any) -> Any:
     operator = operator_named(msgspec.convert(record, HasOperator).op)
     for one in (operator.problem, operator.spec, operator.call):
         if one and issubclass(one, kind):
-            return msgspec.convert(record, one)
+            return msgspec.convert(operator.migrate_problem(record) if one is operator.problem else record, one)
     raise InputError(f"this gemmsmith cannot tune recorded calls of {operator.name}: upgrade gemmsmith")
 
 

@@ -39,9 +39,9 @@ def distance(manifest: Manifest, wanted: BaseSpec) -> float:
     tuned = manifest.problem.spec("forward")
     if tuned.op != wanted.op or not tuned.stands_for(wanted):
         return math.inf
-    factor = math.prod(getattr(wanted.shape, axis) / getattr(tuned.shape, axis) for axis in tuned.ranges)
+    factors = [getattr(wanted.shape, axis) / getattr(tuned.shape, axis) for axis in tuned.ranges]
     upwards = MEASURED_REACH if manifest.kernels["forward"].faster_sizes else REACH
-    return float(max(factor, 1 / factor)) if 1 / REACH <= factor <= upwards else math.inf
+    return float(math.prod(max(one, 1 / one) if 1 / REACH <= one <= upwards else math.inf for one in factors))
 
 
 def modules_in(folder: Path) -> dict[Path, Manifest]:

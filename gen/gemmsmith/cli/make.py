@@ -46,8 +46,9 @@ DtypeB = Annotated[str | None, Option(help="B's dtype, in place of --dtype.")]
 OutDtype = Annotated[str | None, Option(help="The result's dtype. By default that of the wider operand.")]
 Precision = Annotated[str, Option(help="full, or tf32 to round float32 operands to 11 bits.")]
 Backward = Annotated[bool, Option(help="Make kernels for the two gradients too.")]
+Dynamic = Annotated[str | None, Option(help="Take these sizes at run time: any of batch, m, n and k, as in batch,n.")]
 DynamicRows = Annotated[bool, Option("--dynamic-rows", help="Take A's leading sizes at run time.")]
-DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner size at run time. Forward only.")]
+DynamicInner = Annotated[bool, Option("--dynamic-inner", help="Take the inner size at run time.")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias in the kernel.")]
 Activation = Annotated[str | None, Option(help=f"Apply one of these in the kernel: {', '.join(ACTIVATIONS)}.")]
 Result = Annotated[str, Option(help="full; symmetric for x @ x.T; upper or lower for triu or tril of the product.")]
@@ -85,6 +86,7 @@ def tune(
     out_dtype: OutDtype = None,
     precision: Precision = "full",
     backward: Backward = True,
+    dynamic: Dynamic = None,
     dynamic_rows: DynamicRows = False,
     dynamic_inner: DynamicInner = False,
     bias: Bias = False,
@@ -160,6 +162,7 @@ def emit(
     out_dtype: OutDtype = None,
     precision: Precision = "full",
     backward: Backward = True,
+    dynamic: Dynamic = None,
     dynamic_rows: DynamicRows = False,
     dynamic_inner: DynamicInner = False,
     bias: Bias = False,

@@ -12,7 +12,7 @@ from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.artifact.program import Program
 from gemmsmith.errors import InputError
 from gemmsmith.ops.attention.spec import AttentionProblem, attention_asked
-from gemmsmith.ops.matmul.problem import Problem, parse_shape
+from gemmsmith.ops.matmul.problem import SHORTHANDS, Problem, parse_shape, without_shorthands
 from gemmsmith.tuning.program_request import Source
 
 FILES = "a workload (.json), a list of shapes (.csv) or a problem file (.py)"
@@ -24,6 +24,7 @@ FILE_FLAGS = ("dtype", "precision", "dynamic_rows")  # a problem file leaves the
 
 def problem_flags(options: Mapping[str, Any]) -> Flags:
     defaults = {one.name: one.default for one in fields(Problem)} | {"dtype": None, "dtype_a": None}
+    defaults |= dict.fromkeys(SHORTHANDS, False)
     return {name: options[name] for name, default in defaults.items() if options.get(name, default) != default}
 
 
@@ -87,7 +88,7 @@ def problem_of(operands: list[str], flags: Flags) -> tuple[Problem, Source]:
         if len(operands) != 2:
             given = f"only {operands[0][:80]!r}" if len(operands) == 1 else f"{len(operands)} operands"
             raise InputError(f"expected two shapes, such as 512x384 384x640, or an existing file, but got {given}")
-        both, keywords = flags.get("dtype", "float32"), dict(flags)
+        both, keywords = flags.get("dtype", "float32"), without_shorthands(flags)
         keywords.update(dtype=keywords.pop("dtype_a", both), dtype_b=flags.get("dtype_b", both))
         return Problem(parse_shape(operands[0]), parse_shape(operands[1]), **keywords), None
     check_problem_file(paths[0])
@@ -108,4 +109,4 @@ def problem_of(operands: list[str], flags: Flags) -> tuple[Problem, Source]:
             raise InputError(f"{flag} contradicts {operands[0]}, which computes {problem} in {problem.arithmetic}")
     if "result" in flags:
         raise InputError(f"--result does not go with {operands[0]}, which computes {problem}")
-    return replace(problem, dynamic_inner="dynamic_inner" in flags), source
+    return replace(problem, dynamic=without_shorthands(flags)["dynamic"]), source

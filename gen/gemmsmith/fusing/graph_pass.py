@@ -113,11 +113,11 @@ class GraphPass:
         precision = self.precision if dtype == "float32" else "full"
         problem = Problem(a, b, transpose_a, transpose_b, dtype=dtype, precision=precision, bias=any(head.biases))
         free = self.dynamic_rows and follows_inputs(head.a) and not (transpose_a or problem.lowered.stack)
-        return replace(problem, dynamic_rows=free)
+        return replace(problem, dynamic="m" if free else None)
 
     def whole_problem(self, group: Group) -> Problem:
         problem = self.problem(group.head)
-        if is_gram(group.head) and not (group.chain or problem.dynamic_rows or val(group.head.a).is_complex()):
+        if is_gram(group.head) and not (group.chain or problem.dynamic or val(group.head.a).is_complex()):
             return replace(problem, result="symmetric")
         return replace(problem, chain=group.chain, result=group.head.triangle or "full")
 

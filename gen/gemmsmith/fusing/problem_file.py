@@ -83,7 +83,7 @@ def read_problem_file(
         if single:
             code = trace.code(body, source, own_values, bindable=False)
             taken = tuple(name for name in INTERFACE if name in names)
-            return replace(single, dynamic_rows=dynamic_rows), Model(recorded_name(path), code, taken)
+            return replace(single, dynamic="m" if dynamic_rows else None), Model(recorded_name(path), code, taken)
         whole = carried(location, {"Model", "get_init_inputs"}, True)
         reference = render("module/carried_reference.py.j2", source=whole, inputs=trace.inputs, **values)
         parts, code = in_order(graph_pass.parts.values()), trace.code(body, source, own_values)

@@ -43,6 +43,7 @@ class Operator:
     space: str | None = None  # a library.space.BaseSpace, the shapes that a library is made for
     table: str | None = None  # reads a CSV file of problems: see campaigns/table.py
     migrate_knobs: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda family, knobs: knobs  # see records.py
+    migrate_problem: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
     def part(self, name: str) -> Any:
         if (path := getattr(self, name)) is None:
@@ -74,6 +75,11 @@ def arithmetic_name(arithmetic: str, precision: str) -> str:
     """At a lower precision, float32 operands go by its name."""
     operands, to, result = arithmetic.partition(" to ")
     return arithmetic if precision == "full" else operands.replace("float32", precision) + to + result
+
+
+def axes_in(dynamic: str | None) -> list[str]:
+    """The sizes that a text such as "batch,n" names."""
+    return [axis.strip() for axis in dynamic.split(",")] if dynamic else []
 
 
 def derived(method: Callable[[Any], Value]) -> Value:
@@ -156,7 +162,7 @@ class BaseSpec(Work, ABC):
         return None
 
     def stands_for(self, other: Any) -> bool:
-        """Whether tuning `other` would repeat this, but for the size in `ranges`."""
+        """Whether tuning `other` would repeat this, but for the sizes in `ranges`."""
         return bool(self == other)
 
     def distance(self, other: Any) -> float:
@@ -176,7 +182,7 @@ class BaseProblem(Work, ABC):
     roles: ClassVar[tuple[str, ...]]  # its kernels: "forward", and then those of the backward pass
     function: str  # what its module exports
     untuned: tuple[str, ...] = ()  # the other kernels at the top of its folder, such as "general"
-    dynamic: str | None = None  # the size that its kernels take at run time
+    dynamic: str | None = None  # the sizes that its kernels take at run time, such as "m" or "batch,n"
     remarks: str = ""  # follow its dtype in the report
 
     @abstractmethod
@@ -224,7 +230,10 @@ class BaseCall(Work, ABC):
         return self
 
     def tuned_with(self) -> tuple[str | None, Hashable]:
-        """Recorded calls with the same answer share a folder. If their shapes differ, that size is made dynamic."""
+        """Recorded calls with the same answer may share a folder, which takes that size at run time if it differs.
+
+        Where it names several, the batch first, serving/workload.py divides the calls by those that differ.
+        """
         return None, self if self.obstacle else self.problem()
 
     def check(self) -> None:

@@ -15,7 +15,7 @@ from gemmsmith.artifact.kinds import Record
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import REPORT, Manifest
 from gemmsmith.reports.encoding import any_encoding
-from gemmsmith.reports.figures import duration
+from gemmsmith.reports.figures import duration, ranges
 from gemmsmith.tuning.kernel_tuner import Status
 
 
@@ -110,6 +110,8 @@ def print_summary(manifest: Manifest, folder: Path) -> None:
         console.print(kernel_table({"": manifest}))
     for role, winner in manifest.kernels.items():
         console.print(f"{role}: {winner}", style="dim", soft_wrap=True)
+        if span := ranges(winner, manifest.problem.spec(role)):
+            console.print(f"{role} beat torch with {span}. `use` takes it at no other size.", soft_wrap=True)
     if losses:
         console.print(f"torch is faster here: {', '.join(losses)}.", style="yellow")
     print_ending(console, manifest, folder)

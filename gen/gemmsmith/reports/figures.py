@@ -2,12 +2,21 @@
 
 import math
 
+from gemmsmith.artifact.manifest import Winner
 from gemmsmith.artifact.measurement import HUGE, Speed
+from gemmsmith.protocol.operator import BaseSpec
 
 
 def significant(value: float) -> str:
     """A positive number to three digits at least, with no exponent."""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
+
+
+def ranges(winner: Winner, spec: BaseSpec) -> str:
+    """Where a winner with run-time sizes was timed as faster than torch. Empty for any other."""
+    if not (spec.ranges and winner.faster_sizes):
+        return ""
+    return " and ".join(f"{axis} from {lo:,} to {hi:,}" for axis, lo, hi in winner.faster_bounds(spec))
 
 
 def duration(time_us: float) -> str:

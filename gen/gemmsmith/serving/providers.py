@@ -63,9 +63,9 @@ class Provider:
         return self.source if self.spec.any_shape else self.source.parent
 
     @property
-    def rank(self) -> tuple[int, float]:
+    def rank(self) -> tuple[bool, int, float]:
         """Fixed sizes go first, libraries last, and among equals the faster."""
-        return len(self.spec.ranges), -(self.kernels[0].regions[0].speedup or 0)
+        return self.spec.any_shape, len(self.spec.ranges), -(self.kernels[0].regions[0].speedup or 0)
 
     def on(self, device: Device) -> "Provider":
         """What it can serve on `device`. Whether a library fits it is for the library to say."""
@@ -106,8 +106,7 @@ def providers_of(folder: Path, manifest: Manifest) -> Iterator[Provider]:
         source, speed, spec = folder / (role + manifest.device.suffix), winner.speed, manifest.problem.spec(role)
         changed = any(name == source.name or name in headers for name in edited)
         objection = spec.obstacle or ("never measured" if speed is None else EDITED if changed else speed.objection)
-        sizes = winner.faster_sizes
-        bounds = tuple((axis, min(sizes, default=1), max(sizes, default=0)) for axis in spec.ranges)
+        bounds = winner.faster_bounds(spec)
         kernel = SavedKernel.at(source, spec, (Region(bounds, speed.sustained_ratio if speed else None),))
         in_float64 = needs_fast_float64(manifest, spec) and on_tensor_cores(spec, winner.family)
         yield Provider(source, (spec,), manifest.device, (kernel,), objection, manifest.environment.torch, in_float64)

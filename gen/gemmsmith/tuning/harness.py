@@ -120,7 +120,7 @@ class BaseHarness:
 
     @staticmethod
     def faster_sizes(module: ModuleType, problem: Any, role: str, where: torch.device) -> tuple[int, ...]:
-        """For a winner with `ranges`: the sizes around the tuned one at which it still beats torch."""
+        """For a winner with `ranges`: the calls at which it still beats torch, as Winner.faster_sizes has them."""
         return ()
 
     @classmethod

@@ -64,7 +64,7 @@ def race(bench: "Bench", libraries: list[Path]) -> list[float]:
 
 
 def judge(bench: "Bench", library: Path) -> Accuracy:
-    """The whole contract. If that holds, a run-time size is also checked at other values, which may raise Rejection."""
+    """The whole contract. If that holds, run-time sizes are also checked at other values, which may raise Rejection."""
     spec, seed, accuracy = bench.harness.spec, bench.harness.seed, bench.harness.judge(library)
     if spec.ranges and not spec.any_shape and not accuracy.failures:
         check_elsewhere(bench, spec, "winner", {spec.variant(spec.shape): library}, seed)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith.errors import check_choice
-from gemmsmith.ops.matmul.problem import Problem, as_used
+from gemmsmith.ops.matmul.problem import Problem, as_used, stays_square
 from gemmsmith.ops.matmul.runtime.selector import Formats, Shape
-from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, is_scaled, spell_formats, spell_product
+from gemmsmith.ops.matmul.spec import AXES, ELEMENT_BYTES, is_scaled, spell_formats, spell_product
 from gemmsmith.protocol.operator import BaseCall, arithmetic_name, derived
 from gemmsmith.targets.device import Device
 
@@ -84,10 +84,9 @@ class Signature(BaseCall):
             transpose_b=self.transpose_b,
             dtype=self.dtype,
             precision=self.precision,
-            dynamic_rows=dynamic == "m",
-            dynamic_inner=dynamic == "k",
+            dynamic=dynamic,
             bias=self.bias,
-            result="symmetric" if self.symmetric else "full",
+            result="symmetric" if self.symmetric and stays_square(dynamic) else "full",
             out_dtype=self.out_dtype,
         )
 
@@ -100,10 +99,15 @@ class Signature(BaseCall):
         return self.n
 
     def tuned_with(self) -> tuple[str | None, "Signature"]:
-        """Products that differ only in their rows belong together. So do weight gradients, where rows have become k."""
+        """Products that differ only in their rows belong together. So do weight gradients, where rows have become k.
+
+        Batched ones mostly multiply two activations, of which any size may vary.
+        """
         product = replace(self, addend=False, scaled=False, padded=False, via="", unaligned=())  # the same kernel
-        if product.batch > 1 or product.obstacle:
+        if product.obstacle:
             return None, product
+        if product.batch > 1:
+            return ",".join(AXES), replace(product, batch=0, m=0, n=0, k=0)
         if product.operator == "bmm":  # of one matrix
             product = replace(product, operator="mm")
         return ("k", replace(product, k=0)) if product.transpose_a else ("m", replace(product, m=0))

@@ -7,7 +7,7 @@ from gemmsmith.ops.matmul import expressions
 from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
 from gemmsmith.ops.matmul.families import FAMILIES
-from gemmsmith.ops.matmul.problem import Problem
+from gemmsmith.ops.matmul.problem import Problem, without_shorthands
 from gemmsmith.ops.matmul.runtime import convention
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.operator import Operator, register
@@ -40,5 +40,6 @@ register(
         sites=f"{__package__}.serving.sites:SITES",
         table=f"{__package__}.tables.reading:read_products",
         migrate_knobs=migrate_knobs,
+        migrate_problem=without_shorthands,
     )
 )

@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gemmsmith.errors import InputError, check_choice
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS, Epilogue
 from gemmsmith.ops.matmul.graph import Chain
 from gemmsmith.ops.matmul.runtime.shapes import Lowered, lower, spell
 from gemmsmith.ops.matmul.spec import (
+    AXES,
     ELEMENT_BYTES,
     PRECISIONS,
     STRUCTURES,
@@ -18,12 +20,13 @@ from gemmsmith.ops.matmul.spec import (
     general_spec,
     spell_formats,
 )
-from gemmsmith.protocol.operator import BaseProblem, arithmetic_name, derived
+from gemmsmith.protocol.operator import BaseProblem, arithmetic_name, axes_in, derived
 from gemmsmith.runtime.regions import MAX_SIZE
 
 ROLES = ("forward", "grad_a", "grad_b")
 MAX_RANK = 16
 REAL_FORMATS = tuple(name for name in ELEMENT_BYTES if name != "complex64")
+SHORTHANDS = {"dynamic_rows": "m", "dynamic_inner": "k"}  # switches that each add a size to `dynamic`
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,9 @@ class Problem(BaseProblem):
     transpose_b: bool = False
     dtype: str = "float32"  # A's
     precision: str = "full"
-    dynamic_rows: bool = False
+    dynamic: str | None = None  # those of AXES that are given at run time, such as "batch,n"
     bias: bool = False
     activation: str | None = None
-    dynamic_inner: bool = False  # k is given at run time, as in a weight's gradient
     chain: Chain | None = None  # in place of an activation
     result: str = "full"  # one of STRUCTURES
     dtype_b: str | None = None  # with `out_dtype`, None unless the three differ
@@ -76,10 +78,11 @@ class Problem(BaseProblem):
             raise InputError(f"{self} is too large: a size of {size} is past the limit of {MAX_SIZE}")
         if self.chain and (self.activation or (self.chain.paired and n % 2)):
             raise InputError("a chain takes the place of an activation, and one of pairs needs an even n")
-        if self.dynamic_rows and (stack or self.transpose_a):
-            raise InputError("dynamic rows need an A that is not transposed, and a B that is one matrix")
-        if self.dynamic_inner and (stack or self.dynamic_rows):
-            raise InputError("a dynamic inner size needs fixed rows, and a B that is one matrix")
+        for axis in (ranges := axes_in(self.dynamic)):
+            check_choice("dynamic size", axis, AXES)
+        object.__setattr__(self, "dynamic", ",".join(axis for axis in AXES if axis in ranges) or None)
+        if "batch" in ranges and not stack and math.prod(self.a[:-2]) > 1:
+            raise InputError("B is one matrix, so A's leading sizes count as rows: make m dynamic, and not batch")
         check_choice("result", self.result, STRUCTURES)
         if self.result != "full" and (obstacle := self._obstacle_to_structure()):
             raise InputError(f"--result {self.result} {obstacle}")
@@ -92,7 +95,9 @@ class Problem(BaseProblem):
             return obstacle
         if self.result == "symmetric" and as_used(a, True) != b:
             return f"needs a B of the shape of A's transpose, but the product is {spell(a)} @ {spell(b)}"
-        return "does not go with dynamic rows" if self.result == "symmetric" and self.dynamic_rows else None
+        if self.result == "symmetric" and not stays_square(self.dynamic):
+            return "does not go with dynamic rows or columns"
+        return None
 
     @property
     def formats(self) -> tuple[str, str, str]:
@@ -111,10 +116,6 @@ class Problem(BaseProblem):
     @property
     def arithmetic(self) -> str:
         return spell_formats(*self.formats)
-
-    @derived
-    def dynamic(self) -> str | None:
-        return "m" if self.dynamic_rows else "k" if self.dynamic_inner else None
 
     @property
     def lowered(self) -> Lowered:
@@ -149,14 +150,8 @@ class Problem(BaseProblem):
     @derived
     def remarks(self) -> str:
         full = " at full precision" * ("float32" in self.formats[:2])
-        return (
-            " at TF32's precision" if self.precision == "tf32" else full
-        ) + ", with dynamic rows" * self.dynamic_rows
-
-    def tuned_roles(self, backward: bool) -> tuple[str, ...]:
-        if self.dynamic_inner and backward:
-            raise InputError("gradients cannot be tuned for a dynamic inner size: add --no-backward")
-        return super().tuned_roles(backward)
+        ranges = f", with {' and '.join(axes_in(self.dynamic))} given at run time" * bool(self.dynamic)
+        return (" at TF32's precision" if self.precision == "tf32" else full) + ranges
 
     def untuned_spec(self, name: str) -> KernelSpec:
         forward, prefix = self.spec("forward"), name.removeprefix("any_shape/").partition("_")[0]
@@ -177,7 +172,7 @@ class Problem(BaseProblem):
         # A single line is the same memory in both layouts. Kernels like it along k.
         shape = spec.shape
         along_k = shape._replace(
-            transpose_a=shape.transpose_a and shape.m > 1, transpose_b=shape.transpose_b or shape.n == 1
+            transpose_a=shape.transpose_a and spec.m.hi > 1, transpose_b=shape.transpose_b or spec.n.hi == 1
         )
         return spec.at(along_k)
 
@@ -203,12 +198,12 @@ class Problem(BaseProblem):
     def kind_flags(self) -> list[str]:
         """The flags that hold for any sizes and layouts."""
         a, b, result = self.formats
+        shorthand = [f"--{name.replace('_', '-')}" for name, axis in SHORTHANDS.items() if axis == self.dynamic]
         return [
             *(["--dtype", a] * (a != "float32") if a == b else ["--dtype-a", a, "--dtype-b", b]),
             *["--out-dtype", result] * (result != check_formats(a, b)[2]),
             *["--precision", self.precision] * (self.precision != "full"),
-            *["--dynamic-rows"] * self.dynamic_rows,
-            *["--dynamic-inner"] * self.dynamic_inner,
+            *(shorthand or (["--dynamic", self.dynamic] if self.dynamic else [])),
             *["--bias"] * self.bias,
             *(["--activation", self.activation] if self.activation else []),
             *["--result", self.result] * (self.result != "full"),
@@ -224,7 +219,7 @@ class Problem(BaseProblem):
     def default_name(self, arch: str) -> str:
         operands = [spell(self.a) + "t" * self.transpose_a, spell(self.b) + "t" * self.transpose_b]
         kind = arithmetic_name(self.arithmetic, self.precision).replace(" ", "_")
-        extras = [self.dynamic and f"any_{self.dynamic}", "bias" * self.bias, self.activation]
+        extras = [self.dynamic and "_".join(["any", *axes_in(self.dynamic)]), "bias" * self.bias, self.activation]
         extras += ["chain" * bool(self.chain), self.result * (self.result != "full")]
         return "_".join(filter(None, ["mm", *operands, kind, *extras, arch])).replace("-", "_")
 
@@ -235,6 +230,17 @@ class Problem(BaseProblem):
         if self.result != "full":
             return f"{self.triangle}({text})" if self.triangle else f"{text}, symmetric"
         return f"{self.activation}({text})" if self.activation else f"{text}, then {self.chain}" if self.chain else text
+
+
+def without_shorthands(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Problem's keywords, from those of a user or of an older manifest."""
+    named = [keywords.get("dynamic"), *(axis for name, axis in SHORTHANDS.items() if keywords.get(name))]
+    others = {name: value for name, value in keywords.items() if name not in SHORTHANDS}
+    return others | {"dynamic": ",".join(str(axes) for axes in named if axes) or None}
+
+
+def stays_square(dynamic: str | None) -> bool:
+    return {"m", "n"}.isdisjoint(axes_in(dynamic))
 
 
 def obstacle_to_halving(a: Sequence[int], b: Sequence[int]) -> str | None:

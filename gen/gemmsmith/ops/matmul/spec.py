@@ -9,7 +9,7 @@ from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.runtime.selector import Kernel, Shape, Strides
 from gemmsmith.ops.matmul.runtime.shapes import spell
 from gemmsmith.protocol.config import Config
-from gemmsmith.protocol.operator import BaseSpec, derived
+from gemmsmith.protocol.operator import BaseSpec, axes_in, derived
 from gemmsmith.runtime.regions import MAX_SIZE
 from gemmsmith.targets.device import Device
 
@@ -101,9 +101,9 @@ class KernelSpec(BaseSpec):
         dtype_b: str | None = None,
         out_dtype: str | None = None,
     ) -> "KernelSpec":
-        """A spec for dense operands. B and C default to A's `dtype`. The size that `dynamic` names is a range."""
-        given = zip(AXES, (batch, m, n, k), strict=True)
-        sizes = {axis: Range(typical=size) if axis == dynamic else Fixed(size) for axis, size in given}
+        """A spec for dense operands. B and C default to A's `dtype`. The sizes that `dynamic` names are ranges."""
+        given, ranges = zip(AXES, (batch, m, n, k), strict=True), axes_in(dynamic)
+        sizes = {axis: Range(typical=size) if axis in ranges else Fixed(size) for axis, size in given}
         a, b = Operand(dtype, transpose_a, shared_a), Operand(dtype_b or dtype, transpose_b, shared_b)
         result, epilogue = Result(out_dtype or dtype, structure), Epilogue(bias, activation)
         return cls(sizes["batch"], sizes["m"], sizes["n"], sizes["k"], a, b, result, precision, epilogue)
@@ -133,7 +133,8 @@ class KernelSpec(BaseSpec):
 
     @derived
     def any_shape(self) -> bool:
-        return self.ranges == AXES
+        """A winner may take every size at run time too, but it reads one dense layout."""
+        return self.ranges == AXES and self.a.strides != "dense"
 
     @derived
     def dtype(self) -> str:
@@ -215,7 +216,7 @@ class KernelSpec(BaseSpec):
         """What the runtime needs to know of `code`, which computes this."""
         batch, m, n, k = (size.lo if size.fixed else None for size in (self.batch, self.m, self.n, self.k))
         a, b = self.a, self.b
-        shared_a, shared_b = (a.shared, b.shared) if self.batch.fixed else (None, None)
+        shared_a, shared_b = (None, None) if self.any_shape else (a.shared, b.shared)
         kernel = Kernel(code, self.dtype, batch, m, n, k, a.transposed, b.transposed, shared_a, shared_b, a.strides)
         return kernel._replace(dtype_b=b.format, out_dtype=self.result.format) if self.mixed else kernel
 
@@ -272,8 +273,9 @@ class KernelSpec(BaseSpec):
             known = strides == "dense" and not set(axes) & set(self.ranges)
             return math.prod(getattr(shape, axis) for axis in axes) << self.real.embedded if known else "kAny"
 
-        def step(several: bool, *axes: str, strides: Strides = "dense") -> int | str:
-            return stride(*axes, strides=strides) if several or not self.batch.fixed else 0
+        def step(shared: bool, *axes: str, strides: Strides = "dense") -> int | str:
+            several = self.batch.hi > 1 and not shared
+            return stride(*axes, strides=strides) if several or self.any_shape else 0
 
         return {
             "asked": self,
@@ -284,9 +286,9 @@ class KernelSpec(BaseSpec):
                 "kLdc": stride("n"),
             },
             "matrix_strides": {
-                "kAStep": step(shape.a_count > 1, "m", "k", strides=a),
-                "kBStep": step(shape.b_count > 1, "k", "n", strides=b),
-                "kCStep": step(shape.batch > 1, "m", "n"),
+                "kAStep": step(shape.shared_a, "m", "k", strides=a),
+                "kBStep": step(shape.shared_b, "k", "n", strides=b),
+                "kCStep": step(False, "m", "n"),
             },
         }
 

@@ -1,6 +1,8 @@
 """Checks a kernel with run-time sizes at other calls than the one that it was tuned for."""
 
-from collections.abc import Mapping
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -16,7 +18,7 @@ from gemmsmith.targets import probe
 from gemmsmith.tuning.rejection import Rejection
 
 SAMPLED = 2048  # outputs a call: there are many calls
-FARTHEST = {"m": (1 << 21) + 1, "k": (1 << 16) + 1}
+FARTHEST = {"batch": (1 << 16) + 1, "m": (1 << 21) + 1, "n": (1 << 21) + 1, "k": (1 << 16) + 1}
 CHEAP = {"cuda": (128 << 20, 1 << 35), "cpu": (8 << 20, 1 << 28)}  # bytes, and multiply-adds
 
 # For a kernel of any shape, each with its padding: one term, whole tiles, ragged ones, and every kind of batch.
@@ -30,32 +32,67 @@ ANY_SHAPES = (
 )
 
 
-def resized(spec: KernelSpec, size: int) -> KernelSpec:
-    """With its one run-time size, m or k, at `size`."""
-    return spec.at(spec.shape._replace(m=size) if spec.ranges == ("m",) else spec.shape._replace(k=size))
+def resized(spec: KernelSpec, sizes: Mapping[str, int]) -> KernelSpec:
+    return spec.at(spec.shape._replace(**sizes))  # type: ignore[arg-type]
 
 
-def timed_sizes(spec: KernelSpec, where: torch.device) -> tuple[list[int], list[int]]:
-    """The sizes at which a kernel with one run-time size is timed: down from the tuned one, and up from it."""
-    size, room_bytes = getattr(spec, spec.ranges[0]), probe.describe(where).memory_bytes / 8
+def fits(spec: KernelSpec, where: torch.device) -> bool:
+    return spec.traffic_bytes <= probe.describe(where).memory_bytes / 8
+
+
+def timed_sizes(spec: KernelSpec, axis: str, where: torch.device) -> tuple[list[int], list[int]]:
+    """The values at which a run-time size is timed: down from the tuned one, and up from it."""
+    size = getattr(spec, axis)
 
     def possible(sizes: list[int]) -> list[int]:
-        return [one for one in sizes if size.lo <= one <= size.hi and resized(spec, one).traffic_bytes <= room_bytes]
+        return [one for one in sizes if size.lo <= one <= size.hi and fits(resized(spec, {axis: one}), where)]
 
     halves = [size.typical >> step for step in range(1, size.typical.bit_length())]
     return possible(halves), possible([2 * size.typical, 4 * size.typical])
 
 
-def other_sizes(spec: KernelSpec, where: torch.device) -> list[int]:
+def faster_calls(spec: KernelSpec, where: torch.device, is_faster: Callable[[KernelSpec], bool]) -> list[list[int]]:
+    """Widens a box of run-time sizes around the tuned call, a side at a time, while it is faster at all corners.
+
+    Returns its least and its greatest corner, as they were at each step.
+    """
+    tuned = {axis: getattr(spec.shape, axis) for axis in spec.ranges}
+    ends, found = (dict(tuned), dict(tuned)), [list(tuned.values())]
+    sides = deque((axis, end, timed_sizes(spec, axis, where)[end]) for end in (1, 0) for axis in spec.ranges)
+    while sides:
+        axis, end, sizes = sides.popleft()
+        if not sizes:
+            continue
+        face = [sizes[:1] if one == axis else sorted({ends[0][one], ends[1][one]}) for one in spec.ranges]
+        corners = (resized(spec, dict(zip(spec.ranges, corner, strict=True))) for corner in itertools.product(*face))
+        if all(fits(corner, where) and is_faster(corner) for corner in corners):
+            ends[end][axis] = sizes[0]
+            found.append(list(ends[end].values()))
+            sides.append((axis, end, sizes[1:]))
+    return sorted(found)
+
+
+def other_sizes(spec: KernelSpec, axis: str, where: torch.device) -> list[int]:
     """Those that are timed, ragged ones between them, its least size, and the greatest that is cheap."""
-    (axis,), (most_bytes, most_work) = spec.ranges, CHEAP[where.type]
-    size, (smaller, larger) = getattr(spec, axis), timed_sizes(spec, where)
-    far = min(size.hi, FARTHEST[axis])
-    while far > size.typical and ((at := resized(spec, far)).traffic_bytes > most_bytes or at.shape.work > most_work):
+    size, (smaller, larger) = getattr(spec, axis), timed_sizes(spec, axis, where)
+    far, (most_bytes, most_work) = min(size.hi, FARTHEST[axis]), CHEAP[where.type]
+    while far > size.typical and (
+        (at := resized(spec, {axis: far})).traffic_bytes > most_bytes or at.shape.work > most_work
+    ):
         far = far // 2 | 1
     ragged = [size.typical - 1, *(one * 3 // 2 | 1 for one in [*larger[:-1], *smaller[::2]])]
     sizes = {size.lo, *smaller, *larger, *ragged, max(far, size.typical)} - {size.typical}
     return sorted(one for one in sizes if size.lo <= one <= size.hi)
+
+
+def other_calls(spec: KernelSpec, where: torch.device) -> list[Shape]:
+    """Each run-time size changes alone. Then several change together, each to its least or to a ragged larger value."""
+    alone = [{axis: size} for axis in spec.ranges for size in other_sizes(spec, axis, where)]
+    sizes = {axis: getattr(spec, axis) for axis in spec.ranges if len(spec.ranges) > 1}
+    ends = ((size.lo, min(size.hi, size.typical * 3 // 2 + 1 | 1)) for size in sizes.values())
+    together = [dict(zip(sizes, corner, strict=True)) for corner in itertools.product(*ends) if corner]
+    calls = (resized(spec, one) for one in alone + together)
+    return [call.shape for call in calls if fits(call, where) or call.shape.work < spec.shape.work]
 
 
 def check_at(
@@ -74,9 +111,9 @@ def check_at(
 
 
 def check_range(spec: KernelSpec, library: Path, seed: int, where: torch.device) -> None:
-    """For a kernel with one run-time size."""
-    for size in other_sizes(spec, where):
-        check_at(spec, resized(spec, size).shape, library, seed, where, drift=not spec.k.fixed)
+    """For a winner with run-time sizes."""
+    for shape in other_calls(spec, where):
+        check_at(spec, shape, library, seed, where, drift=shape.k != spec.shape.k)
 
 
 def check_any_shape(spec: KernelSpec, builds: Mapping[tuple[bool, bool], Path], seed: int, where: torch.device) -> None:

@@ -1,7 +1,6 @@
 """The rest of what the tuner's worker asks about a product: its module beside torch, and its kernels at other calls."""
 
 import functools
-import itertools
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -15,7 +14,6 @@ from torch import Tensor
 from gemmsmith.artifact.measurement import verdict_of
 from gemmsmith.library.stopwatch import GAP
 from gemmsmith.ops.matmul.checks import coverage, elementwise
-from gemmsmith.ops.matmul.checks.coverage import resized, timed_sizes
 from gemmsmith.ops.matmul.checks.elementwise import draw_operands, result_shape
 from gemmsmith.ops.matmul.checks.harness import Harness, stored_operands
 from gemmsmith.ops.matmul.checks.inputs import DRIFTING
@@ -47,6 +45,11 @@ def torch_triangle(a: Tensor, b: Tensor, structure: str) -> Tensor:
     return (a @ b).triu() if structure == "upper" else (a @ b).tril()
 
 
+def normal_operands(spec: KernelSpec, where: torch.device) -> list[Tensor]:
+    """Two matrices, or two equal stacks."""
+    return [x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, where)]
+
+
 class ProductHarness(Harness):
     @staticmethod
     def module_rivals(module: ModuleType, problem: Problem, role: str, where: torch.device) -> tuple[Rival, Rival]:
@@ -57,7 +60,7 @@ class ProductHarness(Harness):
             a, b, bias = (torch.randn(shape, dtype=dtype, device=where) for shape, dtype in shapes)
             a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
         else:
-            a, b = (x.normal_().expand(spec.shape.batch, -1, -1).squeeze(0) for x in stored_operands(spec, where))
+            a, b = normal_operands(spec, where)
         b = a.mT if spec.result.structure == "symmetric" else b
         if spec.result.triangular:
             ours, torchs = partial(module.layer, a, b), partial(torch_triangle, a, b, spec.result.structure)
@@ -83,16 +86,14 @@ class ProductHarness(Harness):
 
     @staticmethod
     def faster_sizes(module: ModuleType, problem: Problem, role: str, where: torch.device) -> tuple[int, ...]:
-        """Halves and doubles a run-time size for as long as the kernel, host time included, still beats torch."""
-        tuned = problem.spec(role)
+        """Halves and doubles the run-time sizes for as long as the kernel, host time included, still beats torch."""
 
-        def is_faster(size: int) -> bool:
-            spec = resized(tuned, size)
-            a, b = (x.normal_()[0] for x in stored_operands(spec, where))
+        def is_faster(spec: KernelSpec) -> bool:
+            a, b = normal_operands(spec, where)
             b = a.mT if spec.result.structure == "symmetric" else b
             bias = a.new_ones(spec.shape.n, dtype=dtypes_of(spec)[2]) if spec.epilogue.bias else None
             operands = (b.mT, a.mT) if role in problem.swapped_roles else (a, b)
-            others = draw_operands(spec, result_shape(spec)[1:], torch.Generator(where))
+            others = draw_operands(spec, result_shape(spec)[-a.ndim :], torch.Generator(where))
             rivals = (
                 partial(module._layer.apply, a, b, bias, *others)
                 if spec.epilogue or spec.result.triangular
@@ -104,8 +105,7 @@ class ProductHarness(Harness):
             own_us, torch_us = (min(timing.back_to_back_us(rival, where, 0.005) for _ in range(2)) for rival in rivals)
             return verdict_of(torch_us / own_us) == "faster"
 
-        smaller, larger = (itertools.takewhile(is_faster, sizes) for sizes in timed_sizes(tuned, where))
-        return tuple(sorted([*smaller, getattr(tuned.shape, tuned.ranges[0]), *larger]))
+        return tuple(size for call in coverage.faster_calls(problem.spec(role), where, is_faster) for size in call)
 
     @classmethod
     def check_elsewhere(

@@ -250,7 +250,7 @@ class Wgmma(OnTensorCores):
             if self.overlap and self.split_k != 1:
                 yield "a finished tile waits as 16-bit values, so its sums must be final"
             sums = 1 + spec.epilogue.paired
-            if self.overlap and (spec.shape.n % (8 * sums) or self.block_n % (64 * sums)):
+            if self.overlap and (not spec.n.fixed or spec.shape.n % (8 * sums) or self.block_n % (64 * sums)):
                 yield "TMA stores panels of 64 columns, to rows that start on 16-byte boundaries"
         plan = self.packing(spec, device)
         if plan.b.in_panels and self.block_n % 64:

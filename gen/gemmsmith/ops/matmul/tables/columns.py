@@ -5,6 +5,7 @@ from typing import Any
 
 from gemmsmith.campaigns.sheet import Lines, dtype_name, truth
 from gemmsmith.errors import InputError
+from gemmsmith.ops.matmul.problem import SHORTHANDS, without_shorthands
 
 SYNONYMS = {
     **{
@@ -20,7 +21,7 @@ SYNONYMS = {
     **dict.fromkeys(("outputdtype", "resultdtype", "dtypeout", "dtypec", "cdtype", "ctype"), "out_dtype"),
 }
 ACTIVATION_SYNONYMS = {"": None, "none": None, "identity": None, "swish": "silu"}
-SWITCHES = ("transpose_a", "transpose_b", "bias", "dynamic_rows", "dynamic_inner")
+SWITCHES = ("transpose_a", "transpose_b", "bias", *SHORTHANDS)
 
 
 def heading(cell: str) -> str:
@@ -71,8 +72,9 @@ class Columns:
 def keywords(row: dict[str, str], dtype: str | None = None, precision: str = "full") -> dict[str, Any]:
     """Problem's, but for the shapes. The arguments stand in for empty cells."""
     a, b = (row[column] or row["dtype"] or dtype or "float32" for column in ("dtype_a", "dtype_b"))
+    switches: dict[str, Any] = {column: truth(column, row[column]) for column in SWITCHES}
     return {
-        **{column: truth(column, row[column]) for column in SWITCHES},
+        **without_shorthands(switches | {"dynamic": row["dynamic"].lower()}),
         **arithmetic(a, b, row["out_dtype"], row["precision"].lower() or precision),
         "activation": activation_name(row["activation"]),
     }

@@ -9,7 +9,7 @@ from gemmsmith.ops.matmul.spec import ELEMENT_BYTES
 from gemmsmith.ops.matmul.tables.columns import SWITCHES, Columns, arithmetic, heading, keywords
 
 FORMATS = ("dtype", "dtype_a", "dtype_b", "out_dtype")
-COMMON_COLUMNS = ("name", *FORMATS, "precision", "activation", *SWITCHES)
+COMMON_COLUMNS = ("name", *FORMATS, "precision", "activation", "dynamic", *SWITCHES)
 SIZE_COLUMNS = ("m", "n", "k", "b", "batch", "alpha", "beta", "scaleAB", "bpreshuffle", "q_dtype_w", *COMMON_COLUMNS)
 CUTLASS_COLUMNS = ("m", "n", "k", "a", "b", "c", "d", "batch", "alpha", "beta", "OperationKind", "gemm_kind")
 CUTLASS_LAYOUTS = {"row": False, "t": False, "column": True, "n": True}  # whether it is transposed, to torch
