@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/GeneratorImpl.h>
 
 namespace gemmsmith {
 namespace {
@@ -12,7 +13,7 @@ using at::Tensor;
 using Sizes = std::vector<int64_t>;
 using Tensors = c10::SmallVector<Tensor, 4>;
 
-// Reads the integers of `plan_words` in runtime/decisions.py. A structure's members are listed in the order of reading.
+// Reads the integers of runtime/plan_words.py. A structure's members are listed in the order of reading.
 struct Words {
   const int64_t* next;
 
@@ -33,8 +34,10 @@ struct Words {
 struct Layout {
   Sizes shape, strides;
   at::ScalarType dtype;
+  int64_t on_host;
 
-  Layout(Words& x) : shape(x.list<int64_t>()), strides(x.list<int64_t>()), dtype(at::ScalarType(int64_t(x))) {}
+  Layout(Words& x)
+      : shape(x.list<int64_t>()), strides(x.list<int64_t>()), dtype(at::ScalarType(int64_t(x))), on_host(x) {}
 };
 
 struct Input {
@@ -54,6 +57,33 @@ struct Output {
   Output(Words& x) : slot(x), layout(x) {}
 };
 
+// As in runtime/draws.py.
+struct Draw {
+  struct State {
+    int64_t seed, offset, offset_in_graph;
+    bool captured;
+  };
+  using Advance = State(c10::GeneratorImpl*, uint64_t numbers);
+
+  int64_t slot, numbers;
+  c10::GeneratorImpl* generator;
+  Advance* advance;
+
+  Draw(Words& x) : slot(x), numbers(x), generator(x.address<c10::GeneratorImpl>()), advance(x.address<Advance>()) {}
+
+  // Calls `launch`, and gives the numbers back if that fails.
+  C10_NOINLINE const char* around(int64_t* slots, const auto& launch) const {
+    const std::lock_guard lock(generator->mutex_);
+    const State state = advance(generator, numbers);
+    int64_t* const pair = slots + slot + 2 * state.captured;
+    pair[0] = state.seed, pair[1] = state.offset;
+    if (state.captured) slots[slot + 1] = state.offset_in_graph;
+    const char* failure = launch();
+    if (failure && !state.captured) generator->set_offset(state.offset);
+    return failure;
+  }
+};
+
 struct LaunchPlan {
   using Entry = const char*(const void* parameters);
   using FindStream = int32_t(int32_t device, void** stream);
@@ -66,6 +96,7 @@ struct LaunchPlan {
   std::vector<Output> outputs;
   int64_t stream_slot, workspace_slot, workspace_bytes;
   Sizes links;  // in pairs
+  std::optional<Draw> draw;
   c10::Allocator* allocator = at::empty({0}, device).storage().allocator();  // it may be one that is plugged in
 
   LaunchPlan(Words x)
@@ -78,9 +109,12 @@ struct LaunchPlan {
         stream_slot(x),
         workspace_slot(x),
         workspace_bytes(x),
-        links(x.list<int64_t>()) {}
+        links(x.list<int64_t>()) {
+    if (int64_t(x)) draw.emplace(x);
+  }
 
   Tensor allocate(const Layout& layout) const {
+    if (layout.on_host) return at::detail::empty_cpu(layout.shape, layout.dtype);
     const c10::DispatchKeySet keys(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
     if (layout.strides.empty()) return at::detail::empty_generic(layout.shape, allocator, keys, layout.dtype, {});
     return at::detail::empty_strided_generic(layout.shape, layout.strides, allocator, keys, layout.dtype);
@@ -118,7 +152,10 @@ class Launch {
   }
 
   // Returns null, or why the kernel could not be launched.
-  const char* queue() const { return plan_.entry(parameters()); }
+  const char* queue() {
+    const auto launch = [this] { return plan_.entry(parameters()); };
+    return plan_.draw ? plan_.draw->around(parameters_.data(), launch) : launch();
+  }
 
   const void* parameters() const { return parameters_.data(); }
 

@@ -26,8 +26,11 @@ class Layout(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
     strides: Sequence[int] = ()  # none if it is contiguous
+    on_host: bool = False  # whatever the plan's device. Then it has no strides
 
     def allocate(self, device: torch.device) -> Tensor:
+        if self.on_host:
+            return torch.empty(size=self.shape, dtype=self.dtype, device="cpu")
         if self.strides:
             return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
         return torch.empty(size=self.shape, dtype=self.dtype, device=device)  # by name, it is parsed sooner
@@ -67,12 +70,13 @@ class LaunchPlan(NamedTuple):
     workspace_slot: int = 0
     workspace_bytes: int = 0
     links: Sequence[tuple[int, int]] = ()  # a slot that points to another, where a table of addresses starts
+    draw: Any = None  # a draws.Draw, if the kernel takes random numbers
 
     def run(
         self, inputs: Sequence[Any], outputs: Sequence[Tensor] = (), workspace: Tensor | None = None
     ) -> list[Tensor]:
         """Queues the kernel on the current stream. Outputs and workspace are allocated unless they are given."""
-        entry, device, parameters, reads, writes, stream_slot, workspace_slot, workspace_bytes, links = self
+        entry, device, parameters, reads, writes, stream_slot, workspace_slot, workspace_bytes, links, draw = self
         slots = array("Q", parameters)
         if (index := device.index) is not None:
             if index != torch._C._cuda_getDevice():
@@ -99,7 +103,7 @@ class LaunchPlan(NamedTuple):
         address = slots.buffer_info()[0]
         for slot, table in links:
             slots[slot] = address + 8 * table
-        if failure := entry(address):
+        if failure := draw.around(slots, entry) if draw else entry(address):
             raise LaunchError(f"a kernel could not be launched: {failure.decode()}")
         return results
 

@@ -91,7 +91,7 @@ class KernelSet:
         return Layout((*a.shape[:-2], m, n), dtype, (m * n, 1, m)[-a.ndim :] if role in self.swapped else ())
 
     def empty_result(self, a: Tensor, b: Tensor, role: str, halved: bool = False) -> Tensor:
-        shape, dtype, strides = self.result_layout(a, b, role, self.result_dtype(a, role), halved)
+        shape, dtype, strides, _ = self.result_layout(a, b, role, self.result_dtype(a, role), halved)
         return a.new_empty_strided(shape, strides, dtype=dtype) if strides else a.new_empty(shape, dtype=dtype)
 
     def run(

@@ -1,7 +1,5 @@
 """torch.matmul's meaning and gradients, on top of a kernel set."""
 
-import hashlib
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +12,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .kernel_set import KernelSet
 from .shapes import lower
+from .operators import PLAIN_TYPES, free_namespace
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 Shortcut = Callable[..., Tensor | None]  # a function's result by the native path, or None: see native.py
@@ -130,10 +128,7 @@ class Product:
         self.kernels = kernels
         functions = (*kernels.dtypes, "matmul", "layer", "linear", "gated")
         self.shortcuts: dict[str, Shortcut] = dict.fromkeys(functions, no_shortcut)
-        # Named by content, so that saved graphs find their operator again; numbered, so that copies can coexist.
-        content = hashlib.sha256(repr((kernels.kernels, kernels.swapped)).encode()).hexdigest()[:12]
-        names = (f"gemmsmith_{content}_{copy}" for copy in itertools.count())
-        self.namespace = next(name for name in names if not hasattr(getattr(torch.ops, name), "product"))
+        self.namespace = free_namespace((kernels.kernels, kernels.swapped), "product")
         self.operator = self.define_operator()
         self.eager, self.transformable = self.define_functions()
         self.entry = define_entry(self.namespace, "matmul", "(Tensor a, Tensor b, str role) -> Tensor", self.entered)

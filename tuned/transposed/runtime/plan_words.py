@@ -21,10 +21,14 @@ def plan_words(plan: LaunchPlan) -> list[int]:
         return [len(numbers), *numbers]
 
     def layout(x: Layout) -> list[int]:
-        return [*sizes(x.shape), *sizes(x.strides), dtype_number(x.dtype)]
+        return [*sizes(x.shape), *sizes(x.strides), dtype_number(x.dtype), int(x.on_host)]
 
     def read(x: Input | None) -> list[int]:
         return [x.slot, 1, *layout(x.copy), *sizes(x.source_strides)] if x and x.copy else [x.slot if x else -1, 0]
+
+    def drawn(draw: Any) -> list[int]:
+        generator, advance = draw.addresses()
+        return [1, draw.slot, draw.numbers, generator, address(advance)]
 
     on_gpu = plan.device.type == "cuda"
     return [
@@ -38,6 +42,7 @@ def plan_words(plan: LaunchPlan) -> list[int]:
         plan.workspace_slot,
         plan.workspace_bytes,
         *sizes([slot for link in plan.links for slot in link]),
+        *(drawn(plan.draw) if plan.draw else [0]),
     ]
 
 
