@@ -32,9 +32,9 @@ def new_library(kind: str, namespace: str) -> Any:
     return torch._C._dispatch_library(kind, namespace, "", __file__, 0)
 
 
-def outlive_block(site: BaseSite) -> None:
+def outlive_block(site: BaseSite, key: str = "BackendSelect") -> None:
     """torch frees a kernel as it is unregistered, though another thread may be in it, waiting for the GIL."""
-    _kernels.append(torch.library.get_kernel(site.aten, "CPU" if site.composite else "BackendSelect"))
+    _kernels.append(torch.library.get_kernel(site.aten, "CPU" if site.composite else key))
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def stand_in(site: BaseSite, device_types: Collection[str], handle: Handler) -> 
         if site.only_dtype and x[0].dtype is not site.only_dtype:
             return by_torch()
         try:
-            _inside.call = not site.composite
+            _inside.call = not (site.composite or site.has_parts)
             call = site.describe(x, device)
             return handle(site, call, x, by_torch) if call else by_torch()
         finally:

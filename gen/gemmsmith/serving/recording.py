@@ -55,6 +55,8 @@ class WorkloadRecorder:
 
     def see(self, site: BaseSite, call: BaseCall, x: Any, by_torch: Callable[[], Any]) -> Any:
         """Of a composite site, it notes either the whole call or else the parts that could be tuned."""
+        if site.has_parts:
+            return by_torch() if call.obstacle else site.in_parts(x, unseen()(lambda step: self.note(call, x, step)))
         if not site.composite:
             return self.note(call, x, by_torch)
         if call.obstacle or checkpoints.was_torchs(call):

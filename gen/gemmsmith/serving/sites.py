@@ -29,6 +29,7 @@ class Block(NamedTuple):
     handle: Handler
     would_take: Callable[[BaseCall, torch.device], bool]
     edition: Callable[[], str]  # it changes with what `would_take` says
+    device_types: Collection[str] = ()  # on which the site's operator is hooked
 
 
 class Result(NamedTuple):
@@ -70,6 +71,8 @@ class BaseSite(ABC):
     # torch decomposes it into other operators, above autograd. So `run` must record gradients itself, and the sites
     # that it decomposes into see the calls that it leaves.
     composite: bool = False
+    # torch's kernel also calls other sites' operators for work that is no part of the call. `run` does the same.
+    has_parts: bool = False
     only_dtype: torch.dtype | None = None  # calls in any other are not even described
     # For a site with a hook of its own in hook.h. These are its Form, and the operator by which it asks.
     form: int = BOXED
@@ -131,6 +134,10 @@ class BaseSite(ABC):
         """For `record`: torch's way with a composite site, such that no part of it shows in the backward pass."""
         return by_torch
 
+    def in_parts(self, x: Any, note: Callable[[Callable[[], Any]], Any]) -> Any:
+        """For `record`: torch's way with a site that `has_parts`. `note` runs the step that the call describes."""
+        raise NotImplementedError
+
     def during(self, block: Block) -> contextlib.AbstractContextManager[None]:
         """Whatever else it needs for as long as it is hooked."""
         return contextlib.nullcontext()
@@ -141,8 +148,9 @@ def sites_of(op: str) -> Sequence[BaseSite]:
 
 
 @contextlib.contextmanager
-def in_block(block: Block, ops: Collection[str]) -> Iterator[None]:
+def in_block(block: Block, device_types: Mapping[str, Collection[str]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for site in (site for op in ops for site in sites_of(op)):
-            stack.enter_context(site.during(block))
+        for op, kinds in device_types.items():
+            for site in sites_of(op):
+                stack.enter_context(site.during(block._replace(device_types=kinds)))
         yield
