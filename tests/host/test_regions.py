@@ -80,6 +80,14 @@ def test_regions_keep_the_gains_and_leave_the_losses_to_torch_on_unseen_shapes()
         assert sum(leaf.area.whole.holds(shape) for leaf in leaves) == 1
 
 
+def test_one_tie_does_not_leave_all_of_its_region_to_torch():
+    timed = [Shape(1, 1000 + 50 * step, 2000, 2000) for step in range(100)]
+    samples = [Sample(0, stored(one), 0.0, (400.0, 10.0), [(400.0 if one.m == 1000 else 100.0, 10.0)]) for one in timed]
+    timings, rows = fitting.Timings(SPACE, samples), np.arange(len(samples))
+    _, served = timings.apply(timings.fit([0], fitting.Settings(), rows), rows)
+    assert not served[0] and served[20:].all()
+
+
 def test_predictions_tell_a_narrow_side_of_768_from_one_of_1536():
     """Packing an operand starts to beat splitting it in every tile between the two, and models have such sizes."""
     timed = [shape for _, shape in itertools.islice(timed_shapes(ANY, HOPPER, 0, 3e4), 800)]

@@ -27,6 +27,7 @@ FLOOR, FLOOR_COST = 0.88, 15.0  # a module's ratio to torch, and the cost of eac
 DOUBT_COST = 8.0  # of serving a shape that only ties with torch
 LOSS_COST = 150.0  # in validation, of serving a shape that loses
 SURE = 1.04  # no shape in a region that is served was timed or predicted below this ratio
+UNSURE_COST = 1000.0  # of serving one that was. So the tree cuts it off, and the rest of its region can be served
 ARITHMETIC_INTENSITY = 1024  # from which on a call is limited by arithmetic
 LARGE_SIZE = 2048  # a shape's least_size
 KERNEL_COST = 0.0005  # a shape: each kernel must be compiled by every user
@@ -128,7 +129,8 @@ class Timings(Costs):
         """The tree's choices are each kernel left to modules, and each kernel also served by `use`."""
         table, leaves = self.filled_in(rows, density), []
         left, gains = table.module_cost[chosen], table.gain[chosen]
-        costs = np.concatenate([left, left + table.serving_cost(settings.margin, chosen)]).astype(np.float32)
+        served = left + table.serving_cost(settings.margin, chosen) + UNSURE_COST * (gains < np.log(SURE))
+        costs = np.concatenate([left, served]).astype(np.float32)
         grown = regions.grow(
             self.space.measures, table.measures, costs, MOST_REGIONS, settings.least_shapes, settings.least_gain
         )
