@@ -18,7 +18,7 @@ from gemmsmith.targets.device import nominal_device
 from support import in_process
 
 BIASED = AttentionProblem((1, 4, 150, 64), (1, 2, 420, 64), mask="bias")
-PADDED = AttentionProblem((40, 8, 333, 64), (40, 8, 260, 64), causal=True, mask="padding", dropout=0.1)
+PADDED = AttentionProblem((12, 8, 1133, 64), (12, 8, 260, 64), causal=True, mask="padding", dropout=0.1)
 WIDE = AttentionProblem((2, 4, 700, 128), (2, 1, 700, 128), causal=True)
 CASES = {"cpu-biased": BIASED, "cuda-biased": BIASED, "cuda-padded": PADDED, "cuda-wide": WIDE}
 

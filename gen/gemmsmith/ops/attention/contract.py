@@ -20,6 +20,7 @@ from gemmsmith.ops.attention.spec import AttentionSpec
 FLOOR = 16 * 2.0**-24  # so that a lucky yardstick fails nobody
 SLACK = 2
 SCORES_AT_ONCE = 1 << 24
+QUERIES_AT_ONCE = 1024  # torch draws a dropout mask with a thread for each query, all in one block
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]  # takes Q, K, V, a mask, and the first query's number
 
@@ -46,7 +47,7 @@ class Group:
         shape, backward = self.spec.shape, self.spec.role == "gradients"
         q, k, v = (self.of(x).detach().to(dtype).requires_grad_(backward) for x in (self.x.q, self.x.k, self.x.v))
         whole_mask = (q.new_zeros(()) if self.x.mask is None else self.x.mask).expand(*self.x.q.shape[:3], shape.keys)
-        step, parts = max(1, SCORES_AT_ONCE // (self.count * shape.keys)), []
+        step, parts = min(max(1, SCORES_AT_ONCE // (self.count * shape.keys)), QUERIES_AT_ONCE), []
         for first in range(0, shape.queries, step):
             rows = slice(first, first + step)
             mask = self.of(whole_mask)[:, :, rows].to(dtype).contiguous()
