@@ -16,7 +16,8 @@ template <typename Spec>
 struct Ring {
   Stage<Spec> stages[Spec::kStages];
   Job jobs[Spec::kStages];  // beside a job's first stage
-  // A stage is read only after `full`, and refilled only after every summing warp has arrived at `empty`.
+  // A stage is read only after `full`, and refilled only after every summing thread has arrived at `empty`.
+  // One lane could arrive for its warp, but compute-sanitizer would not see that this orders the other lanes too.
   Barrier full[Spec::kStages], empty[Spec::kStages];
   // For stage_split.cuh. The order is read only after `ordered`, and replaced only after `order_read`.
   Barrier ordered, order_read;
@@ -24,9 +25,9 @@ struct Ring {
   Order order;
 
   __device__ void init(int stage) {
-    constexpr int kFillingWarps = Spec::kStageSplit ? 5 : 1;
-    full[stage].init(kFillingWarps), empty[stage].init(4 * Spec::kGroups);
-    if (stage == 0) ordered.init(1), order_read.init(kFillingWarps);
+    constexpr int kFillingThreads = Spec::kStageSplit ? 5 * 32 : 1;
+    full[stage].init(kFillingThreads), empty[stage].init(128 * Spec::kGroups);
+    if (stage == 0) ordered.init(1), order_read.init(kFillingThreads);
   }
 };
 
@@ -46,7 +47,7 @@ struct RingReader {
     at.advance();
     return taken;
   }
-  __device__ void give_back(int taken) const { __syncwarp(), release<1>(ring.empty[taken]); }
+  __device__ void give_back(int taken) const { ring.empty[taken].arrive(); }
 };
 
 __device__ inline void bulk_copy(void* to, const void* from, int bytes, Barrier& done) {

@@ -116,7 +116,7 @@ struct OrderReader {
   __device__ Order take() {
     ring.ordered.wait(parity), parity ^= 1;
     const Order order = ring.order;
-    __syncwarp(), release<1>(ring.order_read);
+    ring.order_read.arrive();
     return order;
   }
 };
@@ -135,13 +135,13 @@ __device__ __forceinline__ void split_tiles(const Problem<Spec>& p, Ring<Spec>& 
     first.survey();
     if (kHoldsBoth) second.load(order.place);
     ring.empty[at.stage].wait(at.parity ^ 1);
-    if (!order.job.steps) return release<1>(ring.full[at.stage]);
+    if (!order.job.steps) return ring.full[at.stage].arrive();
     first.split(ring.stages[at.stage], [&](int round) { if (!kHoldsBoth) second.load(order.place, round); });
     order = orders.take();
     second.survey();
     if (kHoldsBoth) first.load(order.place);
     second.split(ring.stages[at.stage], [&](int round) { if (!kHoldsBoth) first.load(order.place, round); });
-    show_to_tma(), __syncwarp(), release<1>(ring.full[at.stage]);
+    show_to_tma(), ring.full[at.stage].arrive();
   }
 }
 
@@ -154,7 +154,7 @@ __device__ __forceinline__ void write_all_notes(const Problem<Spec>& p, Ring<Spe
     ring.empty[at.stage].wait(at.parity ^ 1);
     if (lane() == 0) ring.jobs[at.stage] = order.job;
     if (order.job.steps) write_notes(p, ring.stages[at.stage], order.place);
-    __syncwarp(), release<1>(ring.full[at.stage]);
+    ring.full[at.stage].arrive();
     if (!order.job.steps) return;
   }
 }
