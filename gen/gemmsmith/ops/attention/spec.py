@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from gemmsmith.errors import InputError, check_choice
-from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE, MASK_KINDS, Variant, source_for
+from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE, MASK_KINDS, Variant, round_up, source_for
 from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import BaseProblem, BaseSpec, derived
 from gemmsmith.targets.device import Device
@@ -68,6 +68,11 @@ class AttentionShape(NamedTuple):
     @property
     def key_rows(self) -> int:
         return self.batch * self.key_heads * self.keys
+
+    @property
+    def key_fill(self) -> int:
+        """The percentage of the widest tiles that the keys fill."""
+        return 100 * self.keys // round_up(self.keys, 128)
 
     @property
     def biased(self) -> bool:

@@ -25,17 +25,17 @@ class Space(BaseSpace):
     spec: AttentionSpec
 
     measures = (
-        *("intensity", "work", "elements", "queries", "keys", "query_rows", "key_rows", "sequences"),
+        *("intensity", "work", "elements", "queries", "keys", "query_rows", "key_rows", "sequences", "key_fill"),
         *("causal", "biased", "dropout", "decomposed"),
     )
     floors, ceilings = ("work", "sequences"), ("keys",)
     distances = (
         *(("work", 0.4, 64), ("elements", 0.4, 64), ("sequences", 0.6, 9)),
-        *(("queries", 0.8, 11), ("keys", 0.8, 11)),
+        *(("queries", 0.8, 11), ("keys", 0.8, 11), ("key_fill", 3.0, 7)),
     )
     switches: ClassVar = {"causal": 1.5, "biased": 2.0, "dropout": 2.0, "decomposed": 3.0}
     candidates: ClassVar = {"cuda": 12, "cpu": 3}
-    kernels: ClassVar = {"cuda": (4, 6), "cpu": (1, 2)}
+    kernels: ClassVar = {"cuda": (6, 6), "cpu": (1, 2)}
     maps: ClassVar = {"the two lengths": {"queries": "queries", "keys": "keys"}}
 
     @staticmethod
