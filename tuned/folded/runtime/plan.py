@@ -131,7 +131,8 @@ def kinds_of(tensors: Sequence[Any]) -> tuple[Hashable, ...]:
             kinds += (None,)
         else:
             misalignment = x.data_ptr() % ALIGNMENT_BYTES
-            kinds += (x.shape, x.stride(), x.dtype, misalignment, x.is_conj(), x.is_neg() or x._is_zerotensor())
+            lazy = x.is_conj(), x.is_neg() or x._is_zerotensor()
+            kinds += (x.shape, x.stride(), x.dtype, x.is_cpu, misalignment, *lazy)
     return kinds
 
 
