@@ -17,11 +17,14 @@ from attention_support import emit_attention, in_float64, leaves, step
 from gemmsmith.campaigns.campaign import line_for
 from gemmsmith.campaigns.jobs import workload_jobs
 from gemmsmith.ops.attention import harness
+from gemmsmith.ops.attention.call import Attention
 from gemmsmith.ops.attention.runtime.attention_plans import plan_for
 from gemmsmith.ops.attention.spec import AttentionProblem
 from gemmsmith.runtime import cache
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.serving import builds
+from gemmsmith.serving.catalogue import Catalogue
+from gemmsmith.serving.providers import picks
 from gemmsmith.serving.stats import SHORT_OF_MEMORY
 from gemmsmith.serving.workload import read_workload
 from gemmsmith.targets import probe
@@ -180,6 +183,17 @@ def test_a_variant_is_compiled_when_first_needed_and_its_gradients_beside_it(lib
         out.sum().backward()
         attend(*heads(device, 3, 1, length=9))
     assert (empty_cache(), capsys.readouterr().err) == (2, "")
+
+
+@pytest.mark.parametrize("cores, count", [(1, 1), (4, 4), (64, 6)])
+def test_idle_cores_build_the_variant_for_other_lengths(monkeypatch, cores, count):
+    call, built = Attention("forward", "cuda", "float32", 16, 8, 8, 2048, 2048, 40, 40, False, "none", 0.0, False), []
+    (pick,) = picks(Catalogue([], shipped=True).providers, call, call.shape)
+    monkeypatch.setattr(builds, "usable_cores", lambda: cores)
+    monkeypatch.setattr(builds, "build", lambda jobs, hook: built.extend(jobs))
+    builds.build_picks([pick])
+    assert built[0] == builds.build_of(pick) and len(set(built)) == count
+    assert {job.code.partition("\n")[0] for job in built} == {"#define VARIANT 48, 48, false, kNoMask, false"}
 
 
 @on_cpu

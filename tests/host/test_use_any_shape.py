@@ -53,8 +53,7 @@ SIZES, SCALES = st.sampled_from([1, 4, 5, 8]), st.sampled_from([1, 1, 0, -0.5])
 
 
 @st.composite
-def calls(draw):
-    name = draw(st.sampled_from(["mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"]))
+def calls(draw, name):
     stack, m, k = (draw(st.integers(1, 3)),) * ("b" in name), draw(SIZES), draw(SIZES)
     n = () if "mv" in name else (draw(SIZES),)
     result = (*stack[: name != "addbmm"], m, *n)
@@ -93,7 +92,8 @@ def due(call, operands):
 
 def test_every_call_gives_torchs_result_and_is_counted(library, device, either_hook, free_passes):
     cases = []
-    settings(max_examples=400)(given(calls())(lambda call: cases.append((call, *perform(call, device)))))()
+    for name in ("mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"):
+        settings(max_examples=60)(given(calls(name))(lambda call: cases.append((call, *perform(call, device)))))()
     with gemmsmith.use(library) as counts:
         for call, expected, untouched in cases * 2:  # decided, then remembered
             hits, misses = counts.hits, counts.misses
