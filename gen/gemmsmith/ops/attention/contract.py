@@ -35,7 +35,7 @@ class Group:
 
     def __init__(self, spec: AttentionSpec, x: Sample, sequence: int, key_head: int) -> None:
         self.spec, self.x, self.sequence, self.key_head = spec, x, sequence, key_head
-        self.count = spec.shape.heads // spec.shape.key_heads
+        self.count = spec.shape.group
 
     def of(self, x: Tensor) -> Tensor:
         count = self.count if x.shape[1] == self.spec.shape.heads else 1

@@ -41,7 +41,7 @@ class Sample:
 def sample(spec: AttentionSpec, kind: str, seed: int, device: torch.device) -> Sample:
     """Tensors lie as (batch, length, heads, size), as a model's projections leave them."""
     batch, heads, key_heads, queries, keys, size, value_size, *_ = spec.shape
-    generator, group = torch.Generator(device).manual_seed(seed), heads // key_heads
+    generator, group = torch.Generator(device).manual_seed(seed), spec.shape.group
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device)

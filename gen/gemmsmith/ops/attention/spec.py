@@ -38,7 +38,7 @@ class AttentionShape(NamedTuple):
         """Those that causality leaves."""
         side = min(self.queries, self.keys)
         in_head = side * (side + 1) // 2 + (self.queries - side) * side if self.causal else self.queries * self.keys
-        return self.batch * self.heads * in_head
+        return self.sequences * in_head
 
     @property
     def work(self) -> int:
@@ -46,7 +46,7 @@ class AttentionShape(NamedTuple):
 
     @property
     def elements(self) -> int:
-        return self.batch * (self.heads * self.queries + self.key_heads * self.keys) * (self.size + self.value_size)
+        return (self.query_rows + self.key_rows) * (self.size + self.value_size)
 
     @property
     def intensity(self) -> int:
@@ -152,7 +152,7 @@ class AttentionProblem(BaseProblem):
         return AttentionSpec(shape, self.dropout)
 
     def untuned_spec(self, name: str) -> "AttentionSpec":
-        return replace(self.spec("forward"), sizes=(1, LARGEST_SIZE), both_roles=True)
+        return self.spec("forward").as_general
 
     def arguments(self) -> list[str]:
         words = ["--attention", *self.given, *["--causal"] * self.causal]
@@ -262,10 +262,14 @@ class AttentionSpec(BaseSpec):
     def build(self, code: str, variant: Any) -> str:
         return source_for(code, variant[0], self.both_roles and variant[1])
 
+    @property
+    def as_general(self) -> Self:
+        return replace(self, sizes=(1, LARGEST_SIZE), both_roles=True)
+
     def general(self, device: Device) -> tuple[BaseSpec, Config]:
         from gemmsmith.ops.attention.families import general_config  # they import this file
 
-        return replace(self, sizes=(1, LARGEST_SIZE), both_roles=True), general_config(device)
+        return self.as_general, general_config(device)
 
 
 def attention_asked(

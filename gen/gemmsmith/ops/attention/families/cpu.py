@@ -32,4 +32,4 @@ class Loops(Config):
 
     def workspace_bytes(self, spec: AttentionSpec, device: Device) -> int:
         shape = spec.shape
-        return 8 * shape.batch * shape.heads * round_up(shape.queries, 32) * (spec.role == "gradients")
+        return 8 * shape.sequences * round_up(shape.queries, 32) * (spec.role == "gradients")

@@ -69,7 +69,7 @@ class Tiling:
 
     def spare_registers(self, chunk: int) -> int:
         """At the fuller of two moments: when the scores arrive, and while the weights are multiplied."""
-        arriving = self.block_n * (1 + (self.name != "Forward") + (self.spec.mask == "bias"))
+        arriving = self.block_n * (1 + (self.name != "Forward") + self.spec.shape.biased)
         weighing = self.block_n * (1 + (self.name == "KeyGrad")) + min(chunk, max(self.result_sizes))
         columns = sum(self.result_sizes) + max(arriving, weighing)
         return self.summing_registers - OTHER_REGISTERS - columns // 2 - self.held * self.own_columns // 4
@@ -121,7 +121,7 @@ class Tiling:
         """As Work in include/work.cuh lays it out."""
         shape, forward = self.spec.shape, self.name == "Forward"
         checks = self.own_heads * (ceil_div(shape.queries, 16) if forward else 8 * len(self.result_sizes))
-        deltas = 4 * shape.batch * shape.heads * round_up(shape.queries, 32) * (not forward)
+        deltas = 4 * shape.sequences * round_up(shape.queries, 32) * (not forward)
         visible = 8 * shape.batch * (self.spec.mask == "padding")
         parts = (deltas, 8, checks, visible, 4 * self.stage_count, self.stage_bytes * self.stage_count)
         return sum(round_up(part, 128) for part in parts)
