@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -174,6 +174,12 @@ def read_library(folder: Path) -> Library:
     return read_kind(folder, Library)
 
 
+@lru_cache(maxsize=8)
+def read_once(folder: Path, manifest: bytes) -> Library:
+    """For each content of its manifest. That takes tens of milliseconds, and every entry of `use` asks."""
+    return read_library(folder)
+
+
 def shipped_libraries() -> dict[Path, Library]:
     """Those that come with gemmsmith, by folder."""
-    return {path.parent: read_library(path.parent) for path in sorted(SHIPPED.glob("*/manifest.json"))}
+    return {path.parent: read_once(path.parent, path.read_bytes()) for path in sorted(SHIPPED.glob("*/manifest.json"))}
