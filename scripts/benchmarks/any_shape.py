@@ -1,5 +1,6 @@
 """What the shipped library gains with no tuning: under `gemmsmith.use()`, and in a module off its shape."""
 
+import itertools
 import math
 import random
 import statistics
@@ -73,21 +74,23 @@ def spelled(shape: Shape) -> str:
 
 
 def loop_us(call: timing.Rival, calls: int) -> float:
+    """The untimed calls make a block's first decision, and warm the caches that its entry or its end has left cold."""
     call()
+    timing.host_us(call, calls // 4)
     return timing.wall_us(call, GPU, calls) / calls
 
 
-def loops_us(torchs: timing.Rival, ours: timing.Rival, rounds: int, loop_s: float) -> tuple[float, float, bool]:
-    """Each side's best loop by the wall clock, torch's first, and whether the call was served. Sides take turns."""
-    calls = max(1, int(loop_s * 1e6 / loop_us(torchs, 1)))
-    torch_us = own_us = math.inf
-    for _ in range(rounds if calls > 1 else 1):
-        torch_us = min(torch_us, loop_us(torchs, calls))
-        with service().running() as stats:
-            hits = stats.hits
-            own_us = min(own_us, loop_us(ours, calls))
-            served = stats.hits > hits
-    return torch_us, own_us, served
+def loops_us(others: Sequence[timing.Rival], ours: timing.Rival, rounds: int, calls: int) -> list[list[float]]:
+    """A call's time by the wall clock, by side and round. `ours` runs under `use()`, and comes last.
+
+    The sides take turns, in another order in each round.
+    """
+    loops = [*(partial(loop_us, one, calls) for one in others), partial(under_use, partial(loop_us, ours, calls))]
+    sides = [(loop, list[float]()) for loop in loops]
+    for order in itertools.islice(itertools.cycle(itertools.permutations(sides)), rounds):
+        for loop, times in order:
+            times.append(loop())
+    return [times for _, times in sides]
 
 
 def bursts_us(others: Sequence[timing.Rival], ours: timing.Rival, turns: int) -> list[float]:
@@ -137,8 +140,9 @@ def unseen(tuned: Path) -> None:
     for shape in unseen_shapes():
         a, b = drawn(shape)
         call = partial(torch.mm, a, b)
-        torch_us, own_us, served = loops_us(call, call, 9, 0.004)
-        if served:
+        hits, calls = service().stats.hits, max(1, int(4000 / loop_us(call, 1)))
+        torch_us, own_us = map(min, loops_us([call], call, 9 if calls > 1 else 1, calls))
+        if served := service().stats.hits > hits:
             exact = a[:16].double() @ b[:, :64].double()
             errors = [(c[:16, :64] - exact).norm() / exact.norm() for c in (call(), under_use(call))]
             assert errors[1] <= max(2 * errors[0], max(16, shape.k**0.5) * 2**-25), (shape, errors)

@@ -3,13 +3,14 @@
 import math
 import random
 import statistics
+from operator import truediv
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 
-from benchmarks.any_shape import bursts_us, loops_us, under_use
-from benchmarks.attention import DIRECTIONS, remark, sides
+from benchmarks.any_shape import bursts_us, loop_us, loops_us, under_use
+from benchmarks.attention import DIRECTIONS, Call, remark, sides
 from benchmarks.studies import error
 from benchmarks.table import cause, print_head, print_row
 from gemmsmith.ops.attention.spec import AttentionProblem
@@ -21,7 +22,11 @@ HEADS = (1, 2, 3, 4, 6, 8, 8, 12, 12, 16, 16, 20, 24, 28, 32, 32)
 MASKS = {"none": 5, "padding": 3, "bias": 2}
 MOST_US, MOST_BYTES = 15_000, 20e9
 SLOW_US = 200  # torch's forward pass
+# The host's speed drifts, most of all where autograd hands a pass to another thread. Short loops see the same drift.
+LOOP_US, LEAST_CALLS = 2000, 4
+SIDE_US, LEAST_ROUNDS = 32_000, 2  # a side's timed loops, all together
 TORCH_FLOPS_PER_US, BYTES_PER_US = 30e6, 2.5e6  # roughly, on an H100
+RATIOS = ("GPU's clock", "wall clock", "control")
 
 Choice = TypeVar("Choice")
 
@@ -82,44 +87,57 @@ class Result(NamedTuple):
     torch_us: float  # by the GPU's clock
     by_gpu: float
     by_wall: float
+    control: float  # the same for torch against itself, which shows the noise
     not_served: str
     difference: float  # of our results from torch's, in norm. 0 with dropout, where they draw different masks
 
     @property
-    def cells(self) -> tuple[str, str, str]:
-        return duration(self.torch_us), f"{self.by_gpu:.2f}x", f"{self.by_wall:.2f}x"
+    def cells(self) -> tuple[str, ...]:
+        return duration(self.torch_us), *(f"{ratio:.2f}x" for ratio in (self.by_gpu, self.by_wall, self.control))
+
+
+def by_wall_clock(torchs: Call, ours: Call) -> tuple[float, float]:
+    """Our speed-up and torch's over itself. Each is the median of the rounds' ratios."""
+    call_us = loop_us(torchs, 1)
+    if call_us < LOOP_US:  # then the wait for the GPU is much of a single call's time
+        call_us = loop_us(torchs, 8)
+    calls = max(LEAST_CALLS, round(LOOP_US / call_us))
+    rounds = max(LEAST_ROUNDS, round(SIDE_US / (calls * call_us)))
+    first, again, own = loops_us([torchs, torchs], ours, rounds, calls)
+    return statistics.median(map(truediv, first, own)), statistics.median(map(truediv, first, again))
 
 
 def measure(problem: AttentionProblem, direction: str) -> Result:
     torchs, ours, not_served = sides(problem, direction)
     torch_us, own_us = bursts_us([torchs], ours, 2)
-    rounds = 9 if torch_us < 1000 else 3  # the host's noise matters to short calls only
-    torch_wall_us, own_wall_us, _ = loops_us(torchs, ours, rounds, max(0.005, 3.5 * torch_us / 1e6))
+    by_wall, control = by_wall_clock(torchs, ours)
     results = (torch.cat([one.flatten() for one in side]) for side in (under_use(ours), torchs()))
     difference = 0.0 if problem.dropout else error(*results)
-    return Result(torch_us, torch_us / own_us, torch_wall_us / own_wall_us, not_served, difference)
+    return Result(torch_us, torch_us / own_us, by_wall, control, not_served, difference)
 
 
 def summary(results: list[Result]) -> tuple[object, ...]:
-    walls = [one.by_wall for one in results]
+    walls, controls = [one.by_wall for one in results], [one.control for one in results]
     means = (statistics.geometric_mean(ratios) for ratios in ([one.by_gpu for one in results], walls))
     difference = torch.tensor([one.difference for one in results]).max()  # unlike Python's, it keeps a NaN
     return (
         *(len(results), f"{statistics.fmean(not one.not_served for one in results):.0%}"),
         *(f"{ratio:.2f}x" for ratio in (*means, min(walls))),
-        *(sum(ratio < 0.95 for ratio in walls), f"{difference:.1e}"),
+        *(sum(ratio < 0.95 for ratio in walls), f"{min(controls):.2f}x", sum(ratio < 0.95 for ratio in controls)),
+        f"{difference:.1e}",
     )
 
 
 def print_summaries(rows: list[tuple[AttentionProblem, dict[str, Result]]]) -> None:
     slow = [row for _, row in rows if "forward" in row and row["forward"].torch_us >= SLOW_US]
-    headings = ("direction", "torch's forward pass", "shapes", "served", "GPU's clock", "wall clock", "lowest by wall")
-    print_head(f"Geometric means over {len(rows)} shapes", (*headings, "below 0.95x", "largest difference from torch"))
+    headings = ["direction", "torch's forward pass", "shapes", "served", "GPU's clock", "wall clock", "lowest by wall"]
+    headings += ("below 0.95x", "lowest control", "controls below 0.95x", "largest difference from torch")
+    print_head(f"Geometric means over {len(rows)} shapes", headings)
     for label, chosen in (("any", [row for _, row in rows]), (f"{SLOW_US} µs or more", slow)):
         for direction in DIRECTIONS:
             if results := [row[direction] for row in chosen if direction in row]:
                 print_row(direction, label, *summary(results))
-    print_head("The lowest by the wall clock", ("direction", "problem", "torch", "GPU's clock", "wall clock"))
+    print_head("The lowest by the wall clock", ("direction", "problem", "torch", *RATIOS))
     for direction in DIRECTIONS:
         measured = [(problem, row[direction]) for problem, row in rows if direction in row]
         for problem, result in sorted(measured, key=lambda pair: pair[1].by_wall)[:5]:
@@ -127,8 +145,8 @@ def print_summaries(rows: list[tuple[AttentionProblem, dict[str, Result]]]) -> N
 
 
 def attention_unseen(tuned: Path) -> None:
-    """In bursts by the GPU's clock, and back to back by the wall clock. A star marks a call that was not served."""
-    columns = (heading for direction in DIRECTIONS for heading in (f"torch, {direction}", "GPU's clock", "wall clock"))
+    """In bursts by the GPU's clock, and back to back by the wall clock. The control races torch against itself."""
+    columns = (heading for direction in DIRECTIONS for heading in (f"torch, {direction}", *RATIOS))
     print_head(f"{torch.cuda.get_device_name()} (* not served)", ("problem", *columns))
     rows = []
     for problem in unseen_problems():
@@ -136,9 +154,9 @@ def attention_unseen(tuned: Path) -> None:
         for direction in DIRECTIONS:
             try:
                 row[direction] = result = measure(problem, direction)
-                cells += [*result.cells[:2], result.cells[2] + " *" * bool(result.not_served)]
+                cells += [*result.cells[:2], result.cells[2] + " *" * bool(result.not_served), result.cells[3]]
             except Exception as failure:
-                cells += [f"failed: {cause(failure)}", "", ""]
+                cells += [f"failed: {cause(failure)}", *[""] * len(RATIOS)]
         print_row(problem, *cells)
         rows.append((problem, row))
     print_summaries(rows)

@@ -1,12 +1,15 @@
 """The parts of the attention and model benchmarks that need no GPU."""
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import pytest
+import torch
 
-from benchmarks import attention_unseen, models
+from benchmarks import any_shape, attention_unseen, models
 from benchmarks.attention import SERVED, outcomes, why_not_served
 from gemmsmith.serving.stats import Stats
+from gemmsmith.targets import timing
 
 
 class Call(NamedTuple):
@@ -29,6 +32,25 @@ def test_unseen_shapes_repeat_and_cover_every_feature() -> None:
     assert {one.mask for one in problems} == set(attention_unseen.MASKS)
     features = [(one.causal, one.dropout > 0, one.q[1] > one.k[1], one.q[2] == 1 < one.k[2]) for one in problems]
     assert all(5 <= sum(feature) <= 50 for feature in zip(*features, strict=True))
+
+
+def test_the_wall_clock_leaves_out_what_a_block_costs_once(monkeypatch: pytest.MonkeyPatch) -> None:
+    clock, once = SimpleNamespace(now=0.0), list[float]()
+
+    def taking(us: float) -> Any:
+        def call() -> None:
+            clock.now += (us + (once.pop() if once else 0)) / 1e6
+
+        return call
+
+    def under_use(measure: Any) -> Any:
+        once[:] = [*[5.0] * 20, 3000.0]  # cold caches, after the decision
+        return measure()
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(any_shape, "GPU", torch.device("cpu"))
+    monkeypatch.setattr(any_shape, "under_use", under_use)
+    assert attention_unseen.by_wall_clock(taking(12), taking(15)) == pytest.approx((0.8, 1))
 
 
 def test_served_products_of_the_math_path_are_not_served_attention() -> None:
