@@ -28,6 +28,7 @@ from attention_serving_support import (
 )
 from attention_support import in_float64, leaves, step
 from gemmsmith.ops.attention.serving import fused
+from gemmsmith.ops.attention.serving.sites import SITES
 from gemmsmith.runtime.plan import LaunchPlan
 from gemmsmith.serving.checkpoints import NOT_FIRST
 from gemmsmith.serving.server import Server
@@ -190,6 +191,33 @@ def test_fused_hits_and_plain_ones_on_the_math_path_do_not_reach_python(library,
         for _ in range(3):
             attend(*tensors)
     assert (stats.hits, len(asked), len(runs)) == (3, 1, 3 * ("python" in request.node.callspec.id))
+
+
+def test_the_hooks_of_short_calls_are_unboxed(library, request):
+    """If not, this torch has another C++ signature than hook.h lists."""
+    short = [site for site in SITES if not site.has_parts]
+    with gemmsmith.use(library):
+        tables = "".join(torch._C._dispatch_dump(f"aten::{site.overload}") for site in short)
+    hooks = [line for line in tables.splitlines() if "registered at gemmsmith:0" in line]
+    assert ["unboxed" in line for line in hooks] == [True] * len(short) * ("native" in request.node.callspec.id)
+
+
+def test_calls_that_differ_in_one_argument_are_decided_apart(library, tensors):
+    mask = torch.randn(70, 90, device=tensors[0].device)
+    options = [
+        {},
+        {"scale": 0.0},
+        {"scale": 0.3},
+        {"is_causal": True},
+        {"attn_mask": mask},
+        {"attn_mask": mask > 0},
+        {},
+    ]
+    with gemmsmith.use(library) as stats:
+        ours = [step(attend, *tensors, **one) for one in options]
+    assert stats.hits == 2 * len(options)
+    for results, one in zip(ours, options, strict=True):
+        assert_near(results, step(attend, *tensors, **one))
 
 
 def test_a_mask_alone_may_want_a_gradient_and_a_finite_one_may_hide_a_row(library, device):
