@@ -1,7 +1,10 @@
 // The hook of any operator, whatever its arguments. A hit runs here if its decision has a plan, and else in Python.
 #pragma once
+#include <c10/util/FunctionRef.h>
 #include <dlfcn.h>
+#include <torch/library.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "hook_decision.h"
@@ -32,18 +35,50 @@ bool is_capturing(c10::DeviceIndex device) {
 }
 
 // The switches of torch.nn.attention.sdpa_kernel, by which a composite operator may choose what it decomposes into.
-uint64_t backend_switches(at::Context& context) {
+uint64_t backend_switches(const at::Context& context) {
   uint64_t word = context.enabled_flashSDP << 2 | context.enabled_mem_efficientSDP << 1 | context.enabled_mathSDP;
   for (const auto backend : context.sdp_priority_order) word = word << 4 | int(backend);
   return word;
 }
 
-void add(Key& key, const c10::IValue& x) {
-  if (x.isTensor()) return key.add(x.toTensor(), x.toTensor().requires_grad());
-  key.add(uint64_t(x.tag));
-  if (x.isDouble()) key.add(std::bit_cast<uint64_t>(x.toDouble()));
-  else if (x.isList()) for (const c10::IValue& item : x.toListRef()) add(key, item);
-  else if (!x.isNone()) key.add(x.isInt() ? x.toInt() : x.isBool() ? x.toBool() : c10::IValue::hash(x));
+// These take one argument as it is, or all of them in their boxes.
+C10_ALWAYS_INLINE void add(Key& key, const Tensor& x) {
+  key.add(x, x.unsafeGetTensorImpl()->autograd_meta_ && x.requires_grad());
+}
+C10_ALWAYS_INLINE void add(Key& key, bool x) { key.add(x); }
+C10_ALWAYS_INLINE void add(Key& key, double x) { key.add(std::bit_cast<uint64_t>(x)); }
+
+template <typename Value>
+C10_ALWAYS_INLINE void add(Key& key, const std::optional<Value>& x) {
+  key.add(x.has_value());
+  if (x) add(key, *x);
+}
+
+template <size_t kLength>
+void add(Key& key, const std::array<bool, kLength>& flags) {
+  for (const bool flag : flags) key.add(flag);
+}
+
+void add(Key& key, Arguments arguments) {
+  for (const c10::IValue& x : arguments) {
+    key.add(uint64_t(x.tag));
+    if (x.isTensor()) add(key, x.toTensor());
+    else if (x.isDouble()) add(key, x.toDouble());
+    else if (x.isList()) add(key, x.toListRef());
+    else if (!x.isNone()) key.add(x.isInt() ? x.toInt() : x.isBool() ? x.toBool() : c10::IValue::hash(x));
+  }
+}
+
+bool is_dual(const auto&) { return false; }
+bool is_dual(const Tensor& x) { return x.unsafeGetTensorImpl()->autograd_meta_ && x._fw_grad(0).defined(); }
+bool is_dual(const std::optional<Tensor>& x) { return x && is_dual(*x); }
+bool is_dual(Arguments all) {
+  return std::ranges::any_of(all, [](const c10::IValue& x) { return x.isTensor() && is_dual(x.toTensor()); });
+}
+
+Arguments boxed(Arguments arguments) { return arguments; }
+auto boxed(const Tensor& first, const auto&... others) {
+  return std::array{c10::IValue(first), c10::IValue(others)...};
 }
 
 c10::IValue ask(const c10::OperatorHandle& python, Stack stack, Arguments given) {
@@ -75,11 +110,64 @@ Outcome run_planned(const Decision& decision, Arguments arguments, Tensors& resu
   return outcome;
 }
 
+struct Place : Site {
+  std::optional<c10::KernelFunction> decomposition;  // torch's, if the hook stands in its place
+  std::optional<at::ScalarType> only_dtype;
+};
+
+// `first` is also the first of the arguments.
+Decided decide(const Place& site, DispatchKeySet keys, bool no_memory, const Tensor& first, const auto&... arguments) {
+  const DispatchKeySet below = (keys & c10::after_ADInplaceOrView_keyset).remove(DispatchKey::BackendSelect);
+  const DispatchKey backend = below.highestPriorityTypeId();  // or that of a subclass, a mode or a transform
+  if (!site.takes(backend) || !first.defined()) return nullptr;
+  if (site.only_dtype && first.scalar_type() != site.only_dtype) return nullptr;
+  if (site.decomposition && (is_dual(arguments) || ...)) return nullptr;
+
+  static const at::Context& context = at::globalContext();
+  const int64_t kernel = site.decomposition ? 0 : identity_of(kernel_below(site, below));
+  Key key;
+  const uint64_t modes = context._deterministic_algorithms << 1 | c10::GradMode::is_enabled();
+  key.add(site.block << 16 | modes << 14 | site.index);
+  key.add(site.decomposition ? backend_switches(context) : kernel);
+  key.add(first.is_cuda() ? is_capturing(first.get_device()) : at::get_num_threads());
+  (add(key, arguments), ...);
+  return remembered(key, no_memory, [&]() __attribute__((noinline)) {
+    static const auto python = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide_boxed", "");
+    return ask(python, {site.index, kernel, false, no_memory}, boxed(arguments...)).toIntVector();
+  });
+}
+
+// No results if they are for torch to compute. `decide_again` is for when memory is short.
+C10_NOINLINE Tensors serve(const Site& site, Decided decision, Arguments arguments,
+                           c10::function_ref<Decided()> decide_again) {
+  Tensors results;
+  while (decision && decision->plan) {
+    if (run_planned(*decision, arguments, results) != Outcome::kNoMemory) return results;
+    decision = decide_again();
+  }
+  if (decision && decision->name) {
+    static const auto python = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::serve", "");
+    const c10::IValue given = ask(python, {site.index, decision->number}, arguments);
+    for (const c10::IValue& x : given.toListRef()) results.push_back(x.isNone() ? Tensor() : x.toTensor());
+  } else if (decision) {
+    count(decision->tally->calls);
+  }
+  return results;
+}
+
+// The same. Only a hit has its arguments boxed.
+C10_ALWAYS_INLINE Tensors results_of(const Place& site, DispatchKeySet keys, const Tensor& first,
+                                     const auto&... arguments) {
+  Decided decision = decide(site, keys, false, first, arguments...);
+  if (decision && decision->name) {
+    const auto again = [&] { return decide(site, keys, true, first, arguments...); };
+    return serve(site, std::move(decision), boxed(arguments...), again);
+  }
+  if (decision) count(decision->tally->calls);
+  return {};
+}
+
 struct BoxedHook final : c10::OperatorKernel {
-  struct Place : Site {
-    std::optional<c10::KernelFunction> decomposition;  // torch's, if the hook stands in its place
-    std::optional<at::ScalarType> only_dtype;
-  };
   const Place site_;
 
   explicit BoxedHook(const Place& site) : site_(site) {}
@@ -87,7 +175,7 @@ struct BoxedHook final : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     const Place site = site_;
     const Arguments arguments = torch::jit::last(*stack, op.schema().arguments().size());
-    if (Tensors results = serve(site, keys, arguments); !results.empty()) {
+    if (Tensors results = results_of(site, keys, arguments[0].toTensor(), arguments); !results.empty()) {
       torch::jit::drop(*stack, arguments.size());
       for (Tensor& result : results) stack->push_back(std::move(result));
     } else if (site.decomposition) {
@@ -96,48 +184,40 @@ struct BoxedHook final : c10::OperatorKernel {
       op.redispatchBoxed(keys & kBelowHook, stack);
     }
   }
+};
 
-  // No results if they are for torch to compute.
-  static Tensors serve(const Place& site, DispatchKeySet keys, Arguments arguments) {
-    Tensors results;
-    Decided decision = decide(site, keys, arguments, false);
-    while (decision && decision->plan) {
-      if (run_planned(*decision, arguments, results) != Outcome::kNoMemory) return results;
-      decision = decide(site, keys, arguments, true);
+// The same for an operator whose C++ signature is known. Boxing and unboxing would cost a miss more than all the rest.
+template <typename Signature>
+struct TypedHook;
+
+template <typename Result, typename... Others>
+struct TypedHook<Result(const Tensor&, Others...)> {
+  const Place site_;
+
+  Result operator()(DispatchKeySet keys, const Tensor& first, Others... others) const {
+    const Place site = site_;
+    if (Tensors results = results_of(site, keys, first, first, others...); !results.empty()) {
+      Result result;
+      auto next = results.begin();
+      if constexpr (std::is_same_v<Result, Tensor>) result = std::move(*next);
+      else std::apply([&](auto&... each) { ((each = std::move(*next++)), ...); }, result);
+      return result;
     }
-    if (decision && decision->name) {
-      static const auto python = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::serve", "");
-      const c10::IValue given = ask(python, {site.index, decision->number}, arguments);
-      for (const c10::IValue& x : given.toListRef()) results.push_back(x.isNone() ? Tensor() : x.toTensor());
-    } else if (decision) {
-      count(decision->tally->calls);
-    }
-    return results;
-  }
-
-  static Decided decide(const Place& site, DispatchKeySet keys, Arguments arguments, bool no_memory) {
-    const DispatchKeySet below = (keys & c10::after_ADInplaceOrView_keyset).remove(DispatchKey::BackendSelect);
-    const DispatchKey backend = below.highestPriorityTypeId();  // or that of a subclass, a mode or a transform
-    const Tensor& first = arguments[0].toTensor();
-    if (!site.takes(backend) || !first.defined()) return nullptr;
-    if (site.only_dtype && first.scalar_type() != site.only_dtype) return nullptr;
-    const auto is_dual = [](const c10::IValue& x) { return x.isTensor() && x.toTensor()._fw_grad(0).defined(); };
-    if (site.decomposition && std::any_of(arguments.begin(), arguments.end(), is_dual)) return nullptr;
-
-    at::Context& context = at::globalContext();
-    const int64_t kernel = site.decomposition ? 0 : identity_of(kernel_below(site, below));
-    Key key;
-    const uint64_t modes = context._deterministic_algorithms << 1 | c10::GradMode::is_enabled();
-    key.add(site.block << 16 | modes << 14 | site.index);
-    key.add(site.decomposition ? backend_switches(context) : kernel);
-    key.add(first.is_cuda() ? is_capturing(first.get_device()) : at::get_num_threads());
-    for (const c10::IValue& x : arguments) add(key, x);
-    return remembered(key, no_memory, [&] {
-      static const auto python = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide_boxed", "");
-      return ask(python, {site.index, kernel, false, no_memory}, arguments).toIntVector();
-    });
+    if (!site.decomposition) keys = keys & kBelowHook;
+    const c10::KernelFunction& torchs = site.decomposition ? *site.decomposition : kernel_below(site, keys);
+    return torchs.call<Result, const Tensor&, Others...>(site.op, keys, first, others...);
   }
 };
+
+// Typed if the dispatcher knows the operator by one of these signatures.
+template <typename Signature, typename... Others>
+torch::CppFunction typed_or_boxed(const Place& site) {
+  const auto& known = site.op.operatorDef_->op.cpp_signature_;
+  if (known && known->signature == c10::impl::CppSignature::make<Signature>())
+    return torch::CppFunction(TypedHook<Signature>{site});
+  if constexpr (sizeof...(Others)) return typed_or_boxed<Others...>(site);
+  else return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedHook>(site));
+}
 
 }  // namespace hook
 }  // namespace

@@ -14,9 +14,19 @@ enum class Form {
   kBoxed
 };
 
+// scaled_dot_product_attention and its fused operators, whose calls may be as short as a product's.
+using Mask = const std::optional<Tensor>&;
+using Factor = std::optional<double>;
+using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using Attention = Tensor(In, In, In, Mask, double, bool, Factor, bool);
+using Efficient = Four(In, In, In, Mask, bool, double, bool, Factor);
+using EfficientBackward = Four(In, In, In, In, In, In, In, In, In, double, std::array<bool, 4>, bool, Factor);
+using CpuFlash = std::tuple<Tensor, Tensor>(In, In, In, double, bool, Mask, Factor);
+using CpuFlashBackward = std::tuple<Tensor, Tensor, Tensor>(In, In, In, In, In, In, double, bool, Mask, Factor);
+
 torch::Library* registrations = nullptr;
 
-torch::CppFunction kernel_for(Form form, const BoxedHook::Place& site) {
+torch::CppFunction kernel_for(Form form, const Place& site) {
   switch (form) {
     case Form::kPlain: return unboxed<Tensor(In, In), plain>(site);
     case Form::kPlainOut: return unboxed<Tensor&(In, In, Tensor&), plain_out>(site);
@@ -28,7 +38,7 @@ torch::CppFunction kernel_for(Form form, const BoxedHook::Place& site) {
     case Form::kActivating: return unboxed<Tensor(In, In, In, Scale, Scale, bool), activating>(site);
     case Form::kActivatingOut: return unboxed<Tensor&(In, In, In, Scale, Scale, bool, Tensor&), activating_out>(site);
     case Form::kOnlyCounted: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingHook>(site));
-    default: return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedHook>(site));
+    default: return typed_or_boxed<Attention, Efficient, EfficientBackward, CpuFlash, CpuFlashBackward>(site);
   }
 }
 
@@ -41,7 +51,7 @@ extern "C" const char* hook_install(int block, int index, const char* name, cons
   using namespace hook;
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   const DispatchKey key = composite ? DispatchKey::CompositeImplicitAutograd : DispatchKey::BackendSelect;
-  BoxedHook::Place site{{op, index, first, uint64_t(block), on_cpu != 0, on_cuda != 0}};
+  Place site{{op, index, first, uint64_t(block), on_cpu != 0, on_cuda != 0}};
   if (composite) site.decomposition = op.operatorDef_->op.kernelForDispatchKey(key);
   if (only_dtype >= 0) site.only_dtype = at::ScalarType(only_dtype);
   if (!registrations) registrations = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, "gemmsmith", 0);

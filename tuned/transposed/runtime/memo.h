@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <bit>
 #include <deque>
 #include <thread>
 #include <unordered_map>
@@ -11,23 +12,32 @@
 namespace gemmsmith {
 namespace {
 
-// All that a decision may depend on.
+// All that a decision may depend on. In a file this large the compiler inlines too little unless it is told to flatten.
 class Key {
  public:
   C10_ALWAYS_INLINE void add(uint64_t word) {
-    words_.push_back(word);
-    hash_ = ((hash_ << 23 | hash_ >> 41) ^ word) * 0x9e3779b97f4a7c15;
+    *grown_by(1) = word;
+    hash_ = mixed(hash_, word);
   }
 
   // Everything about a tensor but its address and its values. `flag` is one more bit, for the caller.
-  C10_ALWAYS_INLINE void add(const at::Tensor& tensor, bool flag = false) {
+  [[gnu::flatten]] C10_NOINLINE void add(const at::Tensor& tensor, bool flag = false) {
     const c10::TensorImpl& x = *tensor.unsafeGetTensorImpl();
-    add(x.key_set().raw_repr());  // which holds the kind of device, and whether it is negated, conjugated or named
-    if (!tensor.defined()) return;
+    const uint64_t keys = x.key_set().raw_repr();  // the kind of device, and whether it is negated, conjugated or named
+    if (!tensor.defined()) return add(keys);
     const c10::IntArrayRef sizes = x.sizes(), strides = x.strides();
     const uint64_t device = uint8_t(x.device().index()), misalignment = uintptr_t(x.data()) % ALIGNMENT_BYTES;
-    add(sizes.size() << 32 | device << 24 | int(tensor.scalar_type()) << 16 | misalignment << 1 | flag);
-    for (size_t axis = 0; axis < sizes.size(); ++axis) add(sizes[axis]), add(strides[axis]);
+    const uint64_t dtype = int(tensor.scalar_type());
+
+    // Two words a step, with one check for room and the hash in a register.
+    uint64_t *next = grown_by(2 + 2 * sizes.size()), hash = hash_;
+    const auto pair = [&](uint64_t a, uint64_t b) {
+      *next++ = a, *next++ = b;
+      hash = mixed(hash, std::rotl(a, 32) ^ b);
+    };
+    pair(keys, sizes.size() << 32 | device << 24 | dtype << 16 | misalignment << 1 | flag);
+    for (size_t axis = 0; axis < sizes.size(); ++axis) pair(sizes[axis], strides[axis]);
+    hash_ = hash;
   }
 
   bool operator==(const Key& other) const {
@@ -39,7 +49,17 @@ class Key {
   };
 
  private:
-  c10::SmallVector<uint64_t, 40> words_;
+  static uint64_t mixed(uint64_t hash, uint64_t word) { return (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15; }
+
+  // Returns the first of the new words.
+  C10_ALWAYS_INLINE uint64_t* grown_by(size_t more) {
+    const size_t before = words_.size();
+    if (C10_UNLIKELY(before + more > words_.capacity())) words_.reserve(before + more);
+    words_.set_size(before + more);
+    return words_.data() + before;
+  }
+
+  c10::SmallVector<uint64_t, 52> words_;  // room for attention with a mask
   uint64_t hash_ = 0;
 };
 
@@ -66,7 +86,7 @@ class Memo {
  public:
   using Kept = std::shared_ptr<const Decision>;
 
-  std::optional<Kept> find(const Key& key) const {
+  [[gnu::flatten]] std::optional<Kept> find(const Key& key) const {
     const MemoLock lock;
     const auto found = kept_.find(key);
     return found == kept_.end() ? std::nullopt : std::optional(found->second);
