@@ -14,6 +14,7 @@ CHEAP = {"cuda": (1 << 25, 1 << 35), "cpu": (1 << 18, 1 << 23)}  # to check: ele
 MEMORY_SHARE = {"cuda": 1 / 8, "cpu": 1 / 128}  # for a shape's operands and result
 TINY_US, SLOW_US = 3, 3000  # between these lie the boundaries, so outside them the spread is thinned
 HOOK_US = 2.0  # what `use` may add to the host's time
+PYTHON_US = 100.0  # and what it may add to a call that it runs in Python
 CPU_FLOPS_PER_UNIT_US = 40e3
 
 
@@ -44,8 +45,11 @@ def timed_shapes(spec: BaseSpec, device: Device, seed: int, longest_us: float) -
 
 
 def loops_us(device_us: Table, host_us: Table, torch_device_us: Table, torch_host_us: Table) -> tuple[Table, Table]:
-    """Ours and torch's. A loop runs at the pace of the slower of device and host. Host time is never a gain."""
-    ours_us = np.maximum(device_us, np.maximum(host_us, torch_host_us) + HOOK_US)
+    """Ours and torch's. A loop runs at the pace of the slower of device and host.
+
+    Host time is a gain only where torch's is sure to be longer, because it runs many operators for the call.
+    """
+    ours_us = np.maximum(device_us, np.minimum(np.maximum(host_us, torch_host_us) + HOOK_US, host_us + PYTHON_US))
     return ours_us, np.maximum(torch_device_us, torch_host_us)
 
 
