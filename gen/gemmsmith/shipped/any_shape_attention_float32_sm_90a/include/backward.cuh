@@ -24,6 +24,8 @@ struct Backward {
   // What small values do to a sum over one tile, in scaled units: random roundings, each times a partner below 2^15.
   static constexpr float kTileError = kWorstRounding * 0x1p15f * (Spec::kBlockN > 64 ? 12 : 8);
 
+  static constexpr float kDominantWeight = 0.75f;
+
   template <int kSize>
   struct Gradient {
     Fragment<kSize> sums;
@@ -42,6 +44,7 @@ struct Backward {
   float rests[2];   // of own queries' logsumexp, negated and in octaves
   float deltas[2];  // of own queries
   float excess[2];  // the lane's share of the sum of their dS
+  int dominant[2];  // the key that has most of such a row's weight, in the lane that has met it, or -1
   Range streamed_range;
   Gradient<Spec::kSize> grad_first;
   Gradient<Spec::kValueSize> grad_second;  // of own values
@@ -64,6 +67,7 @@ struct Backward {
         if (!group_is_hidden(p, patch)) add(stage, !left);
         reader.give_back(now);
       }
+      if constexpr (!kOwnsKeys) balance_dominant();
       job = reader.job();
       if (kLoadsEarly) rows = load(job);
       finish();
@@ -105,7 +109,7 @@ struct Backward {
     patch = {job.batch, job.head, job.row + kWarpRows * warp}, own_head = job.head;
     if constexpr (!kOwnsKeys) rows.out.each([&](float& term, int, int i) { term *= rows.second.x[i]; });
     for (int r = 0; r < 2; ++r) {
-      shifts[r] = rows.shifts[r], rests[r] = rows.rests[r] * -kLog2E, excess[r] = 0.f;
+      shifts[r] = rows.shifts[r], rests[r] = rows.rests[r] * -kLog2E, excess[r] = 0.f, dominant[r] = -1;
       if constexpr (!kOwnsKeys) deltas[r] = row_sum(rows.out.lane_sum(r));
     }
     first.split(rows.first, warp), second.split(rows.second, warp);
@@ -130,9 +134,27 @@ struct Backward {
     for (int r = 0; r < 2; ++r) {
       const float total = row_sum(excess[r]);
       shares[r] = __fdividef(total, fmaxf(row_sum(probabilities.lane_sum(r)), __fdividef(Spec::kBlockN / 4, p.keys)));
-      deltas[r] += total;
+      deltas[r] += total, excess[r] = total, dominant[r] = row_max(dominant[r]);
+      if (dominant[r] >= 0) shares[r] = 0.f;
     }
     slopes.each([&](float& slope, int r, int i) { slope = fmaf(-shares[r], probabilities.x[i], slope); });
+  }
+
+  // Where one key has most of the weight, its dS is the small difference of two large numbers, and the excess is
+  // nearly all its error. So that key takes it back.
+  __device__ __forceinline__ void find_dominant(Scores& probabilities, float greatest_norm) {
+    if (!__any_sync(~0u, greatest_norm > kDominantWeight)) return;
+    const int first_key = patch.streamed + lane_column();
+    probabilities.each([&](float probability, int r, int i) {
+      if (probability > kDominantWeight) dominant[r] = first_key + Scores::column(i);
+    });
+  }
+  __device__ __forceinline__ void balance_dominant() {
+    if (!__any_sync(~0u, max(dominant[0], dominant[1]) >= 0)) return;
+    Fragment<Spec::kSize> keys = {};
+    for (int r = 0; r < 2; ++r)
+      if (dominant[r] >= 0) keys.load_row(r, row_of(p.k, patch.batch, own_head / p.group, dominant[r]), p.first_size());
+    grad_first.sums.each([&](float& sum, int r, int i) { sum = fmaf(-excess[r], keys.x[i], sum); });
   }
 
   __device__ __forceinline__ void add(const Stage<Spec>& stage, bool last) {
@@ -147,6 +169,7 @@ struct Backward {
     to_probabilities(scores, mask, stage);
     const float norms[] = {scores.norm(0), scores.norm(1)};
     finish_first(norms[0] + norms[1]), await<0>(slopes);
+    if constexpr (!kOwnsKeys) find_dominant(scores, fmaxf(norms[0], norms[1]));
     to_slopes(slopes, scores, kept, stage);
     if constexpr (!kOwnsKeys) store_mask_gradient(p, patch, slopes), balance(slopes, scores, last);
 

@@ -158,13 +158,13 @@ struct Forward {
 
   // An output stands if its doubt is within 2^-20 of P @ |V|, which is at least the output and at least `least`.
   __device__ __forceinline__ void finish() {
-    bool stands = true;
+    bool softmax_stands = true, stands = true;
     float factors[2], needed[2];
     for (int r = 0; r < 2; ++r) {
       const float sum = row_sum(rows[r].sum), doubt = row_sum(rows[r].doubt) * (kWorstRounding * 0x1p20f);
       factors[r] = sum == 0.f ? 0.f : __fdividef(Spec::kDropout ? p.keep_scale : 1.f, sum);
       needed[r] = row_sum(rows[r].least) * kLeastValueUnit >= doubt ? 0.f : doubt;
-      stands &= scores_stand(q.ranges[r], keys_range, p.scale) & (out.lane_magnitude(r) + sum < INFINITY);
+      softmax_stands &= scores_stand(q.ranges[r], keys_range, p.scale) & (out.lane_magnitude(r) + sum < INFINITY);
       rows[r].sum = sum;
     }
     if (lane() % 4 < 2 && p.logsumexp.data) {
@@ -178,9 +178,9 @@ struct Forward {
       out.each([&](float sum, int r, int i) {
         stands &= fabsf(sum) >= needed[r] || out.column(i) + lane_column() >= p.second_size();
       });
-    stands = __all_sync(~0u, stands);
+    const Mark mark = Mark(__reduce_max_sync(~0u, !softmax_stands ? kRepairAll : !stands ? kRepairOutput : kStands));
     if (lane() == 0 && patch.own < p.queries)
-      work.marks[(int64_t(patch.batch) * p.heads + patch.head) * work.bands + patch.own / kWarpRows] = !stands;
+      work.marks[(int64_t(patch.batch) * p.heads + patch.head) * work.bands + patch.own / kWarpRows] = mark;
   }
 };
 

@@ -100,6 +100,7 @@ struct Repair {
   const Problem<Spec>& p;
   Shared& shared;
   const int warp, batch, head, row;
+  const Mark mark;
 
   __device__ __forceinline__ void run() {
     __syncthreads();  // the band before is done with `shared`
@@ -213,7 +214,7 @@ struct Repair {
       move_to(r, top);
       shrink[r] *= sum == 0.f ? 0.f : keep_scale() / sum;
       const float total = sum == 0.f ? 0.f : top + logf(sum), rest = sum == 0.f ? 0.f : top - total + logf(sum);
-      if (warp == 0 && lane() % 4 == 0) p.set_logsumexp(batch, head, row + own_row(r), total, rest);
+      if (mark == kRepairAll && warp == 0 && lane() % 4 == 0) p.set_logsumexp(batch, head, row + own_row(r), total, rest);
     }
     out.each([&](float& sum, int r, int) { sum *= shrink[r]; });
     store(shared.second, out, p.out, p.second_size(), 1.f);
@@ -251,10 +252,10 @@ struct Repair {
 };
 
 template <typename Spec>
-__device__ inline bool needs_repair(const Work<Spec>& work, int band) {
+__device__ inline Mark mark_of(const Work<Spec>& work, int band) {
   if constexpr (Spec::kPass == kForward) return work.marks[band];
   const Verdict* verdicts = work.verdicts + band / work.bands * work.kVerdictsEach;
-  return !(verdicts[0].stands() & verdicts[work.kVerdictsEach - 1].stands());
+  return verdicts[0].stands() & verdicts[work.kVerdictsEach - 1].stands() ? kStands : kRepairAll;
 }
 
 template <typename Spec>
@@ -262,19 +263,18 @@ __global__ void __launch_bounds__(32 * kRepairWarps, kRepairBlocks<Spec>)
 attention_repair(const __grid_constant__ Problem<Spec> p, const __grid_constant__ Work<Spec> work) {
   constexpr int kThreads = 32 * kRepairWarps;
   __shared__ typename Repair<Spec>::Shared shared;
-  __shared__ bool wanted[kThreads];
+  __shared__ Mark marks[kThreads];
   await_previous();
   const int bands = work.heads * work.bands, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   for (int first = blockIdx.x; first < bands; first += kThreads * gridDim.x) {
     const int mine = first + threadIdx.x * gridDim.x;
-    if (!__syncthreads_or(wanted[threadIdx.x] = mine < bands && needs_repair(work, mine))) continue;
+    if (!__syncthreads_or(marks[threadIdx.x] = mine < bands ? mark_of(work, mine) : kStands)) continue;
 #pragma unroll 1
     for (int i = 0, band = first; i < kThreads && band < bands; ++i, band += gridDim.x) {
-      const int pair = band / work.bands;
-      if (wanted[i])
-        Repair<Spec>{p, shared, warp, pair / p.own_heads(), pair % p.own_heads(), band % work.bands * kWarpRows}.run();
+      const int pair = band / work.bands, row = band % work.bands * kWarpRows;
+      if (marks[i]) Repair<Spec>{p, shared, warp, pair / p.own_heads(), pair % p.own_heads(), row, marks[i]}.run();
     }
-    __syncthreads();  // everyone has read `wanted`
+    __syncthreads();  // everyone has read `marks`
   }
 }
 

@@ -13,6 +13,10 @@ struct Verdict {
   }
 };
 
+// Of a band of the forward pass. The gradients' scores are truncated as the forward pass's were, and the two errors
+// cancel in P only if logsumexp came from those scores. So it stays wherever it can.
+enum Mark : uint8_t { kStands, kRepairOutput, kRepairAll };
+
 struct Span {
   int begin, end;
 };
@@ -40,9 +44,9 @@ struct Work {
   int64_t bytes;   // of workspace
 
   int* taken;            // how many jobs have been taken, and how many tensors of later stages for packing
-  uint32_t* ready;            // how many of a stage's two tensors are packed
+  uint32_t* ready;       // how many of a stage's two tensors are packed
   Verdict* verdicts;     // of the gradients: kVerdictsEach for a head
-  uint8_t* marks;        // forward: whether a band needs repair
+  Mark* marks;           // forward: one a band
   Span* visible;         // under a key mask: the keys from a sequence's first visible one to its last
   Stage<Spec>* stages;   // in the order in which jobs need them
 
