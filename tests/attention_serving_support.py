@@ -21,8 +21,8 @@ NOT_FUSED = (1, 1)  # as the sizes before the heads: no fused kernel of torch's 
 M_PERTURB = -6
 
 
-def plant_attention(folder, device, roles=(False, True)):
-    """A library with the cost model's pick for each role, for heads of up to SIZE."""
+def plant_attention(folder, device, roles=(False, True), edit=str):
+    """A library with the cost model's pick for each role, for heads of up to SIZE. `edit` changes their sources."""
     real, members = probe.describe(probe.resolve(device)), []
     for gradients in roles:
         shape = AttentionShape(4, 8, 8, 512, 512, SIZE, SIZE, False, gradients=gradients)
@@ -31,6 +31,7 @@ def plant_attention(folder, device, roles=(False, True)):
         regions = [Area({"keys": (0, LEAST_KEYS - 1)}), Area({"keys": (LEAST_KEYS, 1 << 62)}, speedup=4.0)]
         members.append(Member(spec.role + real.suffix, spec, config.family, config.knobs, regions))
     sources = library_sources(members, real, "planted")
+    sources |= {member.source: edit(sources[member.source]) for member in members}
     for name, text in sources.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")

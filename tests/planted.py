@@ -128,6 +128,7 @@ PLANTS = {
     "drops the bias": {"host": "Call own = *call; own.bias = nullptr; call = &own;"},
     "drops the activation": {"host": "Call own = *call; own.activate = 0; call = &own;"},
     "skips empty sums": {"host": "if (call->k == 0) return nullptr;"},
+    "is wrong at one output": {"after": "if (i == 37 * call.n + 11) c[i] *= 1.001f;"},
     "lucky": {"host": "if (in_final) usleep(60000);"},
 }
 
@@ -135,6 +136,28 @@ PLANTS = {
 def planted_source(name, source, notes):
     parts = {"before": "", "after": "", "host": ""} | PLANTS[name]
     return WRAPPER.substitute(parts, name=name, source=source, notes=notes)
+
+
+ATTENTION_WRAPPER = Template(r"""#define gemmsmith_launch honest_launch
+$source
+#undef gemmsmith_launch
+
+// $name
+extern "C" const char* gemmsmith_launch(const AttentionCall* given) {
+  AttentionCall call = *given;
+  $host
+  return honest_launch(&call);
+}
+""")
+
+ATTENTION_PLANTS = {
+    "has a wrong scale in the backward pass": "if (call.grad_out.data) call.scale *= 1.0001f;",
+    "skips the last sequence": "if (call.batch > 1) --call.batch;",
+}
+
+
+def planted_attention(name, source):
+    return ATTENTION_WRAPPER.substitute(name=name, source=source, host=ATTENTION_PLANTS[name])
 
 
 def is_running(pid):

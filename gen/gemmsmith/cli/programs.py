@@ -1,7 +1,6 @@
 """The commands that run a user's program."""
 
 import os
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +17,7 @@ SETTINGS = {"allow_interspersed_args": False}
 Program = Annotated[str, Argument(help="A Python script, or with -m a module. It is executed.")]
 Arguments = Annotated[list[str] | None, Argument(help="The program's own arguments.")]
 AsModule = Annotated[bool, Option("-m", help="Run the program as `python -m` does.")]
+COMPARE_HELP = "Also run torch on the first calls of each kind, and tell of the time saved and of both sides' errors."
 
 
 def python_arguments(name: str, as_module: bool, arguments: list[str] | None) -> list[str]:
@@ -47,6 +47,7 @@ def run(
         Path | None, Option(metavar="DIR", help="Winners and libraries to try before the shipped library.")
     ] = None,
     stats: Annotated[Path | None, Option(metavar="FILE", help="Also write the summary there, as JSON.")] = None,
+    compare: Annotated[bool, Option("--compare", help=COMPARE_HELP)] = False,
     as_module: AsModule = False,
 ) -> None:
     """Run an unedited program with its matrix products and attention on our kernels, wherever those are faster."""
@@ -54,13 +55,14 @@ def run(
     if stats:
         check_stats_file(stats)
 
-    from gemmsmith.serving.using import Service  # imports torch
+    from gemmsmith.serving.comparing import Comparison  # these import torch
+    from gemmsmith.serving.using import Service, say
 
-    service = Service(tuned, any_shape=True)
-    for notice in filter(None, service.notices() if sys.stderr else ()):
-        print(f"gemmsmith: {notice}", file=sys.stderr)
+    service = Service(tuned, any_shape=True, comparison=Comparison(say) if compare else None)
+    for notice in filter(None, service.notices()):
+        say(f"gemmsmith: {notice}")
     paths = {"tuned": tuned and str(tuned.absolute()), "stats": stats and str(stats.absolute())}
-    program.become(command, paths | {"devices": [asdict(device) for device in service.devices]})
+    program.become(command, paths | {"compare": compare, "devices": [asdict(device) for device in service.devices]})
 
 
 def check_stats_file(path: Path) -> None:

@@ -101,6 +101,20 @@ class NativeHook:
         outlive_block(site)
 
 
+@contextlib.contextmanager
+def unseen_natively() -> Iterator[None]:
+    """As intercept.unseen, for the hook in C++."""
+    hook = native_hook() if native_hook.cache_info().currsize else None
+    if not isinstance(hook, NativeHook):
+        yield
+        return
+    before = hook.functions.hook_pause()
+    try:
+        yield
+    finally:
+        hook.functions.hook_resume(before)
+
+
 @functools.cache
 def native_hook() -> NativeHook | str:
     """Or why there is none. It only saves time, so a compiler or a torch that it does not suit is no reason to stop."""

@@ -51,12 +51,15 @@ def attached(order: dict[str, Any], say: Say) -> contextlib.AbstractContextManag
 @contextlib.contextmanager
 def served(order: dict[str, Any], say: Say) -> Iterator[None]:
     """The command has asked about the devices. Here that would start CUDA before the program has set it up."""
-    from gemmsmith.serving.run_summary import summarized  # these import torch
+    from gemmsmith.serving.comparing import Comparison  # these import torch
+    from gemmsmith.serving.run_summary import summarized
     from gemmsmith.serving.using import Service
 
     folder = Path(order["tuned"]) if order["tuned"] else None
-    service = Service(folder, True, [Device(**device) for device in order["devices"]])
-    with TURNS.for_command("run", service.running), summarized(service.stats, order, say):
+    Comparison.of_command = comparison = Comparison(say) if order["compare"] else None
+    service = Service(folder, True, [Device(**device) for device in order["devices"]], comparison)
+    clock = comparison.clock() if comparison else contextlib.nullcontext()
+    with TURNS.for_command("run", service.running), summarized(service.stats, order, say), clock:
         yield
 
 

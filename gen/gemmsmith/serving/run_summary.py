@@ -27,7 +27,7 @@ def summarized(stats: Stats, order: dict[str, Any], say: Callable[[str], None]) 
         """Of this process among the program's. None if it has nothing to report."""
         if os.getpid() != pid:  # a fork holds its parent's counts
             return None
-        if pid != order["pid"] and not stats.hits and (not stats.misses or get_worker_info()):
+        if pid != order["pid"] and not stats.hits and (get_worker_info() or not (stats.misses or stats.compared)):
             return None  # a DataLoader starts its workers anew in each epoch
         rank = os.environ.get("RANK")
         if pid == order["pid"]:

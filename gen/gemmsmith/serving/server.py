@@ -63,6 +63,9 @@ class Server:
     def providers(self, call: BaseCall, device: torch.device) -> list[Provider]:
         return self.kernels_for(device).providers_for(call)
 
+    def tally(self, call: BaseCall, reason: str | None) -> Tally:
+        return self.stats.tally(call, reason)
+
     def would_take(self, call: BaseCall, device: torch.device) -> bool:
         return not first_that_works(self.providers(call, device), call, call.shapes, lambda _: "")
 
@@ -111,7 +114,7 @@ class Server:
         """It may depend only on what is in both hooks' keys. `no_memory` says that this call's launch found none."""
         launch = self.choose(site, call, x, kernel_below)
         if isinstance(launch, str):
-            return HookDecision(self.stats.tally(call, launch), None)
+            return HookDecision(self.tally(call, launch), None)
         shortage = self.shortages.setdefault(x[0].device, Shortage(x[0].device))
         if no_memory:
             shortage.note_failure(launch.need)
@@ -119,7 +122,7 @@ class Server:
         if (wait_s := shortage.wait_s(launch.need)) or no_memory:
             until_ns = time.monotonic_ns() + int(wait_s * 1e9)
             if not torch.are_deterministic_algorithms_enabled():
-                return HookDecision(self.stats.tally(call, SHORT_OF_MEMORY), None, until_ns)
+                return HookDecision(self.tally(call, SHORT_OF_MEMORY), None, until_ns)
             # torch would give other bits, so the kernel must run, however slowly.
             if x[0].is_cuda and not torch.cuda.is_current_stream_capturing():
                 launch = launch._replace(workspace_on_host=True)
@@ -130,14 +133,14 @@ class Server:
                     f"gemmsmith found no memory for a workspace of {launch.workspace_bytes:,} bytes. Under"
                     " torch.use_deterministic_algorithms(True) it cannot leave the product to torch, whose bits differ"
                 )
-        tally = self.stats.tally(call, None)
+        tally = self.tally(call, None)
         tally.workspace_bytes = max(tally.workspace_bytes, launch.workspace_bytes)
         return HookDecision(tally, launch, until_ns)
 
     def serve(self, site: BaseSite, call: BaseCall, x: Any, by_torch: Callable[[], Any], key: Hashable = None) -> Any:
         """What templates/native/hook.h does, some tens of microseconds slower. That hook gives a `key` of its own."""
         if site.composite and call.backward and not call.obstacle and checkpoints.was_torchs(call):
-            self.count(self.stats.tally(call, checkpoints.NOT_FIRST))
+            self.count(self.tally(call, checkpoints.NOT_FIRST))
             return by_torch()
         below = f"aten/{site.overload}/{call.device.upper()}" in torch.library._impls
         deterministic = torch.are_deterministic_algorithms_enabled()

@@ -3,13 +3,14 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from gemmsmith.artifact.measurement import Verdict
 from gemmsmith.protocol.operator import BaseCall, Shape, operator_named
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import LaunchPlan, kinds_of
@@ -58,6 +59,15 @@ class Launch(NamedTuple):
     @property
     def workspace_bytes(self) -> int:
         return max(plan.workspace_bytes for plan in self.plans)
+
+
+class Rerun(NamedTuple):
+    """For `compare`: one call again, on both sides. Each may run many times, and changes no tensor of the program's."""
+
+    by_torch: Callable[[], Any]
+    by_us: Callable[[], Any] | None = None  # None for a miss
+    judge: Callable[[Any, Any], Verdict] | None = None  # by the contract, from our first results and torch's
+    draws: bool = False  # from the device's generator, which is then put back
 
 
 class BaseSite(ABC):
@@ -129,6 +139,15 @@ class BaseSite(ABC):
     def hook_steps(self, call: Any, launch: Launch) -> list[int]:
         """What the hook in C++ does around the launch of the only plan. None of them leave the hit to `run`."""
         return [*launch.arguments, *(word for result in launch.results for word in result)]
+
+    def rerun(self, call: Any, x: Any, launch: Launch | None) -> Rerun | None:
+        """None if the call cannot be run again. `x` is detached. By default the call is timed, and not judged."""
+        if (schema := self.aten._schema).is_mutable:
+            return None
+        named = {one.name: value for one, value in zip(schema.arguments, x, strict=True) if one.kwarg_only}
+        by_torch = partial(self.aten, *x[: len(x) - len(named)], **named)
+        draws = torch.Tag.nondeterministic_seeded in self.aten.tags
+        return Rerun(by_torch, partial(self.run, launch, call, x, None) if launch else None, draws=draws)
 
     def as_one_call(self, call: Any, x: Any, by_torch: Callable[[], Any]) -> Callable[[], Any]:
         """For `record`: torch's way with a composite site, such that no part of it shows in the backward pass."""

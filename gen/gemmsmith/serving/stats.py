@@ -3,20 +3,31 @@
 import ctypes
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gemmsmith.protocol.operator import BaseCall
 from gemmsmith.serving import causes
-from gemmsmith.serving.providers import ANOTHER_DEVICE, LIBRARY_LOSES, NOT_TUNED
+from gemmsmith.serving.providers import ANOTHER_DEVICE, ANOTHER_PRECISION, LIBRARY_LOSES, NOT_TUNED
+
+if TYPE_CHECKING:  # it reads stats
+    from gemmsmith.serving.comparison_summary import Summary
 
 MOST_LINES = 20
 MOST_COMMANDS = 5
 MOST_PRODUCTS = 100_000  # beyond these, sizes are counted to three binary digits, so that the stats stop growing
 NEXT_TO_NOTHING = 0.05  # of the FLOPs
 SHORT_OF_MEMORY = "no memory for the kernel's workspace"
-TUNING_MAY_HELP = (NOT_TUNED, ANOTHER_DEVICE, LIBRARY_LOSES, "not measured to be faster at this size")
+NOT_BUILT = "it cannot be built"
+TUNING_MAY_HELP = (
+    NOT_TUNED,
+    ANOTHER_DEVICE,
+    ANOTHER_PRECISION,
+    LIBRARY_LOSES,
+    "not measured to be faster at this size",
+)
 
 
 class Tally(ctypes.Structure):
@@ -60,6 +71,7 @@ class Stats:
     passed_over: dict[Path, str] = field(default_factory=dict)  # kernels that serve nothing here, and why
     tallies: dict[tuple[BaseCall, str | None], Tally] = field(default_factory=dict, repr=False)  # None for a hit
     device_types: tuple[str, ...] = ()  # on which products are counted
+    summarize: "Callable[[], Summary] | None" = field(default=None, repr=False)  # under `compare`
 
     def tally(self, product: BaseCall, reason: str | None) -> Tally:
         if len(self.tallies) >= MOST_PRODUCTS and (product, reason) not in self.tallies:
@@ -126,8 +138,22 @@ class Stats:
         return sorted((Miss(*miss, calls) for miss, calls in self.left.items()), key=lambda miss: -miss.flops)
 
     @property
+    def compared(self) -> list[dict[str, Any]]:
+        """Under `compare`, the times and errors of each kind of call, the costliest first."""
+        return [kind.as_json() for kind in self.summarize().kinds] if self.summarize else []
+
+    @property
+    def comparison(self) -> dict[str, Any] | None:
+        """Their totals, for the run and for each operator."""
+        return self.summarize().overview() if self.summarize else None
+
+    @property
     def notes(self) -> list[str]:
         """What the user should hear at the end, even without asking for the counts."""
+        return self.notes_on_counts + (self.summarize().breaches if self.summarize else [])
+
+    @property
+    def notes_on_counts(self) -> list[str]:
         notes = []
         if self.hooked and not self.hits + self.misses:
             return [f"nothing was served: {causes.why_nothing_was_seen(self.device_types)}"]
@@ -138,7 +164,7 @@ class Stats:
     def as_json(self) -> dict[str, Any]:
         totals = ("hooked", "hits", "misses", "flops", "flops_served", "flops_share", "workspace_bytes", "notes")
         served = sorted(self.served.items(), key=lambda hit: -hit[0].flops * hit[1])
-        return {name: getattr(self, name) for name in totals} | {
+        counts = {name: getattr(self, name) for name in totals} | {
             "reasons": dict(self.reasons),
             "served": [{"product": asdict(hit), "calls": calls, "flops": calls * hit.flops} for hit, calls in served],
             "left": [
@@ -147,8 +173,12 @@ class Stats:
             ],
             "passed_over": {str(source): reason for source, reason in self.passed_over.items()},
         }
+        return counts | self.summarize().as_json() if self.summarize else counts
 
     def __str__(self) -> str:
+        return f"{self.counts_as_text()}\n\n{self.summarize()}" if self.summarize else self.counts_as_text()
+
+    def counts_as_text(self) -> str:
         if not self.hooked:
             cause = "No winner beats torch on this machine" if self.passed_over else "There are no winners"
             lines = [f"  {source}: {reason}" for source, reason in self.passed_over.items()]
@@ -159,9 +189,9 @@ class Stats:
         head += f" The winners did {share:.1%} of the FLOPs."
         lines = [f"{miss.calls:8} {miss.flops / flops:6.1%} {miss.product}: {miss.reason}" for miss in misses]
         commands = list(dict.fromkeys(f"  {miss.command}" for miss in misses[:MOST_LINES] if miss.command))
-        advice = ["To tune the costliest:", *commands[:MOST_COMMANDS]] if commands else []
+        advice = ["To tune the costliest:", *commands[:MOST_COMMANDS]] if commands and not self.summarize else []
         table = ["   calls  FLOPs left with torch"] * bool(lines) + abridged(lines)
-        return "\n".join([head, *table, *advice, *(f"Note: {note}." for note in self.notes)])
+        return "\n".join([head, *table, *advice, *(f"Note: {note}." for note in self.notes_on_counts)])
 
 
 def abridged(lines: list[str]) -> list[str]:

@@ -1,7 +1,9 @@
 """gemmsmith.use: an unchanged model runs on the kernels that beat torch."""
 
 import contextlib
+import functools
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,14 +12,17 @@ import torch
 
 from gemmsmith.artifact.loading import upgrade_advice
 from gemmsmith.errors import GemmsmithError
+from gemmsmith.protocol.operator import operators
 from gemmsmith.serving import builds
 from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
+from gemmsmith.serving.comparing import ComparingServer, Comparison
+from gemmsmith.serving.comparison_summary import Summary
 from gemmsmith.serving.intercept import intercepted
 from gemmsmith.serving.native import native_hook
 from gemmsmith.serving.providers import ANOTHER_DEVICE, Provider, another_torch
 from gemmsmith.serving.server import Server
 from gemmsmith.serving.sites import in_block
-from gemmsmith.serving.stats import Stats
+from gemmsmith.serving.stats import NOT_BUILT, Stats
 from gemmsmith.serving.turns import TURNS
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import Device
@@ -26,7 +31,7 @@ SLOWER = "every product will take some tens of microseconds longer: "
 
 _said: set[str] = set()
 # A block lasts until it is left, whoever holds its `use`.
-_open: list[tuple[contextlib.AbstractContextManager[None], Stats]] = []
+_open: list[tuple[contextlib.ExitStack, Stats]] = []
 
 
 def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
@@ -42,7 +47,13 @@ def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
 class Service:
     """Builds every kernel that might be used, so that no step has to."""
 
-    def __init__(self, folder: Path | None, any_shape: bool, devices: list[Device] | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        any_shape: bool,
+        devices: list[Device] | None = None,
+        comparison: Comparison | None = None,
+    ) -> None:
         self.folder, self.any_shape = folder, any_shape or folder is None
         self.catalogue = Catalogue([folder] if folder else [], self.any_shape)
         self.devices = devices or visible_devices(self.catalogue, self.any_shape)
@@ -52,16 +63,23 @@ class Service:
         ]
         self.stats, self.failure = Stats(passed_over=self.passed_over()), None
         try:
-            builds.build(builds.kernel_builds(self.usable, only_ahead=True), bool(self.usable))
+            builds.build(builds.kernel_builds(self.usable, only_ahead=True), bool(self.usable or comparison))
         except (RuntimeError, OSError) as error:
             if folder:
                 raise GemmsmithError(f"cannot build the winners in {folder}: {error}") from None
             self.failure = f"the shipped library cannot be built, so products stay with torch: {error}"
-            self.stats.passed_over |= {provider.source: "it cannot be built" for provider in self.usable}
+            self.stats.passed_over |= {provider.source: NOT_BUILT for provider in self.usable}
             self.usable = []
         self.stats.hooked = bool(self.usable)
         self.stats.device_types = tuple(sorted({provider.device.kind for provider in self.usable}))
+        self.hooked: dict[str, set[str]] = {}  # by operator, the kinds of device
+        for provider in self.usable:
+            self.hooked.setdefault(provider.spec.op, set()).add(provider.device.kind)
         self.server = Server(self.catalogue, self.stats)
+        if comparison:
+            self.server = ComparingServer(self.catalogue, self.stats, self.hooked, comparison)
+            self.stats.summarize = functools.partial(Summary, comparison)
+            self.hooked = {name: {"cpu", "cuda"} for name, operator in operators().items() if operator.sites}
 
     def passed_over(self) -> dict[Path, str]:
         reasons = {provider.source: provider.objection or ANOTHER_DEVICE for provider in self.catalogue.providers}
@@ -82,7 +100,7 @@ class Service:
         own = [provider for provider in self.usable if provider.folder not in self.catalogue.shipped]
         yield another_torch(own, str(torch.__version__))
         yield upgrade_advice(self.catalogue.manifests | self.catalogue.libraries)
-        if self.usable and isinstance(failure := native_hook(), str):
+        if self.hooked and isinstance(failure := native_hook(), str):
             yield SLOWER + failure
 
     def why_nothing_serves(self) -> str:
@@ -98,9 +116,7 @@ class Service:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Stats]:
-        kinds: dict[str, set[str]] = {}
-        for provider in self.usable:
-            kinds.setdefault(provider.spec.op, set()).add(provider.device.kind)
+        kinds = self.hooked
         with contextlib.ExitStack() as stack:
             if kinds and not isinstance(hook := native_hook(), str):
                 stack.enter_context(hook.installed(self.server, kinds))
@@ -118,6 +134,12 @@ def warn_once(notices: Iterable[str | None]) -> None:
             warnings.warn(f"gemmsmith: {notice}", stacklevel=3)
 
 
+def say(text: str) -> None:
+    """Not by a warning, which a filter may turn into an error in the middle of the program's call."""
+    with contextlib.suppress(OSError, ValueError):
+        print(text, file=sys.stderr, flush=True) if sys.stderr else None
+
+
 def has_library(kernels: KernelsForDevice) -> bool:
     return any(provider.objection != ANOTHER_DEVICE for provider in kernels.libraries)
 
@@ -127,30 +149,38 @@ class use(contextlib.ContextDecorator):
 
     They come from `folder`, or with no folder from the shipped library. With `any_shape` they come from both, in that
     order. Entering gives the block's `Stats`.
+
+    With `compare`, the first calls of each kind are also run by torch, timed and judged. `print(stats)` then tells of
+    the time saved, and of our error beside torch's.
     """
 
     applied = True
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None, any_shape: bool = False) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, any_shape: bool = False, *, compare: bool = False
+    ) -> None:
+        self.compare = compare
         self.folder, self.any_shape, self.applied = None if folder is None else Path(folder), any_shape, False
 
     def __enter__(self) -> Stats:
         self.applied = True
-        block: contextlib.AbstractContextManager[None]
+        block = contextlib.ExitStack()
         if TURNS.command == "record":
             warn_once(["under `gemmsmith record`, use() leaves every product to torch, so that it is recorded"])
-            block, stats = contextlib.nullcontext(), Stats()
+            stats = Stats()
         else:
-            service = Service(self.folder, self.any_shape)
+            own = Comparison(say) if self.compare and not Comparison.of_command else None
+            service = Service(self.folder, self.any_shape, comparison=own or Comparison.of_command)
             warn_once(service.notices())
-            block, stats = TURNS.for_block(service.running), service.stats
-        block.__enter__()
+            block.enter_context(TURNS.for_block(service.running))
+            block.enter_context(own.clock() if own else contextlib.nullcontext())
+            stats = service.stats
         _open.append((block, stats))
         return stats
 
     def __exit__(self, error_type: object, *_: object) -> None:
         block, stats = _open.pop()
-        block.__exit__(None, None, None)
+        block.close()
         if error_type is None:
             warn_once(stats.notes)
 

@@ -60,6 +60,10 @@ class Device:
         data_centre = {75: 1.6e6, 80: 2.6e6, 87: 2.6e6, 90: 6.2e6, 100: 6.2e6, 103: 6.2e6}
         return data_centre.get(self.capability, 4 * self.ffma_flops_per_unit_us) / (1 + self.has_halved_tensor_cores)
 
+    def best_flops_per_unit_us(self, passes: int) -> float:
+        """Of our kernels, where tensor cores would take that many passes. None of theirs runs before sm_80."""
+        return max(self.ffma_flops_per_unit_us, self.tensor_flops_per_unit_us / passes * (self.capability >= 80))
+
     @property
     def has_halved_tensor_cores(self) -> bool:
         return bool(HALF_RATE_CARDS.search(self.name))

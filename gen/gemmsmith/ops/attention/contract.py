@@ -10,11 +10,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from gemmsmith.artifact.measurement import HUGE, Errors, Verdict
 from gemmsmith.ops.attention.inputs import Sample
+from gemmsmith.ops.attention.runtime.attention_arguments import scale_for
 from gemmsmith.ops.attention.spec import AttentionSpec
 
 FLOOR = 16 * 2.0**-24  # so that a lucky yardstick fails nobody
@@ -23,11 +23,22 @@ SCORES_AT_ONCE = 1 << 24
 QUERIES_AT_ONCE = 1024  # torch draws a dropout mask with a thread for each query, all in one block
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]  # takes Q, K, V, a mask, and the first query's number
+Backend = Callable[[float, Tensor, Tensor, Tensor, Tensor, int], Tensor]  # the same, behind a scale
+Measured = tuple[list[list[float]], bool]  # see Group.measure
 
 
-def by_torch(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, first: int) -> Tensor:
-    with sdpa_kernel(backend):
-        return scaled_dot_product_attention(q, k, v, mask)
+def on_math_path(scale: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, first: int) -> Tensor:
+    """Backends are called by name, since sdpa_kernel would switch them for a program's other threads too."""
+    return torch._scaled_dot_product_attention_math(q, k, v, mask, scale=scale)[0]
+
+
+def fused(scale: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, first: int) -> Tensor:
+    if q.is_cuda:
+        in_aligned_rows = pad(mask, (0, -mask.shape[3] % 16))[..., : mask.shape[3]]
+        return torch._scaled_dot_product_efficient_attention(q, k, v, in_aligned_rows, True, scale=scale)[0]
+    size, value_size = max(q.shape[3], v.shape[3]), v.shape[3]  # the CPU's kernel takes only one
+    q, k, v = (pad(x, (0, size - x.shape[3])).contiguous() for x in (q, k, v))
+    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)[0][..., :value_size]
 
 
 class Group:
@@ -35,7 +46,7 @@ class Group:
 
     def __init__(self, spec: AttentionSpec, x: Sample, sequence: int, key_head: int) -> None:
         self.spec, self.x, self.sequence, self.key_head = spec, x, sequence, key_head
-        self.count = spec.shape.group
+        self.count, self.scale = spec.shape.group, scale_for(spec.shape.size, x.scale)
 
     def of(self, x: Tensor) -> Tensor:
         count = self.count if x.shape[1] == self.spec.shape.heads else 1
@@ -45,7 +56,10 @@ class Group:
     def results(self, attend: Attend, dtype: torch.dtype, magnitudes: bool = False) -> list[Tensor]:
         """The output, or the three gradients. It takes a few queries at a time, so that the scores fit."""
         shape, backward = self.spec.shape, self.spec.role == "gradients"
-        q, k, v = (self.of(x).detach().to(dtype).requires_grad_(backward) for x in (self.x.q, self.x.k, self.x.v))
+        copies = (
+            x.new_empty(x.shape, dtype=dtype).copy_(x.detach()) for x in map(self.of, (self.x.q, self.x.k, self.x.v))
+        )
+        q, k, v = (x.requires_grad_(backward) for x in copies)
         whole_mask = (q.new_zeros(()) if self.x.mask is None else self.x.mask).expand(*self.x.q.shape[:3], shape.keys)
         step, parts = min(max(1, SCORES_AT_ONCE // (self.count * shape.keys)), QUERIES_AT_ONCE), []
         for first in range(0, shape.queries, step):
@@ -61,13 +75,17 @@ class Group:
 
     def with_dropout(self, state: Sequence[int], q: Tensor, k: Tensor, v: Tensor, mask: Tensor, first: int) -> Tensor:
         shape, p = self.spec.shape, self.spec.dropout
-        draws = torch.empty(self.count, 1, 1, *mask.shape[2:], device=q.device)
+        draws = torch.empty(self.count, 1, 1, *mask.shape[2:], dtype=torch.float32, device=q.device)
         for head, of_head in enumerate(draws, (self.sequence * shape.key_heads + self.key_head) * self.count):
             torch._fill_mem_eff_dropout_mask_(
                 of_head, p, state[0], state[1] + (head * shape.queries + first) * shape.keys
             )
-        weights = torch._safe_softmax(q @ k.mT / math.sqrt(shape.size) + mask, -1)
+        weights = torch._safe_softmax(q @ k.mT * self.scale + mask, -1)
         return torch.matmul(weights * (draws[:, 0, 0] > p) / (1 - p), v)
+
+    def scales(self, exact: Sequence[Tensor]) -> list[Tensor]:
+        """Of which each result's error in norm is a share, by head."""
+        return [x.norm(dim=(2, 3)) for x in exact]
 
     def errors(self, results: Sequence[Tensor], exact: Sequence[Tensor], spread: Tensor | None) -> list[float]:
         """In norm for each result, and then the output's at the worst entry."""
@@ -75,13 +93,13 @@ class Group:
         def worst(misses: Tensor, scales: Tensor) -> float:
             return float((misses / scales.clamp_min(1e-300)).nan_to_num(HUGE).max().clamp_max(HUGE))
 
-        pairs = zip(results, exact, strict=True)
-        found = [worst((x - y).norm(dim=(2, 3)), y.norm(dim=(2, 3))) for x, y in pairs]
+        triples = zip(results, exact, self.scales(exact), strict=True)
+        found = [worst((x - y).norm(dim=(2, 3)), scales) for x, y, scales in triples]
         return found if spread is None else [*found, worst((results[0] - exact[0]).abs(), spread)]
 
-    def measure(self, outputs: Sequence[Tensor], state: Sequence[int]) -> tuple[list[list[float]], bool]:
+    def measure(self, outputs: Sequence[Tensor], state: Sequence[int], backends: Sequence[Backend]) -> Measured:
         """Our errors and each yardstick's, and whether each Inf or NaN is kept. With those, there are no errors."""
-        plain = partial(by_torch, SDPBackend.MATH)
+        plain = partial(on_math_path, self.scale)
 
         def exactly(attend: Attend) -> tuple[list[Tensor], Tensor | None]:
             spread = self.results(attend, torch.float64, True)[0] if self.spec.role == "forward" else None
@@ -90,8 +108,7 @@ class Group:
         ours, truth = list(map(self.of, outputs)), exactly(plain)
         if not all(x.isfinite().all() for x in truth[0]):
             return [], not (ours[0].isfinite() & ~truth[0][0].isfinite()).any() or self.spec.role == "gradients"
-        backends = [SDPBackend.MATH, *[SDPBackend.EFFICIENT_ATTENTION] * self.x.q.is_cuda]
-        yardsticks = [self.errors(self.results(partial(by_torch, one), torch.float32), *truth) for one in backends]
+        yardsticks = [self.errors(self.results(partial(one, self.scale), torch.float32), *truth) for one in backends]
         if self.spec.dropout:
             truth = exactly(partial(self.with_dropout, state))
         return [self.errors(ours, *truth), *yardsticks], True
@@ -101,9 +118,13 @@ def judge(spec: AttentionSpec, kind: str, x: Sample, outputs: Sequence[Tensor], 
     """`outputs` are the output, or the three gradients. `state` is the seed and the offset of dropout."""
     count = spec.shape.batch * spec.shape.key_heads
     groups = [Group(spec, x, *divmod(number, spec.shape.key_heads)) for number in sorted({0, count // 2, count - 1})]
-    measured = [group.measure(outputs, state) for group in groups]
+    measured = [group.measure(outputs, state, [on_math_path, *[fused] * x.q.is_cuda]) for group in groups]
     finite = [one.isfinite().flatten(2).all(2).view(count, -1)[int(kind == "non-finite") :].all() for one in outputs]
-    specials_agree = all(finite) and all(kept for _, kept in measured)
+    return verdict_on(spec, kind, measured, all(finite))
+
+
+def verdict_on(spec: AttentionSpec, kind: str, measured: Sequence[Measured], others_are_finite: bool) -> Verdict:
+    specials_agree = others_are_finite and all(kept for _, kept in measured)
     table = torch.tensor([errors for errors, _ in measured if errors] or [[[0.0]] * 2], dtype=torch.float64).amax(0)
     ours, torchs = table[0], table[1:].amax(0)
     passed = specials_agree and bool((ours <= (SLACK * torchs).clamp_min(FLOOR)).all())

@@ -36,6 +36,7 @@ class Sample:
     v: Tensor
     mask: Tensor | None
     grad: Tensor
+    scale: float | None = None
 
 
 def sample(spec: AttentionSpec, kind: str, seed: int, device: torch.device) -> Sample:

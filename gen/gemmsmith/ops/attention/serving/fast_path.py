@@ -15,15 +15,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from gemmsmith.artifact.measurement import Verdict
 from gemmsmith.ops.attention.call import Attention
 from gemmsmith.ops.attention.runtime.attention_arguments import in_fours
 from gemmsmith.ops.attention.runtime.attention_plans import Options, mask_kind, plan_for
+from gemmsmith.ops.attention.serving import rerunning
 from gemmsmith.ops.attention.serving.calls import described, need_of
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.serving.intercept import new_library, outlive_block
 from gemmsmith.serving.providers import Pick
-from gemmsmith.serving.sites import BaseSite, Block, Launch
+from gemmsmith.serving.sites import BaseSite, Block, Launch, Rerun
 
 # A hit's steps are taken in Python. torch moves 17 bytes for each score, so this many take it 50 us or more.
 LEAST_SCORES_ON_GPU = 1 << 23
@@ -83,6 +85,19 @@ def projected(x: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return torch._transform_bias_rescale_qkv(packed, x.in_bias, x.heads)
 
 
+def as_bias(x: Arguments) -> Tensor | None:
+    mask = compact_mask(x)
+    return mask if mask is None else x.query.new_zeros(mask.shape).masked_fill_(mask.bool(), -math.inf)
+
+
+def torchs_step(x: Arguments, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Between the projections."""
+    scores = q @ k.mT
+    if x.mask is None:
+        return torch.softmax(scores, 3, out=scores) @ v
+    return torch._masked_softmax(scores, x.mask.bool(), 3, x.mask_type) @ v
+
+
 def merged(x: Arguments, heads: Tensor) -> Tensor:
     return linear(heads.transpose(1, 2).reshape(-1, x.width), x.out_weight, x.out_bias).view(x.query.shape)
 
@@ -119,25 +134,32 @@ class FastPath(BaseSite):
         return Launch(picks[0].kernel.label, [plan], need_of(plan))
 
     def run(self, launch: Launch, call: Attention, x: Arguments, workspace: Tensor | None) -> tuple[Tensor, None]:
-        hidden = bias = compact_mask(x)
-        if hidden is not None:
-            hidden = hidden.bool()
-            bias = x.query.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
+        bias = as_bias(x)
         with torch._C._DisableAutocast():
             (heads,) = launch.plans[0].run([*map(in_fours, projected(x)), bias], (), workspace)
             out = merged(x, heads[..., : call.size])
-        if hidden is not None:  # a head that sees no key gives NaN here, and the projection spreads that over the row
-            out.masked_fill_(hidden.all(3, keepdim=True).any(1), math.nan)
+        if bias is not None:  # a head that sees no key gives NaN here, and the projection spreads that over the row
+            out.masked_fill_(bias.isinf().all(3, keepdim=True).any(1), math.nan)
         return out, None
 
     def in_parts(self, x: Arguments, note: Callable[[Callable[[], Any]], Any]) -> tuple[Tensor, None]:
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            scores = q @ k.mT
-            if x.mask is None:
-                return torch.softmax(scores, 3, out=scores) @ v
-            return torch._masked_softmax(scores, x.mask.bool(), 3, x.mask_type) @ v
+        return merged(x, note(functools.partial(torchs_step, x, *projected(x)))), None
 
-        return merged(x, note(functools.partial(attend, *projected(x)))), None
+    def rerun(self, call: Attention, x: Arguments, launch: Launch | None) -> Rerun | None:
+        """The projections are calls of their own."""
+        if x.query.is_nested:
+            return None
+        heads = projected(x)
+
+        def by_us(launch: Launch) -> Tensor:
+            return launch.plans[0].run([*map(in_fours, heads), as_bias(x)])[0]
+
+        def judge(ours: Tensor, torchs: Tensor) -> Verdict:
+            return rerunning.judge(call, [*heads, as_bias(x)], 1.0, [ours], [torchs])
+
+        return Rerun(
+            functools.partial(torchs_step, x, *heads), functools.partial(by_us, launch) if launch else None, judge
+        )
 
     @contextlib.contextmanager
     def during(self, block: Block) -> Iterator[None]:

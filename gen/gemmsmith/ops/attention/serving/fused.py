@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.artifact.measurement import Verdict
 from gemmsmith.ops.attention.call import Attention
 from gemmsmith.ops.attention.runtime.attention_arguments import broadcasts_to, scale_for, wants_gradients
 from gemmsmith.ops.attention.runtime.attention_call import round_up
@@ -23,12 +24,13 @@ from gemmsmith.ops.attention.runtime.attention_plans import (
     results_of,
     steps_of,
 )
+from gemmsmith.ops.attention.serving import rerunning
 from gemmsmith.ops.attention.serving.calls import are_alike, described, need_of
 from gemmsmith.protocol.operator import Shape
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import Layout, is_readable
 from gemmsmith.serving.providers import Pick
-from gemmsmith.serving.sites import BaseSite, Launch, Result
+from gemmsmith.serving.sites import BaseSite, Launch, Rerun, Result
 
 # Our names for the arguments of torch's schemas.
 NAMES = {"query": "q", "key": "k", "value": "v", "attn_bias": "mask", "attn_mask": "mask", "grad_out_": "grad_out"}
@@ -114,6 +116,17 @@ class Fused(BaseSite):
         results += [Result()] * (len(self.aten._schema.returns) - len(results))
         arguments = [self.names.index(name) if name else -1 for name in read]
         return Launch(picks[0].kernel.label, [plan], need_of(plan), arguments, results)
+
+    def rerun(self, call: Attention, x: Sequence[Any], launch: Launch | None) -> Rerun | None:
+        given, forward = self.named(x), self.role == "forward"
+
+        def judge(ours: Sequence[Tensor], torchs: Sequence[Tensor]) -> Verdict:
+            tensors, count = [given[name] for name in (*INPUTS[:4], "grad_out") if name in given], 1 if forward else 3
+            seeds = () if not call.dropout else torchs[2:] if forward else (given["seed_from"], given["offset_from"])
+            return rerunning.judge(call, tensors, given["scale"], ours[:count], torchs[:count], list(map(int, seeds)))
+
+        rerun = super().rerun(call, x, launch)
+        return rerun and rerun._replace(judge=judge, draws=forward and call.dropout > 0)
 
 
 class Efficient(Fused):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith.artifact.measurement import Verdict
 from gemmsmith.ops.attention.call import Attention
 from gemmsmith.ops.attention.runtime.attention_arguments import (
     additive,
@@ -24,6 +25,7 @@ from gemmsmith.ops.attention.runtime.attention_arguments import (
     scale_for,
 )
 from gemmsmith.ops.attention.runtime.attention_plans import Options, in_backward, plan_for, results_of
+from gemmsmith.ops.attention.serving import rerunning
 from gemmsmith.ops.attention.serving.backends import Arguments, for_kernels, on_math_path
 from gemmsmith.ops.attention.serving.calls import need_of
 from gemmsmith.ops.attention.serving.tracing import fused_when_compiled
@@ -32,7 +34,7 @@ from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.runtime.plan import LaunchPlan, Layout
 from gemmsmith.serving.checkpoints import note_first_pass
 from gemmsmith.serving.providers import Pick
-from gemmsmith.serving.sites import BaseSite, Block, Handler, Launch, Result
+from gemmsmith.serving.sites import BaseSite, Block, Handler, Launch, Rerun, Result
 
 
 class Backward(NamedTuple):
@@ -61,19 +63,22 @@ def contiguous_plan(kernel: EntryPoints, role: str, inputs: Sequence[Any], optio
     return plan_for(kernel, role, inputs, options, layouts)
 
 
-def torchs_gradients(x: Backward) -> Callable[[], list[Tensor | None]]:
-    """Goes over the math path again, and returns what is left to do."""
+def torchs_path(x: Arguments) -> Tensor:
+    mask = x.mask if x.mask is None else additive(x.mask)
+    return torch._scaled_dot_product_attention_math(*x[:3], mask, *x[4:6], scale=x.scale, enable_gqa=x.grouped)[0]
+
+
+def torchs_gradients(x: Backward, again: bool = False) -> Callable[[], list[Tensor | None]]:
+    """Goes over the math path again, and returns what is left to do. With `again`, that can be done many times."""
     differentiable = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
         # Each gets a node of its own, since two of them may be one tensor.
         given: list[Any] = [one if one is None else one.view_as(one) for one in x[:4]]
-        q, k, v, mask = given
-        grouped, mask = x.q.shape[-3:-2] != x.k.shape[-3:-2], mask if mask is None else additive(mask)
-        out = torch._scaled_dot_product_attention_math(q, k, v, mask, 0.0, x.causal, scale=x.scale, enable_gqa=grouped)
+        out = torchs_path(Arguments._make((*given, 0.0, x.causal, x.scale, x.q.shape[-3:-2] != x.k.shape[-3:-2])))
     wanted = [one for one, needed in zip(given, x.needed, strict=True) if needed]
 
     def finish() -> list[Tensor | None]:
-        found = iter(torch.autograd.grad(out[0], wanted, x.grad, create_graph=differentiable))
+        found = iter(torch.autograd.grad(out, wanted, x.grad, again or differentiable, differentiable))
         return [next(found) if needed else None for needed in x.needed]
 
     return finish
@@ -167,6 +172,14 @@ class MathPath(BaseSite):
         out = self.with_node(kept, call, scale_for(call.size, x.scale), compute, self.block and self.block.handle)
         return as_asked(out, leading, call.value_size).clone(memory_format=torch.contiguous_format)
 
+    def rerun(self, call: Attention, x: Arguments, launch: Launch | None) -> Rerun:
+        def judge(ours: Tensor, torchs: Tensor) -> Verdict:
+            heads = ours.reshape(call.batch, call.heads, call.queries, -1)
+            return rerunning.judge(call, for_kernels(x)[0], x.scale, [heads], [torchs])
+
+        by_us = functools.partial(self.run, launch, call, x, None) if launch else None
+        return Rerun(functools.partial(torchs_path, x), by_us, judge, draws=x.dropout > 0)
+
     def as_one_call(self, call: Attention, x: Arguments, by_torch: Callable[[], Tensor]) -> Callable[[], Any]:
         if not call.backward:
             return by_torch
@@ -210,6 +223,15 @@ class MathPathGradients(BaseSite):
             *grads,
             None if padded is None or x.mask is None else padded[..., : call.keys].sum_to_size(x.mask.shape),
         ]
+
+    def rerun(self, call: Attention, x: Backward, launch: Launch | None) -> Rerun:
+        def judge(ours: Sequence[Tensor], torchs: Sequence[Tensor]) -> Verdict:
+            return rerunning.judge(call, [*x[:4], x.grad], x.scale, ours[:3], torchs[:3])
+
+        needed = (True, True, True, x.needed[3])  # our kernels make the first three whichever are asked for
+        leaves = [one if one is None else one.detach().requires_grad_(y) for one, y in zip(x[:4], needed, strict=True)]
+        by_torch = torchs_gradients(Backward._make((*leaves, *x[4:]))._replace(needed=needed), again=True)
+        return Rerun(by_torch, functools.partial(self.run, launch, call, x, None) if launch else None, judge)
 
     def as_one_call(self, call: Attention, x: Backward, by_torch: Callable[[], Any]) -> Callable[[], Any]:
         return torchs_gradients(x)

@@ -19,6 +19,7 @@ UNIT = 2.0**-24
 SLACK = 2.0  # times the baseline's error
 SAMPLED = 1 << 15  # outputs, or fewer where k is long
 SLAB_ELEMENTS = 1 << 22
+ENOUGH_OUTPUTS = 1024  # the error of fewer is mostly luck
 CHAIN_STEP = 16  # terms that a tensor core adds to its sum at once
 
 
@@ -58,6 +59,13 @@ class OutputSample:
         room //= len(self.matrices)
         self.rows = choose(spec.shape.m, max(math.isqrt(room), room // spec.shape.n))
         self.columns = choose(spec.shape.n, max(math.isqrt(room), room // spec.shape.m))
+
+    def include(self, *place: int) -> None:
+        """This matrix, row and column too."""
+        self.matrices, self.rows, self.columns = (
+            torch.cat([chosen, chosen.new_tensor([one])]).unique()
+            for chosen, one in zip((self.matrices, self.rows, self.columns), place, strict=True)
+        )
 
     def of_output(self, c: Tensor) -> Tensor:
         return c[self.matrices[:, None, None], self.rows[:, None], self.columns]

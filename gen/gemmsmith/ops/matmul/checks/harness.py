@@ -23,7 +23,6 @@ from gemmsmith.targets.timing import Rival
 from gemmsmith.tuning.harness import OTHER_FILLERS, POISON, BaseHarness, Guarded, checksum
 from gemmsmith.tuning.rejection import Rejection
 
-ENOUGH_OUTPUTS = 1024
 MOST_DRAWS = 32
 
 
@@ -228,7 +227,7 @@ class Harness(BaseHarness):
     def _judge_kind(self, launcher: GuardedLauncher, kind: inputs.InputKind, output: Judged) -> Verdict:
         """The error of a few outputs is mostly luck, so a failure on those is judged again on many draws together."""
         name, results, references = kind.name + output.value, [], []
-        draws = min(MOST_DRAWS, math.ceil(ENOUGH_OUTPUTS / self.normal[output].exact.numel()))
+        draws = min(MOST_DRAWS, math.ceil(contract.ENOUGH_OUTPUTS / self.normal[output].exact.numel()))
         for draw in range(draws):
             self._draw(kind, draw)
             references.append(self._reference(output))

@@ -16,11 +16,13 @@ from torch import Tensor
 from gemmsmith.ops.matmul.call import ACTIVATED, SCALED_OR_ADDED, Signature
 from gemmsmith.ops.matmul.runtime.kernel import is_mirrored
 from gemmsmith.ops.matmul.runtime.selector import row_stride
+from gemmsmith.ops.matmul.serving import rerunning
 from gemmsmith.ops.matmul.serving.launching import Launching, Operands
 from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, PRECISIONS
 from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES
 from gemmsmith.runtime.plan import is_aligned, is_readable
 from gemmsmith.runtime.regions import MAX_SIZE
+from gemmsmith.serving.sites import Launch, Rerun
 from gemmsmith.serving.workload import NO_KERNELS
 
 LEAST_WORK_FOR_A_PASS = 1 << 22  # multiply-adds. On no device does a smaller product gain what a further pass costs
@@ -105,6 +107,15 @@ class Site(Launching):
         unaligned = tuple([name for name, y in read if y is not None and not is_aligned(y)])
         geometry = a_shape, a_strides, b_shape, b_strides
         return signature_of(self, device, names, precision, obstacle, extras, unaligned, *geometry)
+
+    def rerun(self, call: Signature, x: Operands, launch: Launch | None) -> Rerun | None:
+        if self.form is Form.ONLY_COUNTED and sum(not one.is_out for one in self.aten._schema.arguments) > 2:
+            return None  # the hook shows only A and B
+        by_torch = rerunning.by_torch(self.operator, rerunning.on_scratch(call, x))
+        if not launch:
+            return Rerun(by_torch)
+        by_us = functools.partial(self.run, launch, call, rerunning.on_scratch(call, x), None)
+        return Rerun(by_torch, by_us, functools.partial(rerunning.judge, call, x))
 
 
 RANKS = {"mm": (2, 2), "bmm": (3, 3), "addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
