@@ -32,6 +32,11 @@ struct Site {
   }
 };
 
+// This thread's calls go straight to torch. They are part of a product, as when torch's bmm loops over addmm, or of a
+// comparison. A thread_local is slower to read than a global, so other hooks than a product's first look at the count.
+thread_local bool unseen = false;
+std::atomic<int> comparing_threads = 0;
+
 // serving/stats.py has the same structure.
 struct Tally {
   int64_t calls, refused;

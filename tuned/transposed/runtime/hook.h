@@ -67,6 +67,17 @@ extern "C" const char* hook_install(int block, int index, const char* name, cons
   return (failure = error.what()).c_str();
 }
 
+// For this thread. Returns what `hook_resume` takes.
+extern "C" int hook_pause() {
+  ++hook::comparing_threads;
+  return std::exchange(hook::unseen, true);
+}
+
+extern "C" void hook_resume(int was_unseen) {
+  hook::unseen = was_unseen;
+  --hook::comparing_threads;
+}
+
 extern "C" void hook_remove() {
   delete std::exchange(hook::registrations, nullptr);
   hook::decisions.clear();

@@ -121,6 +121,7 @@ Decided decide(const Place& site, DispatchKeySet keys, bool no_memory, const Ten
   const DispatchKey backend = below.highestPriorityTypeId();  // or that of a subclass, a mode or a transform
   if (!site.takes(backend) || !first.defined()) return nullptr;
   if (site.only_dtype && first.scalar_type() != site.only_dtype) return nullptr;
+  if (comparing_threads.load(std::memory_order_relaxed) && unseen) return nullptr;
   if (site.decomposition && (is_dual(arguments) || ...)) return nullptr;
 
   static const at::Context& context = at::globalContext();

@@ -22,8 +22,6 @@ struct Operands {
   const bool* use_gelu = nullptr;  // in place of ReLU. No decision depends on which
 };
 
-thread_local bool inside_product = false;  // torch's bmm may loop over addmm, which must not count again
-
 uint64_t kind_of(const Scalar* scale) {
   if (!scale) return 1;
   if (scale->isComplex()) return 3;
@@ -135,7 +133,7 @@ class Product {
   }
 
  private:
-  bool& inside_ = inside_product;
+  bool& inside_ = unseen;
   const bool nested_ = inside_;
 };
 
