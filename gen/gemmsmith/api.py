@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.artifact.loading import import_apart, load
+from gemmsmith.asking import problem_asked
 from gemmsmith.errors import InputError
-from gemmsmith.ops.attention.spec import attention_asked
 from gemmsmith.ops.matmul.problem import Problem, as_used, check_cast, parse_shape, without_shorthands
 from gemmsmith.reports import console
 from gemmsmith.reports.page import write_report
@@ -79,6 +79,8 @@ def tune(
     causal: bool = False,
     mask: str | None = None,
     dropout: float | None = None,
+    grouped: bool = False,
+    groups: int | None = None,
     device: torch.device | str | None = None,
     trials: int | None = None,
     seconds: float | None = None,
@@ -94,7 +96,7 @@ def tune(
 
     The operands are example tensors, whose values are not read, or shapes. Tensors also give the dtypes, the device
     and the layout: pass `w.T` as you would to torch.matmul, or `w` with `transpose_b=True`. With `attention`,
-    they are Q and K.
+    they are Q and K. With `grouped`, they are the operands of F.grouped_mm.
     """
     tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
     own = [x.dtype for x in tensors] or [torch.float32]  # a shape beside a tensor is like it
@@ -107,9 +109,9 @@ def tune(
     formats = {"dtype": dtype_a, "dtype_b": dtype_b, "out_dtype": None if out_dtype is None else spelled(out_dtype)}
     keywords: dict[str, Any] = {**switches, **formats, "precision": precision, "activation": activation}
     keywords |= {"transpose_a": transpose_a, "transpose_b": transpose_b, "result": result, "dynamic": dynamic}
-    others = [name for name, value in keywords.items() if value not in (None, False, "float32", "full")]
-    heads = attention_asked(attention, lambda: (a_shape, b_shape), others, causal, mask, dropout)
-    problem = heads or Problem(a_shape, b_shape, **without_shorthands(keywords))
+    flags = {name: value for name, value in keywords.items() if value not in (None, False, "float32", "full")}
+    other = problem_asked(lambda: (a_shape, b_shape), flags, locals())
+    problem = other or Problem(a_shape, b_shape, **without_shorthands(keywords))
     request = Request(
         problem,
         name=name,

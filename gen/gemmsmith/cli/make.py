@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from gemmsmith.campaigns.jobs import label_of
 from gemmsmith.cli import many
-from gemmsmith.cli.operands import attention_of, check_flags_for_many, files_among, problem_flags, problem_of, spelled
+from gemmsmith.cli.operands import check_flags_for_many, files_among, other_operator, problem_flags, problem_of, spelled
 from gemmsmith.errors import InputError
 from gemmsmith.library.request import DEFAULT_SECONDS, LibraryRequest
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
@@ -56,6 +56,8 @@ Attention = Annotated[bool, Option("--attention", help=ATTENTION_HELP)]
 Causal = Annotated[bool, Option("--causal", help="With --attention: no query sees a later key.")]
 Mask = Annotated[str | None, Option(help="With --attention: padding for one row a sequence, or bias for any other.")]
 Dropout = Annotated[float | None, Option(help="With --attention: the probability of dropping a weight.")]
+Grouped = Annotated[bool, Option("--grouped", help="Make F.grouped_mm in float32, for a matrix and a stack.")]
+Groups = Annotated[int | None, Option(help="With --grouped and two matrices: how many groups the inner size has.")]
 Family = Annotated[str | None, Option(help=f"Use only this kernel family: {', '.join(FAMILIES)}.")]
 Out = Annotated[Path, Option(help="Where the folder goes.")]
 Name = Annotated[str | None, Option(help="The folder's name. By default it spells out the problem and the target.")]
@@ -96,6 +98,8 @@ def tune(
     causal: Causal = False,
     mask: Mask = None,
     dropout: Dropout = None,
+    grouped: Grouped = False,
+    groups: Groups = None,
     device: Annotated[str | None, Option(help="cuda, cuda:N or cpu; for many problems also cuda:0,cuda:1.")] = None,
     trials: Annotated[int | None, Option(help="Trials a kernel. By default 32 on a GPU and 12 on a CPU.")] = None,
     seconds: Annotated[float | None, Option(help="Stop searching so as to end after about this long.")] = None,
@@ -113,7 +117,7 @@ def tune(
 ) -> None:
     """Search for the fastest kernels on this device, and save them as a module."""
     flags = problem_flags(locals())
-    heads = None if any_shape else attention_of(attention, operands or [], flags, causal, mask, dropout)
+    other = None if any_shape else other_operator(operands or [], flags, locals())
 
     def request_for(problem: BaseProblem, gradients: bool) -> Request:
         return Request(problem, name, out, backward and gradients, family, force, device, trials, seconds, seed, jobs)
@@ -124,11 +128,12 @@ def tune(
             others = {"--no-backward": not backward, "--trials": trials is not None, "--scheduler": scheduler}
             others |= {"--family": family, "--dry-run": dry_run}
             others |= {"--causal": causal, "--mask": mask, "--dropout": dropout is not None}
+            others |= {"--groups": groups is not None, "--grouped with --attention": grouped and attention}
             if given := [*(operands or ()), *spelled(flags, but=["dtype"]), *filter(others.get, others)]:
                 raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes of one dtype")
             budget = DEFAULT_SECONDS if seconds is None else seconds
             dtype = "float32" if dtype is None else dtype
-            op = "attention" if attention else "matmul"
+            op = "attention" if attention else "grouped" if grouped else "matmul"
             tune_library(LibraryRequest(dtype, device, budget, out, name, seed, jobs, force, op), as_json)
         elif not operands:
             raise InputError("expected two shapes, such as 512x384 384x640, a file, or --any-shape")
@@ -139,7 +144,7 @@ def tune(
             flag = "--scheduler" if scheduler else "a list of devices"
             raise InputError(f"{flag} needs a workload or a table of shapes: one problem is tuned on one device")
         else:
-            problem, source = (heads, None) if heads else problem_of(operands, flags)
+            problem, source = (other, None) if other else problem_of(operands, flags)
             request = coming_from(source, request_for(problem, True))
             if dry_run:
                 return many.plan_one(request, label_of(problem, source), as_json)
@@ -172,6 +177,8 @@ def emit(
     causal: Causal = False,
     mask: Mask = None,
     dropout: Dropout = None,
+    grouped: Grouped = False,
+    groups: Groups = None,
     family: Family = None,
     out: Out = Path("tuned"),
     name: Name = None,
@@ -180,10 +187,10 @@ def emit(
 ) -> None:
     """Write an unmeasured module from the cost model's picks. Needs no GPU and no compiler."""
     flags = problem_flags(locals())
-    heads = attention_of(attention, operands, flags, causal, mask, dropout)
+    other = other_operator(operands, flags, locals())
 
     def request_of(words: list[str]) -> Request:
-        problem, source = (heads, None) if heads else problem_of(words, flags)
+        problem, source = (other, None) if other else problem_of(words, flags)
         return coming_from(source, Request(problem, name, out, backward, family, force))
 
     if len(paths := files_among(operands)) > 1:

@@ -10,9 +10,10 @@ from gemmsmith.artifact.finding import tuned_folders
 from gemmsmith.artifact.kinds import read_record
 from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.artifact.program import Program
+from gemmsmith.asking import problem_asked
 from gemmsmith.errors import InputError
-from gemmsmith.ops.attention.spec import AttentionProblem, attention_asked
 from gemmsmith.ops.matmul.problem import SHORTHANDS, Problem, parse_shape, without_shorthands
+from gemmsmith.protocol.operator import BaseProblem
 from gemmsmith.tuning.program_request import Source
 
 FILES = "a workload (.json), a list of shapes (.csv) or a problem file (.py)"
@@ -76,11 +77,9 @@ def check_problem_file(path: Path) -> None:
         raise InputError(f"{path} is no problem file, as emit needs: workloads and tables are for `tune`")
 
 
-def attention_of(
-    asked: bool, operands: list[str], flags: Flags, causal: bool, mask: str | None, dropout: float | None
-) -> AttentionProblem | None:
-    others = [name for name, value in flags.items() if (name, value) != ("dtype", "float32")]
-    return attention_asked(asked, lambda: list(map(parse_shape, operands)), others, causal, mask, dropout)
+def other_operator(operands: list[str], flags: Flags, options: Mapping[str, Any]) -> BaseProblem | None:
+    """The problem that --attention or --grouped names."""
+    return problem_asked(lambda: list(map(parse_shape, operands)), flags, options)
 
 
 def problem_of(operands: list[str], flags: Flags) -> tuple[Problem, Source]:

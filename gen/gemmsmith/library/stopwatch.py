@@ -81,6 +81,8 @@ class Stopwatch:
                     self.mark(candidate)
                     times[candidate] = self.again(rival, times[candidate])
         self.mark(TORCH)
+        if case.waits:  # the device then idles while the host works, so its time holds both
+            times[TORCH] = times[TORCH][0], 0.0
         return times, faults
 
     def again(self, rival: Rival, before: Times) -> Times:

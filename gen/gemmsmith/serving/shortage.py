@@ -5,11 +5,15 @@ calls that need about as much memory stay with torch until the device has room f
 """
 
 import contextlib
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+from gemmsmith.runtime.plan import LaunchPlan, Layout
 
 SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.05, 5.0  # between two looks at the free memory
 LONGEST_PAUSE_S = 300.0  # after allocations have failed although there seemed to be room
@@ -20,6 +24,14 @@ class MemoryNeed(NamedTuple):
 
     result_bytes: int  # torch would need these too
     extra_bytes: int  # the workspace, and copies
+
+
+def need_of(plan: LaunchPlan) -> MemoryNeed:
+    def bytes_of(layouts: Sequence[Layout]) -> int:
+        return sum(math.prod(layout.shape) * layout.dtype.itemsize for layout in layouts)
+
+    copies = [read.copy for read in plan.inputs if read and read.copy]
+    return MemoryNeed(bytes_of([write.layout for write in plan.outputs]), plan.workspace_bytes + bytes_of(copies))
 
 
 def free_bytes(device: torch.device) -> int | None:

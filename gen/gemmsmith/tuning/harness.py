@@ -49,6 +49,7 @@ class Case(NamedTuple):
     plan: Callable[[Path], LaunchPlan]  # for a compiled kernel
     by_torch: Callable[[], Any]  # the same work. It gives a tensor, or several: the plan's first outputs
     tolerance: float = 1e-2  # an output that is further from torch's is plainly wrong
+    waits: bool = False  # torch's way waits for the device, so its time on the host cannot be told apart
 
 
 class BaseHarness:

@@ -1,7 +1,6 @@
-"""What all of attention's sites do alike: describe a call, and size up its launch."""
+"""What all of attention's sites do alike: describe a call."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +10,6 @@ from gemmsmith.ops.attention.call import Attention
 from gemmsmith.ops.attention.runtime.attention_call import LARGEST_SIZE
 from gemmsmith.ops.attention.spec import ARCHITECTURES, MOST_ROWS
 from gemmsmith.runtime.architecture import architecture
-from gemmsmith.runtime.plan import LaunchPlan, Layout
-from gemmsmith.serving.shortage import MemoryNeed
 from gemmsmith.serving.workload import NO_KERNELS
 
 
@@ -38,11 +35,3 @@ def described(role: str, q: Tensor, k: Tensor, v: Tensor, obstacle: str | None, 
         obstacle = "the call is too large"
     sizes = (batch, heads, key_heads, queries, keys, size, value_size)
     return Attention(role, q.device.type, str(q.dtype).removeprefix("torch."), *sizes, obstacle=obstacle, **fields)
-
-
-def need_of(plan: LaunchPlan) -> MemoryNeed:
-    def bytes_of(layouts: Sequence[Layout]) -> int:
-        return sum(math.prod(layout.shape) * layout.dtype.itemsize for layout in layouts)
-
-    copies = [read.copy for read in plan.inputs if read and read.copy]
-    return MemoryNeed(bytes_of([write.layout for write in plan.outputs]), plan.workspace_bytes + bytes_of(copies))

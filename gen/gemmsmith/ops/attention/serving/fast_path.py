@@ -20,11 +20,12 @@ from gemmsmith.ops.attention.call import Attention
 from gemmsmith.ops.attention.runtime.attention_arguments import in_fours
 from gemmsmith.ops.attention.runtime.attention_plans import Options, mask_kind, plan_for
 from gemmsmith.ops.attention.serving import rerunning
-from gemmsmith.ops.attention.serving.calls import described, need_of
+from gemmsmith.ops.attention.serving.calls import described
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.serving.intercept import new_library, outlive_block
 from gemmsmith.serving.providers import Pick
+from gemmsmith.serving.shortage import need_of
 from gemmsmith.serving.sites import BaseSite, Block, Launch, Rerun
 
 # A hit's steps are taken in Python. torch moves 17 bytes for each score, so this many take it 50 us or more.

@@ -25,11 +25,12 @@ from gemmsmith.ops.attention.runtime.attention_plans import (
     steps_of,
 )
 from gemmsmith.ops.attention.serving import rerunning
-from gemmsmith.ops.attention.serving.calls import are_alike, described, need_of
+from gemmsmith.ops.attention.serving.calls import are_alike, described
 from gemmsmith.protocol.operator import Shape
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.plan import Layout, is_readable
 from gemmsmith.serving.providers import Pick
+from gemmsmith.serving.shortage import need_of
 from gemmsmith.serving.sites import BaseSite, Launch, Rerun, Result
 
 # Our names for the arguments of torch's schemas.

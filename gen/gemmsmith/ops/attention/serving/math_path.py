@@ -27,13 +27,13 @@ from gemmsmith.ops.attention.runtime.attention_arguments import (
 from gemmsmith.ops.attention.runtime.attention_plans import Options, in_backward, plan_for, results_of
 from gemmsmith.ops.attention.serving import rerunning
 from gemmsmith.ops.attention.serving.backends import Arguments, for_kernels, on_math_path
-from gemmsmith.ops.attention.serving.calls import need_of
 from gemmsmith.ops.attention.serving.tracing import fused_when_compiled
 from gemmsmith.runtime.entry_points import EntryPoints
 from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.runtime.plan import LaunchPlan, Layout
 from gemmsmith.serving.checkpoints import note_first_pass
 from gemmsmith.serving.providers import Pick
+from gemmsmith.serving.shortage import need_of
 from gemmsmith.serving.sites import BaseSite, Block, Handler, Launch, Rerun, Result
 
 

@@ -1,0 +1,1 @@
+"""Grouped products, as torch._grouped_mm computes them."""
