@@ -37,20 +37,6 @@ uint64_t overlaps(const Operands& x) {
   return mirrored | (shares(x.a) || shares(x.b)) << 1 | (x.addend && shares(*x.addend)) << 2 | in_place << 3;
 }
 
-// Changes with what torch is set to do with float32. Asking torch takes up to three searches of this map.
-template <at::Float32Backend kLibrary>
-uint64_t precision_setting(const auto& context) {
-  using at::Float32Backend, at::Float32Op;
-  if constexpr (requires { context.fp32_precision.at({kLibrary, Float32Op::ALL}); }) {
-    static const auto& for_matmul = context.fp32_precision.at({kLibrary, Float32Op::MATMUL});
-    static const auto& for_library = context.fp32_precision.at({kLibrary, Float32Op::ALL});
-    static const auto& for_all = context.fp32_precision.at({Float32Backend::GENERIC, Float32Op::ALL});
-    return uint64_t(for_matmul) << 8 | uint64_t(for_library) << 4 | uint64_t(for_all);
-  } else {
-    return uint64_t(context.float32Precision(kLibrary, Float32Op::MATMUL));
-  }
-}
-
 // No words if the call is no product, and torch will say why.
 C10_NOINLINE Sizes ask_python(const Site& site, const Operands& x, int64_t below, bool no_tf32, bool no_memory) {
   static const auto ask = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide", "");
@@ -67,8 +53,7 @@ Decided decide(const Site& site, DispatchKeySet below, const Operands& x, bool n
   if (!site.takes(backend)) return nullptr;
   const bool cuda = backend == DispatchKey::CUDA;
   static const at::Context& context = at::globalContext();
-  const uint64_t precision = cuda ? precision_setting<at::Float32Backend::CUDA>(context)
-                                  : precision_setting<at::Float32Backend::MKLDNN>(context);
+  const uint64_t precision = precision_setting(context, cuda);
   const uint64_t threads = cuda ? 0 : at::get_num_threads();
   const bool no_tf32 = precision && at::NoTF32Guard::should_disable_tf32();  // as inside torch.linalg
   const int64_t kernel = identity_of(kernel_below(site, below));

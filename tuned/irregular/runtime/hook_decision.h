@@ -85,6 +85,25 @@ int64_t identity_of(const c10::KernelFunction& kernel) {
   return reinterpret_cast<int64_t>(kernel.boxed_kernel_func_.getFunctor());
 }
 
+// Changes with what torch is set to do with float32. Asking torch takes up to three searches of this map.
+template <at::Float32Backend kLibrary>
+uint64_t precision_setting(const auto& context) {
+  using at::Float32Backend, at::Float32Op;
+  if constexpr (requires { context.fp32_precision.at({kLibrary, Float32Op::ALL}); }) {
+    static const auto& for_matmul = context.fp32_precision.at({kLibrary, Float32Op::MATMUL});
+    static const auto& for_library = context.fp32_precision.at({kLibrary, Float32Op::ALL});
+    static const auto& for_all = context.fp32_precision.at({Float32Backend::GENERIC, Float32Op::ALL});
+    return uint64_t(for_matmul) << 8 | uint64_t(for_library) << 4 | uint64_t(for_all);
+  } else {
+    return uint64_t(context.float32Precision(kLibrary, Float32Op::MATMUL));
+  }
+}
+
+C10_ALWAYS_INLINE uint64_t precision_setting(const at::Context& context, bool cuda) {
+  return cuda ? precision_setting<at::Float32Backend::CUDA>(context)
+              : precision_setting<at::Float32Backend::MKLDNN>(context);
+}
+
 void count(int64_t& calls) { __atomic_fetch_add(&calls, 1, __ATOMIC_RELAXED); }
 
 enum class Outcome { kQueued, kRefused, kNoMemory };

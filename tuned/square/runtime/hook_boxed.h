@@ -130,7 +130,8 @@ Decided decide(const Place& site, DispatchKeySet keys, bool no_memory, const Ten
   const uint64_t modes = context._deterministic_algorithms << 1 | c10::GradMode::is_enabled();
   key.add(site.block << 16 | modes << 14 | site.index);
   key.add(site.decomposition ? backend_switches(context) : kernel);
-  key.add(first.is_cuda() ? is_capturing(first.get_device()) : at::get_num_threads());
+  const uint64_t precision = site.decomposition ? 0 : precision_setting(context, first.is_cuda());
+  key.add(precision << 32 | (first.is_cuda() ? is_capturing(first.get_device()) : at::get_num_threads()));
   (add(key, arguments), ...);
   return remembered(key, no_memory, [&]() __attribute__((noinline)) {
     static const auto python = c10::Dispatcher::singleton().findSchemaOrThrow("gemmsmith_hook::decide_boxed", "");
