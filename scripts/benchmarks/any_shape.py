@@ -134,6 +134,13 @@ def under_use(measure: Callable[[], Figure]) -> Figure:
         return measure()
 
 
+def check_corner(a: Tensor, b: Tensor) -> None:
+    """Compares the first outputs under `use()` with float64."""
+    call, exact = partial(torch.mm, a, b), a[:16].double() @ b[:, :64].double()
+    torchs, ours = ((c[:16, :64] - exact).norm() / exact.norm() for c in (call(), under_use(call)))
+    assert ours <= max(2 * torchs, max(16, len(b) ** 0.5) * 2**-25), (a.shape, b.shape, torchs, ours)
+
+
 def unseen(tuned: Path) -> None:
     """200 shapes under `use()`, back to back by the wall clock. A served result is compared with float64."""
     rows = []
@@ -143,9 +150,7 @@ def unseen(tuned: Path) -> None:
         hits, calls = service().stats.hits, max(1, int(4000 / loop_us(call, 1)))
         torch_us, own_us = map(min, loops_us([call], call, 9 if calls > 1 else 1, calls))
         if served := service().stats.hits > hits:
-            exact = a[:16].double() @ b[:, :64].double()
-            errors = [(c[:16, :64] - exact).norm() / exact.norm() for c in (call(), under_use(call))]
-            assert errors[1] <= max(2 * errors[0], max(16, shape.k**0.5) * 2**-25), (shape, errors)
+            check_corner(a, b)
         rows.append((torch_us / own_us, torch_us, served, shape))
         del a, b, call
     print_head(

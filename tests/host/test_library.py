@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ import torch
 import gemmsmith
 from gemmsmith.artifact.library import Area, HeldOutShape, read_library, shape_of
 from gemmsmith.artifact.trials import TRIALS
-from gemmsmith.library import fitting, search
+from gemmsmith.library import fitting, sampler, search
 from gemmsmith.library.folder import refit
 from gemmsmith.library.log import Log
 from gemmsmith.library.request import LibraryRequest
+from gemmsmith.library.stopwatch import Stopwatch
+from gemmsmith.library.tasks import TORCH, Track
+from gemmsmith.ops.matmul.library.space import Space
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.reports.page import render_report, write_report
@@ -66,7 +70,7 @@ def made(tmp_path_factory, device):
         patch.setattr(search, "choose_candidates", candidates)
         patch.setattr(search, "kernel_source", source)
         patch.setattr(search, "LEAST_CANDIDATES", len(PLANTED) + 2)
-        patch.setattr(search, "CHEAP_US", 1e9)
+        patch.setattr(sampler, "CHEAP_US", 1e9)
         with contextlib.suppress(Stop):
             search.tune(request, stop, write_report)
         with (log := request.out / ".any.partial" / TRIALS).open("a") as file:
@@ -142,6 +146,28 @@ def test_regions_are_fitted_again_without_a_device(folder):
         assert after.choose(shape_of(outcome.shape, after.spec))
 
 
+def test_a_search_starts_from_the_library_before_it_and_compares(folder, device, monkeypatch):
+    before = read_library(folder)
+    monkeypatch.setitem(Space.candidates, device, len(before.entries) + 1)
+    options = ("--device", device, "--seconds", 1, "--seed", 1, "--out", folder.parent, "--name", folder.name)
+    result = in_process("tune", "--any-shape", *options)
+    assert "Beside the library before it" in result.stdout, result.stderr
+    log, after = Log.read(folder / TRIALS), read_library(folder)
+    assert list(map(str, log.candidates[: len(before.entries)])) == list(map(str, before.entries))
+    held_out = log.samples[fitting.HELD_OUT - 1 :: fitting.HELD_OUT]
+    for sample, outcome in zip(held_out, after.held_out, strict=True):
+        member, region = before.choose(shape_of(sample.shape, before.spec))
+        device_us, _ = sample.times_us[before.entries.index(member)]
+        assert outcome.earlier_us[0] == device_us
+        assert region.speedup or outcome.earlier_us[1] == outcome.times_us[3]
+    assert [one.earlier_us for one in refit(folder, trials=1).held_out] == [one.earlier_us for one in after.held_out]
+
+    setback = HeldOutShape((1, 123, 456, 789, 0, 1, 0, 0), (20.0, 20.0, 40.0, 40.0), (10.0, 10.0))
+    everywhere = replace(after.entries[0], regions=[Area({}, speedup=2.0)])
+    replace(after, entries=[everywhere], held_out=(setback,)).write(folder)
+    assert "2.00x, was 4.00x" in render_report(folder).decode().partition("These lost most")[2].replace("×", "x")
+
+
 def test_reproduce_finds_other_bits_and_edits(folder):
     library = read_library(folder)
     first = replace(library.entries[0], checksum="0" * 16)
@@ -165,6 +191,14 @@ def test_reproduce_times_again_and_finds_a_fall(folder):
     result = in_process("reproduce", folder, "--json")
     answer = json.loads(result.stdout)
     assert (result.returncode, answer["measured"]["any time"]["shapes"]) == (5, len(boasts))
+
+
+def test_the_hosts_time_is_taken_again_where_it_hides_a_win(tmp_path):
+    stopwatch, calls = Stopwatch(Track("float32", "full", 1, 0, tmp_path / "running"), torch.device("cpu")), []
+    times = {TORCH: (50.0, 1e5), 0: (20.0, 1e5), 1: (60.0, 1e5), 2: (20.0, 10.0)}
+    again = stopwatch.in_a_loop({one: partial(calls.append, one) for one in times}, times)
+    assert set(calls) == set(again) == {TORCH, 0}
+    assert again[0][0] == 20 and again[0][1] < 1e5
 
 
 def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):

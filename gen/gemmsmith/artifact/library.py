@@ -103,10 +103,13 @@ class HeldOutShape:
 
     shape: tuple[int, ...]  # see `stored`
     times_us: tuple[float, ...]  # a call, by the device's clock and in a loop: that kernel's, and then torch's
+    earlier_us: tuple[float, ...] = ()  # the same two for the library before. Where it left the loop to torch, torch's
 
     def __post_init__(self) -> None:
         if len(self.times_us) != 4 or not all(map(plausible, self.times_us)):
             raise ValueError("timings must be positive, and come in fours")
+        if len(self.earlier_us) not in (0, 2) or not all(map(plausible, self.earlier_us)):
+            raise ValueError("an earlier library's timings must be positive, and come in pairs")
 
 
 @dataclass(frozen=True)

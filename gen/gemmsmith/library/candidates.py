@@ -1,7 +1,6 @@
 """Which configs are compiled and timed: the cost model's cover of the shapes, and variety, since the model is rough."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,43 +13,66 @@ from gemmsmith.targets.device import Device
 
 COVER = 8
 MOST_VARIANTS = 4
-LEAST_SHAPES = 12
+LEAST_SHAPES, SHAPES_OF_A_KIND = 12, 6
 NOTICED_US = 10  # a call takes the host about this long, so differences below it matter little
+TIE = 0.02  # a config that is tried already stands for one that the model puts no further ahead
 DOUBT = 1.6  # the model may be this far off between one niche and another
 
 
-def choose_candidates(spec: BaseSpec, device: Device, shapes: Sequence[Shape], most_estimates: int) -> list[Config]:
-    """The most needed first, so that any start of the list will do."""
-    most = space_of(spec).candidates[device.kind]
+def choose_candidates(
+    spec: BaseSpec, device: Device, shapes: Sequence[Shape], most_estimates: int, earlier: Sequence[Config] = ()
+) -> list[Config]:
+    """The most needed first, so that any start of the list will do. It starts with `earlier`."""
+    space = space_of(spec)
     every = sorted(ranked_configs(spec, device), key=lambda config: config.off_defaults)
     largest = sorted(shapes, key=lambda shape: shape.work)[-LEAST_SHAPES // 2 :]
     screen_us = estimates_us(spec, device, every, [*largest, *shapes[:LEAST_SHAPES]])
     on_largest = np.log(screen_us[:, : len(largest)]).mean(1)
-    finest = {every[index].outline: every[index] for index in np.log(screen_us).sum(1).argsort(kind="stable")[::-1]}
-    configs = list(finest.values())[::-1]
+    ranked = (every[index] for index in np.log(screen_us).sum(1).argsort(kind="stable")[::-1])
+    configs = list({(config.outline, switches_on(config)): config for config in ranked}.values())[::-1]
 
-    shapes = shapes[: max(LEAST_SHAPES, most_estimates // len(configs))]
+    kinds: dict[Hashable, list[Shape]] = {}
+    for shape in (shape for shape in shapes if rough_us(shape, spec, device) >= NOTICED_US):
+        kinds.setdefault(space.kind(shape), []).append(shape)
+    typical = (shape for own in kinds.values() for shape in own[:SHAPES_OF_A_KIND])
+    shapes = list(dict.fromkeys([*shapes[: max(LEAST_SHAPES, most_estimates // len(configs))], *typical]))
     weights = 1 + importance(shapes, np.array([rough_us(shape, spec, device) for shape in shapes]))
     times_us = estimates_us(spec, device, configs, shapes)
     overall = [configs[index] for index in cover(regrets(times_us) * weights, COVER)]
 
-    queues: list[tuple[float, Config, int]] = []  # what a config gains, and its turn in its niche
-    niches = [config.niche(spec) for config in configs]
-    for kind in dict.fromkeys(niches):  # each niche covers the shapes that it may win
-        own = np.array([one == kind for one in niches])
-        rest_us = DOUBT * times_us[~own].min(0, initial=1e12)
+    def specialists(members: Sequence[bool], count: int) -> list[tuple[float, Config]]:
+        """Those of a group that cover the shapes which it may win, each with what it adds."""
+        own = np.flatnonzero(members)
+        rest_us = DOUBT * np.delete(times_us, own, 0).min(0, initial=1e12)
         costs = np.log(np.vstack([times_us[own], rest_us])) * weights
-        picks = cover(costs, most // 4 + 7, [int(own.sum())])
+        picks = cover(costs, count + 1, [len(own)])
         gains = -np.diff(np.minimum.accumulate(costs[picks]).sum(1))
-        queues += zip(gains, (configs[index] for index in np.flatnonzero(own)[picks[1:]]), itertools.count())
-    firsts = [config for _, config, turn in queues if turn == 0]
-    others = [config for _, config, _ in sorted(queues, key=lambda one: -one[0])]
+        return list(zip(gains, (configs[index] for index in own[picks[1:]]), strict=True))
+
+    most, switches = space.candidates[device.kind], list(map(switches_on, configs))
+    by_switches = [specialists([one == setting for one in switches], 1)[0] for setting in dict.fromkeys(switches)]
+    niches = [config.niche(spec) for config in configs]
+    queues = [specialists([one == niche for one in niches], most // 4 + 6) for niche in dict.fromkeys(niches)]
+    firsts, others = by_gain(queue[0] for queue in queues), by_gain(one for queue in queues for one in queue)
     defaults = [config for config in every if not config.off_defaults]
 
     favourite = every[int(np.flatnonzero(on_largest < on_largest.min() + 0.04)[0])]
     by_time = [every[index] for index in on_largest.argsort(kind="stable")]
-    chosen = [favourite, *overall, *firsts, *variants(favourite, by_time, spec), *defaults, *others]
-    return list(dict.fromkeys(chosen))[:most]
+    needed = [*earlier, favourite, *overall, *by_gain(by_switches)]
+    for own in sorted(kinds.values(), key=len, reverse=True):
+        lag = regrets(times_us[:, [shape in own for shape in shapes]]).mean(1)
+        if not any(configs[index] in needed for index in np.flatnonzero(lag <= lag.min() + TIE)):
+            needed.append(configs[lag.argmin()])
+    return list(dict.fromkeys([*needed, *firsts, *variants(favourite, by_time, spec), *defaults, *others]))[:most]
+
+
+def switches_on(config: Config) -> tuple[str, ...]:
+    """After its family."""
+    return config.family, *(name for name, ends in config.choices().items() if ends == (0, 1) and getattr(config, name))
+
+
+def by_gain(configs: Iterable[tuple[float, Config]]) -> list[Config]:
+    return [config for _, config in sorted(configs, key=lambda one: -one[0])]
 
 
 def variants(favourite: Config, ranked: Sequence[Config], spec: BaseSpec) -> list[Config]:

@@ -3,44 +3,41 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
 from numpy.typing import NDArray
 
-from gemmsmith.artifact.library import Area, HeldOutShape, shape_of, stored
+from gemmsmith.artifact.library import Area, HeldOutShape, shape_of
 from gemmsmith.library import regions, surrogate
 from gemmsmith.library.log import Sample
 from gemmsmith.library.regions import Bounds, Rows, Table
 from gemmsmith.library.shapes import importance, loops_us
 from gemmsmith.library.space import BaseSpace
+from gemmsmith.library.trust import SURE, Evidence
 from gemmsmith.protocol.operator import Shape
-from gemmsmith.runtime.regions import ENDLESS
 
-MOST_REGIONS = 300
-DENSITY, TRIAL_DENSITY = 9, 1  # predicted shapes for each timed one: in the last fit, and while Optuna searches
+MOST_REGIONS, TIMED_A_REGION = 200, 8  # before each is cut into what is served and what is not
+DENSITY, TRIAL_DENSITY = 20, 2  # predicted shapes for each timed one: in the last fit, and while Optuna searches
 FOLDS = 3
 HELD_OUT = 8  # one shape in this many has no part in any choice
 LATENCY_US = 2.0  # of any call, as a module's user measures it
 FLOOR, FLOOR_COST = 0.88, 15.0  # a module's ratio to torch, and the cost of each e-fold below it
-DOUBT_COST = 8.0  # of serving a shape that only ties with torch
 LOSS_COST = 150.0  # in validation, of serving a shape that loses
-SURE = 1.04  # no shape in a region that is served was timed or predicted below this ratio
-UNSURE_COST = 1000.0  # of serving one that was. So the tree cuts it off, and the rest of its region can be served
-ARITHMETIC_INTENSITY = 1024  # from which on a call is limited by arithmetic
 LARGE_SIZE = 2048  # a shape's least_size
 KERNEL_COST = 0.0005  # a shape: each kernel must be compiled by every user
+INCUMBENCY = 0.01  # the share by which a newcomer must be faster than a kernel of the library before, to replace it
 
 
 @dataclass(frozen=True)
 class Settings:
     kernels: int = 11
     ranks: tuple[int, ...] = ()  # which runner-up each step of the greedy choice of kernels takes
-    margin: float = 1.25  # the ratio to torch below which serving a shape starts to cost
+    margin: float = 1.15  # see Evidence, also for `reach`
     least_shapes: int = 8  # in a region
     least_gain: float = 0.3  # of a split
-    reach: float = 2.0  # the factor by which a shape that is served may lie beyond those that were timed
+    reach: float = 2.0
 
 
 class FittedRegion(NamedTuple):
@@ -55,18 +52,9 @@ class FittedRegion(NamedTuple):
         return Area(dict(whole), self.speedup, dict(timed))
 
 
-def near_samples(space: BaseSpace, bounds: Bounds, measures: NDArray[np.int64], reach: float) -> Bounds:
-    """Those of a region's bounds that must be narrowed to keep to its samples, as narrowed.
-
-    A region may reach without end. Growing is safe for a call that is limited by arithmetic, and for no other.
-    """
-    least, most = (dict(zip(space.measures, ends.tolist(), strict=True)) for ends in (measures.min(1), measures.max(1)))
-    near = bounds
-    for name in space.floors:
-        near = regions.narrowed(near, name, int(least[name] / reach), ENDLESS)
-    for name in space.ceilings if least["intensity"] < ARITHMETIC_INTENSITY else ():
-        near = regions.narrowed(near, name, 0, int(most[name] * reach))
-    return tuple(bound for bound in near if bound not in bounds and bound[1:] != (0, ENDLESS))
+def is_held_out(row: Any) -> Any:
+    """For a sample's number in the log, or an array of them."""
+    return row % HELD_OUT == HELD_OUT - 1
 
 
 class Costs:
@@ -84,23 +72,22 @@ class Costs:
         ours_us = self.device_us + LATENCY_US
         shortfall = np.log(FLOOR * ours_us / (self.torch_device_us + LATENCY_US)).clip(0)
         self.module_cost = (0.7 + self.weights) * np.log(ours_us / ours_us.min(0)) + FLOOR_COST * shortfall
-
-    def serving_cost(self, margin: float, chosen: Sequence[int]) -> Table:
-        """Of taking a shape from torch: below zero where that is a safe gain."""
-        gain = self.gain[chosen]
-        cost: Table = DOUBT_COST * (1 - gain / np.log(margin)).clip(0, 6) - self.weights * gain
-        return cost
+        self.cost = self.module_cost - self.weights * (self.gain - np.log(SURE)).clip(0)  # and under `use`
 
 
 class Timings(Costs):
     def __init__(self, space: BaseSpace, samples: Sequence[Sample]) -> None:
-        device_us, host_us = np.array([[(*one, 0.0)[:2] for one in sample.times_us] for sample in samples]).T
+        device_us, host_us = np.array([[(*one, np.nan)[:2] for one in sample.times_us] for sample in samples]).T
+        for own_us in host_us:  # a guess is of the device's time alone
+            guessed = np.isnan(own_us)
+            own_us[guessed] = 0 if guessed.all() else np.nanmedian(own_us)
         torch_device_us, torch_host_us = np.array([sample.torch_us for sample in samples]).T
         wall_us, torch_wall_us = loops_us(device_us, host_us, torch_device_us, torch_host_us)
         shapes = [shape_of(sample.shape, space.spec) for sample in samples]
         super().__init__(space, shapes, device_us, wall_us, np.stack([torch_device_us, torch_wall_us]))
         every = np.arange(len(samples))
-        self.held_out, self.known = every[HELD_OUT - 1 :: HELD_OUT], every[every % HELD_OUT != HELD_OUT - 1]
+        self.held_out, self.known = every[is_held_out(every)], every[~is_held_out(every)]
+        self.samples, self.incumbents = samples, sorted({one.earlier for one in samples if one.earlier is not None})
         self.filled: dict[tuple[bytes, int], Costs] = {}
 
     def filled_in(self, rows: Rows, density: int) -> Costs:
@@ -120,29 +107,25 @@ class Timings(Costs):
         return [allowed[np.log(self.device_us[np.ix_(allowed, large)]).sum(1).argmin()]] if large else []
 
     def choose(self, allowed: Sequence[int], settings: Settings, kept: Sequence[int] = ()) -> list[int]:
-        costs = (self.module_cost[allowed] + self.serving_cost(settings.margin, allowed).clip(None, 0))[:, self.known]
+        """Starts from the kernels of the library before, adds the best others, and drops the least missed."""
+        lead = INCUMBENCY * np.outer(np.isin(allowed, self.incumbents), 0.7 + self.weights)
+        costs = (self.cost[allowed] - lead)[:, self.known]
         firsts = [allowed.index(one) for one in kept or self.best_on_large(allowed)]
-        picks = regions.cover(costs, settings.kernels, firsts, settings.ranks)
-        return [allowed[pick] for pick in picks]
+        start = list(dict.fromkeys([*firsts, *(allowed.index(one) for one in self.incumbents if one in allowed)]))
+        picks = regions.cover(costs, settings.kernels + len(start) - len(firsts), start, settings.ranks)
+        return [allowed[pick] for pick in regions.thinned(costs, settings.kernels, picks, firsts)]
 
     def fit(self, chosen: Sequence[int], settings: Settings, rows: Rows, density: int = DENSITY) -> list[FittedRegion]:
-        """The tree's choices are each kernel left to modules, and each kernel also served by `use`."""
-        table, leaves = self.filled_in(rows, density), []
-        left, gains = table.module_cost[chosen], table.gain[chosen]
-        served = left + table.serving_cost(settings.margin, chosen) + UNSURE_COST * (gains < np.log(SURE))
-        costs = np.concatenate([left, served]).astype(np.float32)
-        grown = regions.grow(
-            self.space.measures, table.measures, costs, MOST_REGIONS, settings.least_shapes, settings.least_gain
-        )
-        for bounds, inner in grown:
-            totals, timed = costs[:, inner].sum(1), inner[inner < len(rows)]
-            totals[len(chosen) :][(gains[:, inner].min(1) < np.log(SURE)) | (len(timed) == 0)] = np.inf
-            serves, pick = divmod(int(totals.argmin()), len(chosen))
-            leaf = FittedRegion(bounds, chosen[pick])
-            if serves:
-                near = near_samples(self.space, bounds, table.measures[:, inner], settings.reach)
-                leaf = leaf._replace(speedup=round(float(np.exp(gains[pick, timed].mean())), 2), timed=near)
-            leaves.append(leaf)
+        """A tree gives each region its kernel. Each region is then cut into what `use` serves and what it does not."""
+        table, leaves = self.filled_in(rows, density), list[FittedRegion]()
+        costs, timed = table.cost[chosen].astype(np.float32), np.arange(len(table.shapes)) < len(rows)
+        least_shapes, least_gain = settings.least_shapes, settings.least_gain
+        most = min(MOST_REGIONS, 1 + len(rows) // TIMED_A_REGION)
+        for leaf in regions.grow(self.space.measures, table.measures, costs, most, least_shapes, least_gain):
+            pick = chosen[costs[:, leaf.rows].sum(1).argmin()]
+            known = (table.measures, table.gain[pick], table.weights, table.torch_device_us, timed)
+            evidence = Evidence(self.space, *known, settings.margin, least_shapes, settings.reach)
+            leaves += (FittedRegion(part.bounds, pick, part.speedup, part.timed) for part in evidence.parts(leaf))
         return leaves
 
     def apply(self, leaves: Sequence[FittedRegion], rows: Rows) -> tuple[Rows, NDArray[np.bool_]]:
@@ -166,12 +149,15 @@ class Timings(Costs):
 
     def outcomes(self, leaves: Sequence[FittedRegion]) -> tuple[HeldOutShape, ...]:
         picks, _ = self.apply(leaves, self.held_out)
-        return tuple(
-            HeldOutShape(stored(self.shapes[row]), tuple(round(float(time_us), 2) for time_us in times_us))
-            for row, pick in zip(self.held_out, picks, strict=True)
-            for ours_us in [(self.device_us[pick, row], self.wall_us[pick, row])]
-            for times_us in [(*ours_us, self.torch_device_us[row], self.torch_wall_us[row])]
-        )
+        return tuple(map(self.outcome, self.held_out, picks))
+
+    def outcome(self, row: int, pick: int) -> HeldOutShape:
+        sample, torch_us = self.samples[row], (self.torch_device_us[row], self.torch_wall_us[row])
+        times_us, earlier_us = (self.device_us[pick, row], self.wall_us[pick, row], *torch_us), []
+        if (earlier := sample.earlier) is not None:
+            loop_us = self.wall_us[earlier, row] if sample.was_served else self.torch_wall_us[row]
+            earlier_us = [self.device_us[earlier, row], loop_us]
+        return HeldOutShape(sample.shape, *(tuple(round(float(x), 2) for x in own) for own in (times_us, earlier_us)))
 
 
 def search(
@@ -183,9 +169,9 @@ def search(
         return Settings(
             trial.suggest_int("kernels", *kernels),
             tuple(trial.suggest_int(f"rank_{step}", 0, 1) for step in range(kernels[1])),
-            trial.suggest_float("margin", 1.15, 1.35),
-            trial.suggest_int("least_shapes", 6, 16, log=True),
-            trial.suggest_float("least_gain", 0.2, 1, log=True),
+            trial.suggest_float("margin", 1.1, 1.3),
+            trial.suggest_int("least_shapes", 6, 10, log=True),
+            trial.suggest_float("least_gain", 0.2, 0.5, log=True),
             trial.suggest_float("reach", 1.5, 3, log=True),
         )
 

@@ -26,6 +26,8 @@ class Sample:
     spent_s: float
     torch_us: tuple[float, ...]
     times_us: list[tuple[float, ...]]  # by candidate. A single number is a guess, for one that was not timed
+    earlier: int | None = None  # the candidate that the library before chose here
+    was_served: bool = False  # by that library
 
 
 @dataclass(frozen=True)

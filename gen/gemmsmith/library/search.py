@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import itertools
+import math
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -20,16 +20,18 @@ from gemmsmith.codegen.render import kernel_recipe, kernel_source
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.library import fitting
 from gemmsmith.library.candidates import choose_candidates
+from gemmsmith.library.earlier import Earlier
 from gemmsmith.library.fitting import FittedRegion, Settings, Timings
 from gemmsmith.library.folder import members
-from gemmsmith.library.log import Fault, Log, Sample, Start
+from gemmsmith.library.log import Fault, Log, Start
 from gemmsmith.library.request import LibraryRequest
+from gemmsmith.library.sampler import Sampler
 from gemmsmith.library.session import Builds, Session
 from gemmsmith.library.shapes import is_cheap, most_elements, timed_shapes
 from gemmsmith.library.space import space_of
-from gemmsmith.library.tasks import TORCH, Probe, Track
+from gemmsmith.library.tasks import Probe, Track
 from gemmsmith.protocol.config import Config
-from gemmsmith.protocol.operator import BaseSpec, Shape
+from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.runtime.cache import build_into, store_library
 from gemmsmith.runtime.cache_location import writable_cache
 from gemmsmith.runtime.code import read_code
@@ -43,15 +45,13 @@ from gemmsmith.tuning.worker import Worker
 Watch = Callable[[str, str], None]  # the step, and how far it has come
 
 # Shares of the time. Timing gets what compiling leaves.
-COMPILING, FITTING, CHECKING, CLOSING = 0.34, 0.06, 0.12, 0.025
+COMPILING, FITTING, CHECKING, CLOSING = 0.36, 0.04, 0.13, 0.025
 TIMING = 1 - COMPILING - FITTING - CHECKING - CLOSING
 START_AND_END_S = 4.0
 LONGEST_US_PER_S = {"cuda": 200, "cpu": 100}  # torch's time on the slowest shape, for each second of the budget
 ESTIMATES_PER_S = 300
 LEAST_SAMPLES, LEAST_CANDIDATES = 48, 2
 MOST_TRIALS = 60
-HOPELESS, CHEAP_US = 3.0, 40  # a candidate is timed unless its estimate exceeds the best by this factor and this much
-MOST_FAULTS = 5  # after which a candidate that gives wrong results is not even timed
 
 
 class OutOfTime(Exception):
@@ -116,6 +116,7 @@ class LibrarySearch:
         self.destination, self.command = request.destination(device), request.command(device)
         self.longest_us = LONGEST_US_PER_S[device.kind] * min(max(request.seconds, 2), 1000)
         self.space, self.code = space_of(spec), functools.cache(self.render)
+        self.earlier = Earlier(self.destination.folder, spec, device)
         self.builds: dict[int, Builds] = {}
         elements = most_elements(spec, device, self.longest_us)
         marker = self.destination.partial.absolute() / "running"
@@ -165,8 +166,9 @@ class LibrarySearch:
             self.watch("planning", "which kernels to try")
             spread = timed_shapes(self.spec, self.device, self.request.seed, self.longest_us)
             shapes = [shape for _, shape in itertools.islice(spread, 1000)]
-            configs = choose_candidates(self.spec, self.device, shapes, int(ESTIMATES_PER_S * self.seconds))
-            configs = configs[: max(LEAST_CANDIDATES, self.compile_some(configs, folder, jobs))]
+            earlier = list(self.earlier.configs.values())
+            configs = choose_candidates(self.spec, self.device, shapes, int(ESTIMATES_PER_S * self.seconds), earlier)
+            configs = configs[: max(LEAST_CANDIDATES, len(earlier), self.compile_some(configs, folder, jobs))]
             self.log.add(Start(self.log.context, [SavedConfig(config.family, config.knobs) for config in configs]))
 
         self.configs = [self.spec.config(candidate.family, candidate.knobs) for candidate in self.log.candidates]
@@ -211,35 +213,18 @@ class LibrarySearch:
         samples, now = self.log.samples, time.monotonic()
         share_s = (COMPILING + TIMING) * self.seconds - sum(sample.spent_s for sample in samples)
         deadline, done = min(self.before(FITTING, CHECKING, CLOSING), now + share_s), {one.place for one in samples}
+        sampler = Sampler(self.spec, self.device, self.configs, self.log, self.session, self.earlier)
         for place, shape in timed_shapes(self.spec, self.device, self.request.seed, self.longest_us):
             if (now := time.monotonic()) > deadline and len(samples) >= LEAST_SAMPLES:
                 return
-            if place not in done and (timed := self.time_shape(shape)):
-                self.log.add(Sample(place, stored(shape), round(time.monotonic() - now, 3), *timed))
-                self.watch("timing", f"{len(samples)} shapes, {max(deadline - now, 0):.0f} s to go")
-
-    def time_shape(self, shape: Shape) -> tuple[tuple[float, ...], list[tuple[float, ...]]] | None:
-        """Torch's times and the candidates'. Wrong ones run on for a while, so that the log shows where they fail."""
-        at, faults = self.spec.at(shape), Counter(fault.candidate for fault in self.log.faults)
-        lost = {fault.candidate for fault in self.log.faults if fault.cause not in ("wrong", "launch")}
-        estimates_us = [config.estimate_us(at.real, self.device) for config in self.configs]
-        best_us = min(estimates_us[number] for number in self.sound())
-        if best_us > 4 * self.longest_us and len(self.log.samples) >= LEAST_SAMPLES:
-            return None
-        hopeful = [
-            number
-            for number in sorted(self.builds.keys() - lost, key=lambda number: (faults[number], estimates_us[number]))
-            if faults[number] < MOST_FAULTS and estimates_us[number] <= max(HOPELESS * best_us, best_us + CHEAP_US)
-        ]
-        times, found = self.session.race(self.spec, shape, hopeful)
-        for fault in found:
-            self.blame(fault)
-        if len(times) < 2:
-            return None
-        rounded = {number: (round(device, 1) or 0.1, round(host, 1)) for number, (device, host) in times.items()}
-        torch_us, fastest_us = rounded.pop(TORCH), min(times[number][0] for number in times if number != TORCH)
-        guesses = [(round(fastest_us * max(estimate_us / best_us, HOPELESS)) + 1,) for estimate_us in estimates_us]
-        return torch_us, [rounded.get(number, guess) for number, guess in enumerate(guesses)]
+            if place not in done:
+                longest_us = 4 * self.longest_us if len(samples) >= LEAST_SAMPLES else math.inf
+                sample, faults = sampler.time(place, shape, self.sound(), longest_us)
+                for fault in faults:
+                    self.blame(fault)
+                if sample:
+                    self.log.add(sample)
+                    self.watch("timing", f"{len(samples)} shapes, {max(deadline - now, 0):.0f} s to go")
 
     def check(self, timings: Timings, settings: Settings) -> list[FittedRegion]:
         """Regions whose kernels have all passed. One that fails is replaced, and the regions are fitted again."""
@@ -272,14 +257,11 @@ class LibrarySearch:
         """Those that every kernel must pass whatever the time, and the others, the most needed first."""
         (picks, _), plans = timings.apply(leaves, np.arange(len(timings.shapes))), []
         for number in sorted({leaf.candidate for leaf in leaves}):
-            shapes = list(itertools.compress(timings.shapes, picks == number))
-            cheap = [shape for shape in shapes if is_cheap(shape, self.device.kind)]
+            shapes = list(itertools.compress(timings.shapes, picks == number)) or timings.shapes  # if all are predicted
+            smallest = min(shapes, key=lambda one: one.elements)
+            cheap = [shape for shape in shapes if is_cheap(shape, self.device.kind)] or [smallest]
             regions = [leaf.area.whole for leaf in leaves if leaf.candidate == number]
-            plans.append(
-                self.space.probes(
-                    number, cheap or [min(shapes, key=lambda one: one.elements)], regions, self.device.kind
-                )
-            )
+            plans.append(self.space.probes(number, cheap, regions, self.device.kind))
         turns = itertools.zip_longest(*(others for _, others in plans))
         return [probe for needed, _ in plans for probe in needed], [probe for turn in turns for probe in turn if probe]
 

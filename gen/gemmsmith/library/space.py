@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import ClassVar, cast
 
 import numpy as np
@@ -23,6 +23,8 @@ class BaseSpace(ABC):
     # limits the kernel, far above them in `ceilings`.
     floors: ClassVar[Sequence[str]] = ("intensity", "work")
     ceilings: ClassVar[Sequence[str]] = ("work",)
+    # Of the ceilings, those in which times become linear, and from which size on. A clear win there has no ceiling.
+    steady_from: ClassVar[Mapping[str, int]] = {}
     # For predicting times: how far apart a doubling puts two shapes, and after how many doublings it stops mattering.
     distances: ClassVar[Sequence[tuple[str, float, int]]] = (("work", 0.5, 64), ("elements", 0.5, 64))
     switches: ClassVar[Mapping[str, float]] = {}  # and how far apart a flag puts them
@@ -41,6 +43,10 @@ class BaseSpace(ABC):
     @abstractmethod
     def spread(self, seed: int) -> Iterator[Shape]:
         """Never ends, and heeds no limit of time or memory. Each shape's variant is among the spec's `variants`."""
+
+    def kind(self, shape: Shape) -> Hashable:
+        """Shapes of different kinds may want different kernels, so the cost model's best for each is tried."""
+        return None
 
     def probes(
         self, candidate: int, shapes: list[Shape], regions: list[Region], device_kind: str

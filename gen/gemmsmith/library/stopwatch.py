@@ -14,12 +14,14 @@ from gemmsmith.library.log import Fault
 from gemmsmith.library.tasks import TORCH, Times, Track
 from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.runtime.plan import LaunchError
+from gemmsmith.targets import timing
 from gemmsmith.targets.timing import Rival, burst_us, wait
 from gemmsmith.tuning.harness import Case
 from gemmsmith.tuning.rejection import Rejection
 
 GAP = 512  # elements, so that a second input can start as well aligned as an allocation
 BURST_US, MOST_CALLS = 500, 6
+LOOP_CALLS, LEAST_HOST_US = 32, 12  # no call of ours takes the host less
 CLOSE = 1.4  # to the best, and so worth a second burst
 SURE_US = 3000  # a first call this slow stands, unless it is close or the host was loading its kernels
 PATIENCE_US = 1e6  # of the device's time, after which no further candidate starts on a shape
@@ -80,10 +82,22 @@ class Stopwatch:
                 if turn < turns:
                     self.mark(candidate)
                     times[candidate] = self.again(rival, times[candidate])
+        times |= self.in_a_loop(rivals, times)
         self.mark(TORCH)
         if case.waits:  # the device then idles while the host works, so its time holds both
             times[TORCH] = times[TORCH][0], 0.0
         return times, faults
+
+    def in_a_loop(self, rivals: dict[int, Rival], times: dict[int, Times]) -> dict[int, Times]:
+        """A short burst overstates the host's time. Where that alone hides a win, it is taken again over many calls."""
+        torch_us, again = times[TORCH][0], {}
+        hidden = [one for one in rivals if times[one][0] < min(torch_us, times[one][1]) and one != TORCH]
+        for candidate in [TORCH, *hidden] if hidden and torch_us > LEAST_HOST_US else []:
+            self.mark(candidate)
+            device_us, burst_host_us = times[candidate]
+            again[candidate] = device_us, min(burst_host_us, timing.host_us(rivals[candidate], LOOP_CALLS) / LOOP_CALLS)
+            wait(self.where)
+        return again
 
     def again(self, rival: Rival, before: Times) -> Times:
         """The better of two timings. After dozens of other libraries, a first call is slow on the host."""

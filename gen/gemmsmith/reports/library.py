@@ -4,7 +4,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ BANDS_US = {
     "any time": (0, math.inf),
 }
 HEADINGS = ("torch takes", "shapes", "served", "under use", "lowest", "kernel alone", "lowest")
+CHANGE_HEADINGS = ("torch takes", "shapes", "use, before", "now", "alone, before", "now", "faster", "slower")
 LISTED = 10
 LINE_EVERY_S = 20.0
 
@@ -40,6 +41,7 @@ class ShapePoint(NamedTuple):
     torch_us: float
     use: float  # the speed-up in a loop, which is 1 where torch keeps the product
     module: float  # the kernel's, by the device's clock
+    earlier: tuple[float, ...] = ()  # the last two, for the library before
 
 
 class Band(NamedTuple):
@@ -57,6 +59,22 @@ class Band(NamedTuple):
         return [str(self.shapes), str(self.served), *(f"{ratio:.2f}x" for ratio in self[2:])]
 
 
+class Change(NamedTuple):
+    """Beside the library before, on the same timings. Speed-ups over torch are geometric means."""
+
+    shapes: int
+    use_before: float
+    use: float
+    module_before: float
+    module: float
+    faster: int  # shapes under `use`, by more than a tie
+    slower: int
+
+    @property
+    def cells(self) -> list[str]:
+        return [str(self.shapes), *(f"{ratio:.2f}x" for ratio in self[1:5]), str(self.faster), str(self.slower)]
+
+
 def points_of(library: Library, outcomes: Sequence[HeldOutShape]) -> list[ShapePoint]:
     points = []
     for outcome in outcomes:
@@ -64,7 +82,8 @@ def points_of(library: Library, outcomes: Sequence[HeldOutShape]) -> list[ShapeP
         if choice := library.choose(shape):
             served = choice[1].speedup is not None
             ratios = (torch_us / loop_us if served else 1.0, torch_device_us / device_us)
-            points.append(ShapePoint(shape, choice[0].name, served, torch_us, *ratios))
+            earlier = (torch_us / before[1], torch_device_us / before[0]) if (before := outcome.earlier_us) else ()
+            points.append(ShapePoint(shape, choice[0].name, served, torch_us, *ratios, earlier))
     return points
 
 
@@ -73,9 +92,30 @@ def band_of(points: Sequence[ShapePoint]) -> Band:
     return Band(len(points), sum(one.served for one in points), mean(use), min(use), mean(module), min(module))
 
 
-def bands_of(points: Sequence[ShapePoint]) -> dict[str, Band]:
+def change_of(points: Sequence[ShapePoint]) -> Change:
+    columns = zip(*((one.earlier[0], one.use, one.earlier[1], one.module) for one in points), strict=True)
+    use_before, use, module_before, module = map(statistics.geometric_mean, columns)
+    faster = sum(one.use > (1 + TIE) * one.earlier[0] for one in points)
+    return Change(len(points), use_before, use, module_before, module, faster, len(setbacks(points)))
+
+
+def setbacks(points: Sequence[ShapePoint]) -> list[ShapePoint]:
+    """Those that the library before served better, the worst first."""
+    slower = (one for one in points if one.earlier and one.use < (1 - TIE) * one.earlier[0])
+    return sorted(slower, key=lambda one: one.use / one.earlier[0])
+
+
+def by_band(points: Sequence[ShapePoint]) -> dict[str, list[ShapePoint]]:
     groups = {name: [one for one in points if lo <= one.torch_us < hi] for name, (lo, hi) in BANDS_US.items()}
-    return {name: band_of(group) for name, group in groups.items() if group}
+    return {name: group for name, group in groups.items() if group}
+
+
+def bands_of(points: Sequence[ShapePoint]) -> dict[str, Band]:
+    return {name: band_of(group) for name, group in by_band(points).items()}
+
+
+def changes_of(points: Sequence[ShapePoint]) -> dict[str, Change]:
+    return {name: change_of(group) for name, group in by_band([one for one in points if one.earlier]).items()}
 
 
 def render_page(folder: Path) -> bytes:
@@ -91,6 +131,9 @@ def render_page(folder: Path) -> bytes:
         edited=library.edited_sources(folder),
         bands=bands_of(points),
         headings=HEADINGS,
+        changes=changes_of(points),
+        change_headings=CHANGE_HEADINGS,
+        setbacks=setbacks(points)[:LISTED],
         kernels={name: band_of(own) for name, own in won.items() if own},
         losses=sorted((one for one in points if one.use < 1 - TIE), key=lambda one: one.use),
         slowest=sorted(points, key=lambda one: one.module)[:LISTED],
@@ -102,18 +145,25 @@ def render_page(folder: Path) -> bytes:
     return page.encode(errors="replace")
 
 
-def bands_table(points: Sequence[ShapePoint]) -> Table:
-    table = plain_table(*HEADINGS, figures=slice(1, None))
-    for name, band in bands_of(points).items():
-        table.add_row(name, *band.cells)
+def table_of(headings: Sequence[str], rows: Mapping[str, Band | Change]) -> Table:
+    table = plain_table(*headings, figures=slice(1, None))
+    for name, row in rows.items():
+        table.add_row(name, *row.cells)
     return table
+
+
+def bands_table(points: Sequence[ShapePoint]) -> Table:
+    return table_of(HEADINGS, bands_of(points))
 
 
 def print_library(library: Library, folder: Path) -> None:
     console, regions = plain_console(), sum(len(member.regions) for member in library.entries)
     console.print(f"{library.title.capitalize()}, on {library.device.name}", style="bold")
     console.print(f"Kernels: {len(library.entries)}. Regions: {regions}. Beside torch, on shapes that were held out:")
-    console.print(bands_table(points_of(library, library.held_out)))
+    console.print(bands_table(points := points_of(library, library.held_out)))
+    if changes := changes_of(points):
+        console.print("Beside the library before it, on the same timings:")
+        console.print(table_of(CHANGE_HEADINGS, changes))
     for member in library.entries:
         console.print(
             f"{member.name}: {member}" + f". {member.spec.title}" * library.has_kinds, style="dim", soft_wrap=True
@@ -122,9 +172,10 @@ def print_library(library: Library, folder: Path) -> None:
 
 
 def library_json(library: Library, folder: Path) -> dict[str, object]:
-    bands = bands_of(points_of(library, library.held_out))
-    results = {name: band._asdict() for name, band in bands.items()}
-    return {"folder": str(folder), "results": results, **library.as_json()}
+    points = points_of(library, library.held_out)
+    results = {name: band._asdict() for name, band in bands_of(points).items()}
+    changes = {name: change._asdict() for name, change in changes_of(points).items()}
+    return {"folder": str(folder), "results": results, "changes": changes, **library.as_json()}
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """How the shapes of products are told apart, and at which of them a library's kernels are checked."""
 
+import bisect
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -22,20 +23,26 @@ TELLING_K = 1536  # the whole contract is judged near this k, which has room for
 # Kernels promote their sums more often as k shrinks, and split it as it grows.
 K_LADDER = (1, 384, 1536, 65_537, 383, 1535, 136, 4099)
 SPARE_ROUNDS = 2
+ALIGNMENTS = ("wide_alignment", "narrow_alignment", "result_alignment")
+NARROW_SIDES, SHORT_K = (1, 4, 16, 64, 128, 256, 1024), 256  # where one kind of shape ends
 
 
 class Space(BaseSpace):
     measures = (
-        *("intensity", "work", "narrow_side", "elements", "outputs", "k", "wide_side", "m", "n", "batch"),
-        *("few_rows", "wide_along_k", "aligned", "transpose_a", "transpose_b"),
+        *("intensity", "work", "narrow_side", "elements", "outputs", "k", "wide_side", "m", "n", "batch", "tiles"),
+        *("few_rows", "wide_along_k", "aligned", *ALIGNMENTS, "transpose_a", "transpose_b", "tile_fill"),
     )
     floors, ceilings = ("intensity", "work", "narrow_side", "outputs", "k"), AXES
+    steady_from: ClassVar = {"batch": 1 << 10, "m": 1 << 16, "n": 1 << 16, "k": 1 << 16}
     distances = (
-        *((name, 0.3, 64) for name in ("work", "elements", "outputs", "k", "batch")),
+        *(("work", 0.15, 64), ("elements", 0.5, 64), ("outputs", 0.3, 64), ("k", 0.5, 64), ("batch", 0.3, 64)),
         *(("work", 0.3, 31), ("k", 0.6, 9), ("narrow_side", 1.0, 11), ("wide_side", 0.5, 10), ("intensity", 0.5, 13)),
+        *(("narrow_side", 1.2, 1), ("batch", 1.2, 1), ("tiles", 0.6, 8), ("tile_fill", 1.2, 7)),
+        *((name, 0.3, 3) for name in ALIGNMENTS),
     )
-    switches: ClassVar = {"few_rows": 2.0, "wide_along_k": 1.5, "aligned": 1.5, "transpose_a": 0.7, "transpose_b": 0.7}
-    kernels: ClassVar = {"cuda": (12, 14), "cpu": (1, 3)}
+    switches: ClassVar = {"few_rows": 3.0, "wide_along_k": 1.4, "aligned": 0.7, "transpose_a": 0.7, "transpose_b": 1.2}
+    candidates: ClassVar = {"cuda": 64, "cpu": 8}
+    kernels: ClassVar = {"cuda": (17, 20), "cpu": (1, 3)}
     maps: ClassVar = {
         "the lesser of m and n, and k": {"narrow_side": "min(m, n)", "k": "k"},
         "the result's two sides": {"narrow_side": "min(m, n)", "wide_side": "max(m, n)"},
@@ -49,6 +56,11 @@ class Space(BaseSpace):
 
     def spread(self, seed: int) -> Iterator[Shape]:
         return spread(seed)
+
+    def kind(self, shape: Shape) -> Hashable:
+        """How narrow C is, and whether rows or columns stream by, or a long sum does."""
+        along = "k" if shape.k > 4 * shape.wide_side else "n" if shape.few_rows else "m"
+        return bisect.bisect_left(NARROW_SIDES, shape.narrow_side), along, shape.k <= SHORT_K
 
     def probes(
         self, candidate: int, shapes: list[Shape], regions: list[Region], device_kind: str
