@@ -1,5 +1,6 @@
 """Maps a call to a kernel, for modules, exports and `use` alike. It looks at sizes and strides alone."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -101,6 +102,31 @@ class Shape(NamedTuple):
     def aligned(self) -> bool:
         """Whether all stored rows, C's too, are whole multiples of four elements."""
         return not ((self.m if self.transpose_a else self.k) | (self.k if self.transpose_b else 0) | self.n) % 4
+
+    @property
+    def wide_alignment(self) -> int:
+        """The greatest of 1, 2, 4 and 8 that divides a stored row of the operand that holds the wide side."""
+        return math.gcd(self.k if self.wide_along_k else self.wide_side, 8)
+
+    @property
+    def narrow_alignment(self) -> int:
+        """The same for the other operand."""
+        along_k = not self.transpose_a if self.few_rows else self.transpose_b
+        return math.gcd(self.k if along_k else self.narrow_side, 8)
+
+    @property
+    def result_alignment(self) -> int:
+        return math.gcd(self.n, 8)
+
+    @property
+    def tiles(self) -> int:
+        """Of 128 x 128 outputs. Their number says how well a GPU is filled."""
+        return self.batch * -(-self.m // 128) * -(-self.n // 128)
+
+    @property
+    def tile_fill(self) -> int:
+        """The percentage of those tiles that lies within C."""
+        return 100 * self.outputs // max(128 * 128 * self.tiles, 1)
 
 
 class Kernel(NamedTuple):
