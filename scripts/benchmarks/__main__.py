@@ -12,6 +12,7 @@ from benchmarks import (
     attention,
     attention_rivals,
     attention_unseen,
+    calibration,
     fused,
     hard_inputs,
     kernelbench,
@@ -51,9 +52,10 @@ STUDIES = {
     "landscapes": survey.landscapes,
     "search": replay.search,
 }
-OF_PROGRAMS = {"models": models.models, "model_profiles": models.model_profiles}
+OF_PROGRAMS = {"models": models.models, "compare": models.compare, "model_profiles": models.model_profiles}
 NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
-NAMES += f" Studies that keep their folders: fused, kernelbench. Of whole programs: {', '.join(OF_PROGRAMS)}."
+NAMES += " Studies that keep their folders: fused, kernelbench, calibration, calibration_as_a100."
+NAMES += f" Of whole programs: {', '.join(OF_PROGRAMS)}."
 PROGRAM = f"One to study, if not all of {', '.join(PROGRAMS)}. It may be repeated."
 
 
@@ -71,6 +73,8 @@ def benchmark(
     names = names or list(SHAPES)
     makers: dict[str, Callable[[Path, int | None], None]] = {
         "fused": fused.fused,
+        "calibration": calibration.calibration,
+        "calibration_as_a100": calibration.calibration_as_a100,
         "kernelbench": partial(kernelbench.kernelbench, problems),
     }
     try:

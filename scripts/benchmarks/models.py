@@ -3,6 +3,7 @@
 import gc
 import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -19,6 +20,7 @@ from benchmarks.table import cause, print_head, print_row
 from gemmsmith.targets import timing
 
 STEPS, TOP_KERNELS = 3, 4
+MOST_OFF = 0.15  # of a prediction
 REST = "the rest"
 # A kernel belongs to the first that its name matches. cuDNN's convolutions have "gemm" in theirs, and are of the rest.
 PARTS = {
@@ -72,6 +74,42 @@ def gain(step: Step) -> list[str]:
 def models(names: Sequence[str]) -> None:
     headings = ("torch", "under use", "gain", "FLOPs served", "attention served", "difference: result, gradients")
     tabulate(names, headings, gain)
+
+
+def prediction(step: Step) -> list[str]:
+    """The time that `compare` says is saved over some steps, beside what the wall clock says."""
+    torch_us = loop_us(step, STEPS)
+    with gemmsmith.use():
+        own_us = min(loop_us(step, STEPS) for _ in range(2))
+    saved_us = min(torch_us, loop_us(step, STEPS)) - own_us
+    with gemmsmith.use(compare=True) as stats:
+        for _ in range(STEPS):
+            step()
+    print(stats, file=sys.stderr)
+    whole = stats.comparison or {}
+    predicted_us, operators = whole["saved_s"] * 1e6 / STEPS, whole["operators"]
+    off = predicted_us / saved_us - 1
+    return [
+        *(f"{time_us / 1e3:.1f}" for time_us in (own_us, saved_us, predicted_us)),
+        f"{off:+.1%}: {'met' if abs(off) <= MOST_OFF else 'MISSED'}",
+        ", ".join(f"{op} {one['share']:.0%}" for op, one in operators.items()),
+        ", ".join(f"{x['error']:.1e} ({x['torch_error']:.1e})" for x in operators.values() if x["error"] is not None),
+        *("held" if whole["within_contract"] else "BROKEN", f"{whole['comparing_s']:.1f} s"),
+    ]
+
+
+def compare(names: Sequence[str]) -> None:
+    headings = (
+        "under use",
+        "saved",
+        "predicted",
+        "off by",
+        "shares",
+        "worst errors (torch's)",
+        "contract",
+        "comparing",
+    )
+    tabulate(names, headings, prediction)
 
 
 def kernel_times_us(step: Step) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""An installation from a git URL, by way of a wheel, holds everything that `tune`, `build` and `run` need."""
+"""An installation from a git URL, by way of a wheel, holds all that tune, build, calibrate and run need."""
 
 import json
 import os
@@ -8,19 +8,20 @@ import sys
 from pathlib import Path
 
 from serving_support import plant
-from support import ROOT
+from support import ROOT, seed_native
 
 PROGRAM = "import gemmsmith, torch; torch.ones(48, 32) @ torch.ones(32, 40); print(gemmsmith.__file__)"
 
 
 def test_an_installation_works_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source, site, cache = tmp_path / "source", tmp_path / "site", tmp_path / "cache"
     litter = shutil.ignore_patterns("*.egg-info", "__pycache__")
     for name in ("gen", "templates"):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=litter)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": str(site), "GEMMSMITH_CACHE": str(cache)}
+    cache.mkdir(mode=0o700), seed_native(cache)
 
     def run(*command):
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
@@ -45,6 +46,9 @@ def test_an_installation_works_outside_the_checkout(tmp_path):
     plant(next((tmp_path / "tuned").iterdir()), "cpu")
     assert json.loads(run(program, "build", "tuned", "--json"))["libraries"] > 2
     (tmp_path / "job.py").write_text(PROGRAM)
+    calibrated = json.loads(run(program, "calibrate", "--device", "cpu", "--seconds", "1", "--json"))["folder"]
     environment["CXX"] = "no-compiler"
-    assert run(program, "run", "--tuned", "tuned", "--stats", "stats.json", "job.py").startswith(str(site))
-    assert json.loads((tmp_path / "stats.json").read_text())["hits"] == 1
+    assert run(program, "run", "--compare", "--tuned", "tuned", "--stats", "stats.json", "job.py").startswith(str(site))
+    stats = json.loads((tmp_path / "stats.json").read_text())
+    assert stats["hits"] == 1 and [row["within_contract"] for row in stats["compared"]] == [True]
+    assert stats["passed_over"].get(calibrated) in (None, "torch is as fast or faster") and Path(calibrated).is_dir()

@@ -197,7 +197,7 @@ def test_with_no_library_for_the_device_it_says_once_how_to_make_one(device, tmp
     monkeypatch.setattr(using, "_said", set())
     with pytest.warns(UserWarning, match="gemmsmith tune --any-shape") as warned:
         for _ in range(2):
-            with gemmsmith.use() as counts:
+            with gemmsmith.use(calibrate=False) as counts:
                 torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)
     assert (len(warned), warned[0].filename, counts.hooked) == (1, __file__, False)
     with pytest.warns(UserWarning, match="does nothing until it is entered"):

@@ -13,7 +13,7 @@ def program() -> Callable[..., object]:
     """Imports the commands. That is most of the start-up, so it happens where `main` answers Ctrl-C."""
     import typer
 
-    from gemmsmith.cli import build, doctor, export, make, programs, review, upgrade
+    from gemmsmith.cli import build, calibrate, doctor, export, make, programs, review, upgrade
     from gemmsmith.reports.encoding import any_encoding
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,6 +22,8 @@ def program() -> Callable[..., object]:
     app.command(context_settings={"ignore_unknown_options": True})(make.emit)
     app.command(context_settings=programs.SETTINGS)(programs.record)
     app.command(context_settings=programs.SETTINGS)(programs.run)
+    app.command()(calibrate.calibrate)
+    app.command()(calibrate.install)
     app.command("list")(review.list_folders)
     for command in (build.build, export.export, review.report, review.reproduce, upgrade.upgrade, doctor.doctor):
         app.command()(command)

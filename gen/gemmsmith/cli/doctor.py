@@ -6,6 +6,8 @@ from pathlib import Path
 
 import typer
 
+from gemmsmith.artifact.installed import installed_libraries
+from gemmsmith.artifact.library import shipped_libraries
 from gemmsmith.cli.make import Json
 from gemmsmith.codegen.build import build_all, require_compiler
 from gemmsmith.codegen.render import kernel_source
@@ -78,7 +80,9 @@ def doctor(
     problems += [f"{name} does not work ({outcome})" for name, outcome in families.items() if outcome != "ok"]
     host, nvcc = find_compiler("cpu"), find_compiler("sm_75" if device.kind == "cpu" else device.arch)
     problems = [*driver_problems(nvcc, driver), *problems]
-    notes = tf32_overrides()
+    installed, unusable = installed_libraries()
+    libraries = [str(folder) for folder, one in (installed | shipped_libraries()).items() if one.fits(device)]
+    notes = [*tf32_overrides(), *(f"a library in the cache cannot be used: {cause}" for cause in unusable.values())]
     if nvcc and nvcc.ptx:
         notes.append(f"this nvcc does not know {device.arch}, so the driver compiles kernels from {nvcc.ptx} PTX")
     units = "threads" if device.kind == "cpu" else "multiprocessors"
@@ -92,6 +96,7 @@ def doctor(
         "nvcc": f"{nvcc.version.split(',')[0]} at {nvcc.command[0]}" if nvcc else missing_compiler("a GPU"),
         "cache": cache,
         "families": ", ".join(name for name, outcome in families.items() if outcome == "ok") or "none",
+        "libraries": ", ".join(libraries) or "none: `gemmsmith calibrate` makes one",
         "outlook": device.outlook,
     }
     if as_json:

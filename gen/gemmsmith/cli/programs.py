@@ -18,6 +18,7 @@ Program = Annotated[str, Argument(help="A Python script, or with -m a module. It
 Arguments = Annotated[list[str] | None, Argument(help="The program's own arguments.")]
 AsModule = Annotated[bool, Option("-m", help="Run the program as `python -m` does.")]
 COMPARE_HELP = "Also run torch on the first calls of each kind, and tell of the time saved and of both sides' errors."
+CALIBRATE_HELP = "Whether to first make a library for a device that has none. By default for a GPU that can gain."
 
 
 def python_arguments(name: str, as_module: bool, arguments: list[str] | None) -> list[str]:
@@ -48,6 +49,7 @@ def run(
     ] = None,
     stats: Annotated[Path | None, Option(metavar="FILE", help="Also write the summary there, as JSON.")] = None,
     compare: Annotated[bool, Option("--compare", help=COMPARE_HELP)] = False,
+    calibrate: Annotated[bool | None, Option("--calibrate/--no-calibrate", help=CALIBRATE_HELP)] = None,
     as_module: AsModule = False,
 ) -> None:
     """Run an unedited program with its matrix products and attention on our kernels, wherever those are faster."""
@@ -58,7 +60,7 @@ def run(
     from gemmsmith.serving.comparing import Comparison  # these import torch
     from gemmsmith.serving.using import Service, say
 
-    service = Service(tuned, any_shape=True, comparison=Comparison(say) if compare else None)
+    service = Service(tuned, any_shape=True, comparison=Comparison(say) if compare else None, calibrate=calibrate)
     for notice in filter(None, service.notices()):
         say(f"gemmsmith: {notice}")
     paths = {"tuned": tuned and str(tuned.absolute()), "stats": stats and str(stats.absolute())}

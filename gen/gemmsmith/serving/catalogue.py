@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmsmith.artifact.finding import tuned_folders
+from gemmsmith.artifact.installed import installed_libraries, installed_name
 from gemmsmith.artifact.kinds import records_in
 from gemmsmith.artifact.library import Library, shipped_libraries
 from gemmsmith.artifact.manifest import Manifest
@@ -40,7 +41,8 @@ class Catalogue:
                 elif isinstance(record, Manifest):
                     self.manifests[folder] = record
                     self.winners += providers_of(folder, record)
-        self.shipped = shipped_libraries() if shipped else {}
+        self.installed, self.unusable = installed_libraries() if shipped else ({}, {})
+        self.shipped = self.installed | shipped_libraries() if shipped else {}  # all that need no argument
         self.libraries |= self.shipped
         self.library_providers = [library_provider(folder, library) for folder, library in self.libraries.items()]
 
@@ -49,13 +51,25 @@ class Catalogue:
         return [*self.winners, *self.library_providers]
 
     def kernels_for(self, device: Device) -> KernelsForDevice:
+        fitting = {folder for folder, library in self.libraries.items() if library.fits(device)}
+        fitting -= self.overruled(fitting, device)
         libraries = [
-            provider.on(device)
-            if self.libraries[provider.folder].fits(device)
-            else replace(provider, objection=ANOTHER_DEVICE)
+            provider.on(device) if provider.folder in fitting else replace(provider, objection=ANOTHER_DEVICE)
             for provider in self.library_providers
         ]
         return KernelsForDevice(device, list(self.winners_on(device)), libraries)
+
+    def overruled(self, fitting: set[Path], device: Device) -> set[Path]:
+        """A model with an installed library of its own keeps its bits when another model's joins it in the cache."""
+        own = {installed_name(library.spec, library.device) for library in self.installed.values()}
+        names = {
+            folder: installed_name(self.installed[folder].spec, device) for folder in fitting & self.installed.keys()
+        }
+        return {
+            folder
+            for folder, name in names.items()
+            if name in own and self.installed[folder].device.name != device.name
+        }
 
     def winners_on(self, device: Device) -> Iterator[Provider]:
         """What was measured on this very model has the last word, also where it lost."""

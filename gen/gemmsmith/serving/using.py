@@ -13,8 +13,8 @@ import torch
 from gemmsmith.artifact.loading import upgrade_advice
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.protocol.operator import operators
-from gemmsmith.serving import builds
-from gemmsmith.serving.catalogue import Catalogue, KernelsForDevice
+from gemmsmith.serving import builds, calibration
+from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.comparing import ComparingServer, Comparison
 from gemmsmith.serving.comparison_summary import Summary
 from gemmsmith.serving.intercept import intercepted
@@ -28,6 +28,10 @@ from gemmsmith.targets import probe
 from gemmsmith.targets.device import Device
 
 SLOWER = "every product will take some tens of microseconds longer: "
+MAKE_ONE = (
+    "Make a library with `gemmsmith calibrate`, or with `gemmsmith tune --any-shape` and then `gemmsmith install` its"
+    " folder"
+)
 
 _said: set[str] = set()
 # A block lasts until it is left, whoever holds its `use`.
@@ -53,10 +57,13 @@ class Service:
         any_shape: bool,
         devices: list[Device] | None = None,
         comparison: Comparison | None = None,
+        calibrate: bool | None = False,
     ) -> None:
         self.folder, self.any_shape = folder, any_shape or folder is None
         self.catalogue = Catalogue([folder] if folder else [], self.any_shape)
         self.devices = devices or visible_devices(self.catalogue, self.any_shape)
+        main = (self.devices[:-1] or self.devices) if self.any_shape else []  # the GPUs, or else the CPU
+        self.lacking = {device: advice for device in main if (advice := self.provide_for(device, calibrate))}
         self.by_device = [self.catalogue.kernels_for(device) for device in self.devices]
         self.usable = [
             provider for kernels in self.by_device for provider in kernels.providers if not provider.objection
@@ -81,21 +88,36 @@ class Service:
             self.stats.summarize = functools.partial(Summary, comparison)
             self.hooked = {name: {"cpu", "cuda"} for name, operator in operators().items() if operator.sites}
 
+    def provide_for(self, device: Device, calibrate: bool | None) -> str | None:
+        """Calibrates if that is called for. Returns what to do about a device that is left without a library."""
+        fitting = [library for library in self.catalogue.libraries.values() if library.fits(device)]
+        if any(calibration.covers(library, device) for library in fitting):
+            return None
+        if not (calibrate or device.can_gain):
+            cause = (
+                "A CPU is calibrated only when asked"
+                if device.kind == "cpu"
+                else f"It is not calibrated: {device.outlook}"
+            )
+            return None if fitting else f"{cause}. {MAKE_ONE}"
+        if calibrate is False:
+            return f"Calibration is turned off. {MAKE_ONE}"
+        if not (advice := calibration.calibrate(calibration.Order(device, insists=bool(calibrate)), say)):
+            self.catalogue = Catalogue([self.folder] if self.folder else [], True)
+        return advice
+
     def passed_over(self) -> dict[Path, str]:
         reasons = {provider.source: provider.objection or ANOTHER_DEVICE for provider in self.catalogue.providers}
         serving = {provider.source for provider in self.usable}
-        return {source: reason for source, reason in reasons.items() if source not in serving}
+        return {source: reason for source, reason in reasons.items() if source not in serving} | self.catalogue.unusable
 
     def notices(self) -> Iterator[str | None]:
-        main = self.by_device[:-1] or self.by_device  # the GPUs, or else the CPU
-        lacking = [kernels.device for kernels in main if self.any_shape and not has_library(kernels)]
-        if lacking:
+        for device, advice in self.lacking.items() if os.environ.get("LOCAL_RANK", "0") == "0" else ():
             yield (
-                f"no library for any shape was measured for {' or '.join(device.name for device in lacking)}, so"
-                f" {'untuned ' * bool(self.usable)}products stay with torch{self.why_nothing_serves()}. Make one with"
-                ' `gemmsmith tune --any-shape`, and pass its folder: gemmsmith.use("tuned"), or `run --tuned tuned`'
+                f"no library for any shape was measured for {device.name}, so {'untuned ' * bool(self.usable)}products"
+                f" stay with torch{self.why_nothing_serves()}. {advice}"
             )
-        elif not self.usable:
+        if not (self.usable or self.lacking):
             yield self.failure or f"torch runs untouched{self.why_nothing_serves()}"
         own = [provider for provider in self.usable if provider.folder not in self.catalogue.shipped]
         yield another_torch(own, str(torch.__version__))
@@ -104,8 +126,12 @@ class Service:
             yield SLOWER + failure
 
     def why_nothing_serves(self) -> str:
-        if self.usable or not self.folder:
+        if self.usable:
             return ""
+        if not self.folder:  # a calibration may have found no gain
+            unfit = {ANOTHER_DEVICE, NOT_BUILT, *self.catalogue.unusable.values()}
+            causes = (f"{source} serves nothing: {x}" for source, x in self.stats.passed_over.items() if x not in unfit)
+            return next((f", as {cause}" for cause in causes), "")
         own = [provider for provider in self.catalogue.providers if provider.folder not in self.catalogue.shipped]
         reasons = "; ".join(dict.fromkeys(map(self.explained, own))) or "it holds no winners"
         return f", as nothing in {self.folder} can serve on {self.devices[0].name}: {reasons}"
@@ -140,10 +166,6 @@ def say(text: str) -> None:
         print(text, file=sys.stderr, flush=True) if sys.stderr else None
 
 
-def has_library(kernels: KernelsForDevice) -> bool:
-    return any(provider.objection != ANOTHER_DEVICE for provider in kernels.libraries)
-
-
 class use(contextlib.ContextDecorator):
     """Inside the block, torch's products and attention run on our kernels wherever those were measured to be faster.
 
@@ -152,14 +174,22 @@ class use(contextlib.ContextDecorator):
 
     With `compare`, the first calls of each kind are also run by torch, timed and judged. `print(stats)` then tells of
     the time saved, and of our error beside torch's.
+
+    A GPU that has no library and can gain is first calibrated, once. `calibrate=False` forbids that, and
+    `calibrate=True` asks for it on any device.
     """
 
     applied = True
 
     def __init__(
-        self, folder: str | os.PathLike[str] | None = None, any_shape: bool = False, *, compare: bool = False
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        any_shape: bool = False,
+        *,
+        compare: bool = False,
+        calibrate: bool | None = None,
     ) -> None:
-        self.compare = compare
+        self.compare, self.calibrate = compare, calibrate
         self.folder, self.any_shape, self.applied = None if folder is None else Path(folder), any_shape, False
 
     def __enter__(self) -> Stats:
@@ -170,7 +200,9 @@ class use(contextlib.ContextDecorator):
             stats = Stats()
         else:
             own = Comparison(say) if self.compare and not Comparison.of_command else None
-            service = Service(self.folder, self.any_shape, comparison=own or Comparison.of_command)
+            # `run` has had its say before the program began.
+            calibrate = False if TURNS.command == "run" and self.calibrate is None else self.calibrate
+            service = Service(self.folder, self.any_shape, None, own or Comparison.of_command, calibrate)
             warn_once(service.notices())
             block.enter_context(TURNS.for_block(service.running))
             block.enter_context(own.clock() if own else contextlib.nullcontext())

@@ -65,6 +65,11 @@ class Device:
         return max(self.ffma_flops_per_unit_us, self.tensor_flops_per_unit_us / passes * (self.capability >= 80))
 
     @property
+    def can_gain(self) -> bool:
+        """Whether its peak rates let the three passes of float32 beat FFMA."""
+        return self.kind == "cuda" and self.best_flops_per_unit_us(3) >= LEAST_GAIN * self.ffma_flops_per_unit_us
+
+    @property
     def has_halved_tensor_cores(self) -> bool:
         return bool(HALF_RATE_CARDS.search(self.name))
 

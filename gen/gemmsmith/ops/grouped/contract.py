@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -51,13 +50,7 @@ def judge(name: str, a: Tensor, b: Tensor, spans: Sequence[range], ours: Tensor,
 
 
 def judge_pool(name: str, k: int, results: list[Tensor], references: list[contract.Reference]) -> Verdict:
-    """Too few outputs may cancel by chance, so their error in norm is then held against |A| @ |B|."""
-    spec = KernelSpec.of(1, 1, k)
-    verdict = contract.judge(name, spec, results, references)
-    if verdict.passed or sum(map(len, results)) >= contract.ENOUGH_OUTPUTS:
-        return verdict
-    uncancelled = [replace(one, sums=one.scale) for one in references]
-    return replace(verdict, passed=contract.judge(name, spec, results, uncancelled).passed)
+    return contract.judge_one_draw(name, KernelSpec.of(1, 1, k), results, references)
 
 
 def flattened(x: contract.Reference) -> contract.Reference:

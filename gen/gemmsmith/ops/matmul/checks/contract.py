@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -200,3 +200,12 @@ def judge(name: str, spec: KernelSpec, results: list[Tensor], references: list[R
 
     passed = ours.specials_agree and (within(*first) or within(*first, *slow()))
     return Verdict(name, passed, ours, torchs)
+
+
+def judge_one_draw(name: str, spec: KernelSpec, results: list[Tensor], references: list[Reference]) -> Verdict:
+    """Too few outputs may cancel by chance, so their error in norm is then held against |A| @ |B|."""
+    verdict = judge(name, spec, results, references)
+    if verdict.passed or sum(map(Tensor.numel, results)) >= ENOUGH_OUTPUTS:
+        return verdict
+    uncancelled = [replace(one, sums=one.scale) for one in references]
+    return replace(verdict, passed=judge(name, spec, results, uncancelled).passed)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -65,17 +64,9 @@ def judge(call: Signature, x: Operands, ours: Tensor, torchs: Tensor) -> Verdict
         c = (x.alpha * c + added).to(c.dtype)
         return activate(c, x.use_gelu) if call.activated else c
 
-    scale = abs(x.alpha) * product.scale + abs(added)
-    # With few outputs, their norm is mostly luck. The tuner draws more, and a program's call cannot.
-    sums = x.alpha * product.sums + added if scale.numel() >= contract.ENOUGH_OUTPUTS else scale
-
     def slow_baselines() -> list[Tensor]:
         return [finished(one) for one in product.slow_baselines()]
 
+    sums, scale = x.alpha * product.sums + added, abs(x.alpha) * product.scale + abs(added)
     reference = contract.Reference(finished(product.exact), sums, scale, product.torchs, slow_baselines)
-    verdict = contract.judge("the program's", spec, [sample.of_output(ours)], [reference])
-    if sums is not scale:
-        return verdict
-    shown = replace(reference, sums=x.alpha * product.sums + added)
-    own, theirs = (contract.errors([sample.of_output(c)], [shown], ours.dtype) for c in (ours, torchs))
-    return replace(verdict, ours=own, torch=theirs)
+    return contract.judge_one_draw("the program's", spec, [sample.of_output(ours)], [reference])
