@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from benchmarks import (
     any_shape,
+    arithmetics,
     attention,
     attention_rivals,
     attention_unseen,
@@ -31,7 +32,7 @@ from benchmarks.programs import PROGRAMS
 from gemmsmith.errors import GemmsmithError, check_choice
 from gemmsmith.targets import probe
 
-STUDIES = {
+STUDIES: dict[str, Callable[[Path], None]] = {
     "training": studies.training,
     "hard_inputs": hard_inputs.hard_inputs,
     "repair": hard_inputs.repair,
@@ -43,6 +44,7 @@ STUDIES = {
     "attention_rivals": attention_rivals.attention_rivals,
     "rivals": rivals.rivals,
     "untuned": any_shape.untuned,
+    **arithmetics.STUDIES,
     "layers": layers.layers,
     "shared_gpu": shared_gpu.shared_gpu,
     "short_of_memory": short_of_memory.short_of_memory,

@@ -40,6 +40,8 @@ def tabulate(names: Sequence[str], headings: Sequence[str], measure: Callable[[S
             torch.manual_seed(0)
             with GPU:
                 step = PROGRAMS[name].make()
+            if dtype := PROGRAMS[name].autocast:
+                step = torch.autocast("cuda", dtype)(step)
             print_row(name, *measure(step))
             del step
         except Exception as failure:

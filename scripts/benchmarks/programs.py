@@ -107,6 +107,7 @@ def gpt2(batch: int = 8, length: int = 1024) -> Step:
 class Program(NamedTuple):
     make: Callable[[], Step]
     precision: str = "highest"  # for torch.set_float32_matmul_precision
+    autocast: torch.dtype | None = None
 
 
 PROGRAMS = {
@@ -118,4 +119,6 @@ PROGRAMS = {
     "bert": Program(bert),
     "bert_tf32": Program(bert, "high"),
     "gpt2": Program(gpt2),
+    "gpt2_bf16": Program(partial(gpt2, 16), autocast=torch.bfloat16),
+    "llama_bf16": Program(llama, autocast=torch.bfloat16),
 }

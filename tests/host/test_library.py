@@ -229,6 +229,8 @@ def test_a_library_is_not_lost_or_mistaken_for_one_problem(folder):
         (["--attention", "--dropout", "0"], "--dropout does not go with --any-shape"),
         (["--attention", "--dtype", "float16"], "--dtype float16 does not go with --attention"),
         (["--attention", "--precision", "tf32"], "--precision"),
+        (["--dtype", "bfloat16", "--precision", "tf32"], "--precision tf32 does not go with"),
+        (["--precision", "tf16"], "choose full or tf32"),
     ],
 )
 def test_bad_requests_name_their_cause(arguments, cause, tmp_path):

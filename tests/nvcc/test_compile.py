@@ -9,6 +9,7 @@ import pytest
 
 from cases import AS_H800, Case, call_for, code_of
 from gemmsmith.codegen.build import build_all
+from gemmsmith.library.request import LibraryRequest
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.runtime.convention import CONVENTION, Call, Library
@@ -97,6 +98,11 @@ def test_every_value_of_every_knob_builds(family, tmp_path):
 @pytest.mark.parametrize(("family", "spec"), PICKS.values(), ids=PICKS)
 def test_the_cost_models_pick_does_not_spill(family, spec, tmp_path):
     assert check(Case(spec, next(iter(ranked_configs(spec, HOPPER, family))), HOPPER), tmp_path).spill_bytes == 0
+
+
+def test_a_librarys_kernel_for_symmetric_products_builds(tmp_path):
+    spec = LibraryRequest("bfloat16").specs("cuda")[1].at(Shape(1, 4096, 4096, 4096, transpose_b=True))
+    check(Case(spec, next(iter(ranked_configs(spec, HOPPER, "wgmma"))), HOPPER), tmp_path)
 
 
 def test_a_kernel_for_an_h100_plans_its_repair_for_the_card_that_runs_it(tmp_path, monkeypatch):

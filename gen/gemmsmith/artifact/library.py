@@ -13,7 +13,7 @@ from gemmsmith.artifact.manifest import (
     read_kind,
 )
 from gemmsmith.artifact.measurement import plausible
-from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, Shape
+from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, Shape, arithmetic_name
 from gemmsmith.runtime.regions import ENDLESS, MAX_SIZE, Region
 from gemmsmith.targets.device import Device
 
@@ -104,6 +104,7 @@ class HeldOutShape:
     shape: tuple[int, ...]  # see `stored`
     times_us: tuple[float, ...]  # a call, by the device's clock and in a loop: that kernel's, and then torch's
     earlier_us: tuple[float, ...] = ()  # the same two for the library before. Where it left the loop to torch, torch's
+    spec: int | None = None  # a place in the library's specs. By default the first that takes the shape
 
     def __post_init__(self) -> None:
         if len(self.times_us) != 4 or not all(map(plausible, self.times_us)):
@@ -137,6 +138,8 @@ class Library(BaseRecord):
             raise ValueError("entries must hold kernels for any shape")
         for outcome in self.held_out:
             shape_of(outcome.shape, self.spec)
+            if outcome.spec is not None and not 0 <= outcome.spec < len(self.specs):
+                raise ValueError(f"a held-out shape cannot be of spec {outcome.spec}")
         super().__post_init__()
         if strays := [name for name in self.sources if not re.fullmatch(r"(\w+/)?\w+\.\w+", name)]:
             raise ValueError(f"sources cannot list {strays[0][:40]!r}")
@@ -150,16 +153,24 @@ class Library(BaseRecord):
 
     @property
     def subject(self) -> object:
-        return self.spec.op, self.spec.dtype
+        return self.spec.op, self.spec.dtype, self.spec.precision
 
     @property
     def title(self) -> str:
-        return f"{self.spec.op} of " * (self.spec.op != DEFAULT_OPERATOR) + f"any shape in {self.spec.dtype}"
+        return f"{self.spec.op} of " * (self.spec.op != DEFAULT_OPERATOR) + f"any shape in {self.arithmetic}"
+
+    @property
+    def arithmetic(self) -> str:
+        return arithmetic_name(self.spec.dtype, self.spec.precision)
+
+    @cached_property
+    def specs(self) -> tuple[BaseSpec, ...]:
+        return tuple(dict.fromkeys(member.spec for member in self.entries))
 
     @property
     def has_kinds(self) -> bool:
         """Whether its kernels differ in what they compute or take."""
-        return len({member.spec for member in self.entries}) > 1
+        return len(self.specs) > 1
 
     def fits(self, device: Device) -> bool:
         """GPUs of one architecture, size and rate, such as an H100 and an H200, share their regions. CPUs do not."""
@@ -167,9 +178,11 @@ class Library(BaseRecord):
             return (device.arch, device.name) == (self.device.arch, self.device.name)
         return device.units == self.device.units and device.keeps_up_with(self.device)
 
-    def choose(self, shape: Shape) -> tuple[Member, Region] | None:
+    def choose(self, shape: Shape, spec: BaseSpec | None = None) -> tuple[Member, Region] | None:
+        """Among the kernels of `spec`, or by default of the first one that takes the shape."""
         known: dict[str, int] = {}
-        members = (member for member in self.entries if member.spec.takes(shape))
+        spec = spec or next((one for one in self.specs if one.takes(shape)), None)
+        members = (member for member in self.entries if member.spec == spec)
         return next(((x, region) for x in members for region in x.ordered_regions if region.holds(shape, known)), None)
 
 
@@ -177,12 +190,19 @@ def read_library(folder: Path) -> Library:
     return read_kind(folder, Library)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def read_once(folder: Path, manifest: bytes) -> Library:
     """For each content of its manifest. That takes tens of milliseconds, and every entry of `use` asks."""
     return read_library(folder)
 
 
-def shipped_libraries() -> dict[Path, Library]:
-    """Those that come with gemmsmith, by folder."""
-    return {path.parent: read_once(path.parent, path.read_bytes()) for path in sorted(SHIPPED.glob("*/manifest.json"))}
+def shipped_libraries(arithmetic: str | None = None) -> dict[Path, Library]:
+    """Those that come with gemmsmith, by folder. With an `arithmetic`, such as tf32, no other is even read."""
+    folders = (path.parent for path in sorted(SHIPPED.glob("*/manifest.json")))
+    wanted = (folder for folder in folders if arithmetic in (None, arithmetic_by_name(folder)))
+    return {folder: read_once(folder, (folder / "manifest.json").read_bytes()) for folder in wanted}
+
+
+def arithmetic_by_name(folder: Path) -> str:
+    """As `tune --any-shape` names it."""
+    return next((word for word in folder.name.split("_") if re.fullmatch(r"(tf|b?float|complex)\d+", word)), "float32")

@@ -129,12 +129,12 @@ def tune(
             others |= {"--family": family, "--dry-run": dry_run}
             others |= {"--causal": causal, "--mask": mask, "--dropout": dropout is not None}
             others |= {"--groups": groups is not None, "--grouped with --attention": grouped and attention}
-            if given := [*(operands or ()), *spelled(flags, but=["dtype"]), *filter(others.get, others)]:
+            if given := [*(operands or ()), *spelled(flags, but=["dtype", "precision"]), *filter(others.get, others)]:
                 raise InputError(f"{given[0][:80]} does not go with --any-shape, which covers all shapes of one dtype")
             budget = DEFAULT_SECONDS if seconds is None else seconds
             dtype = "float32" if dtype is None else dtype
             op = "attention" if attention else "grouped" if grouped else "matmul"
-            tune_library(LibraryRequest(dtype, device, budget, out, name, seed, jobs, force, op), as_json)
+            tune_library(LibraryRequest(dtype, device, budget, out, name, seed, jobs, force, op, precision), as_json)
         elif not operands:
             raise InputError("expected two shapes, such as 512x384 384x640, a file, or --any-shape")
         elif len(paths := files_among(operands)) > 1 or any(path.suffix != ".py" for path in paths):

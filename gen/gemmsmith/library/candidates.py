@@ -24,12 +24,14 @@ def choose_candidates(
 ) -> list[Config]:
     """The most needed first, so that any start of the list will do. It starts with `earlier`."""
     space = space_of(spec)
-    every = sorted(ranked_configs(spec, device), key=lambda config: config.off_defaults)
+    every = sorted(filter(space.worth_trying, ranked_configs(spec, device)), key=lambda config: config.off_defaults)
     largest = sorted(shapes, key=lambda shape: shape.work)[-LEAST_SHAPES // 2 :]
     screen_us = estimates_us(spec, device, every, [*largest, *shapes[:LEAST_SHAPES]])
     on_largest = np.log(screen_us[:, : len(largest)]).mean(1)
-    ranked = (every[index] for index in np.log(screen_us).sum(1).argsort(kind="stable")[::-1])
-    configs = list({(config.outline, switches_on(config)): config for config in ranked}.values())[::-1]
+    alike: dict[Hashable, list[Config]] = {}  # those that differ only in their fine knobs, the best overall first
+    for config in (every[index] for index in np.log(screen_us).sum(1).argsort(kind="stable")):
+        alike.setdefault((config.outline, switches_on(config)), []).append(config)
+    configs = [own[0] for own in alike.values()]
 
     kinds: dict[Hashable, list[Shape]] = {}
     for shape in (shape for shape in shapes if rough_us(shape, spec, device) >= NOTICED_US):
@@ -58,12 +60,15 @@ def choose_candidates(
 
     favourite = every[int(np.flatnonzero(on_largest < on_largest.min() + 0.04)[0])]
     by_time = [every[index] for index in on_largest.argsort(kind="stable")]
-    needed = [*earlier, favourite, *overall, *by_gain(by_switches)]
+    needed = [*earlier, favourite, *overall, *by_gain(by_switches), *variants(favourite, by_time, spec)]
     for own in sorted(kinds.values(), key=len, reverse=True):
-        lag = regrets(times_us[:, [shape in own for shape in shapes]]).mean(1)
-        if not any(configs[index] in needed for index in np.flatnonzero(lag <= lag.min() + TIE)):
-            needed.append(configs[lag.argmin()])
-    return list(dict.fromkeys([*needed, *firsts, *variants(favourite, by_time, spec), *defaults, *others]))[:most]
+        few = own[:SHAPES_OF_A_KIND]
+        rough = configs[regrets(times_us[:, list(map(shapes.index, few))]).sum(1).argmin()]
+        rivals = [*needed, *alike[rough.outline, switches_on(rough)]]
+        lag = regrets(estimates_us(spec, device, rivals, few)).mean(1)
+        if lag[: len(needed)].min() > lag.min() + TIE:
+            needed.append(rivals[lag.argmin()])
+    return list(dict.fromkeys([*needed, *firsts, *defaults, *others]))[:most]
 
 
 def switches_on(config: Config) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ class Earlier:
 
     def __init__(self, folder: Path, spec: BaseSpec, device: Device) -> None:
         self.spec, self.device = spec, device
-        fitting = (x for x in libraries(folder) if x.fits(device) and any(one.spec == spec for one in x.entries))
+        fitting = (x for x in libraries(folder) if x.fits(device) and spec in x.specs)
         self.library = next(fitting, None)
         members = [member for member in self.library.entries if member.spec == spec] if self.library else []
         self.configs = {member.name: config for member in members if (config := self.config_of(member))}
@@ -29,7 +29,7 @@ class Earlier:
 
     def choose(self, shape: Shape) -> tuple[Config | None, bool]:
         """Its config for the shape, and whether `use` served it."""
-        choice = self.library.choose(shape) if self.library else None
+        choice = self.library.choose(shape, self.spec) if self.library else None
         return (self.configs.get(choice[0].name), choice[1].speedup is not None) if choice else (None, False)
 
 

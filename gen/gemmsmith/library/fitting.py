@@ -157,7 +157,8 @@ class Timings(Costs):
         if (earlier := sample.earlier) is not None:
             loop_us = self.wall_us[earlier, row] if sample.was_served else self.torch_wall_us[row]
             earlier_us = [self.device_us[earlier, row], loop_us]
-        return HeldOutShape(sample.shape, *(tuple(round(float(x), 2) for x in own) for own in (times_us, earlier_us)))
+        now, before = (tuple(round(float(time_us), 2) for time_us in own) for own in (times_us, earlier_us))
+        return HeldOutShape(sample.shape, now, before)
 
 
 def search(

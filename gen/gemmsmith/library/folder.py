@@ -45,7 +45,7 @@ def refit(folder: Path, trials: int = 100) -> Library:
         leaves = timings.fit(numbers, settings, timings.known)
         for number, member in zip(numbers, own, strict=True):
             entries.append(replace(member, regions=[leaf.area for leaf in leaves if leaf.candidate == number]))
-        held_out += timings.outcomes(leaves)
+        held_out += (replace(outcome, spec=library.specs.index(spec)) for outcome in timings.outcomes(leaves))
     return replace(library, entries=entries, held_out=tuple(held_out))
 
 

@@ -2,12 +2,12 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from gemmsmith.artifact.destination import Destination
-from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, operator_named
+from gemmsmith.errors import InputError
+from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, arithmetic_name, operator_named
 from gemmsmith.targets.device import Device
 from gemmsmith.tuning.request import check_options
 
@@ -25,16 +25,30 @@ class LibraryRequest:
     jobs: int | None = None
     force: bool = False
     op: str = DEFAULT_OPERATOR
+    precision: str = "full"
 
     def __post_init__(self) -> None:
         self.specs("cuda")  # raises for a dtype that has no kernels
         check_options(self.name, self.seed, seconds=self.seconds, jobs=self.jobs)
 
+    @property
+    def subject(self) -> object:
+        """As the library will say it."""
+        return self.op, self.dtype, self.precision
+
     def specs(self, device_kind: str) -> Sequence[BaseSpec]:
-        return cast(Sequence[BaseSpec], operator_named(self.op).part("space").specs(self.dtype, device_kind))
+        space = operator_named(self.op).part("space")
+        specs: Sequence[BaseSpec] = space.specs(self.dtype, device_kind)
+        if self.precision == "full":
+            return specs
+        if self.precision not in (choices := space.precisions if self.dtype == "float32" else ("full",)):
+            what = f"a library of {self.op} in {self.dtype}: choose {' or '.join(choices)}"
+            raise InputError(f"--precision {self.precision[:40]} does not go with {what}")
+        return [replace(spec, precision=self.precision) for spec in specs]
 
     def command(self, device: Device) -> str:
-        options = {"dtype": self.dtype, "name": self.name, "device": device.kind, "seconds": f"{self.seconds:g}"}
+        options = {"dtype": self.dtype, "precision": self.precision * (self.precision != "full"), "name": self.name}
+        options |= {"device": device.kind, "seconds": f"{self.seconds:g}"}
         words = (word for flag, value in options.items() if value for word in (f"--{flag}", value))
         operator = [f"--{self.op}"] * (self.op != DEFAULT_OPERATOR)
         return shlex.join(["gemmsmith", "tune", "--any-shape", *operator, *words, "--seed", str(self.seed)])
@@ -43,6 +57,7 @@ class LibraryRequest:
         """Raises InputError if the device cannot serve, or if something would be lost."""
         self.specs(device.kind)[0].check_device(device)
         operator = f"{self.op}_" * (self.op != DEFAULT_OPERATOR)
-        destination = Destination(self.out, self.name or f"any_shape_{operator}{self.dtype}_{device.arch}")
-        destination.check_replaceable((self.op, self.dtype), device, True, self.force)
+        arithmetic = arithmetic_name(self.dtype, self.precision)
+        destination = Destination(self.out, self.name or f"any_shape_{operator}{arithmetic}_{device.arch}")
+        destination.check_replaceable(self.subject, device, True, self.force)
         return destination

@@ -6,6 +6,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -65,11 +66,12 @@ def tune(request: LibraryRequest, watch: Watch, finish: Callable[[Path], object]
         device, environment = worker.require(tasks.describe)
         destination, specs = request.destination(device), request.specs(device.kind)
         require_compiler(device.arch)
-        with destination.replacing((request.op, request.dtype), device, True, request.force):
+        with destination.replacing(request.subject, device, True, request.force):
             writable_cache()  # better to hear of a bad cache now than after the search
             load_percent, searches = worker.require(tasks.foreign_load_percent), []
+            shares = [space_of(spec).share for spec in specs]
             for done, spec in enumerate(specs):
-                own_end = end - (end - time.monotonic()) * (1 - 1 / (len(specs) - done))
+                own_end = end - (end - time.monotonic()) * (1 - shares[done] / sum(shares[done:]))
                 home = destination.partial / (str(done) if done else "")
                 searches.append(LibrarySearch(request, spec, worker, device, environment, watch, own_end, home))
                 searches[-1].run("any" if len(specs) == 1 else f"any{done + 1}")
@@ -90,7 +92,7 @@ def stage(searches: list["LibrarySearch"], destination: Destination, load_percen
         warnings.append(f"{failed} of {count} candidates failed: the report gives the causes")
     facts = (destination.folder.name, first.command, first.device, first.environment, first.request.seed)
     hashes = {name: source_hash(text) for name, text in sources.items()}
-    held_out = tuple(shape for search in searches for shape in search.held_out)
+    held_out = tuple(replace(shape, spec=at) for at, search in enumerate(searches) for shape in search.held_out)
     Library(*facts, entries, hashes, held_out, tuple(warnings)).write(destination.staged)
     (destination.staged / TRIALS).write_bytes(b"".join(log.path.read_bytes() for log in logs))
     for search in searches:
@@ -112,7 +114,8 @@ class LibrarySearch:
         home: Path,
     ) -> None:
         self.request, self.spec, self.device, self.environment = request, spec, device, environment
-        self.watch, self.end, self.seconds = watch, end, request.seconds / len(request.specs(device.kind))
+        share = space_of(spec).share / sum(space_of(one).share for one in request.specs(device.kind))
+        self.watch, self.end, self.seconds = watch, end, request.seconds * share
         self.destination, self.command = request.destination(device), request.command(device)
         self.longest_us = LONGEST_US_PER_S[device.kind] * min(max(request.seconds, 2), 1000)
         self.space, self.code = space_of(spec), functools.cache(self.render)
@@ -158,7 +161,7 @@ class LibrarySearch:
     def render(self, config: Config) -> list[str]:
         """What is compiled, for each variant."""
         code = kernel_source(self.spec, config, self.device, self.command)
-        return [self.spec.build(code, variant) for variant in self.spec.variants]
+        return [self.spec.build(code, variant) for variant in self.space.variants]
 
     def compile(self) -> None:
         folder, jobs = self.destination.partial / "build", self.request.jobs or default_jobs()
@@ -175,7 +178,7 @@ class LibrarySearch:
         sources = [source for config in self.configs for source in self.code(config)]
         built = iter(build_all(sources, self.device.arch, folder, jobs))
         for number in range(len(self.configs)):
-            builds = {variant: next(built) for variant in self.spec.variants}
+            builds = {variant: next(built) for variant in self.space.variants}
             if errors := [build.error for build in builds.values() if not build.library]:
                 if number in self.log.sound:
                     self.blame(Fault(number, "compile", Rejection("compile", errors[0]).detail))
@@ -269,7 +272,7 @@ class LibrarySearch:
         """`use` then runs the very binaries that were checked, and compiles nothing."""
         for number, member in self.members.items():
             saved, compiler = read_code(staged / member.source), require_compiler(self.device.arch)
-            for variant, code in zip(self.spec.variants, self.code(self.configs[number]), strict=True):
+            for variant, code in zip(self.space.variants, self.code(self.configs[number]), strict=True):
                 if self.spec.build(saved, variant) != code:
                     raise GemmsmithError("the templates changed during the search: run the same command again")
                 with contextlib.suppress(OSError):

@@ -31,7 +31,8 @@ def rough_us(shape: Shape, spec: BaseSpec, device: Device) -> float:
     """What torch needs at best, a launch apart."""
     on_gpu = device.ffma_flops_per_unit_us if spec.passes > 1 else device.tensor_flops_per_unit_us
     rate = device.units * (CPU_FLOPS_PER_UNIT_US if device.kind == "cpu" else on_gpu)
-    return float(2 * shape.work / rate + shape.elements * spec.element_bytes / device.bytes_per_us)
+    flops = (8 if spec.dtype == "complex64" else 2) * shape.work
+    return float(flops / rate + shape.elements * spec.element_bytes / device.bytes_per_us)
 
 
 def timed_shapes(spec: BaseSpec, device: Device, seed: int, longest_us: float) -> Iterator[tuple[int, Shape]]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.library.tasks import Probe
+from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import BaseSpec, Shape, operator_named
 from gemmsmith.runtime.regions import Region
 
@@ -31,18 +32,32 @@ class BaseSpace(ABC):
     candidates: ClassVar[Mapping[str, int]] = {"cuda": 56, "cpu": 8}  # the most to time, by the kind of device
     kernels: ClassVar[Mapping[str, tuple[int, int]]] = {"cuda": (1, 4), "cpu": (1, 2)}  # the least and most to keep
     maps: ClassVar[Mapping[str, Mapping[str, str]]] = {}  # for the report, by caption: two measures and their labels
+    precisions: ClassVar[Sequence[str]] = ("full",)  # at which its float32 specs can be made
+    share: ClassVar[float] = 1.0  # of the search's time, beside the library's other specs
 
     def __init__(self, spec: BaseSpec) -> None:
         self.spec = spec
 
+    @classmethod
+    def of(cls, spec: BaseSpec) -> "BaseSpace":
+        return cls(spec)
+
+    @property
+    def variants(self) -> Sequence[Hashable]:
+        """Those of the spec's that its shapes need."""
+        return self.spec.variants
+
     @staticmethod
     @abstractmethod
     def specs(dtype: str, device_kind: str) -> Sequence[BaseSpec]:
-        """A library's. Each is searched by itself, and `takes` shapes that no other does. Raises InputError."""
+        """A library's, each searched by itself. If two compute a call, the later is tried first. Raises InputError."""
 
     @abstractmethod
     def spread(self, seed: int) -> Iterator[Shape]:
-        """Never ends, and heeds no limit of time or memory. Each shape's variant is among the spec's `variants`."""
+        """Never ends, and heeds no limit of time or memory. Each shape's variant is among `variants`."""
+
+    def worth_trying(self, config: Config) -> bool:
+        return True
 
     def kind(self, shape: Shape) -> Hashable:
         """Shapes of different kinds may want different kernels, so the cost model's best for each is tried."""
@@ -65,4 +80,4 @@ class BaseSpace(ABC):
 
 
 def space_of(spec: BaseSpec) -> BaseSpace:
-    return cast(BaseSpace, operator_named(spec.op).part("space")(spec))
+    return cast(BaseSpace, operator_named(spec.op).part("space").of(spec))

@@ -60,7 +60,7 @@ class Stopwatch:
                 outputs = outputs or [output.layout.allocate(self.where) for output in plan.outputs]
                 run = functools.partial(plan.run, case.inputs)  # as a hit under `use`: the allocations and the launch
                 first = burst_us(functools.partial(run, [poisoned(y) for y in outputs]), self.where, 1)
-                for low, high in (y.sub_(exact).aminmax() for y, exact in zip(outputs, expected, strict=False)):
+                for low, high in (reals(y.sub_(exact)).aminmax() for y, exact in zip(outputs, expected, strict=False)):
                     if not (miss := float(high.maximum(-low))) <= case.tolerance:
                         raise Rejection("wrong", f"an output is {miss:.3g} away from torch's")
                 times[candidate], rivals[candidate] = first, run
@@ -109,6 +109,10 @@ class Stopwatch:
     def mark(self, candidate: int) -> None:
         """Says who is running, for whoever finds this process dead."""
         os.pwrite(self.marker, f"{candidate:8}".encode(), 0)
+
+
+def reals(y: Tensor) -> Tensor:
+    return torch.view_as_real(y) if y.is_complex() else y
 
 
 def poisoned(y: Tensor) -> Tensor:

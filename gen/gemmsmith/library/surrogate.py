@@ -36,7 +36,8 @@ def similarity(one: Table, other: Table) -> Table:
 def trend(space: BaseSpace, measures: NDArray[np.int64]) -> Table:
     """A launch, arithmetic and traffic. Only what a time differs from this by is learnt."""
     work, elements = (measures[space.measures.index(name)] for name in ("work", "elements"))
-    logarithm: Table = np.log(4 + work / 25e6 + elements / 7e5)
+    work_per_us = 25e6 if space.spec.passes > 1 else 250e6
+    logarithm: Table = np.log(4 + work / work_per_us + elements * space.spec.element_bytes / 2.8e6)
     return logarithm
 
 

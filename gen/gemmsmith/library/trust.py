@@ -15,7 +15,7 @@ SURE = 1.04  # no shape in a part that is served was timed below this ratio to t
 CLEAR = 1.35  # a ratio that leaves room for torch's erratic choices of kernel
 LEAST_TIMED = 4  # shapes in a part that is served, unless all its wins are clear
 DOUBT_WEIGHT = 20.0  # of a shape that must not be served, beside another's worth
-ARITHMETIC_INTENSITY = 1024  # from which on a call is limited by arithmetic
+FFMA_INTENSITY, TENSOR_INTENSITY = 1024, 8192  # from which on torch is limited by arithmetic
 STEADY_US = 150  # of torch's time, from which on launches no longer count
 
 
@@ -63,7 +63,8 @@ class Evidence:
         values, near = dict(zip(self.space.measures, self.measures[:, leaf.rows], strict=True)), leaf.bounds
         for name in self.space.floors:
             near = regions.narrowed(near, name, int(values[name].min() / self.reach), ENDLESS)
-        for name in self.space.ceilings if values["intensity"].min() < ARITHMETIC_INTENSITY else ():
+        intensive = FFMA_INTENSITY if self.space.spec.passes > 1 else TENSOR_INTENSITY
+        for name in self.space.ceilings if values["intensity"].min() < intensive else ():
             far = leaf.rows[values[name] >= max(self.space.steady_from.get(name, ENDLESS), values[name].max() / 4)]
             steady = (self.timed[far] & (self.torch_us[far] >= STEADY_US)).any()
             if not (steady and self.gain[far].min() >= np.log(CLEAR)):

@@ -122,7 +122,7 @@ class BaseSpec(Work, ABC):
     obstacle: str | None = None  # why `use` can never run it
     group: int | None = None  # `use` offers it only to calls of this group. None is for all
     variants: Sequence[Hashable] = (None,)  # the builds of its source that a library times and `gemmsmith build` makes
-    built_ahead: bool = True  # `use` makes them too when it starts, and not each when it is first needed
+    built_ahead: bool = True  # `use` makes a winner's when it starts, and not each when it is first needed
 
     @abstractmethod
     def at(self, shape: Shape) -> Self:

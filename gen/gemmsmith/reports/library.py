@@ -79,7 +79,7 @@ def points_of(library: Library, outcomes: Sequence[HeldOutShape]) -> list[ShapeP
     points = []
     for outcome in outcomes:
         shape, (device_us, loop_us, torch_device_us, torch_us) = shape_of(outcome.shape, library.spec), outcome.times_us
-        if choice := library.choose(shape):
+        if choice := library.choose(shape, None if outcome.spec is None else library.specs[outcome.spec]):
             served = choice[1].speedup is not None
             ratios = (torch_us / loop_us if served else 1.0, torch_device_us / device_us)
             earlier = (torch_us / before[1], torch_device_us / before[0]) if (before := outcome.earlier_us) else ()

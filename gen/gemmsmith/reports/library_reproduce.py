@@ -96,13 +96,15 @@ class LibraryReproduction(Reproduction[Library]):
         names, timed = [member.name for member in self.record.entries], []
         for point in self.recorded:
             number = names.index(point.kernel)
-            times, faults = session.race(self.record.entries[number].spec, point.shape, [number])
+            spec = self.record.entries[number].spec
+            times, faults = session.race(spec, point.shape, [number])
             if faults:
                 self.find_fault(faults[0])
                 raise KernelFailed
             if number in times:
                 loop_us, torch_us = map(float, loops_us(*np.array([*times[number], *times[TORCH]])))
-                timed.append(HeldOutShape(stored(point.shape), (times[number][0], loop_us, times[TORCH][0], torch_us)))
+                times_us = (times[number][0], loop_us, times[TORCH][0], torch_us)
+                timed.append(HeldOutShape(stored(point.shape), times_us, spec=self.record.specs.index(spec)))
         return points_of(self.record, timed)
 
     def show_figures(self, console: Console) -> None:

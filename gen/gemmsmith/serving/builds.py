@@ -37,24 +37,26 @@ def build_of(pick: Pick) -> BuildJob:
     return BuildJob(spec.build(pick.kernel.code(), spec.variant(pick.shape)), pick.provider.device.arch)
 
 
+def built_ahead(spec: BaseSpec, arch: str) -> bool:
+    """A library's builds wait for a call that needs them. With no compiler, `use` says at once what is lacking."""
+    return spec.built_ahead and not (spec.any_shape and find_compiler(arch))
+
+
 def kernel_builds(providers: Iterable[Provider], only_ahead: bool) -> list[BuildJob]:
-    kernels = (
-        (one, provider) for provider in providers for one in provider.kernels if one.spec.built_ahead or not only_ahead
-    )
-    return [
-        BuildJob(code, provider.device.arch) for one, provider in kernels for code in builds_of(one.spec, one.code())
-    ]
+    kernels = ((one, provider.device.arch) for provider in providers for one in provider.kernels)
+    wanted = ((one, arch) for one, arch in kernels if not only_ahead or built_ahead(one.spec, arch))
+    return [BuildJob(code, arch) for one, arch in wanted for code in builds_of(one.spec, one.code())]
 
 
 def all_builds(folders: Iterable[Path]) -> list[BuildJob]:
     """What `use` can need for these folders and the shipped libraries, on any machine. It asks for no device."""
-    providers = [provider for provider in Catalogue(folders, shipped=True).providers if not provider.objection]
+    providers = [provider for provider in Catalogue(folders, True, None).providers if not provider.objection]
     return [BuildJob(*hook_recipe()), *dict.fromkeys(kernel_builds(providers, False))]
 
 
 def recorded_builds(folders: Iterable[Path], calls: Iterable[BaseCall]) -> list[BuildJob]:
     """Of every kernel, in these folders or shipped, that could take one of the calls."""
-    providers = Catalogue(folders, shipped=True).providers
+    providers = Catalogue(folders, True, None).providers
     found = (pick for call in calls if not call.obstacle for x in call.shapes for pick in picks(providers, call, x))
     distinct = {(x.kernel.source, x.kernel.spec.variant(x.shape)): x for x in found if not isinstance(x, str)}
     return [build_of(pick) for pick in distinct.values()]
@@ -94,7 +96,7 @@ def unbuilt(codes: list[str], arch: str) -> list[str]:
 
 
 def build_picks(needed: Sequence[Pick]) -> None:
-    """Cores that would idle build the same variant of a library's other kernels, which other lengths will need."""
+    """Cores that would idle build the same variant of a library's other kernels, which other sizes will need."""
     own = list(dict.fromkeys(map(build_of, needed)))
     if any(unbuilt([job.code], job.arch) for job in own):
         alike = (x._replace(kernel=one) for x in needed for one in x.provider.kernels if one.spec == x.kernel.spec)

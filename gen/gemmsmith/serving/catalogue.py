@@ -30,7 +30,9 @@ class KernelsForDevice:
 
 
 class Catalogue:
-    def __init__(self, roots: Iterable[Path], shipped: bool) -> None:
+    def __init__(self, roots: Iterable[Path], shipped: bool, arithmetic: str | None = "float32") -> None:
+        """Of the shipped libraries it reads those of one arithmetic, or with None all. `shipped_for` has the others."""
+        self.only = arithmetic if shipped else None
         self.winners: list[Provider] = []
         self.manifests: dict[Path, Manifest] = {}
         self.libraries: dict[Path, Library] = {}
@@ -42,7 +44,7 @@ class Catalogue:
                     self.manifests[folder] = record
                     self.winners += providers_of(folder, record)
         self.installed, self.unusable = installed_libraries() if shipped else ({}, {})
-        self.shipped = self.installed | shipped_libraries() if shipped else {}  # all that need no argument
+        self.shipped = self.installed | shipped_libraries(arithmetic) if shipped else {}  # all that need no argument
         self.libraries |= self.shipped
         self.library_providers = [library_provider(folder, library) for folder, library in self.libraries.items()]
 
@@ -70,6 +72,11 @@ class Catalogue:
             for folder, name in names.items()
             if name in own and self.installed[folder].device.name != device.name
         }
+
+    def shipped_for(self, arithmetic: str, device: Device) -> list[Provider]:
+        """The libraries of another arithmetic, so that a program reads only those that it runs."""
+        found = {} if self.only in (None, arithmetic) else shipped_libraries(arithmetic)
+        return [library_provider(folder, one).on(device) for folder, one in found.items() if one.fits(device)]
 
     def winners_on(self, device: Device) -> Iterator[Provider]:
         """What was measured on this very model has the last word, also where it lost."""

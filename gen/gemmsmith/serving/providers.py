@@ -119,7 +119,7 @@ def library_provider(folder: Path, library: Library) -> Provider:
         if (wins := tuple(region for region in member.ordered_regions if region.speedup))
     )
     objection = EDITED if library.edited_sources(folder) else None if kernels else "torch is as fast or faster"
-    specs = tuple(dict.fromkeys(member.spec for member in library.entries))
+    specs = library.specs
     in_float64 = needs_fast_float64(library, library.spec)
     return Provider(folder, specs, library.device, kernels, objection, library.environment.torch, in_float64)
 
@@ -147,7 +147,8 @@ def picks(providers: Iterable[Provider], call: BaseCall, shape: Shape) -> Iterat
         if objection := ANOTHER_PRECISION if provider.spec.precision != call.precision else provider.objection:
             yield objection
             continue
-        regions = ((kernel, region) for kernel in provider.kernels if kernel.spec in specs for region in kernel.regions)
+        kernels = (kernel for spec in reversed(specs) for kernel in provider.kernels if kernel.spec == spec)
+        regions = ((kernel, region) for kernel in kernels for region in kernel.regions)
         if found := next((pair for pair in regions if pair[1].holds(shape, known)), None):
             yield Pick(provider, found[0], shape, found[1].speedup or 1.0)
         else:
@@ -167,6 +168,7 @@ def first_that_works(
         if not isinstance(outcome := declined or attempt(cast(Sequence[Pick], chosen)), str):
             return outcome
         reasons.append(outcome)
+    reasons.sort(key=lambda reason: reason == ANOTHER_PRECISION)
     # What was tuned here says more than what was tuned elsewhere.
     return min(reasons, key=lambda reason: reason == ANOTHER_DEVICE, default=NOT_TUNED)
 

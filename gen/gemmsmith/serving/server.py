@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.protocol.operator import BaseCall
+from gemmsmith.protocol.operator import BaseCall, arithmetic_name
 from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.plan import LaunchError, Memo
 from gemmsmith.serving import builds, checkpoints
@@ -50,6 +50,7 @@ class Server:
         self.stats, self.catalogue = stats, catalogue
         # A device is described at its first call: until then, the program may have changed CUDA_VISIBLE_DEVICES.
         self.kernels_for = functools.cache(lambda device: catalogue.kernels_for(probe.describe(device)))
+        self.shipped_for = functools.cache(catalogue.shipped_for)
         self.shortages: dict[torch.device, Shortage] = {}
         self.loaded: dict[Hashable, Any] = {}
         self.failures: dict[Hashable, str] = {}  # of builds, which are not tried again
@@ -61,7 +62,8 @@ class Server:
         return Block(self.serve, self.would_take, self.edition)
 
     def providers(self, call: BaseCall, device: torch.device) -> list[Provider]:
-        return self.kernels_for(device).providers_for(call)
+        kernels, arithmetic = self.kernels_for(device), arithmetic_name(call.dtype, call.precision)
+        return kernels.providers_for(call) + self.shipped_for(arithmetic, kernels.device)
 
     def tally(self, call: BaseCall, reason: str | None) -> Tally:
         return self.stats.tally(call, reason)
@@ -80,7 +82,7 @@ class Server:
             raise RuntimeError(self.failures[name])
         if name not in self.loaded:
             try:
-                if not spec.built_ahead:
+                if spec.any_shape or not spec.built_ahead:
                     with contextlib.suppress(OSError, RuntimeError):  # which may be a companion's alone
                         builds.build_picks([pick, *companions()])
                 self.loaded[name] = site.load(pick, cached_library(*builds.build_of(pick)))

@@ -49,7 +49,7 @@ def visible_devices(catalogue: Catalogue, any_shape: bool) -> list[Device]:
 
 
 class Service:
-    """Builds every kernel that might be used, so that no step has to."""
+    """Builds the hook and the winners that might be used, so that no step has to."""
 
     def __init__(
         self,

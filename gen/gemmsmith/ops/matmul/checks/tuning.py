@@ -22,13 +22,16 @@ from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.runtime.product import as_matrices
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import arithmetic_name
 from gemmsmith.runtime.plan import LaunchPlan, Layout
 from gemmsmith.targets import timing
 from gemmsmith.targets.timing import Rival
 from gemmsmith.tuning.harness import Case
 from gemmsmith.tuning.rejection import kept
 
-PLAINLY_WRONG = {4: 0.01, 2: 0.5}  # by an element's bytes: the distance from torch's result, over a typical output
+# The distance from torch's result, over a typical output. The greatest of a billion is some 40 times as large.
+PLAINLY_WRONG = {"float32": 0.01, "complex64": 0.01, "tf32": 0.2, "float16": 0.5, "bfloat16": 0.5}
+DIAGONAL_SHARE = 1 / 32  # of k, beside that: the diagonal of x @ x.T is about k, and is rounded as such
 launcher = functools.cache(Launcher)
 
 
@@ -135,5 +138,7 @@ class ProductHarness(Harness):
         shape, kernel = spec.shape, spec.kernel("")
         a = carve(0, shape.a_count, shape.m, shape.k, shape.transpose_a)
         b = carve(math.ceil(shape.a_elements / GAP) * GAP, shape.b_count, shape.k, shape.n, shape.transpose_b)
-        torchs = partial(torch.mm if shape.batch == 1 else torch.bmm, a, b)
-        return Case((a, b, None), plan, torchs, PLAINLY_WRONG[a.itemsize] * math.sqrt(shape.k))
+        tolerance = PLAINLY_WRONG[arithmetic_name(spec.dtype, spec.precision)] * math.sqrt(shape.k)
+        if spec.result.structure == "symmetric":
+            b, tolerance = a.mT, tolerance + DIAGONAL_SHARE * shape.k
+        return Case((a, b, None), plan, partial(torch.mm if shape.batch == 1 else torch.bmm, a, b), tolerance)

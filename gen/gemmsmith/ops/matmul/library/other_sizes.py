@@ -13,7 +13,7 @@ from gemmsmith.ops.matmul.library.space import Space
 from gemmsmith.ops.matmul.library.spread import spread
 from gemmsmith.ops.matmul.spec import KernelSpec, carried_specs
 from gemmsmith.protocol.config import Config
-from gemmsmith.protocol.operator import ranked_configs
+from gemmsmith.protocol.operator import arithmetic_name, ranked_configs
 from gemmsmith.runtime.regions import Region
 from gemmsmith.targets.device import Device
 
@@ -38,7 +38,7 @@ def other_sizes(device: Device, forward: KernelSpec) -> tuple[OtherSizesKernel, 
 def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[OtherSizesKernel, ...]:
     fitting = (
         library
-        for library in shipped_libraries().values()
+        for library in shipped_libraries(arithmetic_name(spec.dtype, spec.precision)).values()
         if device.keeps_up_with(library.device)
         and isinstance(library.spec, KernelSpec)
         and (library.spec.formats, library.spec.precision) == (spec.formats, spec.precision)
@@ -54,7 +54,7 @@ def covering(device: Device, spec: KernelSpec, prefix: str) -> tuple[OtherSizesK
 def measured(library: Library, spec: KernelSpec, device: Device) -> dict[Config, list[Region]]:
     """The library's own regions. An epilogue may rule out one of its configs, and the most similar one stands in."""
     won: dict[Config, list[Region]] = {}
-    for member in (member for member in library.entries if member.regions):
+    for member in (member for member in library.entries if member.regions and member.spec == library.spec):
         family = FAMILIES[member.family]
         config = family(**member.knobs)
         if any(config.violations(spec.real, device)):

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from gemmsmith.ops.matmul.runtime.selector import Shape
 
@@ -12,15 +12,6 @@ UNITS = (4, 8, 64, 128)  # models round their sizes, and alignment changes every
 MOST_ROW_OCTAVES = 22.5
 LAYER_OCTAVES = 29.5  # of the elements in a layer's inputs and outputs: wide layers come with fewer rows
 WIDTH_FACTORS = (1, 1, 1, 2, 3, 4, 4, 8 / 3, 3.5)  # from a model's width to a layer's other side
-
-
-def spread(seed: int) -> Iterator[Shape]:
-    """Never ends, and heeds no limit of time or memory."""
-    draw = random.Random(seed)
-    shares: dict[Callable[[random.Random], Shape], int] = {layer: 24, narrow_layer: 12, vocabulary: 4, attention: 4}
-    shares |= {plain: 40, stacked: 7, far: 5, squarish: 4}
-    while True:
-        yield as_selected(unlike_benchmarks(draw.choices(list(shares), list(shares.values()))[0](draw)))
 
 
 def unlike_benchmarks(shape: Shape) -> Shape:
@@ -117,3 +108,39 @@ def attention(draw: random.Random) -> Shape:
     scores, mixed = Shape(heads, queries, keys, depth, False, draw.random() < 0.6), Shape(heads, queries, depth, keys)
     to_values, to_keys = Shape(heads, keys, depth, queries, True), Shape(heads, depth, keys, queries, True)
     return draw.choice((scores, scores, mixed._replace(transpose_b=draw.random() < 0.3), mixed, to_values, to_keys))
+
+
+def decoding(draw: random.Random) -> Shape:
+    """A few tokens through a wide layer."""
+    count, inputs, outputs = size(draw, 0, 8), width(draw, 9.5, 14), width(draw, 9.5, 15)
+    return Shape(1, count, outputs, inputs, False, draw.random() < 0.8)
+
+
+def unaligned_layer(draw: random.Random) -> Shape:
+    """One width is no multiple of 8."""
+    odd, other = size(draw, 5, 13.5, 8) + draw.choice((1, 2, 3, 4, 4, 6, 7)), width(draw, 6, 12.5)
+    return one_product(draw, rows(draw, 6, 16), *draw.sample((odd, other), 2))
+
+
+Shares = Mapping[Callable[[random.Random], Shape], int]
+USUAL: Shares = {layer: 24, narrow_layer: 12, vocabulary: 4, attention: 4, plain: 40, stacked: 7, far: 5, squarish: 4}
+WHERE_CUBLAS_IS_WEAK: Shares = {
+    **USUAL,
+    **{layer: 12, narrow_layer: 4, vocabulary: 10, decoding: 8, unaligned_layer: 12, plain: 34},
+}
+
+
+def spread(seed: int, shares: Shares = USUAL) -> Iterator[Shape]:
+    """Never ends, and heeds no limit of time or memory."""
+    draw = random.Random(seed)
+    while True:
+        yield as_selected(unlike_benchmarks(draw.choices(list(shares), list(shares.values()))[0](draw)))
+
+
+def grams(seed: int) -> Iterator[Shape]:
+    """The same for x @ x.T and x.T @ x. Their diagonal is about k, which must fit float16."""
+    draw = random.Random(seed)
+    while True:
+        batch, unit = size(draw, 1, 7) if draw.random() < 0.15 else 1, draw.choice((1, 8, 128, 128))
+        side, k, across = size(draw, 5, 11 if batch > 1 else 14.3, unit), size(draw, 5, 15, unit), draw.random() < 0.5
+        yield Shape(batch, side, side, k, across, not across)

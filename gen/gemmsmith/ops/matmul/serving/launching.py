@@ -11,6 +11,7 @@ from gemmsmith.ops.matmul.call import LAZY_SIGN, STRIDED, UNALIGNED, Copy, Signa
 from gemmsmith.ops.matmul.runtime.kernel import Launcher, is_mirrored
 from gemmsmith.ops.matmul.runtime.selector import Shape, row_stride
 from gemmsmith.ops.matmul.spec import KernelSpec
+from gemmsmith.protocol.operator import BaseSpec
 from gemmsmith.runtime.plan import Layout, is_aligned, is_readable, kinds_of
 from gemmsmith.serving.providers import Pick
 from gemmsmith.serving.shortage import MemoryNeed
@@ -44,6 +45,11 @@ def why_copied(x: Tensor) -> str:
     if not (x.is_contiguous() or (x.ndim > 1 and x.mT.is_contiguous())):
         return STRIDED
     return LAZY_SIGN if is_aligned(x) and not is_readable(x) else UNALIGNED  # its start, or that of its rows
+
+
+def copied_when_timed(spec: BaseSpec, x: Tensor) -> bool:
+    """A library was timed on dense operands, with the copy of any whose rows are no multiple of 16 bytes."""
+    return spec.any_shape and why_copied(x) == UNALIGNED and is_aligned(x)
 
 
 def adds_in_place(product: Signature, x: Operands) -> bool:
@@ -87,10 +93,11 @@ class Launching(BaseSite):
         plan = launcher.plan((a, b, bias), [result])
         copied = [y for y, read in zip((a, b, bias), plan.inputs, strict=True) if y is not None and read and read.copy]
         # torch too copies an operand that does not lie in rows.
-        extra = [Copy(y.numel(), why_copied(y)) for y in copied if y is bias or lies_in_rows(y)]
+        own = [y for y in copied if y is bias or lies_in_rows(y)]
+        extra = [Copy(y.numel(), why_copied(y)) for y in own if not copied_when_timed(pick.kernel.spec, y)]
         if isinstance(objection := call.extra_cost(pick.provider.device, pick.ratio, extra), str):
             return objection
-        if (extra or adds_in_place(call, x)) and torch.are_deterministic_algorithms_enabled():
+        if (own or adds_in_place(call, x)) and torch.are_deterministic_algorithms_enabled():
             return NOT_DETERMINISTIC
         result_bytes = call.shape.outputs * launcher.out_dtype.itemsize
         extra_bytes = plan.workspace_bytes + sum(y.nbytes for y in copied) + result_bytes * adds_in_place(call, x)
