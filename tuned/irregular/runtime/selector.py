@@ -119,6 +119,11 @@ class Shape(NamedTuple):
         return math.gcd(self.n, 8)
 
     @property
+    def alignment(self) -> int:
+        """The least of the three, by which cuBLAS chooses its kernel."""
+        return min(self.wide_alignment, self.narrow_alignment, self.result_alignment)
+
+    @property
     def tiles(self) -> int:
         """Of 128 x 128 outputs. Their number says how well a GPU is filled."""
         return self.batch * -(-self.m // 128) * -(-self.n // 128)
