@@ -1,5 +1,6 @@
 """`gemmsmith.use()` while other kernels hold some of the multiprocessors, as NCCL's do beside a backward pass."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +12,6 @@ import torch.nn.functional as F
 from benchmarks.any_shape import drawn, loop_us, service
 from benchmarks.studies import GPU
 from benchmarks.table import print_head, print_row
-from gemmsmith.errors import GemmsmithError
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.targets import timing
 
@@ -22,15 +22,16 @@ CYCLES_PER_US = 2000
 
 
 def held_us(call: timing.Rival, others: Sequence[torch.cuda.Stream], alone_us: float) -> float:
-    """A call's time by the GPU's clock, while a kernel of one block sleeps on each of the other streams."""
+    """A call's time by the GPU's clock, while a kernel of one block sleeps on each of the other streams.
+
+    It is infinite if the calls outlasted one of those, since they may then have waited for it.
+    """
     timing.wait(GPU)
     for stream in others:
         with torch.cuda.stream(stream):
             torch.cuda._sleep(int(CYCLES_PER_US * (HOLD_FACTOR * CALLS * alone_us + HOLD_US)))
     time_us, _ = timing.burst_us(call, GPU, CALLS)
-    if any(stream.query() for stream in others):
-        raise GemmsmithError(f"the calls ended after one of {len(others)} sleeping kernels, so they may have waited")
-    return time_us
+    return math.inf if any(stream.query() for stream in others) else time_us
 
 
 def times_us(call: timing.Rival) -> list[float]:
@@ -56,4 +57,4 @@ def shared_gpu(tuned: Path) -> None:
             hits, ours = stats.hits, times_us(call)
             sides["use" if stats.hits > hits else "use, not served"] = ours
         for side, own in sides.items():
-            print_row(name, side, *(f"{time_us:.0f} µs, {own[0] / time_us:.0%}" for time_us in own))
+            print_row(name, side, *(f"{x:.0f} µs, {own[0] / x:.0%}" if x < math.inf else "waited" for x in own))
