@@ -129,7 +129,7 @@ def test_aligned_16_bit_operands_need_no_workspace():
 @pytest.mark.parametrize(
     ("spec", "choices"),
     [
-        (KernelSpec.of(512, 512, 512), {None, "a", "b", "ab"}),
+        (KernelSpec.of(512, 512, 512), {None, "a", "b", "ab", "ba"}),
         (KernelSpec.of(512, 512, 510), {None, "b"}),
         (KernelSpec.of(510, 512, 512, transpose_a=True, transpose_b=True, dynamic="k"), {None}),
         (KernelSpec.of(512, 510, 512, transpose_a=True, dynamic="k"), {None, "a"}),

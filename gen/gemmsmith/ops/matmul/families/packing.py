@@ -64,7 +64,7 @@ class PackingPlan:
     spec: KernelSpec
     device: Device
     slices: int
-    unpacked: str | None = None  # what the multiplying kernel splits: "a" or "b" in registers, or "ab" in its stages
+    unpacked: str | None = None  # what the multiplying kernel splits: the first in registers, a second in its stages
     tile: tuple[int, int] = (128, 128)  # a block's rows and columns, which matter only for any shape
     meanwhile: str | None = None  # the operand that is packed, for the most part, by the multiplying kernel
     stream_k: StreamK | None = None
@@ -94,8 +94,8 @@ class PackingPlan:
         size = ELEMENT_BYTES[operand.format]
         whole_rows = row.fixed and row.lo * size % 16 == 0
         aligned = operand.strides == "aligned" or (operand.strides == "dense" and whole_rows)
-        if name in (self.unpacked or ""):
-            route = OperandRoute.SPLIT_IN_REGISTERS if name == self.unpacked else OperandRoute.SPLIT_IN_STAGES
+        if self.unpacked and name in self.unpacked:
+            route = OperandRoute.SPLIT_IN_REGISTERS if name == self.unpacked[0] else OperandRoute.SPLIT_IN_STAGES
         elif name == self.meanwhile:
             route = OperandRoute.PACKED_MEANWHILE
         else:
@@ -125,7 +125,7 @@ class PackingPlan:
         progress = [
             4 + 4 * ceil_div(n, PROGRESS_LINES) for side, n in sides if side.route is OperandRoute.PACKED_MEANWHILE
         ]
-        return max(multiplying, repairing) + paged([*noted, *marks, *progress, parts_done])
+        return max(multiplying, repairing) + paged([*noted, *marks, *progress, parts_done, 4])
 
     def _largest_slab(self, slab: Shape, axes: tuple[str, ...]) -> Shape:
         """Mirrors largest_slab in include/pipeline.cuh."""

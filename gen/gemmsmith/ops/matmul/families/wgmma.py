@@ -23,11 +23,13 @@ LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
 RANGE_MARGIN = 1.5  # at that very k some shapes fail it, and only a fixed k is checked by itself
 # As a share of the time with both operands packed, by passes and interval.
 PROMOTION_STALLS = {(3, 1): 0.08, (3, 2): 0.025, (3, 4): 0.015, (2, 1): 0.2, (2, 2): 0.09, (2, 4): 0.03}
-WIDEST_STAGE_SPLIT = 512  # each tile splits its lines anew, so with more tiles packing is sooner done
+MOST_STAGE_SPLITS = 24  # of one line, by the tiles that read it. With more, packing is sooner done
 SQUARE_WAVE_LINES = 3200  # about the fewest rows and columns that a wave can read
 LEAST_OUTPUTS_MEANWHILE = 1 << 21
 TMA_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the store, with 16-bit outputs
 SWAPPED_STAGING_BYTES = 32 * 20 * 4  # and with A and B swapped
+SMEM_BYTES = 232448  # of a block, on every Hopper
+JOB_BYTES = 32
 SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 22, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
 
 
@@ -55,7 +57,8 @@ class Wgmma(OnTensorCores):
     register_split: int = knob(0, 1, default=0, coarse=True)
     swap_ab: int = knob(0, 1, default=0, coarse=True)
     overlap: int = knob(0, 1, default=0)  # whether a tile is stored while the next one is summed
-    stage_split: int = knob(0, 1, default=0, coarse=True)  # whether both operands are split in shared memory
+    # Whether nothing is packed: the left operand is split in registers, and the right one in shared memory.
+    stage_split: int = knob(0, 1, default=0, coarse=True)
     pack_meanwhile: int = knob(0, 1, default=0, coarse=True)  # whether one is packed while tiles are summed
     stream_k: int = knob(0, 1, default=0, coarse=True)  # whether the tiles of the last wave are cut along k
 
@@ -68,7 +71,7 @@ class Wgmma(OnTensorCores):
         choices = super().narrowed(spec, device)
         if spec.any_shape or spec.shape.narrow_side <= 64:
             choices["raster"] = (tiling.DEFAULT_RASTER,)
-        if spec.passes < 3 or spec.any_shape or spec.shape.wide_side > WIDEST_STAGE_SPLIT:
+        if spec.passes < 3 or (not spec.any_shape and spec.shape.narrow_side > 128 * MOST_STAGE_SPLITS):
             choices["stage_split"] = (0,)
         if not spec.scaled or spec.any_shape or spec.shape.outputs < LEAST_OUTPUTS_MEANWHILE:
             choices["pack_meanwhile"] = (0,)
@@ -80,7 +83,7 @@ class Wgmma(OnTensorCores):
 
     @property
     def unpacked(self) -> str | None:
-        return "ab"[self.swap_ab] if self.register_split else "ab" if self.stage_split else None
+        return ("ab", "ba")[self.swap_ab][: self.register_split + 2 * self.stage_split] or None
 
     @property
     def block(self) -> tuple[int, int]:
@@ -148,9 +151,15 @@ class Wgmma(OnTensorCores):
     def stores_by_tma(self, spec: KernelSpec) -> bool:
         return bool(self.overlap) and not spec.scaled
 
+    def stores_in_bulk(self, spec: KernelSpec) -> bool:
+        """Whether float32 tiles leave by TMA. They do wherever the stages leave room for a whole one."""
+        plain = spec.scaled and spec.result.format == "float32" and not spec.epilogue.graph
+        room = self.ring_bytes(spec) + 4 * self.block_m * self.block_n <= SMEM_BYTES
+        return plain and room and not (self.swap_ab or self.overlap)
+
     def takes_unaligned_rows(self, spec: KernelSpec) -> bool:
-        """Whether the operand that is split in registers may have rows that TMA cannot load."""
-        return bool(self.register_split) and spec.a.strides == "any"
+        """Whether an operand that is not packed may have rows that TMA cannot load."""
+        return bool(self.unpacked) and spec.a.strides == "any"
 
     def ptx_type(self, spec: KernelSpec) -> str:
         return "bf16" if spec.dtype == "bfloat16" and not spec.scaled else "f16"
@@ -159,10 +168,11 @@ class Wgmma(OnTensorCores):
         """The optional parts of the kernel that this config uses, and what each does."""
         parts = [
             ("sum_shared", not self.unpacked, "sums the stages as they are"),
-            ("sum_registers", self.register_split, "splits one operand in registers, and sums"),
-            ("sum_stages", self.stage_split, "splits both operands in their stages, and sums"),
+            ("sum_registers", self.unpacked, "splits one operand in registers, and sums"),
+            ("stage_splitter", self.stage_split, "splits the other in its stages"),
             ("pack_meanwhile", self.pack_meanwhile, "packs most of one operand while the first tiles are summed"),
             ("store", not self.stores_by_tma(spec), "stores a tile through shared memory"),
+            ("bulk_store", self.stores_in_bulk(spec), "stores most tiles by TMA instead"),
             ("tma_store", self.stores_by_tma(spec), "stores a tile by TMA"),
         ]
         return {name: purpose for name, used, purpose in parts if used}
@@ -192,7 +202,7 @@ class Wgmma(OnTensorCores):
             yield "a held tile, each way of splitting, and packing meanwhile all want the same registers"
         if self.stream_k and (self.overlap or self.stage_split):
             yield "stream-K stores a tile at once, and under one scale a line"
-        if self.swap_ab > self.register_split:
+        if self.swap_ab and not self.unpacked:
             yield "swapping A and B only serves to split B in registers"
 
     def violations(self, spec: KernelSpec, device: Device) -> Iterator[str]:
@@ -200,8 +210,8 @@ class Wgmma(OnTensorCores):
         crowded = spec.precision == "tf32" or spec.epilogue.graph if spec.scaled else spec.element_bytes > 2
         if self.overlap and crowded:
             yield "no registers are free to hold a finished tile"
-        if self.stage_split and (spec.any_shape or self.block_n > self.block_m):
-            yield "a splitting warpgroup takes aligned rows, and leaves registers for no wider tile"
+        if self.stage_split and self.block_n > self.block_m:
+            yield "a splitting warpgroup leaves registers for no wider tile"
         if self.pack_meanwhile and (self.block_m != 128 or self.split_k != 1):
             yield "packing meanwhile takes registers from two summing warpgroups, and whole lines"
             return
@@ -220,7 +230,7 @@ class Wgmma(OnTensorCores):
         down, across = self.cluster_shape(spec)
         if down > ceil_div(seen.m, self.block_m) or across > ceil_div(seen.n, self.block_n):
             yield "the cluster is larger than the problem"
-        if self.stage_split and seen.wide_side > WIDEST_STAGE_SPLIT:
+        if self.stage_split and seen.m > self.block_m * MOST_STAGE_SPLITS:
             yield "too many tiles would split each line"
         if self.pack_meanwhile and (
             seen.outputs < LEAST_OUTPUTS_MEANWHILE
@@ -268,7 +278,7 @@ class Wgmma(OnTensorCores):
             stalls = 1 + 0.06 / every + ring_stalls + 0.01 * self.stream_k
             tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
         elif self.stage_split:  # and here the splitting warps'
-            tensor_us = blocks * (1 + ring_stalls) * (0.85 + self.block_m * self.block_n / 60e3)
+            tensor_us = blocks * (1 + ring_stalls) * (0.45 + self.block_m * self.block_n / 70e3)
         else:
             flops = 2 * self.block_m * self.block_n * plan.slice_terms * spec.passes
             feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
@@ -293,11 +303,16 @@ class Wgmma(OnTensorCores):
             1.2 * (1 - self.share_beforehand(spec, device)) * elements - waves * extra_lines * shape.k / 4
         ) * terms_us
 
+    def ring_bytes(self, spec: KernelSpec) -> int:
+        """All the shared memory but the staging."""
+        stage = sum(self.stage_bytes(spec)) + JOB_BYTES + 28 + self.stage_split * 268
+        return self.stages * stage + (self.block_m // 16 + 4 * self.stage_split) * JOB_BYTES + 8
+
     def smem_bytes(self, spec: KernelSpec) -> int:
-        shrinking = self.stage_split * (4 * (self.block_m + self.block_n) + 12)
-        ring = self.stages * (sum(self.stage_bytes(spec)) + 16 + shrinking)
         if self.stores_by_tma(spec):
             staging = TMA_STAGING_BYTES
+        elif self.stores_in_bulk(spec):
+            staging = 16 * self.block_n * 4
         else:
             staging = SWAPPED_STAGING_BYTES if self.swap_ab else staging_bytes(self.block_n)
-        return ceil_div(ring + self.block_m // 16 * staging, 1024) * 1024
+        return ceil_div(self.ring_bytes(spec) + self.block_m // 16 * staging, 1024) * 1024
