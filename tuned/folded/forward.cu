@@ -12,7 +12,7 @@
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
-//     each output. An output that is too small for that bound is marked.
+//     each output. An output that is too small for that bound is marked, as is one that float32 would give exactly.
 //  4. Repair. Marked outputs are summed again, without waiting for the host, in float64 if the GPU is fast at it.
 //
 // The multiplying kernel, in wgmma_kernel.cuh, is persistent. In each block one thread feeds a ring of k-blocks by TMA,
@@ -23,6 +23,7 @@
 #include "include/wgmma_kernel.cuh"
 #include "include/sum_registers.cuh"  // splits one operand in registers, and sums
 #include "include/store.cuh"  // stores a tile through shared memory
+#include "include/bulk_store.cuh"  // stores most tiles by TMA instead
 
 namespace gemmsmith {
 namespace {
@@ -58,6 +59,7 @@ struct Config {
   static constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
   static constexpr int kClusterM = 2, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
+  static constexpr bool kStoresInBulk = true;  // there is room to stage a whole tile for TMA
   static constexpr bool kStaggers = true;  // tiles may start at different k-blocks
   static constexpr bool kAnyShape = false, kTakesUnalignedRows = false;
   static constexpr int kHeldOperand = -1;  // the epilogue's operand that is loaded ahead, or -1
@@ -89,7 +91,7 @@ struct Config {
 // ---- Kernel
 
 using Kernel = Block<Problem, Config>;
-static_assert(sizeof(Kernel::Shared) == 199680, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Kernel::Shared) == 230400, "Wgmma.smem_bytes disagrees with Shared");
 
 constexpr auto queue_multiply = queue_wgmma<Kernel>;
 

@@ -11,7 +11,7 @@
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
-//     each output. An output that is too small for that bound is marked.
+//     each output. An output that is too small for that bound is marked, as is one that float32 would give exactly.
 //  4. Repair. Marked outputs are summed again, without waiting for the host, in float64 if the GPU is fast at it.
 //
 // The multiplying kernel, in wgmma_kernel.cuh, is persistent. In each block one thread feeds a ring of k-blocks by TMA,
@@ -58,6 +58,7 @@ struct Config {
   static constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
   static constexpr int kClusterM = 2, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
+  static constexpr bool kStoresInBulk = false;  // there is room to stage a whole tile for TMA
   static constexpr bool kStaggers = false;  // tiles may start at different k-blocks
   static constexpr bool kAnyShape = true, kTakesUnalignedRows = false;
   static constexpr int kHeldOperand = -1;  // the epilogue's operand that is loaded ahead, or -1

@@ -35,6 +35,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
+  // Writes a word in another block of the cluster, whose own copy of this barrier expects its bytes.
+  __device__ void send_to_block(int rank, int* to, int word) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 ::"r"(address_in_block(to, rank)), "r"(word), "r"(address_in_block(this, rank)) : "memory");
+  }
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }

@@ -15,8 +15,9 @@ enum class Route { kInPlace, kPacked, kPackedMeanwhile, kSplitInRegisters, kSpli
 
 // What is learnt about one slice of one line.
 struct alignas(8) Line {
-  uint32_t peak;  // the bits of the largest finite magnitude
-  int lossy;      // how many values lost bits to underflow
+  static constexpr uint32_t kAny = 1, kSeveral = 2, kFractions = 4, kOneLossy = 8;
+  uint32_t peak;   // the bits of the largest finite magnitude
+  uint32_t notes;  // what exact.cuh found among the values, and above that, how many lost bits to underflow
 };
 
 struct Packed {
@@ -40,6 +41,7 @@ struct Workspace {
   float* repaired;  // [patch][slice][row][column], in the place of the blocks and partials, which are dead by then
   int repair_slices;
   uint32_t* progress;  // of packing meanwhile: the lines taken, then those done of each kProgressLines. Null if all are
+  uint32_t* parts_taken;  // by clusters that were done with their first
   LastWave last_wave;
   float4* part_sums;     // [tile][warp][part][quad][lane]: the last quad holds scales
   uint32_t* parts_done;  // [tile][warp]
@@ -183,7 +185,7 @@ int64_t lay_out(const P& p, void* memory, Workspace& w) {
     take(w.marks.bits, patches * kPatchWords<P> * 4), take(w.marks.flags, patches * 4);
     take(w.marks.arrivals, parts * 4);
     take(w.progress, SideA<P>::progress_bytes(p) + SideB<P>::progress_bytes(p));  // cleared with the marks
-    take(w.parts_done, shares * 4);                                               // likewise
+    take(w.parts_done, shares * 4), take(w.parts_taken, 4);                       // likewise
     w.marks.bytes = bytes - before;
   }
   return bytes;

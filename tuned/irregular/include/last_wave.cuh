@@ -14,38 +14,34 @@ struct Part {
 
 struct LastWave {
   int64_t tiles_before;
-  int steps, resident;
+  int steps;
   int tiles = 0, rests = 0, rest_steps = 0;  // those that are cut, and how
-  int turns = 0;                             // the most rests that one block sums
   int saved_steps = 0;
 
   // The cut that ends soonest, if any is worth it. The rests are done a little before the heads.
   static LastWave of(int64_t all_tiles, int steps, int resident) {
     constexpr int kMostRests = 7, kLeadCost = 4, kTurnCost = 8, kAddingCost = 5;
     const int tiles = int(all_tiles % resident), idle = resident - tiles;
-    LastWave best = {all_tiles, steps, resident};
+    LastWave best = {all_tiles, steps};
     for (int rests = 1; tiles && rests <= kMostRests && (rests == 1 || rests * tiles <= idle); ++rests) {
-      const int turns = ceil_div(rests * tiles, idle);
+      const int turns = ceil_div(rests * tiles, idle);  // the most rests that one block sums
       const int rest_steps = (steps - kLeadCost - (turns - 1) * kTurnCost) / (turns + rests);
       const int saved = rests * (rest_steps - kAddingCost);
       if (saved > best.saved_steps && saved > kAddingCost)
-        best = {all_tiles - tiles, steps, resident, tiles, rests, rest_steps, turns, saved};
+        best = {all_tiles - tiles, steps, tiles, rests, rest_steps, saved};
     }
     return best;
   }
 
-  // Some parts have no steps, so that a block that takes every `resident`th gets a head or rests, and not both.
-  HOST_DEVICE int parts() const { return int(tiles_before) + turns * resident; }
+  // The whole tiles come first, then the heads, then the rests.
+  HOST_DEVICE int parts() const { return int(tiles_before) + tiles * (1 + rests); }
 
   __device__ Part part(int index) const {
     const int before = int(tiles_before), head_steps = steps - rests * rest_steps;
     if (index < before) return {index, Part::kWhole, 0, steps};
-    const unsigned tiles = in_place(this->tiles), resident = in_place(this->resident);  // to spare registers
-    const unsigned turn = (index - before) / resident, place = (index - before) % resident;
-    if (place < tiles) return {before + int(place), 0, 0, turn ? 0 : head_steps};
-    const unsigned rest = turn * (resident - tiles) + place - tiles;
-    const int number = rest / tiles;
-    return {before + int(rest % tiles), number + 1, head_steps + number * rest_steps, number < rests ? rest_steps : 0};
+    const int tile = before + unsigned(index - before) % tiles, number = unsigned(index - before) / tiles;
+    if (number == 0) return {tile, 0, 0, head_steps};
+    return {tile, number, head_steps + (number - 1) * rest_steps, rest_steps};
   }
 };
 

@@ -2,13 +2,13 @@
 // once. Where a line is too long for that, a survey finds the peaks beforehand.
 #pragma once
 #include "changes.cuh"
+#include "exact.cuh"
 #include "ptx.cuh"
 #include "split.cuh"
-#include "workspace.cuh"
 
 namespace gemmsmith {
 
-enum class Job { kSurvey, kPack };
+enum class Pass { kSurvey, kPack };
 
 // Lines that are contiguous are rows: a team of threads holds a piece of one, `hold` quads each.
 // Lines that lie side by side make strips of 32: a warp holds `hold` k-blocks of a strip, one line a lane. A piece of
@@ -84,13 +84,13 @@ __global__ void clear_lines(Line* lines, int64_t count, const Change change) {
 // Packing needs the kernel before it only after a survey or a check for changes, and otherwise runs beside that one.
 // One thread waits all the same, so that whoever awaits this kernel has awaited every earlier one. Returns the block's
 // place in the work: packing walks backwards after a survey, whose last reads are still in L2.
-template <typename Side, Job kJob>
+template <typename Side, Pass kPass>
 __device__ inline unsigned begin_packing(const Workspace& w, const Packing& plan, const Change& change) {
-  const bool after_survey = plan.surveyed && kJob == Job::kPack;
+  const bool after_survey = plan.surveyed && kPass == Pass::kPack;
   let_next_start();
   if (after_survey || change.flag || (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)) await_previous();
   __syncwarp();
-  if (Side::P::kScaled && kJob == Job::kPack) clear_share(w.marks);
+  if (Side::P::kScaled && kPass == Pass::kPack) clear_share(w.marks);
   return after_survey ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
@@ -100,6 +100,16 @@ __device__ __forceinline__ uint32_t peak_of(const typename Format::Quad (&quads)
 #pragma unroll
   for (int i = 0; i < kCount; ++i) Format::widen(quads[i], x + 4 * i);
   return finite_peak(x);
+}
+
+template <typename Format, int kCount>
+__device__ __forceinline__ void look_at(const typename Format::Quad (&quads)[kCount], Evidence& evidence) {
+#pragma unroll
+  for (const auto& quad : quads) {
+    float x[4];
+    Format::widen(quad, x);
+    evidence.add(x);
+  }
 }
 
 // Packs quad number `quad` of a line. Returns how many of its values lost bits.
@@ -119,12 +129,12 @@ __device__ __forceinline__ int put_quad(uint2* line, unsigned quad, typename Sid
   }
 }
 
-template <typename Side, Job kJob, int kHold>
+template <typename Side, Pass kPass, int kHold>
 __global__ void __launch_bounds__(kMostThreads<Side, kHold>)
 pack_rows(const typename Side::P p, const Workspace w, const Packing given, const Change change) {
   using P = typename Side::P;
   const Packing plan = known_or<Side>(given);
-  const unsigned block = begin_packing<Side, kJob>(w, plan, change), quads = p.steps() * (P::kStepK / 4);
+  const unsigned block = begin_packing<Side, kPass>(w, plan, change), quads = p.steps() * (P::kStepK / 4);
   if (change.ruled_out()) return;
   const unsigned pieces = ceil_div(quads, plan.team * kHold), lines = Side::source(p, 0).lines;
   const int team_bits = __popc(plan.team - 1);
@@ -137,7 +147,7 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given, cons
 
   using Format = typename Side::Source::Format;
   typename Format::Quad held[kHold];
-  source.template with_loader<kJob == Job::kPack>([&](auto load) {
+  source.template with_loader<kPass == Pass::kPack>([&](auto load) {
 #pragma unroll
     for (int i = 0; i < kHold; ++i) {
       const int k = (first_quad + i * plan.team) * 4;
@@ -147,7 +157,7 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given, cons
 
   Line& line = Side::packed(w).lines[index];
   uint32_t peak = 0;
-  if (plan.surveyed && kJob == Job::kPack) {
+  if (plan.surveyed && kPass == Pass::kPack) {
     if (active) peak = __ldcg(&line.peak);
   } else if constexpr (P::kScaled) {
     __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32];
@@ -155,17 +165,26 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given, cons
 #pragma unroll
     for (int distance = 16; distance; distance /= 2)
       if (distance < plan.team) peak = max(peak, __shfl_xor_sync(~0u, peak, distance));
-    if (kJob == Job::kSurvey) {
+    if (kPass == Pass::kSurvey) {
       if (active && member % 32 == 0) atomicMax(&line.peak, peak);
       return;
     }
     if (threadIdx.x % 32 == 0) warp_peaks[threadIdx.x / 32] = peak;
-    if (active && member == 0) line.lossy = 0;
+    if (active && member == 0) line.notes = 0;
     __syncthreads();  // the warps' peaks are in, and the count is zero before anyone adds to it
     for (int i = 0; i < plan.team / 32; ++i) peak = max(peak, warp_peaks[(threadIdx.x - member) / 32 + i]);
     if (active && member == 0) line.peak = peak;
   }
 
+  if constexpr (P::kScaled) {
+    if (needs_a_look<P>(peak)) {
+      Evidence evidence;
+      look_at<Format>(held, evidence);
+      const unsigned lanes = plan.team >= 32 ? ~0u : (1u << plan.team) - 1 << (threadIdx.x - member) % 32;
+      evidence.counts = __reduce_add_sync(lanes, evidence.counts);
+      if (member % 32 == 0) evidence.add_to(line);
+    }
+  }
   const float scale = power_of_two(half_shift(peak));
   int lossy = 0;
   uint2* to = reinterpret_cast<uint2*>(Side::packed(w).blocks) + int64_t(index) * p.steps() * (Side::kBlockBytes / 8);
@@ -176,10 +195,10 @@ pack_rows(const typename Side::P p, const Workspace w, const Packing given, cons
     lossy += put_quad<Side>(to, quad, held[i], scale);
   }
   if (P::kScaled && plan.team >= 32) lossy = __reduce_add_sync(~0u, lossy) * (member % 32 == 0);
-  if (lossy) atomicAdd(&line.lossy, lossy);
+  if (lossy) atomicAdd(&line.notes, lossy * Line::kOneLossy);
 }
 
-template <typename Side, Job kJob, int kHold>
+template <typename Side, Pass kPass, int kHold>
 __global__ void __launch_bounds__(kMostThreads<Side, kHold>, 512 / kMostThreads<Side, kHold>)
 pack_strips(const typename Side::P p, const Workspace w, const Packing given, const Change change) {
   using P = typename Side::P;
@@ -189,7 +208,7 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given, co
   extern __shared__ uint4 transposers[][32][8];  // one a warp: turns a k-block a lane into 128-byte stores
   const Packing plan = known_or<Side>(given);
   const bool clustered = kArch == 900 && plan.cluster > 1;
-  const unsigned block = begin_packing<Side, kJob>(w, plan, change);
+  const unsigned block = begin_packing<Side, kPass>(w, plan, change);
   if (change.ruled_out()) return;
   const int team_bits = __popc(plan.team - 1);
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, member = warp & (plan.team - 1);
@@ -217,21 +236,21 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given, co
     }
   };
   const bool whole_cache_lines = sizeof(typename Format::Element) == 4 && !P::kComplex && source.ld % 32 == 0;
-  if (kJob == Job::kPack && whole_cache_lines) fetch([&](auto from) { return source.template load<true>(from); });
+  if (kPass == Pass::kPack && whole_cache_lines) fetch([&](auto from) { return source.template load<true>(from); });
   else fetch([&](auto from) { return source.load(from); });  // a neighbour needs the rest of the cache line
 
   Line& line = Side::packed(w).lines[first_index + lane];
   uint32_t peak = 0;
-  if (plan.surveyed && kJob == Job::kPack) {
+  if (plan.surveyed && kPass == Pass::kPack) {
     if (active) peak = __ldcg(&line.peak);
   } else if constexpr (P::kScaled) {
     __shared__ uint32_t warp_peaks[kMostThreads<Side, kHold> / 32][32], block_peaks[32];
     const bool leads = active && member == 0 && rank == 0;
     warp_peaks[warp][lane] = peak = finite_peak(held);
-    if (leads && kJob == Job::kPack) line.lossy = 0;
+    if (leads && kPass == Pass::kPack) line.notes = 0;
     __syncthreads();  // the warps' peaks are in, and the count is zero before anyone adds to it
     for (int i = 0; i < plan.team; ++i) peak = max(peak, warp_peaks[warp - member + i][lane]);
-    if (kJob == Job::kSurvey) {
+    if (kPass == Pass::kSurvey) {
       if (leads) atomicMax(&line.peak, peak);
       return;
     }
@@ -246,6 +265,10 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given, co
     if (leads) line.peak = peak;
   }
 
+  if constexpr (P::kScaled) {
+    Evidence evidence;
+    if (needs_a_look<P>(peak)) evidence.add(held), evidence.add_to(line);
+  }
   const float scale = power_of_two(half_shift(peak));
   int lossy = 0;
   uint4(&table)[32][8] = transposers[warp];
@@ -275,7 +298,7 @@ pack_strips(const typename Side::P p, const Workspace w, const Packing given, co
     }
     __syncwarp();  // and empty again
   }
-  if (lossy) atomicAdd(&line.lossy, lossy);
+  if (lossy) atomicAdd(&line.notes, lossy * Line::kOneLossy);
   if (clustered) cluster_wait();
 }
 

@@ -76,15 +76,17 @@ struct PackerMeanwhile {
     const float scale = power_of_two(half_shift(peak));
     uint2* to = reinterpret_cast<uint2*>(Side::packed(w).blocks) + int64_t(index) * p.steps() * (Side::kBlockBytes / 8);
     int lossy = 0;
+    Evidence evidence;
 #pragma unroll 1
     for (int first = lane(); first < quads; first += 32 * kHold) {
       source.template with_loader<true>([&](auto load) { fetch(load, first); });
+      if (needs_a_look<P>(peak)) look_at<Format>(held, evidence);
 #pragma unroll
       for (int i = 0; i < kHold; ++i)
         if (first + 32 * i < quads) lossy += put_quad<Side>(to, first + 32 * i, held[i], scale);
     }
-    lossy = __reduce_add_sync(~0u, lossy);
-    if (lane() == 0) Side::packed(w).lines[index] = {peak, lossy};
+    lossy = __reduce_add_sync(~0u, lossy), evidence.counts = __reduce_add_sync(~0u, evidence.counts);
+    if (lane() == 0) Side::packed(w).lines[index] = {peak, lossy * Line::kOneLossy | evidence.notes()};
   }
 };
 

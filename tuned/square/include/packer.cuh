@@ -34,15 +34,15 @@ struct Packer {
       queue.check(cudaMemsetAsync(Side::packed(w).lines, 0, Side::line_bytes(p), queue.stream));
   }
 
-  template <Job kJob, int kHold>
+  template <Pass kPass, int kHold>
   void launch() const {
     if constexpr (kRows) {
-      queue.launch<pack_rows<Side, kJob, kHold>>({blocks(), plan.threads}, p, w, plan, kept.change);
+      queue.launch<pack_rows<Side, kPass, kHold>>({blocks(), plan.threads}, p, w, plan, kept.change);
     } else {
-      constexpr int kBytesAThread = kJob == Job::kPack ? 128 : 0, kMost = kMostThreads<Side, kHold>;
-      queue.prepare<pack_strips<Side, kJob, kHold>>(kMost, kMost * kBytesAThread);
+      constexpr int kBytesAThread = kPass == Pass::kPack ? 128 : 0, kMost = kMostThreads<Side, kHold>;
+      queue.prepare<pack_strips<Side, kPass, kHold>>(kMost, kMost * kBytesAThread);
       const Grid grid = {blocks(), plan.threads, plan.threads * kBytesAThread, plan.cluster};
-      queue.launch<pack_strips<Side, kJob, kHold>>(grid, p, w, plan, kept.change);
+      queue.launch<pack_strips<Side, kPass, kHold>>(grid, p, w, plan, kept.change);
     }
   }
 
@@ -53,14 +53,14 @@ struct Packer {
       if constexpr (kLongest.surveyed) {
         if (plan.surveyed && kept)
           queue.launch<clear_lines<P>>({32, 256}, Side::packed(w).lines, Side::lines(p), kept.change);
-        if (plan.surveyed) launch<Job::kSurvey, kLongest.hold>();
+        if (plan.surveyed) launch<Pass::kSurvey, kLongest.hold>();
       }
-      if (P::kFixedSlices) return launch<Job::kPack, kLongest.hold>();
+      if (P::kFixedSlices) return launch<Pass::kPack, kLongest.hold>();
       if constexpr (!P::kFixedSlices) {
         constexpr int kLeast = kRows ? 4 : 1, kMost = kRows && P::kScaled ? 16 : kLongest.hold;
-        if (plan.hold <= kLeast) launch<Job::kPack, kLeast>();
-        else if (plan.hold <= kLongest.hold) launch<Job::kPack, kLongest.hold>();
-        else launch<Job::kPack, kMost>();
+        if (plan.hold <= kLeast) launch<Pass::kPack, kLeast>();
+        else if (plan.hold <= kLongest.hold) launch<Pass::kPack, kLongest.hold>();
+        else launch<Pass::kPack, kMost>();
       }
     }
   }

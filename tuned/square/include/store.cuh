@@ -93,11 +93,11 @@ struct StagedStore {
       [[maybe_unused]] Trust rows, columns[4];
       [[maybe_unused]] Screen screen;
       if constexpr (P::kScaled) {
-        rows = kSplitsA ? split[panel % 2] : trust_of(row_lines[kSwapped ? panel : panel % 2], w.a);
+        rows = kSplitsA ? split[panel % 2] : trust_of<P>(row_lines[kSwapped ? panel : panel % 2], w.a);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           if constexpr (kSwapped) columns[j] = from_lane(split[j % 2], 2 * offset + j / 2 * 4);
-          else columns[j] = trust_of(column_lines[panel / 2][j], w.b);
+          else columns[j] = trust_of<P>(column_lines[panel / 2][j], w.b);
       }
 #pragma unroll kUnroll
       for (int first_row = 0; first_row < kRows; first_row += 32 / kRowLanes) {

@@ -61,26 +61,24 @@ __device__ inline void load_share(const typename Side::P& p, const CUtensorMap& 
 }
 
 // The same for float32 rows that TMA cannot take, since they do not start on 16-byte boundaries. A whole warpgroup
-// copies them a value at a time, and each of its threads arrives.
+// copies them a value at a time.
 template <typename Side, int kLines>
-__device__ inline void copy_unaligned(const typename Side::P& p, const Tile& tile, int line, int block, uint8_t* to,
-                                      Barrier& full) {
+__device__ inline void copy_unaligned(const typename Side::P& p, const Tile& tile, int first_line, int block,
+                                      uint8_t* to) {
   constexpr bool kKMajor = Side::Source::kKMajor;
-  constexpr int kWarpRows = kLines / 4;
   const auto source = Side::source(p, tile.batch);
-  const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * kWarpRows;
-  const int k = Feed<Side>::first_value(p, tile) + block * 32 + (kKMajor ? lane : first_row % 32);
-  line += kKMajor ? first_row : first_row / 32 * 32 + lane;
-  const int rows = line >= source.lines || k >= p.k() ? 0 : kKMajor ? source.lines - line : p.k() - k;
-  const float* from = source.at(line, k);
+  const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 8;
+  const int k = Feed<Side>::first_value(p, tile) + block * 32 + (kKMajor ? lane : first_row);
   uint32_t address = shared_address(to) + first_row * 128 + lane * 4;
 #pragma unroll 1
-  for (int first = 0; first < kWarpRows; first += 8, address += 1024) {
+  for (int panel = 0; panel < kLines; panel += 32, address += 32 * 128) {
+    const int line = first_line + panel + (kKMajor ? first_row : lane);
+    const int rows = line >= source.lines || k >= p.k() ? 0 : kKMajor ? source.lines - line : p.k() - k;
+    const float* from = source.at(line, k);
 #pragma unroll
     for (int i = 0; i < 8; from += source.offset(i + 1, 0) - source.offset(i, 0), ++i)
-      copy_word_async((address ^ i * 16) + i * 128, from, first + i < rows ? 4 : 0);
+      copy_word_async((address ^ i * 16) + i * 128, from, i < rows ? 4 : 0);
   }
-  full.arrive_after_copies();
 }
 
 template <typename Side>

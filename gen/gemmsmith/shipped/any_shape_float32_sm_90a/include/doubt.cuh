@@ -1,9 +1,10 @@
 // Values far below their line's peak lose bits in FP16. How many there are bounds the harm to each output, and an
 // output that is too small for that bound is marked for repair.
+// So is one that float32 would give exactly: see exact.cuh.
 #pragma once
+#include "exact.cuh"
 #include "ptx.cuh"
 #include "split.cuh"
-#include "workspace.cuh"
 
 namespace gemmsmith {
 
@@ -18,17 +19,42 @@ float doubt_each(const typename Side::P& p) {
 
 // What the epilogue needs of a line.
 struct Trust {
-  float unscale;  // applied twice
+  float unscale;  // applied twice, so its sign is free to say that the line is whole
   float doubt;    // a scaled sum must be at least its two lines' doubts to stand
 };
 
-__device__ inline Trust trust_of(bool all_zero, int half_shift, int lossy, const Packed& side) {
-  return {power_of_two(-half_shift), all_zero ? -1e30f : lossy * side.doubt_each};  // zeros times anything are exact
+struct Findings {
+  bool all_zero, lone, whole;
+  int half_shift, lossy;
+};
+
+// Zeros times anything are exact. Nothing else that meets a lone line stands.
+__device__ inline Trust trust_of(Findings line, const Packed& side) {
+  const float unscale = __uint_as_float(uint32_t(line.whole) << 31 | 127 - line.half_shift << 23);
+  const float doubt = fmaxf(line.lossy * side.doubt_each, line.lone ? 1e29f : 0.f);
+  return {line.all_zero ? 1.f : unscale, line.all_zero ? -1e30f : doubt};
 }
 
+template <typename P>
 __device__ inline Trust trust_of(Line line, const Packed& side) {
-  line = {in_place(line.peak), in_place(line.lossy)};
-  return trust_of(line.peak == 0, half_shift(line.peak), line.lossy, side);
+  line = {in_place(line.peak), in_place(line.notes)};
+  const bool lone = P::kPasses > 1 && is_power_of_two(line.peak) & !(line.notes & Line::kSeveral);
+  const bool whole = P::kPasses > 1 && is_whole(__uint_as_float(line.peak)) & !(line.notes & Line::kFractions);
+  return trust_of({line.peak == 0, lone, whole, half_shift(line.peak), int(line.notes / Line::kOneLossy)}, side);
+}
+
+// Whether both are whole, and one may hold a value past 2^11.
+__device__ inline bool are_wide_integers(Trust one, Trust other) {
+  return (fmaxf(one.unscale, other.unscale) < 0.f) & (fminf(one.unscale, other.unscale) <= -0.5f);
+}
+
+// Stands for both in the test above, and has the greater doubt.
+__device__ inline Trust worst(Trust one, Trust other) {
+  return {fminf(one.unscale, other.unscale), fmaxf(one.doubt, other.doubt)};
+}
+__device__ inline Trust worst_in_warp(Trust mine) {
+  return {__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(mine.unscale))),
+          __int_as_float(__reduce_max_sync(~0u, __float_as_int(mine.doubt)))};
 }
 
 // The last line stands in for those past the edge.
@@ -37,7 +63,7 @@ __device__ inline Line load_line(const typename Side::P& p, const Workspace& w, 
   const int lines = Side::source(p, 0).lines;
   const Line* from = Side::packed(w).lines + int64_t(Side::slice(p, tile)) * lines + min(line, lines - 1);
   const uint2 bits = __ldcg(reinterpret_cast<const uint2*>(from));
-  return {bits.x, int(bits.y)};
+  return {bits.x, bits.y};
 }
 
 __device__ inline Trust from_lane(Trust trust, int lane) {
@@ -45,6 +71,7 @@ __device__ inline Trust from_lane(Trust trust, int lane) {
 }
 
 constexpr float kLargest = 0x1p127f;  // from here up, a result might have been rounded to Inf
+constexpr float kExactIntegers = 0x1.01p24f;  // 2^24, and the most that a sum below it can be off
 
 __device__ inline float unscaled(float sum, float factor) { return sum * factor * factor; }
 
@@ -52,7 +79,9 @@ __device__ inline float unscaled(float sum, float factor) { return sum * factor 
 // of an Inf times a value that was lost.
 __device__ inline bool can_stand(float sum, Trust one, Trust other) {
   if (!(fabsf(sum) < INFINITY)) return sum == sum || fmaxf(one.doubt, other.doubt) <= 0.f;
-  return (fabsf(sum) >= one.doubt + other.doubt) & (fabsf(unscaled(sum, one.unscale * other.unscale)) < kLargest);
+  const float size = fabsf(unscaled(sum, one.unscale * other.unscale));
+  return (fabsf(sum) >= one.doubt + other.doubt) & (size < kLargest) &
+         !(are_wide_integers(one, other) & (size < kExactIntegers));
 }
 
 // Unscales sums, and finds out cheaply whether all of a warp's can stand, as they nearly always do: it holds the least
@@ -68,9 +97,9 @@ struct Screen {
   }
 
   __device__ bool passes(Trust row, const Trust (&columns)[4]) const {
-    const float doubt = __int_as_float(__reduce_max_sync(~0u, __float_as_int(row.doubt))) +
-                        fmaxf(fmaxf(columns[0].doubt, columns[1].doubt), fmaxf(columns[2].doubt, columns[3].doubt));
-    return __all_sync(~0u, (least >= doubt) & (total < kLargest));
+    const Trust column = worst(worst(columns[0], columns[1]), worst(columns[2], columns[3]));
+    row = worst_in_warp(row);
+    return __all_sync(~0u, (least >= row.doubt + column.doubt) & (total < kLargest) & !are_wide_integers(row, column));
   }
 };
 

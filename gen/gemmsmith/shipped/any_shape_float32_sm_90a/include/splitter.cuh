@@ -48,6 +48,8 @@ struct RunningScale {
   __device__ bool any() const { return least != kZeroSize; }
   // Lossy values are not counted one by one: if the least is lossy under the last scale, all terms count.
   __device__ bool lossy() const { return any() && __uint_as_float(least) * scale < kSmallestNormalHalf; }
+  // In the same way, the least value is the only witness for exact.cuh.
+  __device__ bool may_be_whole() const { return !any() | is_whole(__uint_as_float(least)); }
 };
 
 // A warp has 16 lines, and each four lanes share two neighbours among them.
@@ -75,10 +77,10 @@ struct Splitter {
     }
   }
 
-  // Returns whether any of the warp's lines needs a smaller scale.
-  __device__ bool survey() {
+  // Returns whether any of the warp's lines needs a smaller scale, or any lane says `also`.
+  __device__ bool survey(bool also) {
     const int first = lines[0].survey(values[0]), second = lines[1].survey(values[1]);
-    return __any_sync(~0u, lines[0].overflows(first) | lines[1].overflows(second));
+    return __any_sync(~0u, lines[0].overflows(first) | lines[1].overflows(second) | also);
   }
 
   __device__ float shrink(int line) {
@@ -117,8 +119,11 @@ struct Splitter {
 
   __device__ Trust trust(int line, int blocks, const Packed& side) const {
     const unsigned four = 15u << (threadIdx.x % 32 / 4 * 4);
-    return trust_of(!(__ballot_sync(~0u, lines[line].any()) & four), lines[line].half_shift(),
-                    __popc(__ballot_sync(~0u, lines[line].lossy()) & four) * blocks * 8, side);
+    const auto lanes = [&](bool condition) { return __popc(__ballot_sync(~0u, condition) & four); };
+    const RunningScale& mine = lines[line];
+    const int nonzero = lanes(mine.any()), uneven = lanes(mine.any() & !is_power_of_two(mine.least));
+    return trust_of({!nonzero, nonzero == 1 && !uneven, !lanes(!mine.may_be_whole()), mine.half_shift(),
+                     lanes(mine.lossy()) * blocks * 8}, side);
   }
 };
 

@@ -1,4 +1,5 @@
-// Sums a tile whose left operand arrives as float32, and is split in registers.
+// Sums a tile whose left operand arrives as float32, and is split in registers. The right one is packed, or has been
+// split in its stage.
 #pragma once
 #include "promotion.cuh"
 #include "splitter.cuh"
@@ -10,61 +11,96 @@ template <typename B>
 struct Summer<B, Route::kSplitInRegisters> {
   using P = typename B::P;
   using Right = typename B::Right;
+  using Shared = typename B::Shared;
   using Sums = typename B::Sums;
+  // Beside a splitting warpgroup, three sets of the widest sums do not fit in registers.
+  static constexpr bool kBanks = B::kSplitsInStages && B::kBlockN > 96;
   Splitter<Feed<typename B::Left>::kKMajor> scales;
+  Bank<B::kBlockN / 2> bank;
 
   __device__ explicit Summer(int warp) : scales(warp) {}
 
   // While one warpgroup splits a k-block, the tensor cores work for the other. The pace is set by the length of a
   // warp's own chain of instructions. So it tests the next stage's barrier early, and waits only if that test failed.
-  template <typename... Unused>
-  __device__ __forceinline__ void sum(const P& p, int blocks, typename B::Shared& shared, typename B::Place& place,
-                                      Sums& total, Unused...) {
+  template <typename Unused, typename Fetch>
+  __device__ __forceinline__ void sum(const P& p, int blocks, Shared& shared, typename B::Place& place, Sums& total,
+                                      Unused, Fetch fetch) {
     auto& splitter = scales;
     const int every = B::promote_every(p.k());
     Sums run, correction;
     int previous = 0;
     bool arrived = false;
     // Left unset, they would hold registers that these kernels' stores need.
-    if constexpr (P::kActivation || B::kAnyShape || B::kSwapped || P::kStreamK) clear(run), clear(correction);
+    constexpr bool kCrowded = P::kActivation || B::kAnyShape || B::kSwapped || P::kStreamK || B::kStoresInBulk;
+    if constexpr (kCrowded || B::kSplitsInStages) clear(run), clear(correction);
     else begin_unset(run), begin_unset(correction);
-    clear(total), pin(run), pin(correction);
+    if constexpr (!kBanks) clear(total);
+    pin(run), pin(correction);
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       const int stage = place.stage;
       const bool fresh = (block & (every - 1)) == 0;
-      if (!arrived) shared.full[stage].wait(place.parity);
+      if (!arrived) ready(shared, stage).wait(place.parity);
       splitter.fetch(shared.left[stage]);
+      const bool right_shrinks = shrinks(shared, stage);
       place.advance();
       wgmma_wait<0>(), pin(run), pin(correction);
-      if (splitter.survey()) {
-        const float factors[] = {splitter.shrink(0), splitter.shrink(1)};
-        if (block > 0) {
-#pragma unroll
-          for (int i = 0; i < B::kBlockN / 2; ++i)
-            total[i] *= factors[i / 2 % 2], run[i] *= factors[i / 2 % 2], correction[i] *= factors[i / 2 % 2];
-        }
+      if (splitter.survey(right_shrinks)) shrink(shared, stage, block > 0, total, run, correction);
+      if (fresh && block > 0) {
+        if constexpr (kBanks) bank.promote(run, false);
+        else promote(total, run);
       }
-      if (fresh && block > 0) promote(total, run);
-      arrived = shared.full[place.stage].test(place.parity);
+      arrived = ready(shared, place.stage).test(place.parity);
       Fragment hi[2], lo[2];
       splitter.split(0, hi[0], lo[0]), splitter.split(1, hi[1], lo[1]);
       pin(run), pin(correction);
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        B::wgmma(run, hi[step], descriptor<Right>(shared.right[stage], step), step > 0 || !fresh);
+        B::wgmma(run, hi[step], descriptor<Right>(shared.right[stage], step), kBanks || step > 0 || !fresh);
         B::wgmma(correction, lo[step], descriptor<Right>(shared.right[stage], step), step > 0 || block > 0);
         if (Right::kSplit) B::wgmma(correction, hi[step], descriptor<Right>(shared.right[stage], step + 2), true);
       }
       wgmma_commit();
       if (block > 0) release<B::kCluster>(shared.empty[previous]);
+      if (B::kSplitsInStages) shared.full[stage].arrive();  // it has read the notes, which the next split overwrites
       previous = stage;
     }
+    fetch();
     wgmma_wait<0>(), pin(run), pin(correction);
     release<B::kCluster>(shared.empty[previous]);
+    if constexpr (kBanks) bank.promote(run, true);
 #pragma unroll
-    for (int i = 0; i < B::kBlockN / 2; ++i) total[i] = corrected(total[i] + run[i], correction[i]);
+    for (int i = 0; i < B::kBlockN / 2; ++i) total[i] = corrected(kBanks ? run[i] : total[i] + run[i], correction[i]);
+  }
+
+ private:
+  __device__ __forceinline__ static Barrier& ready(Shared& shared, int stage) {
+    if constexpr (B::kSplitsInStages) return shared.notes.split[stage];
+    else return shared.full[stage];
+  }
+  __device__ __forceinline__ static bool shrinks(const Shared& shared, int stage) {
+    if constexpr (B::kSplitsInStages) return reinterpret_cast<const uint32_t&>(shared.notes.shrinking[stage].by_warp);
+    else return false;
+  }
+
+  // Some line of either operand needs a smaller scale from this stage on.
+  __device__ __forceinline__ void shrink(const Shared& shared, int stage, bool has_sums, Sums& total, Sums& run,
+                                         Sums& correction) {
+    const float factors[] = {scales.shrink(0), scales.shrink(1)};
+    if (!has_sums) return;
+    if constexpr (kBanks) bank.promote(run, true);
+#pragma unroll
+    for (int i = 0; i < B::kBlockN / 2; ++i) {
+      float factor = factors[i / 2 % 2];
+      if constexpr (B::kSplitsInStages) {
+        const volatile uint16_t* right = shared.notes.shrinking[stage].factors + in_place(threadIdx.x) % 4 * 2;
+        factor = fmaxf(0x1p-149f, factor * __uint_as_float(right[i / 4 * 8 + i % 2] << 16));
+      }
+      run[i] *= factor, correction[i] *= factor;
+      if constexpr (!kBanks) total[i] *= factor;
+    }
+    if constexpr (kBanks) bank.promote(run, false);
   }
 };
 

@@ -24,18 +24,19 @@ struct Summer {
   template <typename StorePart, typename Fetch>
   __device__ __forceinline__ void sum(const P& p, int blocks, Shared& shared, Place& place, Sums& total,
                                       StorePart store, Fetch fetch) const {
-    if constexpr (P::kPasses > 1) sum_split(B::promote_every(p.k()), blocks, shared, place, total, store);
-    else if constexpr (P::kScaled) sum_tf32(B::promote_every(p.k()), blocks, shared, place, total);
+    if constexpr (P::kPasses > 1) sum_split(B::promote_every(p.k()), blocks, shared, place, total, store, fetch);
+    else if constexpr (P::kScaled) sum_tf32(B::promote_every(p.k()), blocks, shared, place, total), fetch();
     else sum_16_bit(blocks, shared, place, total, store, fetch);
   }
 
  private:
   // With kOverlap, the tile before is in `total` until the first promotion.
-  template <typename StorePart>
+  template <typename StorePart, typename Fetch>
   __device__ __forceinline__ void sum_split(int every, int blocks, Shared& shared, Place& place, Sums& total,
-                                            StorePart store) const {
+                                            StorePart store, Fetch fetch) const {
     Sums run, correction;
-    if constexpr (P::kStreamK) clear(run), clear(correction);  // left unset, they would hold the store's registers
+    // Left unset, they would hold the store's registers.
+    if constexpr (P::kStreamK || B::kStoresInBulk) clear(run), clear(correction);
     else begin_unset(run), begin_unset(correction);
     if constexpr (!B::kOverlap) clear(total);
 #pragma unroll 1
@@ -56,6 +57,7 @@ struct Summer {
       if (B::kOverlap && first == 0) clear(total), pin(total);  // the pin keeps this a branch
       promote(total, run);
     }
+    fetch();
     correct(total, correction);
   }
 

@@ -1,4 +1,4 @@
-// What the roles in a block of the wgmma kernel agree on: its sizes, its shared memory, and which tiles are its own.
+// What the roles in a block of the wgmma kernel agree on: its sizes, its shared memory, and the parts of the work.
 #pragma once
 #include "ring.cuh"
 #include "stages.cuh"
@@ -10,9 +10,13 @@ template <typename P, int kWidth>
 struct StagedStore;
 template <typename P, int kWidth, int kHeld>
 struct TmaStore;
+template <typename P, int kWidth>
+struct BulkStore;
 template <typename Side>
 struct PackerMeanwhile;
-// Sums one tile. It is in sum_shared.cuh, sum_registers.cuh or sum_stages.cuh, by where the left operand is split.
+template <typename B>
+struct StageSplitter;
+// Sums one tile. It is in sum_shared.cuh or sum_registers.cuh, by where the left operand is split.
 template <typename B, Route kRoute = B::Left::kRoute>
 struct Summer;
 
@@ -30,13 +34,19 @@ template <typename Config, bool kWanted>
 struct SplitNotes {};
 template <typename Config>
 struct SplitNotes<Config, true> {
-  // What the sums so far must be multiplied by before a stage's are added, if any splitting warp says so.
-  struct Shrinking {
-    float rows[Config::kBlockM], columns[Config::kBlockN];
+  // What each line's sums so far must be multiplied by before a stage's are added, if any splitting warp says so.
+  struct alignas(4) Shrinking {
+    uint16_t factors[128];  // their leading bits
     bool by_warp[4];
   };
   Barrier split[Config::kStages];
   Shrinking shrinking[Config::kStages];
+};
+
+// A block's share of one part.
+struct alignas(16) Job {
+  Tile tile;
+  Part part;
 };
 
 template <typename Problem, typename Config>
@@ -49,7 +59,7 @@ struct Block : Config {
   using Left = Side<P, !kSwapped>;
   using Right = Side<P, kSwapped>;
   static constexpr bool kSplitsInRegisters = Left::kRoute == Route::kSplitInRegisters;
-  static constexpr bool kSplitsInStages = Left::kRoute == Route::kSplitInStages;
+  static constexpr bool kSplitsInStages = Right::kRoute == Route::kSplitInStages;
   static constexpr bool kPacksMeanwhile = Left::kMeanwhile || Right::kMeanwhile;
   static constexpr bool kStoresByTma = Config::kOverlap && !P::kScaled;
   static constexpr bool kFetchesEpilogue = kStoresByTma && P::kBias;  // its operands load while the tile is summed
@@ -58,17 +68,27 @@ struct Block : Config {
   static constexpr int kGroups = kBlockM / 64;  // the summing warpgroups
   static constexpr int kThreads = 128 * (kGroups + 1 + kSplitsInStages);
 
+  // Two summing warpgroups need registers from the others.
+  static constexpr bool kHasRoom = P::kPasses > 1 && !Config::kOverlap && (!kSplitsInRegisters || kBlockN < 128);
+  static constexpr int kSplittingRegisters = 56;
+  static constexpr int kLoadingRegisters = kPacksMeanwhile ? 72 : kSplitsInStages || kHasRoom ? 40 : 24;
+  static constexpr int kSummingRegisters =
+      ((kSplitsInStages ? 512 - kSplittingRegisters : 504) - kLoadingRegisters) / 2;
+
   using Store = std::conditional_t<kStoresByTma, TmaStore<P, kBlockN, Config::kHeldOperand>, StagedStore<P, kBlockN>>;
   using Meanwhile = PackerMeanwhile<std::conditional_t<Left::kMeanwhile, Left, Right>>;
-  using Maps = TensorMaps<kStoresByTma>;
+  using Bulk = std::conditional_t<Config::kStoresInBulk, BulkStore<P, kBlockN>, Store>;
+  using Maps = TensorMaps<kStoresByTma || Config::kStoresInBulk>;
   using Place = RingPlace<kStages>;
   using Sums = float[kBlockN / 2];  // a thread's share of 64 x kBlockN
 
   // A stage is refilled only after every summing warp of the cluster has read it.
   struct alignas(1024) Shared {
     uint8_t left[kStages][kBlockM * Left::kBlockBytes], right[kStages][kBlockN * Right::kBlockBytes];
-    typename Store::Staging staging[4 * kGroups];
-    Barrier full[kStages], empty[kStages];
+    typename Bulk::Staging staging[4 * kGroups];
+    Job jobs[kStages], held_jobs[4 * (kGroups + kSplitsInStages)];  // see jobs.cuh, also for `dealt`
+    Barrier full[kStages], empty[kStages], dealt[kStages];
+    int dealt_parts[kStages];
     SplitNotes<Config, kSplitsInStages> notes;
   };
 
@@ -78,7 +98,7 @@ struct Block : Config {
   template <typename AnyTile>
   __device__ static auto& right_line(AnyTile& tile) { return kSwapped ? tile.row : tile.column; }
 
-  // The clusters take parts in turn. A part is a whole tile, unless stream-K has cut it along k.
+  // A part is a whole tile, unless stream-K has cut it along k.
   HOST_DEVICE static int part_count(const P& p, const Workspace& w) {
     if constexpr (P::kStreamK) return w.last_wave.parts();
     else return p.tiles();
