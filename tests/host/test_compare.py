@@ -14,7 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import gemmsmith
 from attention_serving_support import NOT_FUSED, SIZE, attend, plant_attention
 from attention_support import leaves, step
+from gemmsmith.ops.attention.inputs import sample
 from gemmsmith.ops.attention.serving import fast_path
+from gemmsmith.ops.attention.spec import AttentionShape, AttentionSpec
 from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.serving import sites
 from gemmsmith.serving import comparing, reruns
@@ -138,6 +140,14 @@ def test_odd_values_raise_no_false_alarm(both, device, fill):
         for outer in ((2,), NOT_FUSED):
             step(attend, *map(odd, heads(device, outer)))
     assert [row["within_contract"] for row in stats.compared if row["served"]] == [True] * 6, stats
+
+
+@pytest.mark.parametrize(("kind", "queries", "keys"), [("peaked", 1, 33), ("scaled values", 1, 33), ("offset", 5, 4)])
+def test_bad_luck_in_a_few_rows_raises_no_false_alarm(both, device, kind, queries, keys):
+    x = sample(AttentionSpec(AttentionShape(2, 4, 2, queries, keys, SIZE, SIZE, False)), kind, 1, torch.device(device))
+    with gemmsmith.use(both, compare=True) as stats:
+        attend(*(one[None].requires_grad_() for one in (x.q, x.k, x.v)), enable_gqa=True).backward(x.grad[None])
+    assert [row["within_contract"] for row in stats.compared] == [True] * 2, stats
 
 
 @pytest.mark.parametrize("plant", ["computes in TF32", "is wrong at one output", "writes nothing"])

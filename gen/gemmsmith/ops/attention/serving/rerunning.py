@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gemmsmith.artifact.measurement import Verdict
 from gemmsmith.ops.attention import contract
@@ -16,6 +17,8 @@ from gemmsmith.ops.attention.runtime.attention_arguments import in_fours, scale_
 from gemmsmith.ops.attention.spec import AttentionSpec
 
 CANCELLED = 2.0**-24  # of the most that a gradient could be
+ENOUGH_ROWS, MOST_DRAWS = 1024, 32  # the error of a few rows is mostly luck
+TILE = 16
 
 
 class ProgramsGroup(contract.Group):
@@ -31,6 +34,23 @@ class ProgramsGroup(contract.Group):
         through_softmax = abs(self.scale) * self.of(self.x.grad).double().norm() * v
         terms = (through_softmax * k, through_softmax * q)
         return [*(x.where(x > CANCELLED * y, y) for x, y in zip(norms, terms, strict=False)), norms[2]]
+
+
+def shuffled(backend: contract.Backend, seed: int) -> contract.Backend:
+    """The same attention with its channels in another order, which gives another draw of torch's roundings.
+
+    Idle queries and keys fill a tile, since torch sums a few rows in another way than those on which the tuner judges.
+    """
+
+    def attend(scale: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, first: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        of_keys, of_values = (torch.randperm(x.shape[3], generator=generator).to(x.device) for x in (k, v))
+        q, k, v = q.index_select(3, of_keys), k.index_select(3, of_keys), v.index_select(3, of_values)
+        queries, mask = q.shape[2], pad(mask, (0, -k.shape[2] % TILE), value=-math.inf)
+        q, k, v, mask = (pad(x, (0, 0, 0, -x.shape[2] % TILE)) for x in (q, k, v, mask))
+        return backend(scale, q, k, v, mask, first)[:, :, :queries].index_select(3, of_values.argsort())
+
+    return attend
 
 
 def most_different(call: Attention, ours: Sequence[Tensor], torchs: Sequence[Tensor]) -> int:
@@ -66,7 +86,14 @@ def judge(
     backends = backends if call.decomposed else backends[::-1]  # first the one that torch takes for this call
     numbers = sorted({0, most_different(call, ours, torchs)})
     groups = [ProgramsGroup(spec, x, *divmod(number, call.key_heads)) for number in numbers]
+
+    def verdict_on(measured: Sequence[contract.Measured]) -> Verdict:
+        return contract.verdict_on(spec, "the program's", measured, True)
+
     measured = [group.measure(padded, state, backends) for group in groups]
-    verdict = contract.verdict_on(spec, "the program's", measured, True)
-    beside_first = contract.verdict_on(spec, verdict.name, [(errors[:2], kept) for errors, kept in measured], True)
+    verdict, draws = verdict_on(measured), min(ENOUGH_ROWS // call.shape.least_size, MOST_DRAWS)
+    if draws and not verdict.passed:
+        more = [*backends, *(shuffled(backends[seed % 2], seed) for seed in range(draws))]
+        verdict = replace(verdict, passed=verdict_on([group.measure(padded, state, more) for group in groups]).passed)
+    beside_first = verdict_on([(errors[:2], kept) for errors, kept in measured])
     return replace(beside_first, passed=True) if verdict.passed else verdict
