@@ -4,7 +4,28 @@ import random
 
 import torch
 
+from gemmsmith.codegen.render import kernel_source
+from gemmsmith.ops.grouped.spec import LIBRARY_SHAPES, GroupedSpec
+from gemmsmith.targets.device import NOMINAL
+
 FORMS = ("rows", "terms", "columns")
+HOPPER = NOMINAL["sm_90a"]
+# Each way in which a Hopper kernel takes its operands: whether its groups are of terms, and its knobs.
+WAYS = {
+    "packed rows": (False, {"stage_split": 0, "stages": 6}),
+    "few rows": (False, {"block_m": 64, "block_n": 32, "cluster": 1}),
+    "terms": (True, {}),
+    "narrow terms": (True, {"block_n": 64, "cluster": 1, "stages": 8}),
+}
+
+
+def on_hopper(way):
+    """A library's spec, a config, and its source for each layout of B."""
+    along_k, knobs = WAYS[way]
+    spec = GroupedSpec(LIBRARY_SHAPES[along_k], any_shape=True)
+    config = spec.config("grouped_wgmma", knobs)
+    assert not any(config.violations(spec, HOPPER))
+    return spec, config, {one: spec.build(kernel_source(spec, config, HOPPER, ""), one) for one in spec.variants}
 
 
 def laid_out(x, transposed, gap=0):

@@ -43,9 +43,15 @@ def readable_source(spec: BaseSpec, config: Config, device: Device, command: str
 
 
 def header(name: str, op: str = DEFAULT_OPERATOR) -> str:
-    """By its path in a folder. It lies there under templates/, or else under the operator's own folder in it."""
-    found = (path for path in (TEMPLATES / name, TEMPLATES / op / name) if path.exists())
-    return path.read_text(encoding="utf-8") if (path := next(found, None)) else render(f"{op}/{name}.j2")
+    """By its path in a folder. It lies there under templates/, or else under an operator's folder in it."""
+    for home in ("", *homes_of(op)):
+        if (path := TEMPLATES / home / name).exists():
+            return path.read_text(encoding="utf-8")
+    return render(f"{homes_of(op)[-1]}/{name}.j2")
+
+
+def homes_of(op: str) -> tuple[str, ...]:
+    return op, *operator_named(op).builds_on
 
 
 def headers(sources: Mapping[str, str], op: str) -> dict[str, str]:
@@ -68,8 +74,8 @@ def general_source(forward: BaseSpec, device: Device, command: str) -> str | Non
 def kernel_recipe(op: str, device_kind: str) -> str:
     """Changes with a kernel's templates and a family's rules, and so whenever a config could mean another kernel."""
     others = {"module", "cpu", "cuda"} - {device_kind}
-    files = {path for home in ("include", "parts", op) for path in (TEMPLATES / home).rglob("*.*")}
+    files = {path for home in ("include", "parts", *homes_of(op)) for path in (TEMPLATES / home).rglob("*.*")}
     files = {path for path in files if others.isdisjoint(path.relative_to(TEMPLATES).parts)}
-    for family in operator_named(op).families.values():
+    for family in (one for home in homes_of(op) for one in operator_named(home).families.values()):
         files.update(Path(inspect.getfile(family)).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()

@@ -42,6 +42,7 @@ class Operator:
     sites: str | None = None  # a sequence of serving.sites.BaseSite, the operators of torch's that it takes
     space: str | None = None  # a library.space.BaseSpace, the shapes that a library is made for
     table: str | None = None  # reads a CSV file of problems: see campaigns/table.py
+    builds_on: tuple[str, ...] = ()  # the operators whose templates and families its own make use of
     migrate_knobs: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda family, knobs: knobs  # see records.py
     migrate_problem: Callable[[dict[str, Any]], dict[str, Any]] = dict
 

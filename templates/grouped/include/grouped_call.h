@@ -1,4 +1,4 @@
-// What the caller of a grouped product hands over. On a GPU, every address and stride of A and B is a multiple of 16 bytes.
+// What the caller of a grouped product hands over. On a GPU, stored rows start on 16-byte boundaries.
 //
 // Groups of rows:  C[rows of g] = A[rows of g] @ B[g], and C's rows past the last group are zeros. A is stored (m, k).
 // Groups of terms: C[g] = A[:, terms of g] @ B[terms of g]. A is stored (k, m), and B (k, n).

@@ -28,7 +28,7 @@ struct StageSplitter {
         const int number = in_place(threadIdx.x) % 128;
         shrinking.factors[number] = max(1u, __float_as_uint(factor) >> 16);
         if (const bool any = __any_sync(~0u, factor != 1.f); number % 32 == 0) shrinking.by_warp[warp] = any;
-        if (!steps_left && has_lines) splitter.note(p, w, job.tile, B::right_line(job.tile) + number);
+        if (!steps_left && has_lines) splitter.note(seen_by(job, p), w, job.tile, B::right_line(job.tile) + number);
         show_to_tma();
         shared.notes.split[place.stage].arrive();
       }

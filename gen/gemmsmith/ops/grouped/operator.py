@@ -15,5 +15,6 @@ register(
         writer=f"{__package__}.writer:GroupedWriter",
         sites=f"{__package__}.site:SITES",
         space=f"{__package__}.space:Space",
+        builds_on=("matmul",),
     )
 )

@@ -23,7 +23,7 @@ class Space(BaseSpace):
     floors, ceilings = ("groups",), ("group_rows",)  # torch pays for each group, so small calls gain the most
     distances = (("group_rows", 0.8, 13), ("groups", 0.6, 9), ("n", 0.5, 12), ("weight_side", 0.5, 12))
     switches: ClassVar = {"copied": 2.0, "transpose_b": 0.5}
-    candidates: ClassVar = {"cuda": 7, "cpu": 2}
+    candidates: ClassVar = {"cuda": 8, "cpu": 2}
     kernels: ClassVar = {"cuda": (1, 3), "cpu": (1, 1)}
     maps: ClassVar = {"the groups": {"groups": "groups", "group_rows": "rows a group"}}
 

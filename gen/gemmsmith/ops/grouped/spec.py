@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from gemmsmith.errors import InputError
 from gemmsmith.ops.grouped.runtime.grouped_shape import GroupedShape, build_for
+from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.problem import as_used
 from gemmsmith.ops.matmul.runtime.shapes import spell
+from gemmsmith.ops.matmul.spec import KernelSpec, Operand
 from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import BaseCall, BaseProblem, BaseSpec, arithmetic_name, derived
 from gemmsmith.targets.device import Device
@@ -16,6 +18,11 @@ from gemmsmith.targets.device import Device
 ARCHITECTURES = ("cpu", "sm_90a")
 MOST_LINES = 1 << 30  # rows and columns, over all groups
 LIBRARY_SHAPES = (GroupedShape(16, 8192, 1024, 1024), GroupedShape(16, 1024, 1024, 8192, True, True))
+PRODUCT = replace(
+    KernelSpec.for_any_shape("float32", "full", Epilogue()),
+    a=Operand(transposed=None, strides="aligned"),
+    b=Operand(transposed=None, strides="aligned"),
+)
 
 
 def is_too_large(shape: GroupedShape) -> bool:
@@ -110,6 +117,14 @@ class GroupedSpec(BaseSpec):
 
     def build(self, code: str, variant: bool) -> str:
         return build_for(code, variant)
+
+    @property
+    def product(self) -> KernelSpec:
+        """The one whose kernel it runs on a GPU."""
+        return PRODUCT
+
+    def template_values(self, config: Config, device: Device) -> dict[str, object]:
+        return {"constants": PRODUCT.template_values(config, device)}
 
     @property
     def ragged_shapes(self) -> list[GroupedShape]:

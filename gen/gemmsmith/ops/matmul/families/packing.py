@@ -31,6 +31,11 @@ def block_bytes(spec: KernelSpec, operand: Operand) -> int:
     return 2 * block_k(spec) * spec.halves(operand)
 
 
+def paged(sizes: list[int]) -> int:
+    """Each part of a workspace takes whole pages."""
+    return sum(ceil_div(size, 256) * 256 for size in sizes)
+
+
 def staging_bytes(warp_n: int) -> int:
     """One warp's share of shared memory in the store."""
     return 8 * (next(span for span in (128, 64, 32) if warp_n % span == 0) + 8) * 4
@@ -109,10 +114,6 @@ class PackingPlan:
 
     def _bytes_for(self, slab: Shape) -> int:
         """Mirrors lay_out in include/workspace.cuh."""
-
-        def paged(sizes: list[int]) -> int:
-            return sum(ceil_div(size, 256) * 256 for size in sizes)
-
         sides = [(self.a, slab.a_count * slab.m * self.slices), (self.b, slab.b_count * slab.n * self.slices)]
         steps = self.slice_terms // self.block_k
         blocks = [side.packed * lines * steps * side.block_bytes for side, lines in sides]
