@@ -39,6 +39,12 @@ class Dealer {
   unsigned parities_ = 0;  // of each stage's `dealt`
 };
 
+// The product as a job sees it, and the workspace as that one does. A grouped product overloads both.
+template <typename P>
+__device__ __forceinline__ const P& seen_by(const Job&, const P& p) { return p; }
+template <typename P>
+__device__ __forceinline__ const Workspace& seen_by(const Tiled<P>&, const Workspace& w) { return w; }
+
 // A warp copies the next job, which must outlast the stage. Returns its steps.
 template <typename B>
 __device__ __forceinline__ int take_job(typename B::Shared& shared, const typename B::Place& place, Job& mine) {

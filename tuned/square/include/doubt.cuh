@@ -8,13 +8,16 @@
 
 namespace gemmsmith {
 
+constexpr float kLeastRoundings = 16.f;
+
 // One lossy value of a split operand moves a scaled sum by at most 12 * 2^-24, which is 2^-36 times a partner below
 // 2^15, and the dropped lo*lo. One with no lo half moves it by less than 2^-10, which is 2^-25 times such a partner.
 // At worst, all together may move it by a quarter of what k roundings usually do, max(16, sqrt(k)) * 2^-24, or at
 // TF32's precision by an eighth of one TF32 rounding.
 template <typename Side>
 float doubt_each(const typename Side::P& p) {
-  return Side::P::kPasses == 1 ? 16.f : (Side::kSplit ? 48.f : 65536.f) / fmaxf(16.f, sqrtf(float(p.k())));
+  const float roundings = fmaxf(kLeastRoundings, sqrtf(float(p.k())));
+  return Side::P::kPasses == 1 ? 16.f : (Side::kSplit ? 48.f : 65536.f) / roundings;
 }
 
 // What the epilogue needs of a line.
@@ -112,7 +115,8 @@ __device__ inline void mark(const P& p, const Workspace& w, int batch, unsigned 
     for (int distance = 1; kStep == 1 && distance < kLanes; distance *= 2) bits |= __shfl_xor_sync(~0u, bits, distance);
     if (!bits || (kStep == 1 && threadIdx.x % kLanes)) continue;
     constexpr unsigned kRows = P::kPatchM, kColumns = P::kPatchN;
-    const int patch = (batch * ceil_div(p.m(), kRows) + row / kRows) * ceil_div(p.n(), kColumns) + column / kColumns;
+    const int above = P::kGrouped && P::kBatch == 1 ? 0 : batch * ceil_div(p.m(), kRows);  // groups of rows share one C
+    const int patch = (above + row / kRows) * ceil_div(p.n(), kColumns) + column / kColumns;
     atomicOr(w.marks.bits + int64_t(patch) * kPatchWords<P> + (row % kRows * kColumns + column % kColumns) / 32, bits);
     w.marks.flags[patch] = 1;
   }

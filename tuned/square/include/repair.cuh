@@ -53,6 +53,7 @@ struct Repair {
     __syncthreads();  // the list is empty
     for (int word = in_place(threadIdx.x); word < kPatchWords<P>; word += kThreads) {
       uint32_t bits = shared.marks[word] = __ldcg(w.marks.bits + int64_t(patch()) * kPatchWords<P> + word);
+      if constexpr (P::kGrouped) shared.marks[word] = bits *= p.has_row(top() + word * 32 / kColumns);
       for (int slot = bits ? atomicAdd(&shared.found_count, __popc(bits)) : 0; bits && slot < kMostSparseMarks;
            bits &= bits - 1)
         shared.found[slot++] = word * 32 + __ffs(bits) - 1;
@@ -170,8 +171,11 @@ __global__ void __launch_bounds__(R::kThreads, R::kBlocks) repair(const P p, con
     any |= __ldcg(w.marks.flags + part / slices);
   if (!__syncthreads_or(any)) return;
 #pragma unroll 1
-  for (unsigned part = blockIdx.x; part < parts; part += gridDim.x)
-    if (__ldcg(w.marks.flags + part / slices)) part = R{p, w, shared}.run(part);
+  for (unsigned part = blockIdx.x; part < parts; part += gridDim.x) {
+    if (!__ldcg(w.marks.flags + part / slices)) continue;
+    if constexpr (P::kGrouped) p.each_group(part, [&](const P& group) { part = R{group, w, shared}.run(part); });
+    else part = R{p, w, shared}.run(part);
+  }
 }
 
 template <typename P, bool kInFloat64 = P::kRepairsInFloat64>

@@ -105,6 +105,7 @@ struct Block : Config {
   }
   __device__ static Part part_at(const P& p, const Workspace& w, int index) {
     if constexpr (P::kStreamK) return w.last_wave.part(index);
+    else if constexpr (P::kGrouped) return {index, Part::kWhole, 0, p.steps_of(index)};
     else return {index, Part::kWhole, 0, p.steps()};
   }
 

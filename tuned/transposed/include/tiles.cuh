@@ -41,6 +41,7 @@ struct Tiled : Product<Plan> {
                                    Operand<typename Plan::FormatB, Plan::kTransposeB>>;
   using B = std::conditional_t<Plan::kComplex, EmbeddedOperand<false, Plan::kTransposeB>, RealB>;
   static constexpr bool kFixedSlices = Plan::kK != kAny && Plan::kSplitK != kAny;
+  static constexpr bool kGrouped = false;  // a grouped product derives from this one, and has its tiles from the device
   int given_slices = Plan::kSplitK, given_steps;
   int live = 0;  // a matrix's tiles, where some are skipped
   int device;
@@ -90,11 +91,14 @@ struct Tiled : Product<Plan> {
     return batch() * slices() * ceil_div(m(), Plan::kTileM) * ceil_div(n(), Plan::kTileN);
   }
 
-  // Tiles go down kRaster rows before moving right, to share operands in L2.
   __device__ Tile tile(unsigned index) const {
-    if (this->skips()) return live_tile(index);
+    return this->skips() ? live_tile(index) : tile_among(index, ceil_div(m(), Plan::kTileM));
+  }
+
+  // Tiles go down kRaster of their `down` rows before moving right, to share operands in L2.
+  __device__ Tile tile_among(unsigned index, unsigned down) const {
     constexpr unsigned kRaster = Plan::kRaster;
-    const unsigned down = ceil_div(m(), Plan::kTileM), across = ceil_div(n(), Plan::kTileN);
+    const unsigned across = ceil_div(n(), Plan::kTileN);
     const unsigned matrix = index / (down * across), inside = index % (down * across);
     const unsigned top = inside / (kRaster * across) * kRaster, place = inside % (kRaster * across);
     const unsigned height = down % kRaster ? min(kRaster, down - top) : kRaster;

@@ -32,8 +32,8 @@ __device__ inline void sync_loaders() { asm volatile("bar.sync 1, 128;" ::: "mem
 // The loading role. It is one thread's work, or without kByTma a warpgroup's, which itself copies what is not packed.
 // kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
 template <typename B, bool kOnce, bool kByTma = true>
-__device__ __forceinline__ void load_tiles(const typename B::P& p, const Workspace& w, const typename B::Maps& maps,
-                                           typename B::Shared& shared) {
+__device__ __forceinline__ void load_tiles(const typename B::P& whole, const Workspace& w,
+                                           const typename B::Maps& maps, typename B::Shared& shared) {
   using Left = typename B::Left;
   using Right = typename B::Right;
   constexpr bool kRightByTma = kByTma || !B::kSplitsInStages;
@@ -41,9 +41,10 @@ __device__ __forceinline__ void load_tiles(const typename B::P& p, const Workspa
   typename B::Place place;
   for (Dealer<B> dealer;;) {
     Job job;
-    if (leads) job = dealer.deal(p, w, shared, place);
+    if (leads) job = dealer.deal(whole, w, shared, place);
     if constexpr (!kByTma) __syncwarp(), sync_loaders(), job = shared.jobs[place.stage], sync_loaders();
     if (!job.part.steps) break;
+    const auto& p = seen_by(job, whole);
     const Tile& tile = job.tile;
     const int &left_line = B::left_line(tile), &right_line = B::right_line(tile);
     if constexpr (Left::kMeanwhile) typename B::Meanwhile{p, w}.await(tile, left_line, B::kBlockM);
@@ -75,8 +76,8 @@ __device__ __forceinline__ void load_tiles(const typename B::P& p, const Workspa
 
 // The summing role: one warp's whole work.
 template <typename B>
-__device__ __forceinline__ void sum_tiles(const typename B::P& p, const Workspace& w, const typename B::Maps& maps,
-                                          typename B::Shared& shared, int warp) {
+__device__ __forceinline__ void sum_tiles(const typename B::P& whole, const Workspace& workspace,
+                                          const typename B::Maps& maps, typename B::Shared& shared, int warp) {
   using Store = typename B::Store;
   typename B::Place place;
   if constexpr (B::kSplitsInStages) {
@@ -91,7 +92,7 @@ __device__ __forceinline__ void sum_tiles(const typename B::P& p, const Workspac
       const int each = ceil_div(Store::kPanels, parts), first = part * each;
       if (waiting && first < Store::kPanels) {
         if constexpr (B::kStoresByTma) out.store(maps.c, staging, first, first + each);
-        else out.store(p, w, total, staging, first, first + each);
+        else out.store(whole, workspace, total, staging, first, first + each);
       }
     }
   };
@@ -102,6 +103,8 @@ __device__ __forceinline__ void sum_tiles(const typename B::P& p, const Workspac
     return tile;
   };
   while (const int steps = take_job<B>(shared, place, job)) {
+    const auto& p = seen_by(job, whole);
+    const auto& w = seen_by(p, workspace);
     [[maybe_unused]] typename B::Bulk bulk;
     const auto fetch_epilogue = [&] {
       if constexpr (B::kFetchesEpilogue) out.fetch(p, job.tile, 16 * warp);
@@ -152,11 +155,12 @@ wgmma_multiply(const __grid_constant__ typename B::Maps maps, const typename B::
   __syncthreads();
   if (B::kCluster > 1) cluster_arrive(), cluster_wait();  // the barriers exist before a neighbour signals them
   let_next_start();
-  if constexpr (B::kSplitsInRegisters && !B::kSplitsInStages) {
+  if constexpr (B::kSplitsInRegisters && !B::kSplitsInStages && !B::P::kGrouped) {
     if (threadIdx.x == 32 && by_tma) prefetch_first_blocks<B>(p, w, maps);
     __syncwarp();
   }
-  if (!B::kSplitsInStages || warp / 4 < kGroups) await_previous();  // with nothing packed, it only clears the marks
+  // With nothing packed and no groups to list, the kernel before only clears the marks.
+  if (!B::kSplitsInStages || B::P::kGrouped || warp / 4 < kGroups) await_previous();
 
   if (warp / 4 == kGroups) {
     if constexpr (kGroups == 2) shrink_registers<B::kLoadingRegisters>();
@@ -196,8 +200,8 @@ void queue_wgmma(Queue& queue, const typename B::P& p, const Workspace& w) {
   // The fewest clusters that need no further wave: all stay busy to the end, and power goes to no others.
   const int parts = B::part_count(p, w);
   const int resident = queue.prepare<wgmma_multiply<B>>(B::kThreads, kSharedBytes) / B::kCluster;
-  const bool cuts = B::P::kStreamK && w.last_wave.tiles;  // then its parts differ in length
-  const int clusters = cuts ? min(parts, max(resident, 1)) : ceil_div(parts, ceil_div(parts, max(resident, 1)));
+  const bool uneven = B::P::kGrouped || (B::P::kStreamK && w.last_wave.tiles);  // then its parts differ in length
+  const int clusters = uneven ? min(parts, max(resident, 1)) : ceil_div(parts, ceil_div(parts, max(resident, 1)));
   queue.launch<wgmma_multiply<B>>({clusters * B::kCluster, B::kThreads, kSharedBytes}, maps, p, w);
 }
 
