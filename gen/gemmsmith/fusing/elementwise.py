@@ -1,8 +1,8 @@
 """A graph's elementwise calls as a Chain. make_fx tells which of aten's operators a call runs."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -12,10 +12,13 @@ from gemmsmith.errors import InputError
 from gemmsmith.fusing.chain import lower
 from gemmsmith.fusing.nodes import META, dtype_name, evaluate, is_tensor, name_of, stand_in, tensors_read, val
 from gemmsmith.ops.matmul.graph import DTYPES, Chain, EpilogueInput, Graph, Step
+from gemmsmith.runtime.plan import Memo
 
 NEVER = {"", "getitem", "get_data_attr", "product", "store", "call_layer", "call_part"}
 CASTS = {"to", "_to_copy", "type_as", "convert_element_type"}
 PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy"}
+
+_answers = Memo()
 
 
 def aten_graph(calls: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -80,16 +83,37 @@ def is_elementwise(call: fx.Node) -> bool:
     if not all(isinstance(val(x), Tensor | torch.device) for x in call.all_input_nodes):
         return False
     if "elementwise" not in call.meta:
-        try:
-            nodes = aten_graph([call], tensors_read(call))[1]
-            call.meta["elementwise"] = all(map(is_step, nodes)) if nodes else name in ("contiguous", "to")
-        except Exception:  # an operator with no functional twin, or one that needs data or a device
-            call.meta["elementwise"] = False
+        call.meta["elementwise"] = remembered([call], tensors_read(call), None, lambda: has_only_steps(call))
     return bool(call.meta["elementwise"])
+
+
+def has_only_steps(call: fx.Node) -> bool:
+    try:
+        nodes = aten_graph([call], tensors_read(call))[1]
+        return all(map(is_step, nodes)) if nodes else name_of(call) in ("contiguous", "to")
+    except Exception:  # an operator with no functional twin, or one that needs data or a device
+        return False
+
+
+def remembered(calls: Sequence[fx.Node], inputs: Sequence[fx.Node], extra: Hashable, answer: Callable[[], Any]) -> Any:
+    """A model's layers ask the same again and again. Only aten's operators are sure to mean the same each time."""
+    if not all(isinstance(call.target, torch._ops.OpOverload) for call in calls):
+        return answer()
+    places = {x: f"%{index}" for index, x in enumerate((*inputs, *calls))}
+    steps = [(call.target, fx.map_arg((call.args, call.kwargs), places.get)) for call in calls]
+    key = repr((steps, [(val(x).shape, val(x).stride(), val(x).dtype) for x in inputs])), extra
+    return _answers[key] if key in _answers else _answers.keep(key, answer())
 
 
 def chain_of(calls: Sequence[fx.Node], sums: Sequence[fx.Node], operands: dict[fx.Node, EpilogueInput]) -> Chain | None:
     """`sums` is the product, or the two of a pair. The last call gives the result. None if they run no operator."""
+    trace = functools.partial(traced_chain, calls, sums, operands)
+    return cast(Chain | None, remembered(calls, [*sums, *operands], (len(sums), *operands.values()), trace))
+
+
+def traced_chain(
+    calls: Sequence[fx.Node], sums: Sequence[fx.Node], operands: dict[fx.Node, EpilogueInput]
+) -> Chain | None:
     inputs, nodes = aten_graph(calls, [*sums, *operands])
     names = dict(zip(inputs, [*"xu"[: len(sums)], *(f"p{index}" for index in range(len(operands)))], strict=True))
     dtypes = {name: dtype_name(val(node)) for node, name in names.items()}

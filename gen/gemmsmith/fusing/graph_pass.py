@@ -78,19 +78,15 @@ class GraphPass:
         self.take_attention(graph)  # first, since the products depend on the layout of its results
         restate_products(graph, self.dtypes)
         rewrite(graph)
-        groups: dict[fx.Node, Group] = {}
-        for node in graph.nodes:
-            if node.target is product and node not in groups:
-                group = self.best(node, groups)
-                groups |= dict.fromkeys(group.calls, group)
-        places = [groups[node] for node in graph.nodes if node in groups and node is groups[node].calls[-1]]
+        places = self.groups(graph)
         problems, kernels = [self.whole_problem(group) for group in places], {}
         for group, problem in zip(places, problems, strict=True):
             names = ("matmul" if x.target is product else name_of(x) for x in group.calls if not is_item(x))
             part = self.part("product", problem, tuple(names), problems.count(problem))
             kernels[group.calls[-1]] = kernel_call(group, part)
+        taken = {call for group in places for call in group.calls}
         for node in reversed(graph.nodes):
-            if node in groups:
+            if node in taken:
                 substitute(node, kernels[node]) if node in kernels else graph.erase_node(node)
 
     def take_attention(self, graph: fx.Graph) -> None:
@@ -121,30 +117,52 @@ class GraphPass:
             return replace(problem, result="symmetric")
         return replace(problem, chain=group.chain, result=group.head.triangle or "full")
 
+    def groups(self, graph: fx.Graph) -> list[Group]:
+        """Of a graph whose products are restated, in the order in which their kernels run. Each product is in one."""
+        groups: dict[fx.Node, Group] = {}
+        for node in graph.nodes:
+            if node.target is product and node not in groups:
+                group = self.best(node, groups)
+                groups |= dict.fromkeys(group.calls, group)
+        return [groups[node] for node in graph.nodes if node in groups and node is groups[node].calls[-1]]
+
     def best(self, node: fx.Node, taken: Collection[fx.Node]) -> Group:
+        for group in self.candidates(node, taken):
+            if not group.steps:
+                return group
+            if len(group.operands) > MOST_OPERANDS:
+                continue
+            try:
+                chain = chain_of(group.steps, group.head.sums, {x: self.kind(x, group.head) for x in group.operands})
+            except InputError:
+                continue
+            if (chain or not group.head.paired) and self.accepts(group := replace(group, chain=chain)):
+                return group
+        raise AssertionError("a product alone is always a group")
+
+    def candidates(self, node: fx.Node, taken: Collection[fx.Node]) -> Iterator[Group]:
+        """That could start at this product, the best first."""
         head = single(node)
         for start in itertools.chain(triangles(node), halves(head), twins(head), (head, bare(node))):
-            if any(call in taken for call in start.calls):
-                continue
-            for group in sorted(groups_from(start, taken), key=lambda group: -len(group.steps)):
-                if len(group.operands) > MOST_OPERANDS or not is_closed(group) or is_disturbed(group):
-                    continue
-                if not group.steps:
-                    return group
-                try:
-                    chain = chain_of(group.steps, start.sums, {x: self.kind(x, start) for x in group.operands})
-                except InputError:
-                    continue
-                changed = any(group.calls[-1] in aliases(x) for call in node.graph.nodes for x in written(call))
-                if not (chain and chain.kept == "result" and changed) and (chain or not start.paired):
-                    return replace(group, chain=chain)  # backward needs a kept result as it was
-        raise AssertionError("a product alone is always a group")
+            if not any(call in taken for call in start.calls):
+                longest_first = sorted(groups_from(start, taken), key=lambda group: -len(group.steps))
+                yield from (group for group in longest_first if is_closed(group) and not is_disturbed(group))
+
+    def accepts(self, group: Group) -> bool:
+        """Backward needs a kept result as it was."""
+        last = group.calls[-1]
+        if not (group.chain and group.chain.kept == "result"):
+            return True
+        return not any(last in aliases(x) for call in last.graph.nodes for x in written(call))
+
+    def is_stacked(self, head: Head) -> bool:
+        return bool(self.problem(head).lowered.stack)
 
     def kind(self, operand: fx.Node, head: Head) -> EpilogueInput:
         """Along which axes it varies. Where the example has one row, an operand that follows the inputs does."""
         x, result = val(operand), val(head.sums[0])
         letters = ["n"] * (val(head.b[0]).ndim > 1) + ["m"] * (val(head.a).ndim > 1)
-        letters += ["b" if self.problem(head).lowered.stack else "m"] * result.ndim
+        letters += ["b" if self.is_stacked(head) else "m"] * result.ndim
         sizes = zip(letters, x.shape[::-1], result.shape[::-1], strict=False)
         axes = {axis for axis, size, whole in sizes if size > 1 or (whole == 1 and follows_inputs(operand))}
         return EpilogueInput("".join(sorted(axes)), dtype_name(x))
@@ -173,17 +191,26 @@ def groups_from(head: Head, taken: Collection[fx.Node]) -> Iterator[Group]:
     beyond: set[fx.Node] = set()  # depends on the product, and is not in the chain
     if not head.paired:
         yield Group(head)
-    for node in () if head.triangle else head.a.graph.nodes:
-        reads = set(node.all_input_nodes)
+    ahead = set() if head.triangle else {x for one in head.sums for x in one.users if may_follow(x, head)}
+    node = head.calls[0]
+    while ahead:
+        node = node.next
+        reads, could_follow = set(node.all_input_nodes), node in ahead
+        ahead.discard(node)
         if node in head.calls or (reads.isdisjoint(needs) and reads.isdisjoint(beyond)):
             continue
-        fits = is_tensor(node) and val(node).shape == sums.shape and reads.isdisjoint(beyond) and node not in taken
-        if not (fits and same_mode(node, head.calls[0]) and is_elementwise(node) and is_unobserved(node)):
+        fits = could_follow and reads.isdisjoint(beyond) and node not in taken
+        if not (fits and is_elementwise(node) and is_unobserved(node)):
             beyond.add(node)
             continue
         needs[node] = {node}.union(*(needs.get(x, ()) for x in reads))
+        ahead.update(x for x in node.users if may_follow(x, head))
         if val(node).dtype == sums.dtype and val(node).is_contiguous() and name_of(node) not in ("detach", "clone"):
             yield Group(head, tuple(sorted(needs[node])))
+
+
+def may_follow(node: fx.Node, head: Head) -> bool:
+    return is_tensor(node) and val(node).shape == val(head.sums[0]).shape and same_mode(node, head.calls[0])
 
 
 def is_unobserved(call: fx.Node) -> bool:
