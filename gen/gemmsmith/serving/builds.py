@@ -69,6 +69,7 @@ def one_process_at_a_time() -> Iterator[None]:
         with contextlib.suppress(OSError):  # the builds say what is wrong with a cache, and some have no locks
             stack.callback(os.close, folder := os.open(writable_cache(), os.O_RDONLY))
             fcntl.flock(folder, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # or a fork made meanwhile would keep the lock
         yield
 
 
