@@ -9,14 +9,16 @@ from gemmsmith.version import VERSION as __version__
 if TYPE_CHECKING:
     from gemmsmith.api import fuse, tune
     from gemmsmith.artifact.loading import load
+    from gemmsmith.fusing.backend.explanation import explain
     from gemmsmith.serving.recording import record
     from gemmsmith.serving.using import use
 
-__all__ = ["GemmsmithError", "InputError", "__version__", "fuse", "load", "record", "tune", "use"]
+__all__ = ["GemmsmithError", "InputError", "__version__", "explain", "fuse", "load", "record", "tune", "use"]
 
 _HOMES = {
     "tune": "api",
     "fuse": "api",
+    "explain": "fusing.backend.explanation",
     "load": "artifact.loading",
     "record": "serving.recording",
     "use": "serving.using",

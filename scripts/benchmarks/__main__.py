@@ -14,6 +14,7 @@ from benchmarks import (
     attention_rivals,
     attention_unseen,
     calibration,
+    compiled,
     fused,
     grouped,
     hard_inputs,
@@ -56,7 +57,12 @@ STUDIES: dict[str, Callable[[Path], None]] = {
     "landscapes": survey.landscapes,
     "search": replay.search,
 }
-OF_PROGRAMS = {"models": models.models, "compare": models.compare, "model_profiles": models.model_profiles}
+OF_PROGRAMS = {
+    "models": models.models,
+    "compare": models.compare,
+    "compiled": compiled.compiled,
+    "model_profiles": models.model_profiles,
+}
 NAMES = f"By default {', '.join(SHAPES)}. Further problems: {', '.join(EXTRAS)}. Studies: {', '.join(STUDIES)}."
 NAMES += " Studies that keep their folders: fused, kernelbench, calibration, calibration_as_a100."
 NAMES += f" Of whole programs: {', '.join(OF_PROGRAMS)}."

@@ -3,29 +3,34 @@
 Their tensors go to torch's default device. A training step is a forward and a backward pass, with no optimizer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-Step = Callable[[], list[Tensor]]  # the result or the loss, and then any gradients
+
+@dataclass(frozen=True)
+class Step:
+    forward: Callable[[], Tensor]
+    parameters: Sequence[Tensor] = ()  # none in inference
+
+    def __call__(self) -> list[Tensor]:
+        """The result or the loss, and then any gradients."""
+        with torch.set_grad_enabled(bool(self.parameters)):
+            value = self.forward()
+        return [value.detach(), *(torch.autograd.grad(value, self.parameters) if self.parameters else ())]
 
 
 def inference(model: nn.Module, result: Callable[[], Tensor]) -> Step:
     model.eval()
-    return torch.no_grad()(lambda: [result()])
+    return Step(result)
 
 
 def training(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
-    parameters = list(model.train().parameters())
-
-    def step() -> list[Tensor]:
-        value = loss()
-        return [value.detach(), *torch.autograd.grad(value, parameters)]
-
-    return step
+    return Step(loss, list(model.train().parameters()))
 
 
 def language_training(model: Any, batch: int, length: int, **others: Tensor) -> Step:
@@ -51,7 +56,7 @@ def whisper(batch: int = 16) -> Step:
     return inference(model, lambda: model(features).last_hidden_state)
 
 
-def llama(batch: int = 2, length: int = 4096) -> Step:
+def llama(batch: int = 2, length: int = 4096, dtype: torch.dtype = torch.float32) -> Step:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -64,7 +69,7 @@ def llama(batch: int = 2, length: int = 4096) -> Step:
         max_position_embeddings=length,
         use_cache=False,
     )
-    return language_training(LlamaForCausalLM(config), batch, length)
+    return language_training(LlamaForCausalLM(config).to(dtype), batch, length)
 
 
 def encoder(batch: int = 16, length: int = 512) -> Step:
@@ -121,4 +126,5 @@ PROGRAMS = {
     "gpt2": Program(gpt2),
     "gpt2_bf16": Program(partial(gpt2, 16), autocast=torch.bfloat16),
     "llama_bf16": Program(llama, autocast=torch.bfloat16),
+    "llama_bf16_weights": Program(partial(llama, dtype=torch.bfloat16)),
 }

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith.artifact.sources import native_build
@@ -41,8 +41,9 @@ class NativeHook:
     def __init__(self) -> None:
         library = cached_library(*hook_recipe())
         self.functions = ctypes.PyDLL(str(library))  # keeps the GIL, as torch's registration does
-        self.functions.hook_install.restype = ctypes.c_char_p
+        self.functions.hook_install.restype = self.functions.hook_install_own.restype = ctypes.c_char_p
         self.blocks, self.sites = 0, list[BaseSite]()  # hook.h knows a site by its place here
+        self.owners: dict[int, Server] = {}  # by site: those that are served by another than the latest block
         # hook.h counts in these by address, and a call on another thread may end several blocks later.
         self.tallies: deque[Tally] = deque(maxlen=100_000)
         self.numbers, self.calls = itertools.count(1), Memo()  # of the hits that come back to Python
@@ -53,6 +54,9 @@ class NativeHook:
         self.library.define(schema, "", ())
         self.library.impl(schema.partition("(")[0], "CPU", function, False)
 
+    def server_of(self, index: int) -> "Server":
+        return self.owners.get(index) or self.server
+
     @hidden_from_dynamo
     def decide(self, index: int, kernel_below: int, no_tf32: bool, no_memory: bool, *given: Any) -> list[int]:
         """The words of hook_decision.h's Decision. None at all for a call that is not even counted."""
@@ -60,7 +64,7 @@ class NativeHook:
         x = site.from_hook(*given)
         if not (call := site.describe(x, x[0].device.type, no_tf32)):
             return []
-        tally, launch, until_ns = self.server.decide(site, call, x, kernel_below, no_memory)
+        tally, launch, until_ns = self.server_of(index).decide(site, call, x, kernel_below, no_memory)
         self.tallies.append(tally)
         words = [ctypes.addressof(tally), until_ns, ctypes.addressof(lasting(launch.name)) if launch else 0]
         if launch and (steps := site.hook_steps(call, launch)):
@@ -75,7 +79,7 @@ class NativeHook:
         site = self.sites[index]
         x = site.from_hook(arguments)
         call = self.calls.get(number) or self.calls.keep(number, site.describe(x, x[0].device.type))
-        results = self.server.serve(site, call, x, tuple, number) if call else ()
+        results = self.server_of(index).serve(site, call, x, tuple, number) if call else ()
         return list(results) if isinstance(results, tuple | list) else [results]
 
     @contextlib.contextmanager
@@ -89,12 +93,23 @@ class NativeHook:
         finally:
             self.functions.hook_remove()
 
-    def install(self, site: BaseSite, *devices: bool) -> None:
+    def place_of(self, site: BaseSite) -> tuple[Any, ...]:
         if all(site.asks != other.asks for other in self.sites):
             self.define(site.asks, self.decide)
         self.sites += [site] * (site not in self.sites)
-        name, _, overload = f"aten::{site.overload}".encode().partition(b".")
-        where = (self.blocks, self.sites.index(site), name, overload, int(site.form), site.first, site.composite)
+        name, _, overload = site.aten.name().encode().partition(b".")
+        return self.blocks, self.sites.index(site), name, overload, int(site.form), site.first
+
+    def install_own(self, operator: Any, site: BaseSite, server: "Server", pair: Sequence[int] = ()) -> None:
+        """For good, on an operator of ours with the site's arguments. No block may have this very `site` object."""
+        self.blocks += 1  # which keeps its decisions apart, however many sites there are
+        where, names = self.place_of(site), operator.name().encode().split(b"::")
+        self.owners[self.sites.index(site)] = server
+        if failure := self.functions.hook_install_own(*where, *names, (ctypes.c_int64 * 3)(*pair) if pair else None):
+            raise RuntimeError(f"cannot hook {operator}: {failure.decode()}")
+
+    def install(self, site: BaseSite, *devices: bool) -> None:
+        where = (*self.place_of(site), site.composite)
         only_dtype = dtype_number(site.only_dtype) if site.only_dtype else -1
         if failure := self.functions.hook_install(*where, only_dtype, *devices):
             raise RuntimeError(f"cannot hook {site.overload}: {failure.decode()}")
