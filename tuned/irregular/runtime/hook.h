@@ -42,6 +42,27 @@ torch::CppFunction kernel_for(Form form, const Place& site) {
   }
 }
 
+// For a gated pair, whose decision holds only while its two weights lie apart and near. Python takes any other call.
+struct PairHook final : c10::OperatorKernel {
+  BoxedHook hook_;
+  const int64_t even_, odd_, most_gap_;
+
+  PairHook(const Place& site, const int64_t* pair) : hook_(site), even_(pair[0]), odd_(pair[1]), most_gap_(pair[2]) {}
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    const Arguments arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const auto address = [&](int64_t place) { return intptr_t(arguments[place].unsafeToTensorImpl()->data()); };
+    const int64_t gap = arguments[odd_].isTensor() ? std::abs(address(odd_) - address(even_)) : 1;
+    if (0 < gap && gap < most_gap_) hook_(op, keys, stack);
+    else op.redispatchBoxed(keys & kBelowHook, stack);
+  }
+};
+
+const char* kept(const std::exception& error) {
+  static std::string failure;
+  return (failure = error.what()).c_str();
+}
+
 }  // namespace hook
 }  // namespace
 
@@ -63,8 +84,23 @@ extern "C" const char* hook_install(int block, int index, const char* name, cons
   registrations->impl(c10::toString(op.operator_name()).c_str(), torch::dispatch(key, kernel_for(Form(form), site)));
   return nullptr;
 } catch (const std::exception& error) {
-  static std::string failure;
-  return (failure = error.what()).c_str();
+  return hook::kept(error);
+}
+
+// For torch.compile: hooks `space::own` for good, as if it were the operator that gets the calls which are left.
+// `pair` is null, or the places of a gated pair's weights among the arguments, and how far apart they may lie.
+extern "C" const char* hook_install_own(int block, int index, const char* name, const char* overload, int form,
+                                        int first, const char* space, const char* own, const int64_t* pair) try {
+  using namespace hook;
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  const Place site{{op, index, first, uint64_t(block), true, true}};
+  auto kernel = pair ? torch::CppFunction::makeFromBoxedFunctor(std::make_unique<PairHook>(site, pair))
+                     : kernel_for(Form(form), site);
+  auto* library = new torch::Library(torch::Library::IMPL, space, std::nullopt, "gemmsmith", 0);
+  library->impl(own, torch::dispatch(DispatchKey::BackendSelect, std::move(kernel)));
+  return nullptr;
+} catch (const std::exception& error) {
+  return hook::kept(error);
 }
 
 // For this thread. Returns what `hook_resume` takes.

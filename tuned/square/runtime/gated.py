@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .activation import Activation
 from .convention import SLOTS, Call
-from .kernel import Reading
+from .kernel import Launcher, Reading
 from .kernel_set import Route
 from .layer import Layer, Sizes
 from .product import (
@@ -28,7 +28,7 @@ from .product import (
     reshaped,
 )
 from .shapes import spell
-from .plan import Input, kinds_of
+from .plan import Input, LaunchPlan, kinds_of
 
 MOST_GAP_BYTES = 1 << 40  # TMA's longest stride
 SMALL_WEIGHT_BYTES = 4 << 20  # copying two such weights takes less time than autograd's Python
@@ -48,6 +48,31 @@ def stand_in(even: Tensor) -> Tensor:
 
 def are_near(even: Tensor, odd: Tensor) -> bool:
     return is_plain(even) and is_plain(odd) and 0 < abs(even.data_ptr() - odd.data_ptr()) < MOST_GAP_BYTES
+
+
+def both_weights(even: Tensor) -> Tensor:
+    """The layout of that B, to plan with."""
+    k, n = even.shape
+    strides = (2 * n, 1) if even.stride(1) == 1 else (1, k)
+    return torch.empty_strided((k, 2 * n), strides, dtype=even.dtype, device="meta")
+
+
+def plan_apart(launcher: Launcher, plan: LaunchPlan, a: Tensor, even: Tensor, odd: Tensor) -> LaunchPlan | None:
+    """From the plan for `both_weights`, one for A, the even weight, the bias, the operands and the odd weight.
+
+    None if the two cannot be read in place. On a GPU they must be stored as torch.nn.Linear's are.
+    """
+    wanted = launcher.readings(a, both_weights(even))[1]
+    first, second = (Reading.of(x, wanted.dtype, wanted.transposed, False, "any") for x in (even, odd))
+    if not launcher.takes_two_weights or even.shape != odd.shape:
+        return None
+    if first != second or not (first.reads(even) and second.reads(odd)):
+        return None
+    if a.is_cuda and not (wanted.transposed and wanted.in_place and first.ld == wanted.ld):
+        return None
+    Call.from_buffer(parameters := bytearray(plan.parameters)).ldb = first.ld
+    read = [plan.inputs[0], Input(SLOTS["b"]), *plan.inputs[2:], Input(SLOTS["b_odd"])]
+    return plan._replace(parameters=bytes(parameters), inputs=read)
 
 
 class GatedLayer(Layer):
@@ -89,26 +114,14 @@ class GatedLayer(Layer):
         return alike and even.ndim == 2 and 0 not in even.shape and not torch.is_autocast_enabled(a.device.type)
 
     def route_apart(self, inputs: Sequence[Any], keep: bool) -> Route | None:
-        """For A, the even weight, the bias, the operands and the odd weight. None if the two cannot be read in place.
-
-        On a GPU they must be stored as torch.nn.Linear's are.
-        """
+        """For the inputs of `plan_apart`."""
         a, even, *others, odd = inputs
-        k, n = even.shape
-        strides = (2 * n, 1) if even.stride(1) == 1 else (1, k)
-        whole = torch.empty_strided((k, 2 * n), strides, dtype=even.dtype, device="meta")
+        whole = both_weights(even)
         route = self.product.kernels.route("forward", (a, whole, *others), activate=True, keep=keep, halved=True)
-        if not route or not route.launcher.takes_two_weights or route.dtype is not route.launcher.out_dtype:
+        if not route or route.dtype is not route.launcher.out_dtype:
             return None
-        wanted, plan = route.launcher.readings(a, whole)[1], route.plan
-        first, second = (Reading.of(x, wanted.dtype, wanted.transposed, False, "any") for x in (even, odd))
-        if even.shape != odd.shape or first != second or not (first.reads(even) and second.reads(odd)):
-            return None
-        if a.is_cuda and not (wanted.transposed and wanted.in_place and first.ld == wanted.ld):
-            return None
-        Call.from_buffer(parameters := bytearray(plan.parameters)).ldb = first.ld
-        read = [plan.inputs[0], Input(SLOTS["b"]), *plan.inputs[2:], Input(SLOTS["b_odd"])]
-        return route._replace(plan=plan._replace(parameters=bytes(parameters), inputs=read), lend=None)
+        plan = plan_apart(route.launcher, route.plan, a, even, odd)
+        return route._replace(plan=plan, lend=None) if plan else None
 
     def dispatch_apart(
         self, a: Tensor, even: Tensor, odd: Tensor, bias: Tensor | None, shape: Sizes, *operands: Tensor

@@ -183,7 +183,7 @@ struct BoxedHook final : c10::OperatorKernel {
     } else if (site.decomposition) {
       site.decomposition->callBoxed(op, keys, stack);
     } else {
-      op.redispatchBoxed(keys & kBelowHook, stack);
+      site.op.redispatchBoxed(keys & kBelowHook, stack);
     }
   }
 };
