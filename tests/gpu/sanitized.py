@@ -49,6 +49,12 @@ def launch(fields, path, formats, call):
         for side, name in enumerate(("packed_a", "packed_b")):
             call[name] = allocate(library.gemmsmith_packed_bytes(packed(), ctypes.c_int64(side), layout))
         assert library.gemmsmith_launch(packed()) is None
+    if hasattr(library, "gemmsmith_takes_extras"):  # and in place, in padded rows that start one element in
+        ldc, half = n + 3, struct.unpack("q", struct.pack("d", 0.5))[0]
+        c = operand((batch * m - 1) * ldc + n + 1, formats[2], generator) + size
+        call |= {"extras": 1, "alpha": half, "beta": half, "rectifier": 2, "c": c, "c_step": m * ldc, "ldc": ldc}
+        call |= {"addend": c, "addend_step": m * ldc, "addend_row": ldc, "addend_column": 1}
+        assert library.gemmsmith_launch(packed()) is None
     assert driver.cuCtxSynchronize() == 0
 
 

@@ -18,7 +18,6 @@ from gemmsmith.ops.attention.inputs import sample
 from gemmsmith.ops.attention.serving import fast_path
 from gemmsmith.ops.attention.spec import AttentionShape, AttentionSpec
 from gemmsmith.ops.matmul.call import Signature
-from gemmsmith.ops.matmul.serving import sites
 from gemmsmith.serving import comparing, reruns
 from gemmsmith.serving.prospects import prospect_of
 from gemmsmith.targets.device import NOMINAL
@@ -92,8 +91,7 @@ def test_results_random_numbers_and_counts_are_as_without_it(both, device, servi
 
 @both_hooks
 def test_every_form_of_product_is_judged(both, device, monkeypatch):
-    monkeypatch.setattr(sites, "LEAST_WORK_FOR_A_PASS", 0)
-    monkeypatch.setattr(Signature, "extra_cost", lambda *_: 0.0)
+    monkeypatch.setattr(Signature, "cost_around", lambda *_: 0.0)
     a, b, c, stack = matrices(device, (41, 52), (52, 36), (41, 36), (3, 52, 36))
     forms = [
         lambda: a @ b,
@@ -101,6 +99,8 @@ def test_every_form_of_product_is_judged(both, device, monkeypatch):
         lambda: torch.addmm(c[0], a, b),
         lambda: torch.addmm(c, a, b, beta=-2, alpha=0.5),
         lambda: c.clone().addmm_(a, b),
+        lambda: c.repeat(1, 9)[:, 1:37].addmm_(a, b),
+        lambda: torch.mm(a, b, out=c.repeat(1, 9)[:, :36]),
         lambda: torch._addmm_activation(c[0], a, b, use_gelu=True),
         lambda: torch.baddbmm(c, a.expand(3, -1, -1), stack),
         lambda: torch.addmv(c[:, 0], a, b[:, 0].contiguous()),

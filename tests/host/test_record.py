@@ -106,7 +106,8 @@ def test_results_and_errors_are_torchs_own(tmp_path):
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             a[:, :5] @ b
     assert all(map(torch.equal, results, expected))
-    assert len({usage.product.obstacle for usage in read_workload(tmp_path / "w.json").products} - {None}) == 2
+    recorded = read_workload(tmp_path / "w.json").products
+    assert len({usage.product.tuning_obstacle for usage in recorded} - {None}) == 2
 
 
 def test_the_command_runs_a_program_as_python_would(tmp_path):

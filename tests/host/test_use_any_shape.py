@@ -1,5 +1,6 @@
 """`use` and `record` on every operator that multiplies, against torch itself."""
 
+import contextlib
 import json
 import warnings
 
@@ -10,10 +11,10 @@ from hypothesis import strategies as st
 
 import gemmsmith
 from gemmsmith.artifact import library as libraries
-from gemmsmith.ops.matmul.call import ACTIVATED
+from gemmsmith.ops.matmul.call import ACTIVATED, PADDED_OUT, SCALED_OR_ADDED
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
-from gemmsmith.ops.matmul.serving import sites
 from gemmsmith.serving import stats, using
+from gemmsmith.serving.server import Server
 from gemmsmith.serving.workload import read_workload
 from serving_support import LEAST_K, assert_close, either_hook, layer, plant, plant_library, step  # noqa: F401
 from support import arch_of, emit
@@ -30,10 +31,13 @@ def library(device, tmp_path_factory):
 def free_passes(monkeypatch):
     """Copies and scales then pay at the small sizes of a test."""
     monkeypatch.setattr("gemmsmith.ops.matmul.call.SURE", 0)
-    monkeypatch.setattr(sites, "LEAST_WORK_FOR_A_PASS", 0)
-    sites.signature_of.cache_clear()
-    yield
-    sites.signature_of.cache_clear()
+    monkeypatch.setattr("gemmsmith.ops.matmul.call.LEAST_WORK_FOR_A_PASS", 0)
+
+
+@pytest.fixture
+def in_passes(monkeypatch):
+    """As with a winner, or a library of an older release."""
+    monkeypatch.setattr(Launcher, "takes_extras", property(lambda _: False, lambda *_: None), raising=False)
 
 
 def stored(shape, way, device):
@@ -49,7 +53,7 @@ def stored(shape, way, device):
 
 
 WAYS = st.sampled_from(["dense", "dense", "transposed", "padded", "unaligned", "strided", "broadcast", "negated"])
-SIZES, SCALES = st.sampled_from([1, 4, 5, 8]), st.sampled_from([1, 1, 0, -0.5])
+SIZES, SCALES = st.sampled_from([1, 4, 5, 8]), st.sampled_from([1, 1, 0, -0.5, 2])
 
 
 @st.composite
@@ -59,9 +63,9 @@ def calls(draw, name):
     result = (*stack[: name != "addbmm"], m, *n)
     shapes, scales = [(*stack, m, k), (*stack, k, *n)], {}
     in_place = ["in place"] * ("add" in name and hasattr(torch.Tensor, f"{name}_"))
-    ending = draw(st.sampled_from(["new", "out", *in_place, *["out is the addend"] * ("add" in name)]))
+    ending = draw(st.sampled_from(["new", "out", "padded out", *in_place, *["out is the addend"] * ("add" in name)]))
     if "add" in name:
-        broadcast = [result[-1:], (1,), (*result[:-1], 1)] * (ending in ("new", "out"))
+        broadcast = [result[-1:], (1,), (*result[:-1], 1)] * (ending in ("new", "out", "padded out"))
         shapes.insert(0, draw(st.sampled_from([result, *broadcast])))
         scales = {"beta": draw(SCALES), "alpha": draw(SCALES)}
     return name, [(shape, draw(WAYS)) for shape in shapes], scales, ending, result
@@ -70,27 +74,33 @@ def calls(draw, name):
 def perform(call, device):
     name, layouts, scales, ending, result = call
     torch.manual_seed(0)
-    if ending not in ("new", "out") and layouts[0][1] == "broadcast":
+    if ending in ("in place", "out is the addend") and layouts[0][1] == "broadcast":
         layouts = [(result, "dense"), *layouts[1:]]
     operands = [stored(shape, way, device) for shape, way in layouts]
     if scales.get("beta") == 0:
         operands[0][(0,) * operands[0].ndim] = torch.nan
     if ending == "in place":
         return getattr(operands[0], f"{name}_")(*operands[1:], **scales), operands
-    out = {"new": None, "out": torch.full(result, torch.nan, device=device)}.get(ending, operands[0])
+    outs = {"out": torch.full(result, torch.nan, device=device), "padded out": stored(result, "unaligned", device)}
+    out = None if ending == "new" else outs.get(ending, operands[0])
     return getattr(torch, name)(*operands, **scales, out=out), [*operands, *[out] * (out is not None)]
 
 
-def due(call, operands):
+def due(call, operands, epilogue):
     """The hits and misses that a call adds. addbmm is one addmm_ a matrix."""
     name, layouts, scales, ending, _ = call
-    a, written = operands[len(layouts) - 2], operands[0] if ending in ("in place", "out is the addend") else None
-    receives = written is None or (written.is_contiguous() and written.data_ptr() % 16 == 0)
+    a, written = operands[len(layouts) - 2], operands[0 if ending == "in place" else -1]
+    dense = written.is_contiguous() and written.data_ptr() % 16 == 0
+    in_rows = written.ndim == 1 or written.shape[-1] == 1 or written.stride(-1) == 1
+    receives = ending == "new" or dense or (epilogue and in_rows)
     products = len(a) if name == "addbmm" else 1
     return (products, 0) if a.shape[-1] >= LEAST_K and scales.get("alpha") != 0 and receives else (0, products)
 
 
-def test_every_call_gives_torchs_result_and_is_counted(library, device, either_hook, free_passes):
+@pytest.mark.parametrize("epilogue", [True, False])
+def test_every_call_gives_torchs_result_and_is_counted(library, device, either_hook, free_passes, epilogue, request):
+    if not epilogue:
+        request.getfixturevalue("in_passes")
     cases = []
     for name in ("mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"):
         settings(max_examples=60)(given(calls(name))(lambda call: cases.append((call, *perform(call, device)))))()
@@ -98,16 +108,60 @@ def test_every_call_gives_torchs_result_and_is_counted(library, device, either_h
         for call, expected, untouched in cases * 2:  # decided, then remembered
             hits, misses = counts.hits, counts.misses
             result, operands = perform(call, device)
-            assert (counts.hits - hits, counts.misses - misses) == due(call, operands), (call, counts.reasons)
+            assert (counts.hits - hits, counts.misses - misses) == due(call, operands, epilogue), (call, counts.reasons)
             for got, want in zip([result, *operands], [expected, *untouched], strict=True):
                 assert torch.equal(got.nan_to_num(99), want.nan_to_num(99)) and got.stride() == want.stride(), call
     others = {"baddbmm", "addmv", "addmv_", "addmm_", "baddbmm_", "_addmm_activation"}
     assert {product.via for product in counts.served} == {"", *others}
     assert all(any(getattr(product, extra) for product in counts.served) for extra in ("addend", "scaled", "padded"))
-    assert len(counts.reasons) == 3  # each cause of a miss in `due` was met
+    assert any(product.padded_out for product in counts.served) == epilogue != (PADDED_OUT in counts.reasons)
+    assert len(counts.reasons) == 4 - epilogue  # each cause of a miss in `due` was met
 
 
-def test_a_further_pass_is_made_only_where_it_pays(library, device, either_hook):
+def test_a_library_needs_no_further_pass_and_decides_once_for_all_scales(library, device, either_hook, monkeypatch):
+    a, b, c = (stored(shape, "dense", device) / 4 for shape in ((24, 8), (8, 40), (24, 40)))
+    decide, decided = Server.decide, []
+    monkeypatch.setattr(Server, "decide", lambda *arguments: decided.append(1) or decide(*arguments))
+    totals = [c.clone(), c.clone()]
+
+    def program(total):
+        sums = [total.addmm_(a, b, alpha=scale, beta=1 / scale) for scale in (2, -4, 0.5)]
+        return sums + [torch._addmm_activation(c[0], a, b, use_gelu=use_gelu) for use_gelu in (False, True, False)]
+
+    with gemmsmith.use(library) as counts, torch.profiler.profile() as profile:
+        results = program(totals[0])
+    torch.testing.assert_close(results, program(totals[1]), atol=5e-5, rtol=0)  # the two GELUs differ by up to 4.7e-4
+    assert (counts.hits, len(decided)) == (6, 2)
+    assert not {"aten::mul_", "aten::add", "aten::relu_", "aten::gelu_"} & {event.name for event in profile.events()}
+
+
+def test_a_scale_that_float32_cannot_hold_is_torchs_business(library, device, either_hook):
+    x = torch.ones(8, 8, device=device)
+    with gemmsmith.use(library) as counts:
+        torch.addmm(x, x, x, alpha=2)
+        with pytest.raises(RuntimeError, match="overflow"):
+            torch.addmm(x, x, x, alpha=1e300)
+    assert (counts.hits, counts.reasons) == (1, {SCALED_OR_ADDED: 1})
+
+
+def test_a_symmetric_addend_leaves_a_gram_matrix_symmetric(library, device, either_hook, free_passes):
+    x, y = torch.randn(160, 200, device=device), torch.randn(160, 160, device=device)
+    with gemmsmith.use(library) as counts:
+        same, other = (y + y.T).addmm_(x, x.T, beta=0.5), torch.addmm(y, x, x.T)
+    assert counts.hits == 2 and torch.equal(same, same.T)
+    torch.testing.assert_close(other, y + x @ x.T, atol=1e-3, rtol=0)
+
+
+def test_an_out_whose_rows_overlap_is_left_to_torch(library, device, either_hook):
+    a, b, room = torch.ones(2, 4, 8, device=device), torch.ones(2, 8, 4, device=device), torch.zeros(64, device=device)
+    with gemmsmith.use(library) as counts:
+        for strides in ((4, 8, 1), (3, 8, 1), (12, 4, 1), (16, 3, 1), (0, 4, 1)):
+            with contextlib.suppress(RuntimeError):
+                torch.bmm(a, b, out=room.as_strided((2, 4, 4), strides))
+    assert (counts.hits, counts.misses) == (1, 4)
+
+
+def test_a_further_pass_is_made_only_where_it_pays(library, device, either_hook, in_passes):
     side = 2048 if device == "cuda" else 512
     a, b = stored((side, side), "dense", device), stored((side, side), "dense", device)
     thin = stored((side, 16), "dense", device)
@@ -118,7 +172,7 @@ def test_a_further_pass_is_made_only_where_it_pays(library, device, either_hook)
     assert (counts.hits, counts.reasons) == (1, {"addmm with a scale or a whole matrix to add": 1})
 
 
-def test_an_activation_is_torchs_own_and_is_charged_as_a_pass(library, device, either_hook):
+def test_an_activation_is_torchs_own_and_is_charged_as_a_pass(library, device, either_hook, in_passes):
     side = 2048 if device == "cuda" else 512
     a, b, bias = (stored(shape, "dense", device) / 16 for shape in ((side, side), (side, side), (side,)))
     out = torch.empty_like(a)
@@ -168,7 +222,7 @@ def test_the_rarer_operators_are_seen_by_use_and_record_alike(library, device, e
     with gemmsmith.record(tmp_path / "w.json"):
         program()
     assert all(map(torch.equal, results, program()))
-    assert counts.reasons == {"a dot product of two vectors": 1, ACTIVATED: 1}
+    assert counts.reasons == {"a dot product of two vectors": 1}
     recorded = {usage.product for usage in read_workload(tmp_path / "w.json").products}
     assert len(recorded) == 4 and recorded == {*counts.served, *(product for product, _ in counts.left)}
 

@@ -46,15 +46,17 @@ def test_entering_learns_of_the_gpus_without_starting_cuda(tmp_path, monkeypatch
 
 
 def troubled(code):
-    """With 8 rows, the kernel wants a petabyte. With 9, it writes NaN to a CPU's result, and is refused."""
+    """With 8 rows, the kernel wants a petabyte. With 9, it writes NaN to a CPU's result, and is refused. With 10, it
+    fails after it has written the addend."""
     code = code.replace("gemmsmith_workspace_bytes(", "usual_bytes(").replace("gemmsmith_launch(", "usual_launch(")
     return f"""{code}
     extern "C" int64_t gemmsmith_workspace_bytes(const Call* call) {{
       return call->m == 8 ? 1ll << 50 : usual_bytes(call);
     }}
     extern "C" const char* gemmsmith_launch(const Call* call) {{
+      if (call->m == 10) return usual_launch(call), kOverwritten;
       if (call->m != 9) return usual_launch(call);
-      if (call->c && {"false" if "cuda_runtime" in code else "true"}) __builtin_memset(call->c, 255, 4 * call->n);
+      if (call->c != call->addend && {int("cuda_runtime" not in code)}) __builtin_memset(call->c, 255, 4 * call->n);
       return "no such cluster fits";
     }}
     """
@@ -132,8 +134,9 @@ def test_deterministic_calls_that_need_a_copy_always_stay_with_torch(library, de
     with gemmsmith.use(library) as stats:
         for setting in (False, True):
             deterministic(setting)
+            x.clone().addmm_(x, x.T)  # which is mirrored before it is added
             x.clone().addmm_(x, x)
-    assert stats.hits == 1 and ["deterministic" in reason for reason in stats.reasons] == [True]
+    assert stats.hits == 3 and ["deterministic" in reason for reason in stats.reasons] == [True]
 
 
 def test_a_refused_launch_goes_to_torch_and_spoils_no_addend(library, device, either_hook, monkeypatch):
@@ -152,6 +155,15 @@ def test_a_refused_launch_goes_to_torch_and_spoils_no_addend(library, device, ei
         results = [call() for call in calls * 2]
     assert all(torch.equal(result, call()) for result, call in zip(results, calls * 2, strict=True))
     assert (stats.hits, stats.reasons) == (0, {"the launch was refused: no such cluster fits": 12})
+
+
+def test_a_launch_that_fails_halfway_in_place_is_not_added_again(library, device, either_hook):
+    a, b, c = (torch.ones(shape, device=device) for shape in ((10, 8), (8, 12), (10, 12)))
+    with gemmsmith.use(library):
+        a[:7] @ b
+        with pytest.raises(RuntimeError, match="partly overwritten"):
+            c.addmm_(a, b)
+    assert (c == 9).all()
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)

@@ -81,6 +81,7 @@ def check(case, folder):
     # Anything else that is exported could be confused with its namesake in another kernel's library.
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", build.library], text=True)
     exported = ["convention", "launch", "workspace_bytes", *["packed_bytes"] * case.config.tensor_cores]
+    exported += ["takes_extras"] * case.spec.takes_extras
     assert set(symbols.split()) == {f"gemmsmith_{name}" for name in exported}
 
     library, call = Library(str(build.library)), Call(**call_for(case.spec))

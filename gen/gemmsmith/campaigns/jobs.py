@@ -40,9 +40,8 @@ def workload_jobs(workload: Workload) -> list[Job]:
     for dynamic, usages in grouped(workload.products):
         product, time_us = usages[0].product.forward, sum(usage.time_us for usage in usages)
         label = f"{product}, at {sizes_in(usages)} sizes" if dynamic else str(product)
-        problem, obstacle = (
-            (None, explained(product, product.obstacle)) if product.obstacle else (product.problem(dynamic), "")
-        )
+        cause = product.tuning_obstacle
+        problem, obstacle = (None, explained(product, cause)) if cause else (product.problem(dynamic), "")
         backward = any(usage.product.backward for usage in usages)
         jobs.append(Job(label, problem, usages=usages, backward=backward, weight=time_us, obstacle=obstacle))
     return sorted(jobs, key=lambda job: -job.weight)

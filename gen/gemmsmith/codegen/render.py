@@ -13,7 +13,7 @@ import jinja2
 from gemmsmith.protocol.config import Config
 from gemmsmith.protocol.operator import DEFAULT_OPERATOR, BaseSpec, operator_named, operators
 from gemmsmith.runtime.code import joined
-from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES
+from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES, OVERWRITTEN
 from gemmsmith.targets.device import Device
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -28,7 +28,7 @@ ENVIRONMENT = jinja2.Environment(
 )
 ENVIRONMENT.filters["cpp"] = lambda value: str(value).lower() if isinstance(value, bool) else value
 ENVIRONMENT.filters["python"] = repr
-ENVIRONMENT.globals.update(ALIGNMENT_BYTES=ALIGNMENT_BYTES)
+ENVIRONMENT.globals.update(ALIGNMENT_BYTES=ALIGNMENT_BYTES, OVERWRITTEN=OVERWRITTEN)
 
 
 def render(template: str, /, **values: Any) -> str:

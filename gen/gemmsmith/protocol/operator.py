@@ -226,6 +226,11 @@ class BaseCall(Work, ABC):
         """The one that would serve it. `dynamic` is from `tuned_with`."""
 
     @property
+    def tuning_obstacle(self) -> str | None:
+        """Why no winner could take it, though a library may."""
+        return self.obstacle
+
+    @property
     def forward(self) -> "BaseCall":
         """The call whose backward pass it is, if the two should count as one size of a job."""
         return self
@@ -243,7 +248,7 @@ class BaseCall(Work, ABC):
         if not self.obstacle:
             self.problem()
 
-    def extra_cost(self, device: Device, ratio: float) -> float | str:
+    def extra_cost(self, spec: BaseSpec, device: Device, ratio: float) -> float | str:
         """Microseconds of other work around kernels that are `ratio` times as fast as torch, or why it is too much."""
         return 0.0
 

@@ -170,7 +170,7 @@ def first_that_works(
         reasons.append(outcome)
     reasons.sort(key=lambda reason: reason == ANOTHER_PRECISION)
     # What was tuned here says more than what was tuned elsewhere.
-    return min(reasons, key=lambda reason: reason == ANOTHER_DEVICE, default=NOT_TUNED)
+    return min(reasons, key=lambda reason: reason == ANOTHER_DEVICE, default=call.tuning_obstacle or NOT_TUNED)
 
 
 def choose(providers: Iterable[Provider], call: BaseCall, device: Device) -> Pick | str:
@@ -178,7 +178,7 @@ def choose(providers: Iterable[Provider], call: BaseCall, device: Device) -> Pic
 
     def attempt(chosen: Sequence[Pick]) -> Pick | str:
         pick = min(chosen, key=lambda pick: pick.ratio)
-        cost = call.extra_cost(pick.provider.device, pick.ratio)
+        cost = call.extra_cost(pick.kernel.spec, pick.provider.device, pick.ratio)
         return cost if isinstance(cost, str) else pick._replace(extra_us=cost)
 
     here = sorted((provider.on(device) for provider in providers), key=lambda provider: provider.rank)

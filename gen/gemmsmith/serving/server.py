@@ -15,6 +15,7 @@ import torch
 
 from gemmsmith.protocol.operator import BaseCall, arithmetic_name
 from gemmsmith.runtime.cache import cached_library
+from gemmsmith.runtime.entry_points import OVERWRITTEN
 from gemmsmith.runtime.plan import LaunchError, Memo
 from gemmsmith.serving import builds, checkpoints
 from gemmsmith.serving.catalogue import Catalogue
@@ -154,7 +155,8 @@ class Server:
             try:
                 result = self.launch(site, decision.launch, call, x)
             except LaunchError as error:
-                refusal = str(error).partition(": ")[2]
+                if OVERWRITTEN in (refusal := str(error).partition(": ")[2]):
+                    raise
                 if deterministic and "out of memory" in refusal:
                     raise torch.OutOfMemoryError(str(error)) from None
                 with self.lock:

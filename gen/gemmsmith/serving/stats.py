@@ -49,7 +49,7 @@ class Miss(NamedTuple):
     @property
     def command(self) -> str | None:
         """The one that would tune it, if that can help."""
-        if self.product.obstacle or self.reason not in TUNING_MAY_HELP:
+        if self.product.tuning_obstacle or self.reason not in TUNING_MAY_HELP:
             return None
         flags = [
             *["--no-backward"] * (not self.product.backward),

@@ -12,6 +12,7 @@ template <typename P, int kWidth, int kHeld>
 struct TmaStore {
   using Format = typename P::Format;
   static constexpr int kPanels = kWidth / 64;
+  static_assert(!P::kExtras);
   struct alignas(1024) Staging {
     uint4 rows[16][8];  // under the 128-byte swizzle
   };

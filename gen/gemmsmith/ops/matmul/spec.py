@@ -136,6 +136,11 @@ class KernelSpec(BaseSpec):
         """A winner may take every size at run time too, but it reads one dense layout."""
         return self.ranges == AXES and self.a.strides != "dense"
 
+    @property
+    def takes_extras(self) -> bool:
+        """Whether a call may also give alpha, an addend, ReLU or GELU, and strides for C. A library's kernels do."""
+        return self.any_shape and self.epilogue == Epilogue(bias=True) and not self.real.embedded
+
     @derived
     def dtype(self) -> str:
         """A's format, and unless the spec is mixed also B's and C's."""

@@ -40,11 +40,12 @@ class Cpu(Config):
         )
         register_use = 1.0 if sums == 12 and self.tile_vectors == 2 else 1.15 if sums >= 8 else 1.6
         cycles = spec.shape.k * (rows * columns / 16 * register_use * (1 + 16 / self.block_k) + rows + columns / 2)
-        cache_misses = 1.1 if self.panel_floats(spec) > 1 << 17 else 1.0
+        cache_misses = 1.1 if (self.block_m + self.block_n) * self.block_k > 1 << 17 else 1.0
         return ceil_div(blocks, device.units) * cycles * cache_misses / 3e3
 
     def panel_floats(self, spec: KernelSpec) -> int:
-        return (self.block_m + self.block_n) * self.block_k + self.block_m * self.block_n * spec.epilogue.paired
+        holds_sums = spec.epilogue.paired or spec.takes_extras
+        return (self.block_m + self.block_n) * self.block_k + self.block_m * self.block_n * holds_sums
 
     def workspace_bytes(self, spec: KernelSpec, device: Device) -> int:
         blocks = spec.shape.batch * ceil_div(spec.shape.m, self.block_m) * ceil_div(spec.shape.n, self.block_n)

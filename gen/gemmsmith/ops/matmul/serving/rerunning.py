@@ -17,10 +17,11 @@ SAMPLED = 1 << 12  # outputs
 
 
 def on_scratch(call: Signature, x: Operands) -> Operands:
-    """The same call, such that it writes none of the program's tensors."""
-    if x.out is None or call.obstacle or not adds_in_place(call, x):
+    """The same call, such that it writes none of the program's tensors. A plan holds the strides of a padded out."""
+    if x.out is None or call.obstacle or not (call.padded_out or adds_in_place(call, x)):
         return x._replace(out=None)
-    return x._replace(addend=(scratch := x.out.clone()), out=scratch)
+    scratch = x.out.new_empty_strided(x.out.shape, x.out.stride()).copy_(x.out)
+    return x._replace(addend=scratch if adds_in_place(call, x) else x.addend, out=scratch)
 
 
 def by_torch(operator: str, x: Operands) -> Callable[[], Tensor]:

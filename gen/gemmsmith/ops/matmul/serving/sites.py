@@ -5,6 +5,7 @@ mv arrives as addmv, and addbmm as one addmm_ a matrix.
 
 import enum
 import functools
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,20 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.ops.matmul.call import ACTIVATED, SCALED_OR_ADDED, Signature
+from gemmsmith.ops.matmul.call import SCALED_OR_ADDED, Signature
 from gemmsmith.ops.matmul.runtime.kernel import is_mirrored
 from gemmsmith.ops.matmul.runtime.selector import row_stride
 from gemmsmith.ops.matmul.serving import rerunning
-from gemmsmith.ops.matmul.serving.launching import Launching, Operands
+from gemmsmith.ops.matmul.serving.launching import Launching, Operands, holds_its_values
 from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, PRECISIONS
 from gemmsmith.runtime.entry_points import ALIGNMENT_BYTES
-from gemmsmith.runtime.plan import is_aligned, is_readable
+from gemmsmith.runtime.plan import is_aligned
 from gemmsmith.runtime.regions import MAX_SIZE
 from gemmsmith.serving.sites import Launch, Rerun
 from gemmsmith.serving.workload import NO_KERNELS
 
-LEAST_WORK_FOR_A_PASS = 1 << 22  # multiply-adds. On no device does a smaller product gain what a further pass costs
 HAS_NAMES = hasattr(Tensor, "names")  # until torch 2.13
+FLOAT32 = torch.finfo(torch.float32)
 
 Sizes = tuple[int, ...]
 
@@ -86,7 +87,7 @@ class Site(Launching):
         if HAS_NAMES and any(any(getattr(other, "names", ())) for other in x[:4]):
             obstacle = "an operand has named dimensions"
         if out is not None and not can_receive(out, x, result):
-            obstacle = "out= is strided, unaligned, of another size or an operand"
+            obstacle = "out= does not lie in rows, is of another size or is an operand"
 
         bias = adds = False
         if addend is not None:
@@ -94,7 +95,7 @@ class Site(Launching):
             sizes = zip(given[::-1], result[::-1], strict=False)
             if len(given) > len(result) or any(s not in (1, r) for s, r in sizes):
                 return None
-            if alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex):
+            if alpha == 0 or not (is_usual(alpha) and is_usual(beta)):
                 obstacle = SCALED_OR_ADDED
             row = self.ranks[1] > 1 and given[-1:] == result[-1:] and addend.numel() == result[-1]
             bias = row and alpha == 1 == beta and (out is None or out.data_ptr() != addend.data_ptr())
@@ -102,7 +103,8 @@ class Site(Launching):
         settable = dtype is torch.float32 or (dtype is torch.complex64 and device == "cuda")
         precision = torch_precision(device) if settable and not no_tf32 else "full"
         mirrored = self.ranks[1] > 1 and is_mirrored(a, b)
-        names, extras = (dtype_name(dtype), dtype_name(made)), (bias, adds, alpha != 1, mirrored)
+        padded_out = out is not None and not (out.is_contiguous() and out.data_ptr() % ALIGNMENT_BYTES == 0)
+        names, extras = (dtype_name(dtype), dtype_name(made)), (bias, adds, alpha != 1, mirrored, padded_out)
         read = (("a", a), ("b", b), ("bias", addend if bias else None))
         unaligned = tuple([name for name, y in read if y is not None and not is_aligned(y)])
         geometry = a_shape, a_strides, b_shape, b_strides
@@ -149,6 +151,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_usual(scale: complex) -> bool:
+    """Whether it is real, and 0 or a normal float32. hook_product.h asks the same."""
+    return not isinstance(scale, complex) and (scale == 0 or FLOAT32.tiny <= abs(scale) <= FLOAT32.max)
+
+
 def torch_precision(device_type: str) -> str:
     """What torch is set to do with float32 operands."""
     if device_type == "cuda" and (forced := os.environ.get("NVIDIA_TF32_OVERRIDE")) in ("0", "1"):  # cuBLAS reads it
@@ -181,7 +188,8 @@ def signature_of(
     unaligned: tuple[str, ...],
     *geometry: Sizes,
 ) -> Signature:
-    (a, a_strides, b, b_strides), (bias, addend, scaled, mirrored), (dtype, out_dtype) = geometry, extras, dtypes
+    (a, a_strides, b, b_strides), (dtype, out_dtype) = geometry, dtypes
+    bias, addend, scaled, mirrored, padded_out = extras
     wide, mixed = dtype in ("float32", "complex64"), out_dtype != dtype
     (transpose_a, padded_a), (transpose_b, padded_b) = layout_of(a, a_strides), layout_of(b, b_strides)
     batch, m, n, k = a[0] if len(a) == 3 else 1, a[-2], b[-1], a[-1]
@@ -192,23 +200,30 @@ def signature_of(
         obstacle = "the product is empty"
     elif max(batch, m, n, k) > MAX_SIZE:
         obstacle = "the product is too large"
-    elif (addend or scaled) and (not wide or batch * m * n * k < LEAST_WORK_FOR_A_PASS):
-        obstacle = SCALED_OR_ADDED  # a 16-bit result would be rounded twice
-    elif site.form in ACTIVATING.values() and (dtype != "float32" or batch * m * n * k < LEAST_WORK_FOR_A_PASS):
-        obstacle = ACTIVATED
     operator = "addmm" if bias else "bmm" if len(a) == 3 else "mm"
     via = "" if site.operator in ("mm", "bmm", "addmm") else site.operator
     kind, padded = (operator, device, dtype, precision), padded_a or padded_b
     symmetric = mirrored and m > 1 and transpose_a != transpose_b and not (bias or mixed or obstacle)
     product = Signature(*kind, batch, m, n, k, transpose_a, transpose_b, obstacle, addend, scaled, padded, via)
-    return replace(product, out_dtype=out_dtype if mixed else None, symmetric=symmetric, unaligned=unaligned)
+    product = replace(product, unaligned=unaligned, padded_out=padded_out)
+    return replace(product, out_dtype=out_dtype if mixed else None, symmetric=symmetric)
+
+
+def lies_in_own_rows(x: Tensor) -> bool:
+    """Whether each row is dense, and apart from all others. A vector counts as a column."""
+    if x.ndim > 1 and x.shape[-1] > 1 and x.stride(-1) != 1:
+        return False
+    axes = sorted((stride, size) for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1)
+    ends = itertools.accumulate((stride * (size - 1) for stride, size in axes), initial=0)
+    return all(stride > end for (stride, _), end in zip(axes, ends, strict=False))
 
 
 def can_receive(out: Tensor, x: Operands, result: Sizes) -> bool:
     """Whether a result can go straight into `out`. Only the addend may share its memory, and only by being it."""
-    if out.shape != result or not out.is_contiguous() or not is_readable(out) or out.data_ptr() % ALIGNMENT_BYTES:
+    if out.shape != result or not (out.is_contiguous() or lies_in_own_rows(out)) or not holds_its_values(out):
         return False
     addend, memory = x.addend, out.untyped_storage().data_ptr()
-    if addend is not None and (addend.data_ptr(), addend.shape) == (out.data_ptr(), result) and addend.is_contiguous():
-        addend = None
+    if addend is not None and (addend.data_ptr(), addend.shape) == (out.data_ptr(), result):
+        strides = zip(result, addend.stride(), out.stride(), strict=True)
+        addend = None if all(size == 1 or ours == theirs for size, ours, theirs in strides) else addend
     return all(y is None or y.untyped_storage().data_ptr() != memory for y in (x.a, x.b, addend))
