@@ -35,7 +35,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int64_t kLda = 2949, kLdb = 5921, kLdc = 5921;
   static constexpr int64_t kAStep = 0, kBStep = 0, kCStep = 0;
   static constexpr bool kTransposeA = false, kTransposeB = false;
-  static constexpr bool kComplex = false, kStrided = false, kBias = false, kActivation = false, kPaired = false;
+  static constexpr bool kComplex = false, kStrided = false, kBias = false, kActivation = false, kPaired = false, kExtras = false;
   static constexpr int kInputs = 0;
   static constexpr Structure kStructure = Structure::kFull;
 };

@@ -34,7 +34,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int64_t kLda = 4096, kLdb = 8192, kLdc = 8192;
   static constexpr int64_t kAStep = 0, kBStep = 0, kCStep = 0;
   static constexpr bool kTransposeA = false, kTransposeB = false;
-  static constexpr bool kComplex = false, kStrided = false, kBias = false, kActivation = false, kPaired = false;
+  static constexpr bool kComplex = false, kStrided = false, kBias = false, kActivation = false, kPaired = false, kExtras = false;
   static constexpr int kInputs = 0;
   static constexpr Structure kStructure = Structure::kFull;
 };

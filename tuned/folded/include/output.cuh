@@ -17,6 +17,25 @@ HOST_DEVICE inline int64_t partial_index(const P& p, int batch, int slice, int r
 template <typename P>
 int64_t partial_bytes(const P& p) { return p.slices() == 1 ? 0 : partial_index(p, p.batch(), 0, 0, 0) * 4; }
 
+// Whether the multiplying kernel has extras to do. Where k is sliced, they wait for add_slices.
+template <typename P>
+HOST_DEVICE inline bool does_extras(const P& p) { return p.has_extras && p.slices() == 1; }
+
+// The tanh approximation of GELU is x * sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). ReLU keeps a NaN.
+__device__ __forceinline__ void rectify(float (&values)[4], Rectifier rectifier) {
+  if (rectifier == Rectifier::kGelu) {
+#pragma unroll
+    for (float& x : values) {
+      float y = x * fmaf(x * x, -0.10294324f, -2.3022082f);  // -2u / ln 2
+      asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+      x *= y;
+    }
+  } else if (rectifier == Rectifier::kRelu) {
+#pragma unroll
+    for (float& x : values) x = x < 0.f ? 0.f : x;
+  }
+}
+
 // Where the sums of four columns go. All that does not depend on the row is decided once, so that the unrolled code
 // for a row stays short. With kAligned, rows are whole quads and all four columns are wanted.
 template <typename P, int kStep = 1, bool kAligned = false>
@@ -43,8 +62,39 @@ struct Columns {
   __device__ Columns(const P& p, float* partials, const Tile& tile, int column, unsigned wanted = 15)
       : Columns(p, p.slices() == 1, partials, {tile.batch, tile.slice, 0, column}, wanted) {}
 
-  // Every whole sum reaches C through here.
+  __device__ bool has_extras() const { return p.has_extras && whole; }
+
+  // Every whole sum reaches C through here, or through the same steps.
   __device__ __forceinline__ void put(int row, float (&x)[4]) const {
+    if constexpr (P::kExtras) {
+      if (has_extras()) return combine(x, fetch(row)), finish(row, x);
+    }
+    put_plain(row, x);
+  }
+
+  // The steps with extras. A load cannot pass a store, so a caller with several rows fetches them all first.
+  using Addends = Run<Element, 4>;
+  __device__ __forceinline__ Addends fetch(int row) const {
+    const unsigned wanted = p.addend && row < p.m() ? mask : 0;
+    const Element* from = p.addend_at(batch, row, column);
+    Addends addends;
+#pragma unroll
+    for (int i = 0; i < 4; ++i, from += kStep * p.addend_column) addends.values[i] = wanted >> i & 1 ? *from : 0;
+    return addends;
+  }
+  __device__ __forceinline__ void combine(float (&x)[4], const Addends& addends) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = fmaf(p.alpha, x[i], fmaf(p.beta, Format::widen(addends.values[i]), bias[i]));
+  }
+  // Outputs that are `marked` stay as they are, since repair may need them as its addends.
+  __device__ __forceinline__ void finish(int row, float (&x)[4], unsigned marked = 0) const {
+    rectify(x, p.rectifier);
+    Columns others = *this;
+    others.mask &= ~marked, others.in_quads &= !marked;
+    if (row < p.m()) others.template write<Format>(static_cast<Element*>(to) + row * pitch, x);
+  }
+
+  __device__ __forceinline__ void put_plain(int row, float (&x)[4]) const {
     if (row >= p.m()) return;
     if (!kOneWay && !whole) return write<Float32>(static_cast<float*>(to) + row * pitch, x);
     Element* at = static_cast<Element*>(to) + row * pitch;
@@ -67,7 +117,7 @@ struct Columns {
  private:
   __device__ Columns(const P& p, bool whole, float* partials, Tile at, unsigned wanted)
       : p(p), whole(whole), batch(at.batch), column(at.column) {
-    const bool aligned = kAligned || (kStep == 1 && p.ldc() % 4 == 0);
+    const bool aligned = kAligned || (kStep == 1 && p.rows_in_quads());
 #pragma unroll
     for (int i = 0; i < 4; ++i) mask |= unsigned(at.column + (aligned ? 0 : i * kStep) < p.n()) << i;
     mask &= wanted;
@@ -105,14 +155,21 @@ struct Columns {
 
 constexpr int kReduceThreads = 128;
 
+// Where nothing is repaired. workspace.cuh has the others.
+struct NoMarks {};
 template <typename P>
-__global__ void __launch_bounds__(kReduceThreads) add_slices(const P p, float* partials) {
+__device__ inline unsigned marks_of_four(const P&, NoMarks, int, unsigned, unsigned) { return 0; }
+
+// With extras, a marked output is left to repair, which may need it as its addend.
+template <typename P, typename AnyMarks>
+__global__ void __launch_bounds__(kReduceThreads) add_slices(const P p, float* partials, const AnyMarks marks) {
   let_next_start();
   await_previous();
   const int64_t index = int64_t(blockIdx.x) * kReduceThreads + threadIdx.x, line = index / ceil_div(p.n(), 4);
   const int batch = int(line / p.m()), row = int(line % p.m()), column = int(index % ceil_div(p.n(), 4)) * 4;
   if (batch >= p.batch()) return;
   constexpr int kAtOnce = P::kSplitK == kAny || P::kSplitK > 16 ? 16 : P::kSplitK;
+  const unsigned marked = p.has_extras ? marks_of_four(p, marks, batch, row, column) : 0;
   float x[4] = {};
 #pragma unroll 1
   for (int first = 0; first < p.slices(); first += kAtOnce) {
@@ -127,15 +184,15 @@ __global__ void __launch_bounds__(kReduceThreads) add_slices(const P p, float* p
 #pragma unroll
     for (int i = 0; i < 4; ++i) x[i] += group[i];
   }
-  Columns<P>(p, batch, column).put(row, x);
+  Columns<P>(p, batch, column, 15 & ~marked).put(row, x);
 }
 
-template <typename P>
-void queue_reduction(Queue& queue, const P& p, float* partials) {
+template <typename P, typename AnyMarks = NoMarks>
+void queue_reduction(Queue& queue, const P& p, float* partials, const AnyMarks& marks = {}) {
   if constexpr (P::kSplitK != 1) {
     const int64_t fours = int64_t(p.batch()) * p.m() * ceil_div(p.n(), 4);
     const int blocks = int((fours + kReduceThreads - 1) / kReduceThreads);
-    if (p.slices() > 1) queue.launch<add_slices<P>>({blocks, kReduceThreads}, p, partials);
+    if (p.slices() > 1) queue.launch<add_slices<P, AnyMarks>>({blocks, kReduceThreads}, p, partials, marks);
   }
 }
 

@@ -119,6 +119,7 @@ C10_ALWAYS_INLINE Outcome queue(const Decision& decision, Launch& launch, const 
   const char* failure = launch.queue();
   if (decision.workspace_on_host) c10::impl::VirtualGuardImpl(at::kCUDA).getStream(decision.plan->device).synchronize();
   if (failure) {
+    TORCH_CHECK(!std::strstr(failure, "an input is partly overwritten"), "a kernel could not be launched: ", failure);
     const bool bits_at_risk = at::globalContext().deterministicAlgorithms() && std::strstr(failure, "out of memory");
     TORCH_CHECK_WITH(OutOfMemoryError, !bits_at_risk, "a kernel could not be launched: ", failure);
     decision.tally->refusal = failure;

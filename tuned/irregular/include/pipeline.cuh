@@ -1,6 +1,7 @@
 // The whole call of a tensor-core kernel: pack, multiply, add the slices, repair.
 #pragma once
 #include <pthread.h>
+#include <stdio.h>
 
 #include "doubt.cuh"
 #include "packer.cuh"
@@ -66,6 +67,16 @@ struct KeptLock {
   }
 };
 
+// Why a call failed that had begun to write C.
+template <typename P>
+const char* late_failure(const P& p, const char* failure) {
+  if constexpr (P::kExtras) {
+    static thread_local char text[256];
+    if (p.addend == p.c) return snprintf(text, sizeof(text), "%s, and %s", failure, kOverwritten), text;
+  }
+  return failure;
+}
+
 template <typename P, typename Multiply>
 const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   const P whole(call), slab = largest_slab(whole);
@@ -77,6 +88,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   const auto kept_b = keep<false>(call, whole, parts.b);
   if (SideA<P>::kMeanwhile ? bool(kept_a) : bool(kept_b)) parts.progress = nullptr;
   Queue queue(call.stream, int(call.device));
+  bool wrote = false;
   for (int64_t batch = 0; batch < whole.batch(); batch += slab.batch())
     for (int64_t row = 0; row < whole.m(); row += slab.m())
       for (int64_t column = 0; column < whole.n(); column += slab.n()) {
@@ -85,6 +97,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
         p.a = whole.operand_a(batch).from_line(row), p.b = whole.operand_b(batch).from_line(column);
         p.c += origin >> p.halves();
         if (p.bias) p.bias += column;
+        if constexpr (P::kExtras) p.addend = p.addend ? p.addend_at(batch, row, column) : nullptr;
         if (p.sums) p.sums += origin;
         if constexpr (P::kInputs > 0) p.first_batch = batch, p.first_row = row, p.first_column = column >> P::kPaired;
         p.given.batch = least(slab.batch(), whole.batch() - batch);
@@ -97,7 +110,9 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
         queue.follows_kernel = false;  // the slab before must be done with the workspace
         queue_packing(queue, p, w, kept_a, kept_b);
         queue_multiply(queue, p, w);
-        queue_reduction(queue, p, w.partials);
+        if constexpr (P::kExtras && P::kScaled) queue_reduction(queue, p, w.partials, w.marks);
+        else queue_reduction(queue, p, w.partials);
+        wrote |= !queue.failure;
         if constexpr (P::kScaled) queue_repair(queue, p, w);
       }
   // The three passes add hi*lo and lo*hi in one order on both sides of the diagonal, so x @ x.T would differ from its
@@ -105,7 +120,7 @@ const char* queue_pipeline(const Call& call, Multiply queue_multiply) {
   constexpr bool kUneven = (P::kPasses == 3 || P::kStreamK) && !P::kComplex;
   queue_other_half<kUneven && (P::kM == P::kN || P::kM == kAny || P::kN == kAny)>(queue, whole);
   if (queue.failure) kept_a.forget(queue), kept_b.forget(queue);
-  return queue.failure;
+  return queue.failure && wrote ? late_failure(whole, queue.failure) : queue.failure;
 }
 
 }  // namespace gemmsmith

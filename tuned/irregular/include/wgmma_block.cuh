@@ -6,7 +6,7 @@
 namespace gemmsmith {
 
 // A source includes only the ones that it uses.
-template <typename P, int kWidth>
+template <typename P, int kWidth, bool kCrowded>
 struct StagedStore;
 template <typename P, int kWidth, int kHeld>
 struct TmaStore;
@@ -75,7 +75,8 @@ struct Block : Config {
   static constexpr int kSummingRegisters =
       ((kSplitsInStages ? 512 - kSplittingRegisters : 504) - kLoadingRegisters) / 2;
 
-  using Store = std::conditional_t<kStoresByTma, TmaStore<P, kBlockN, Config::kHeldOperand>, StagedStore<P, kBlockN>>;
+  using Store = std::conditional_t<kStoresByTma, TmaStore<P, kBlockN, Config::kHeldOperand>,
+                                   StagedStore<P, kBlockN, Config::kOverlap>>;
   using Meanwhile = PackerMeanwhile<std::conditional_t<Left::kMeanwhile, Left, Right>>;
   using Bulk = std::conditional_t<Config::kStoresInBulk, BulkStore<P, kBlockN>, Store>;
   using Maps = TensorMaps<kStoresByTma || Config::kStoresInBulk>;

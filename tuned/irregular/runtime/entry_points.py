@@ -3,6 +3,8 @@
 import ctypes
 
 ALIGNMENT_BYTES = 16  # of every address in a call to a GPU
+# A failed launch says this if it has begun to write over an input, so that nobody can do the call again.
+OVERWRITTEN = "an input is partly overwritten"
 
 
 class EntryPoints:

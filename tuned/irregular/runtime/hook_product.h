@@ -5,6 +5,8 @@
 #include <ATen/ops/gelu.h>
 #include <torch/library.h>
 
+#include <cfloat>
+
 #include "hook_decision.h"
 
 namespace gemmsmith {
@@ -26,7 +28,7 @@ uint64_t kind_of(const Scalar* scale) {
   if (!scale) return 1;
   if (scale->isComplex()) return 3;
   const double value = scale->toDouble();
-  return value == 0 ? 0 : value == 1 ? 1 : 2;
+  return value == 0 ? 0 : value == 1 ? 1 : std::abs(value) >= FLT_MIN && std::abs(value) <= FLT_MAX ? 2 : 3;
 }
 
 uint64_t overlaps(const Operands& x) {
@@ -80,7 +82,12 @@ C10_NOINLINE Tensor run(const Decision& decision, const Operands& x, bool& no_me
   RECORD_FUNCTION(decision.name, c10::ArrayRef<const c10::IValue>{});
   Launch launch(*decision.plan);
   Tensor c = x.out ? *x.out : launch.new_output(0);
-  const bool scales = decision.steps[0], adds = decision.steps[1];
+  const int64_t extras_slot = decision.steps[0];  // or 0, and then further passes do them
+  const bool scales = decision.steps[1], adds = decision.steps[2];
+  if (extras_slot) {
+    const int64_t rectifier = x.use_gelu ? 1 + *x.use_gelu : 0;
+    launch.give(extras_slot, x.alpha ? x.alpha->toDouble() : 1., x.beta ? x.beta->toDouble() : 1., rectifier);
+  }
   const Outcome outcome = queue(decision, launch, [&](c10::Allocator* for_workspace) {
     if (x.out && adds && x.addend->const_data_ptr() == x.out->const_data_ptr()) c = launch.new_output(0);
     launch.prepare(std::array{&x.a, &x.b, x.addend}, c, for_workspace);
@@ -93,7 +100,7 @@ C10_NOINLINE Tensor run(const Decision& decision, const Operands& x, bool& no_me
     Tensor result = x.out ? *x.out : c;
     c = at::add_out(result, c, *x.addend, *x.beta);
   }
-  if (x.use_gelu) activate(c, *x.use_gelu);
+  if (x.use_gelu && !extras_slot) activate(c, *x.use_gelu);
   return c;
 }
 

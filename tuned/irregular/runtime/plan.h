@@ -6,6 +6,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GeneratorImpl.h>
 
+#include <bit>
+
 namespace gemmsmith {
 namespace {
 
@@ -156,6 +158,9 @@ class Launch {
     const auto launch = [this] { return plan_.entry(parameters()); };
     return plan_.draw ? plan_.draw->around(parameters_.data(), launch) : launch();
   }
+
+  // For numbers of 8 bytes that change from call to call. They go into neighbouring slots.
+  void give(int64_t slot, auto... numbers) { ((parameters_[slot++] = std::bit_cast<int64_t>(numbers)), ...); }
 
   const void* parameters() const { return parameters_.data(); }
 

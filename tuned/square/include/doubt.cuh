@@ -114,10 +114,8 @@ __device__ inline void mark(const P& p, const Workspace& w, int batch, unsigned 
     unsigned bits = (kStep == 1 ? mask : mask >> i & 1) << column % 32;
     for (int distance = 1; kStep == 1 && distance < kLanes; distance *= 2) bits |= __shfl_xor_sync(~0u, bits, distance);
     if (!bits || (kStep == 1 && threadIdx.x % kLanes)) continue;
-    constexpr unsigned kRows = P::kPatchM, kColumns = P::kPatchN;
-    const int above = P::kGrouped && P::kBatch == 1 ? 0 : batch * ceil_div(p.m(), kRows);  // groups of rows share one C
-    const int patch = (above + row / kRows) * ceil_div(p.n(), kColumns) + column / kColumns;
-    atomicOr(w.marks.bits + int64_t(patch) * kPatchWords<P> + (row % kRows * kColumns + column % kColumns) / 32, bits);
+    const int patch = patch_of(p, batch, row, column);
+    atomicOr(word_of<P>(w.marks, patch, row, column), bits);
     w.marks.flags[patch] = 1;
   }
 }

@@ -73,6 +73,40 @@ struct Halves<false> {
   Halves(const Call&, int64_t) {}
 };
 
+enum class Rectifier { kNone, kRelu, kGelu };
+
+// What a library's kernel also takes: C = rectifier(alpha * sums + beta * addend + bias), with strides of its own.
+template <typename Element, bool kWanted>
+struct Extras {
+  const Element* addend = nullptr;  // it may be C, so an output is written only once
+  int64_t addend_step = 0, addend_row = 0, addend_column = 0;
+  float alpha = 1.f, beta = -0.f;  // adding -0 changes no bit
+  Rectifier rectifier = Rectifier::kNone;
+  bool has_extras = false;  // beside the strides
+  bool c_in_quads, c_is_orderly;  // the second: also, each matrix lies after the one before, as TMA wants
+
+  explicit Extras(const Call& call) {
+    const int64_t strides = call.extras ? call.ldc | call.c_step : 0;
+    c_in_quads = (call.n | strides) % 4 == 0 && uintptr_t(call.c) % (4 * sizeof(Element)) == 0;
+    c_is_orderly = c_in_quads && (!call.extras || call.c_step >= call.m * call.ldc);
+    if (!call.extras) return;
+    alpha = float(call.alpha), rectifier = Rectifier(call.rectifier);
+    if (call.addend && call.beta != 0) addend = static_cast<const Element*>(call.addend), beta = float(call.beta);
+    addend_step = call.addend_step, addend_row = call.addend_row, addend_column = call.addend_column;
+    has_extras = addend || alpha != 1.f || rectifier != Rectifier::kNone;
+  }
+
+  HOST_DEVICE const Element* addend_at(int64_t batch, int64_t row, int64_t column) const {
+    return addend + batch * addend_step + row * addend_row + column * addend_column;
+  }
+};
+
+template <typename Element>
+struct Extras<Element, false> {
+  static constexpr bool has_extras = false;
+  explicit Extras(const Call&) {}
+};
+
 // Elements from B's column 0 to a column, where one is `ld` after the one before it in its own weight.
 HOST_DEVICE inline int64_t column_offset(int column, int64_t ld, int64_t gap) {
   return gap ? (column >> 1) * ld + (column & 1) * gap : column * ld;
@@ -88,7 +122,7 @@ DEVICE void exchange_pairs(float (&sums)[kCount], bool wanted) {
 
 // A complex product is seen as a real one with twice the columns and terms: see embedding.h.
 template <typename Spec>
-struct Product : Spec, Inputs<Spec::kInputs>, Halves<Spec::kPaired> {
+struct Product : Spec, Inputs<Spec::kInputs>, Halves<Spec::kPaired>, Extras<typename Spec::Element, Spec::kExtras> {
   using Element = typename Spec::Element;
   static constexpr int kParts = 1 + Spec::kComplex;
   const typename Spec::FormatA::Element* a;
@@ -105,6 +139,7 @@ struct Product : Spec, Inputs<Spec::kInputs>, Halves<Spec::kPaired> {
   explicit Product(const Call& call)
       : Inputs<Spec::kInputs>(call, call.n >> Spec::kPaired),
         Halves<Spec::kPaired>(call, sizeof(*b)),
+        Extras<Element, Spec::kExtras>(call),
         a(static_cast<decltype(a)>(call.a)),
         b(static_cast<decltype(b)>(this->exchanged ? call.b_odd : call.b)),
         bias(static_cast<const Element*>(call.bias)),
@@ -116,12 +151,23 @@ struct Product : Spec, Inputs<Spec::kInputs>, Halves<Spec::kPaired> {
         conjugate_b(call.conjugate_b),
         given{int(call.batch), int(call.m), int(kParts * call.n), int(kParts * call.k),
               kParts * call.lda, kParts * call.ldb, kParts * call.n,
-              kParts * call.a_step, kParts * call.b_step, kParts * call.m * call.n} {}
+              kParts * call.a_step, kParts * call.b_step, kParts * call.m * call.n} {
+    if constexpr (Spec::kExtras) {
+      if (call.extras) given.ldc = call.ldc, given.c_step = call.c_step;
+      if (this->addend) symmetric = false;
+    }
+  }
 
   // Null, or why the call cannot be made.
   static const char* refusal(const Call& call) {
     const bool too_long = Spec::kComplex && (call.n > 1e9 || call.k > 1e9);
     return too_long ? "a complex n or k is past the limit of 1000000000" : nullptr;
+  }
+
+  // Whether C's rows are whole, aligned fours.
+  HOST_DEVICE bool rows_in_quads() const {
+    if constexpr (Spec::kExtras) return this->c_in_quads;
+    else return ldc() % 4 == 0;
   }
 
   // Whether this call makes one output of two sums. An index into the sums, shifted by it, is one into C.

@@ -5,7 +5,8 @@
 namespace gemmsmith {
 
 // The sums are 16 x kWidth of C, or with A and B swapped kWidth x 16. They go through shared memory a panel at a time.
-template <typename P, int kWidth>
+// kCrowded says that the next tile is summed meanwhile, so that few registers are free.
+template <typename P, int kWidth, bool kCrowded = false>
 struct StagedStore {
   static constexpr bool kSplitsA = P::kRouteA == Route::kSplitInRegisters;
   static constexpr bool kSwapped = P::kRouteB == Route::kSplitInRegisters;
@@ -29,6 +30,9 @@ struct StagedStore {
   __device__ static int lane_here() { return in_place(threadIdx.x) % 32; }
   __device__ static int first_column(int lane, int step) { return lane % kRowLanes * (step == 1 ? 4 : 1); }
 
+  // Extras go that way too, so that they add no code to the usual way, and an addend may have any strides.
+  __device__ static bool is_ragged(const P& p) { return !p.rows_in_quads() || does_extras(p); }
+
   // Asks for the lines, and does not wait for them.
   __device__ __forceinline__ void begin(const P& p, const Workspace& w, const Tile& part) {
     tile = part;
@@ -37,7 +41,8 @@ struct StagedStore {
 #pragma unroll
       for (int i = 0; i < kPanels; ++i) row_lines[i] = load_line<SideA<P>>(p, w, tile, tile.row + 32 * i + lane);
     } else if constexpr (P::kScaled) {
-      const int lane = lane_here(), step = p.ldc() % 4 ? kRaggedStep : 1, left = tile.column + first_column(lane, step);
+      const int lane = lane_here(), step = is_ragged(p) ? kRaggedStep : 1;
+      const int left = tile.column + first_column(lane, step);
       if constexpr (!kSplitsA) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) row_lines[i] = load_line<SideA<P>>(p, w, tile, tile.row + 8 * i + lane / 4);
@@ -53,11 +58,14 @@ struct StagedStore {
                                         Staging& staging, int first = 0, int end = kPanels) const {
     if constexpr (P::kLdc != kAny || kRaggedStep == 1)
       store_by<P::kLdc % 4 ? kRaggedStep : 1>(p, w, sums, staging, first, end);
-    else if (p.ldc() % 4) store_by<kRaggedStep>(p, w, sums, staging, first, end);
+    else if (is_ragged(p)) store_by<kRaggedStep>(p, w, sums, staging, first, end);
     else store_by<1>(p, w, sums, staging, first, end);
   }
 
  private:
+  // A splitter's lanes hold neighbouring rows, so its two panels are the even rows and the odd ones.
+  static constexpr int kRowStep = kSplitsA ? 2 : 1, kLanesARow = kSwapped ? 1 : 4;
+
   __device__ __forceinline__ static void stage(const float (&sums)[kWidth / 2], int panel, int lane, Staging& staging) {
     if constexpr (kSwapped) {
 #pragma unroll
@@ -75,10 +83,45 @@ struct StagedStore {
   }
 
   template <int kStep>
+  __device__ __forceinline__ static void read(const float* from, float (&x)[4]) {
+    if constexpr (kStep == 1) Float32::widen(*reinterpret_cast<const float4*>(from), x);
+    for (int j = 0; j < 4 * (kStep > 1); ++j) x[j] = from[j * kStep];
+  }
+
+  // Stores a staged panel, after it was screened. `marked` has four bits for each of the lane's rows.
+  template <int kStep>
+  __device__ __forceinline__ static void store_with_extras(const Columns<P, kStep>& out, Staging& staging, int top,
+                                                           const Trust& rows, const Trust (&columns)[4],
+                                                           unsigned marked) {
+    constexpr int kApart = 32 / kRowLanes, kTurns = kRows / kApart, kAtOnce = kCrowded ? 2 : kTurns;
+    const int lane = lane_here(), first = lane / kRowLanes, offset = first_column(lane, kStep);
+#pragma unroll 1
+    for (int done = 0; done < kTurns; done += kAtOnce) {
+      typename Columns<P, kStep>::Addends addends[kAtOnce];
+#pragma unroll
+      for (int turn = 0; turn < kAtOnce; ++turn)
+        addends[turn] = out.fetch(top + kRowStep * (first + kApart * (done + turn)));
+#pragma unroll
+      for (int turn = 0; turn < kAtOnce; ++turn) {
+        const int i = first + kApart * (done + turn);
+        float x[4];
+        read<kStep>(&staging.rows[i][offset], x);
+        if constexpr (P::kScaled) Screen().unscale(x, __shfl_sync(~0u, rows.unscale, kLanesARow * i), columns);
+        out.combine(x, addends[turn]);
+        for (int j = 0; j < 4; ++j) staging.rows[i][offset + j * kStep] = x[j];  // so that the rest is not unrolled
+      }
+    }
+#pragma unroll(kCrowded ? 1 : 2)
+    for (int turn = 0; turn < kTurns; ++turn) {
+      float x[4];
+      read<kStep>(&staging.rows[first + kApart * turn][offset], x);
+      out.finish(top + kRowStep * (first + kApart * turn), x, marked >> 4 * turn & 15);
+    }
+  }
+
+  template <int kStep>
   __device__ __forceinline__ void store_by(const P& p, const Workspace& w, const float (&sums)[kWidth / 2],
                                            Staging& staging, int first, int end) const {
-    // A splitter's lanes hold neighbouring rows, so its two panels are the even rows and the odd ones.
-    constexpr int kRowStep = kSplitsA ? 2 : 1, kLanesARow = kSwapped ? 1 : 4;
     constexpr int kUnroll = P::kActivation ? 2 : kRows * kRowLanes / 32;
     constexpr bool kAligned = kStep == 1 && (kRaggedStep > 1 || P::kLdc % 4 == 0);
     const int lane = lane_here(), offset = first_column(lane, kStep);
@@ -92,6 +135,8 @@ struct StagedStore {
       __syncwarp();  // the panel is staged
       [[maybe_unused]] Trust rows, columns[4];
       [[maybe_unused]] Screen screen;
+      [[maybe_unused]] unsigned marked = 0;
+      const bool has_extras = kStep == kRaggedStep && out.has_extras();
       if constexpr (P::kScaled) {
         rows = kSplitsA ? split[panel % 2] : trust_of<P>(row_lines[kSwapped ? panel : panel % 2], w.a);
 #pragma unroll
@@ -102,12 +147,10 @@ struct StagedStore {
 #pragma unroll kUnroll
       for (int first_row = 0; first_row < kRows; first_row += 32 / kRowLanes) {
         const int i = first_row + lane / kRowLanes, row = top + kRowStep * i;
-        const float* from = &staging.rows[i][offset];
-        const float4 four = kStep == 1 ? *reinterpret_cast<const float4*>(from)
-                                       : float4{from[0], from[kStep], from[2 * kStep], from[3 * kStep]};
-        float x[4] = {four.x, four.y, four.z, four.w};
+        float x[4];
+        read<kStep>(&staging.rows[i][offset], x);
         if constexpr (P::kScaled) screen.unscale(x, __shfl_sync(~0u, rows.unscale, kLanesARow * i), columns);
-        out.put(row, x);
+        if (!has_extras) out.put_plain(row, x);
       }
       if constexpr (P::kScaled) {
         if (!screen.passes(rows, columns)) {
@@ -121,8 +164,14 @@ struct StagedStore {
               doubted |= unsigned(!can_stand(staging.rows[i][offset + j * kStep], trust, columns[j])) << j;
             if (P::kPaired) doubted |= (doubted & 5) << 1 | (doubted & 10) >> 1;  // a pair is repaired as one
             mark<kStep, kSwapped ? 4 : 8>(p, w, tile.batch, row, column, row < p.m() ? doubted & out.mask : 0);
+            marked |= doubted << first_row * kRowLanes / 8;
           }
         }
+      }
+      if constexpr (P::kExtras && kStep == kRaggedStep) {
+        // With columns made afresh, of which nothing is worked out ahead and takes a register meanwhile.
+        if (has_extras)
+          store_with_extras<kStep>({p, in_place(tile.batch), in_place(column)}, staging, top, rows, columns, marked);
       }
       __syncwarp();  // and read
     }

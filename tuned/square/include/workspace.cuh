@@ -57,6 +57,24 @@ HOST_DEVICE inline int64_t patch_count(const P& p) {
   return int64_t(p.batch()) * ceil_div(p.m(), P::kPatchM) * ceil_div(p.n(), P::kPatchN);
 }
 
+template <typename P>
+__device__ inline int patch_of(const P& p, int batch, unsigned row, unsigned column) {
+  // Groups of rows share one C.
+  const int above = P::kGrouped && P::kBatch == 1 ? 0 : batch * ceil_div(p.m(), P::kPatchM);
+  return (above + row / P::kPatchM) * ceil_div(p.n(), P::kPatchN) + column / P::kPatchN;
+}
+
+// An output's mark is bit `column % 32` of this.
+template <typename P>
+__device__ inline uint32_t* word_of(const Marks& marks, int patch, unsigned row, unsigned column) {
+  return marks.bits + int64_t(patch) * kPatchWords<P> + (row % P::kPatchM * P::kPatchN + column % P::kPatchN) / 32;
+}
+
+template <typename P>
+__device__ inline unsigned marks_of_four(const P& p, const Marks& marks, int batch, unsigned row, unsigned column) {
+  return __ldcg(word_of<P>(marks, patch_of(p, batch, row, column), row, column)) >> column % 32 & 15;
+}
+
 // A kernel that was made for an H100 may be run on an H800, so the GPU at hand has the last word.
 template <typename P>
 bool repairs_in_float64(const P& p) {

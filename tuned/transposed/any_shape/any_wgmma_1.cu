@@ -33,7 +33,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int64_t kLda = kAny, kLdb = kAny, kLdc = kAny;
   static constexpr int64_t kAStep = kAny, kBStep = kAny, kCStep = kAny;
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
-  static constexpr bool kComplex = false, kStrided = true, kBias = false, kActivation = false, kPaired = false;
+  static constexpr bool kComplex = false, kStrided = true, kBias = false, kActivation = false, kPaired = false, kExtras = false;
   static constexpr int kInputs = 0;
   static constexpr Structure kStructure = Structure::kFull;
 };

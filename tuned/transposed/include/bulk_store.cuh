@@ -1,5 +1,5 @@
 // Stores a warp's 16 x kWidth float32 sums by TMA, which sends them while the next tile is summed. It takes the usual
-// case: sums that can all stand, under moderate scales, with at most a bias to add. StagedStore takes any other.
+// case: sums that can all stand, under moderate scales, with no addend but a bias. StagedStore takes any other.
 #pragma once
 #include "hopper.cuh"
 #include "store.cuh"
@@ -21,7 +21,10 @@ struct BulkStore {
   Line column_lines[kPanels];  // of each panel's column that has this lane's number
   float bias[kPanels];
 
-  HOST_DEVICE static bool suits(const P& p) { return p.slices() > 1 || (p.n() | p.ldc() | p.c_step()) % 4 == 0; }
+  HOST_DEVICE static bool suits(const P& p) {
+    if constexpr (P::kExtras) return p.slices() > 1 || (p.c_is_orderly && !p.addend);
+    else return p.slices() > 1 || p.rows_in_quads();
+  }
 
   static CUtensorMap map(Queue& queue, const P& p, const Workspace& w) {
     const int64_t pitch = partial_index(p, 0, 0, 1, 0);
@@ -57,27 +60,8 @@ struct BulkStore {
     for (int i = 0; i < kPanels; ++i) columns[i] = trust_of<P>(column_lines[i], w.b);
     if (!suits(p) || !all_stand(rows, columns, sums)) return false;
 
-    uint32_t origins[2];
-    for (int i = 0; i < 2; ++i) {
-      const unsigned row = Staged::kSplitsA ? lane / 4 * 2 + i : lane / 4 + 8 * i;
-      origins[i] = row * 128 + (lane % 4 * 8 ^ row % 8 * 16);
-    }
-#pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) {
-      float factors[2], biases[2] = {-0.f, -0.f};
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const int from = i % 4 * 8 + lane % 4 * 2 + j;
-        factors[j] = __shfl_sync(~0u, columns[i / 4].unscale * columns[i / 4].unscale, from);
-        if (P::kBias) biases[j] = __shfl_sync(~0u, bias[i / 4], from);
-      }
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float *x = sums + 4 * i + 2 * row, factor = rows[row].unscale * rows[row].unscale;
-        reinterpret_cast<float2&>(staging.panels[i / 4][origins[row] ^ i % 4 * 32]) = {
-            fmaf(x[0] * factor, factors[0], biases[0]), fmaf(x[1] * factor, factors[1], biases[1])};
-      }
-    }
+    if (does_extras(p)) stage<P::kExtras>(p, rows, columns, sums, lane, staging);
+    else stage<false>(p, rows, columns, sums, lane, staging);
     show_to_tma();
     __syncwarp();  // all are staged
     if (lane == 0) {
@@ -89,6 +73,36 @@ struct BulkStore {
   }
 
  private:
+  template <bool kWithExtras>
+  __device__ __forceinline__ void stage(const P& p, const Trust (&rows)[2], const Trust (&columns)[kPanels],
+                                        const float (&sums)[kWidth / 2], unsigned lane, Staging& staging) const {
+    uint32_t origins[2];
+    for (int i = 0; i < 2; ++i) {
+      const unsigned row = Staged::kSplitsA ? lane / 4 * 2 + i : lane / 4 + 8 * i;
+      origins[i] = row * 128 + (lane % 4 * 8 ^ row % 8 * 16);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth / 8; ++i) {
+      float y[4];  // two of each row
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int from = i % 4 * 8 + lane % 4 * 2 + j;
+        const float factor = __shfl_sync(~0u, columns[i / 4].unscale * columns[i / 4].unscale, from);
+        const float added = P::kBias ? __shfl_sync(~0u, bias[i / 4], from) : -0.f;
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          const float x = sums[4 * i + 2 * row + j] * (rows[row].unscale * rows[row].unscale);
+          if constexpr (kWithExtras) y[2 * row + j] = fmaf(p.alpha, x * factor, added);
+          else y[2 * row + j] = fmaf(x, factor, added);
+        }
+      }
+      if constexpr (kWithExtras) rectify(y, p.rectifier);
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        reinterpret_cast<float2&>(staging.panels[i / 4][origins[row] ^ i % 4 * 32]) = {y[2 * row], y[2 * row + 1]};
+    }
+  }
+
   // Under moderate scales no result overflows, and unscaling by the row and then by the column rounds only once.
   __device__ __forceinline__ static bool all_stand(const Trust (&rows)[2], const Trust (&columns)[kPanels],
                                                    const float (&sums)[kWidth / 2]) {

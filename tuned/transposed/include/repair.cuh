@@ -11,6 +11,13 @@ namespace gemmsmith {
 
 constexpr int kHeldTerms = 16, kFanIn = 8;
 
+// Some twenty copies of it would make the whole source a third slower to compile.
+template <typename P>
+__device__ __noinline__ void put_with_extras(const P& p, int batch, int row, int column, unsigned mask, float4 sums) {
+  float x[4] = {sums.x, sums.y, sums.z, sums.w};
+  Columns<P>(p, batch, column, mask).put(row, x);
+}
+
 template <typename P, bool kInFloat64>
 struct Repair {
   static constexpr int kSlices = kInFloat64 ? P::kRepairSlices : float32_slices(P::kRepairSlices, P::kK);  // or kAny
@@ -71,7 +78,11 @@ struct Repair {
   // The two ways to sum pad k differently; adding 0 makes them agree on the sign of a zero as well.
   __device__ __forceinline__ void finish(const Tile& corner, int first, unsigned mask, float (&x)[4]) const {
     for (float& value : x) value += 0.f;
-    Columns<P>(p, corner.batch, corner.column + first % kColumns, mask).put(corner.row + first / kColumns, x);
+    const int row = corner.row + first / kColumns, column = corner.column + first % kColumns;
+    if constexpr (P::kExtras) {
+      if (p.has_extras) return put_with_extras(p, corner.batch, row, column, mask, Float32::narrow(x));
+    }
+    Columns<P>(p, corner.batch, column, mask).put_plain(row, x);
   }
 
   // Four lanes take each output, and all go through k together, so that what they share is still in cache.
@@ -162,7 +173,7 @@ struct Repair {
 };
 
 template <typename P, typename R>
-__global__ void __launch_bounds__(R::kThreads, R::kBlocks) repair(const P p, const Workspace w) {
+__global__ void __launch_bounds__(R::kThreads, R::kBlocks) repair(const __grid_constant__ P p, const Workspace w) {
   __shared__ typename R::Shared shared;
   await_previous();
   const unsigned slices = R::slices(w), parts = patch_count(p) * slices;

@@ -4,6 +4,7 @@ A version only appends fields, so a kernel of an earlier one can still be called
 """
 
 import ctypes
+from typing import Any
 
 from .entry_points import EntryPoints
 
@@ -14,7 +15,7 @@ MOST_OPERANDS = 8  # of an epilogue, beside the bias
 FIELDS = (
     ("void*", ("workspace",), "as many bytes as gemmsmith_workspace_bytes asks for"),
     ("const void*", ("a", "b", "bias"), "bias may be null"),
-    ("void*", ("c", "sums"), "dense; sums may be null, and receives C before the activation"),
+    ("void*", ("c", "sums"), "dense, but see extras; sums may be null, and receives C before the activation"),
     ("void*", ("stream",), "a cudaStream_t"),
     ("int64_t", ("device", "threads"), "the GPU's index, or how many of the CPU's threads to use"),
     ("int64_t", ("batch", "m", "n", "k"), "batch products of (m, k) @ (k, n)"),
@@ -29,13 +30,18 @@ FIELDS = (
     ("void*", ("packed_a", "packed_b"), "null, or gemmsmith_packed_bytes in which that operand stays packed"),
     ("int64_t", ("reuse_a", "reuse_b"), "an earlier call has packed it there in this layout: look for changes"),
     ("const void*", ("b_odd",), "null, or a gated pair's odd columns, and then b has the even ones (since version 5)"),
+    ("int64_t", ("extras",), "whether all below count. They may only where gemmsmith_takes_extras is exported"),
+    ("double", ("alpha", "beta"), "C = rectifier(alpha * A @ B + beta * addend + bias)"),
+    ("int64_t", ("rectifier",), "0 for none, 1 for ReLU, 2 for GELU: its tanh approximation on a GPU, else exact"),
+    ("const void*", ("addend",), "may be null, or C itself. It and C may start at any element"),
+    ("int64_t", ("addend_step", "addend_row", "addend_column"), "its strides, which are 0 where it is broadcast"),
+    ("int64_t", ("c_step", "ldc"), "C's strides"),
 )
+NUMBERS: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 
 
 class Call(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_void_p if "*" in kind else ctypes.c_int64) for kind, names, _ in FIELDS for name in names
-    )
+    _fields_ = tuple((name, NUMBERS.get(kind, ctypes.c_void_p)) for kind, names, _ in FIELDS for name in names)
 
 
 SLOTS = {name: slot for slot, (name, *_) in enumerate(Call._fields_)}  # each field has 8 bytes
@@ -56,3 +62,4 @@ class Library(EntryPoints):
             raise RuntimeError(f"{path} has calling convention {version}, and this caller knows {CONVENTION}")
         self.takes_strides = self.keeps_symmetry = version >= 2
         self.takes_two_weights = version >= 5
+        self.takes_extras = hasattr(functions, "gemmsmith_takes_extras")

@@ -35,7 +35,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
   static constexpr int64_t kLda = kAny, kLdb = kAny, kLdc = kAny;
   static constexpr int64_t kAStep = kAny, kBStep = kAny, kCStep = kAny;
   static constexpr bool kTransposeA = TRANSPOSE_A, kTransposeB = TRANSPOSE_B;  // 0 or 1: each layout has its own build
-  static constexpr bool kComplex = false, kStrided = true, kBias = true, kActivation = false, kPaired = false;
+  static constexpr bool kComplex = false, kStrided = true, kBias = true, kActivation = false, kPaired = false, kExtras = true;
   static constexpr int kInputs = 0;
   static constexpr Structure kStructure = Structure::kFull;
 };
@@ -100,6 +100,7 @@ constexpr auto queue_multiply = queue_wgmma<Kernel>;
 }  // namespace gemmsmith
 
 extern "C" int gemmsmith_convention() { return kConvention; }
+extern "C" void gemmsmith_takes_extras() {}
 
 extern "C" int64_t gemmsmith_workspace_bytes(const Call* call) {
   using namespace gemmsmith;
