@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +76,17 @@ def sides(problem: AttentionProblem, direction: str, kind: str = "normal") -> Si
     return Sides(torchs, ours, why_not_served(outcomes(service().stats) - before))
 
 
+def on_one_thread(benchmark: Callable[[Path], None]) -> Callable[[Path], None]:
+    """Handing a backward pass to autograd's own thread takes the host longer than a short one runs, and varies."""
+
+    @wraps(benchmark)
+    def run(tuned: Path) -> None:
+        with torch.autograd.set_multithreading_enabled(False):
+            benchmark(tuned)
+
+    return run
+
+
 def remark(not_served: str) -> str:
     return f" (not served: {not_served})" if not_served else ""
 
@@ -92,6 +103,7 @@ def cells(problem: AttentionProblem, direction: str) -> tuple[str, str, str]:
     return duration(own_us), speedup, f"{hard_torch_us / hard_own_us:.2f}x"
 
 
+@on_one_thread
 def attention(tuned: Path) -> None:
     columns = (heading for direction in DIRECTIONS for heading in (direction, "speed-up", "all repaired"))
     print_head(torch.cuda.get_device_name(), ("name", "problem", *columns))

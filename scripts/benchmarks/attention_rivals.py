@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.any_shape import bursts_us, under_use
-from benchmarks.attention import DIRECTIONS, PROBLEMS, Call, remark, sides
+from benchmarks.attention import DIRECTIONS, PROBLEMS, Call, on_one_thread, remark, sides
 from benchmarks.rivals import fastest
 from benchmarks.studies import GPU, error
 from benchmarks.table import cause, print_head, print_row
@@ -111,6 +111,7 @@ def compare(name: str, direction: str) -> None:
         print_row(name, direction, rival, duration(time_us), f"{times_us[0] / time_us:.2f}x", accuracy[rival])
 
 
+@on_one_thread
 def attention_rivals(tuned: Path) -> None:
     """In bursts. Errors are of the output, or of dQ, dK and dV. The config that Triton chose goes to stderr."""
     print_head(torch.cuda.get_device_name(), ("name", "direction", "rival", "time", "speed-up", "error"))

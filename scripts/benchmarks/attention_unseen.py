@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from benchmarks.any_shape import bursts_us, loop_us, loops_us, under_use
-from benchmarks.attention import DIRECTIONS, Call, remark, sides
+from benchmarks.attention import DIRECTIONS, Call, on_one_thread, remark, sides
 from benchmarks.studies import error
 from benchmarks.table import cause, print_head, print_row
 from gemmsmith.ops.attention.spec import AttentionProblem
@@ -144,6 +144,7 @@ def print_summaries(rows: list[tuple[AttentionProblem, dict[str, Result]]]) -> N
             print_row(direction, f"{problem}{remark(result.not_served)}", *result.cells)
 
 
+@on_one_thread
 def attention_unseen(tuned: Path) -> None:
     """In bursts by the GPU's clock, and back to back by the wall clock. The control races torch against itself."""
     columns = (heading for direction in DIRECTIONS for heading in (f"torch, {direction}", *RATIOS))
