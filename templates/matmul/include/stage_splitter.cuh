@@ -18,15 +18,14 @@ struct StageSplitter {
     const bool has_lines = B::kBlockN == 128 || 32 * warp < B::kBlockN;
     Job& job = shared.held_jobs[4 * B::kGroups + warp];
     typename B::Place place;
-    const unsigned thread = in_place(threadIdx.x % 128);  // from a register it comes sooner
     while (int steps_left = take_job<B>(shared, place, job)) {
       StageSplitter splitter;
 #pragma unroll 1
       for (; steps_left--; place.advance()) {
         auto& shrinking = shared.notes.shrinking[place.stage];
         shared.full[place.stage].wait(place.parity);
-        const unsigned number = in_place(thread);
-        const float factor = has_lines ? splitter.split(shared.right[place.stage] + warp * 32 * 128, number % 32) : 1.f;
+        const float factor = has_lines ? splitter.split(shared.right[place.stage] + warp * 32 * 128) : 1.f;
+        const int number = in_place(threadIdx.x) % 128;
         shrinking.factors[number] = max(1u, __float_as_uint(factor) >> 16);
         if (const bool any = __any_sync(~0u, factor != 1.f); number % 32 == 0) shrinking.by_warp[warp] = any;
         if (!steps_left && has_lines) splitter.note(seen_by(job, p), w, job.tile, B::right_line(job.tile) + number);
@@ -38,8 +37,8 @@ struct StageSplitter {
 
  private:
   // A warp's 32 lines are one panel in either layout. Returns the factor for this line's sums so far.
-  __device__ __forceinline__ float split(uint8_t* panel, unsigned lane) {
-    const unsigned row = lane * 128 + lane % 8 * 16;
+  __device__ __forceinline__ float split(uint8_t* panel) {
+    const unsigned lane = in_place(threadIdx.x) % 32, row = lane * 128 + lane % 8 * 16;
     alignas(16) float x[32];
     if constexpr (Side::Source::kKMajor) {
 #pragma unroll
