@@ -153,45 +153,57 @@ struct Columns {
   }
 };
 
-constexpr int kReduceThreads = 128;
+constexpr int kReduceThreads = 128, kSlicesAtOnce = 12;
 
 // Where nothing is repaired. workspace.cuh has the others.
 struct NoMarks {};
 template <typename P>
 __device__ inline unsigned marks_of_four(const P&, NoMarks, int, unsigned, unsigned) { return 0; }
 
+// A team of lanes adds the slices of four outputs, so that a lane seldom waits for memory twice. This is its log2.
+HOST_DEVICE constexpr int team_bits_for(int slices) {
+  int bits = 0;
+  while (bits < 5 && kSlicesAtOnce << bits < slices) ++bits;
+  return bits;
+}
+
 // With extras, a marked output is left to repair, which may need it as its addend.
 template <typename P, typename AnyMarks>
-__global__ void __launch_bounds__(kReduceThreads) add_slices(const P p, float* partials, const AnyMarks marks) {
+__global__ void __launch_bounds__(kReduceThreads, 6) add_slices(const P p, float* partials, const AnyMarks marks) {
   let_next_start();
+  const unsigned bits = team_bits_for(p.slices()), team = 1 << bits, member = threadIdx.x & team - 1;
+  const unsigned across = ceil_div(p.n(), 4), index = blockIdx.x * (kReduceThreads >> bits) + (threadIdx.x >> bits);
+  const unsigned line = index / across, batch = line / p.m(), row = line % p.m(), column = index % across * 4;
+  const int slices = batch < p.batch() ? p.slices() : 0;
+  const int64_t apart = partial_index(p, 0, team, 0, 0);
+  const float* from = partials + partial_index(p, batch, member, row, column);
   await_previous();
-  const int64_t index = int64_t(blockIdx.x) * kReduceThreads + threadIdx.x, line = index / ceil_div(p.n(), 4);
-  const int batch = int(line / p.m()), row = int(line % p.m()), column = int(index % ceil_div(p.n(), 4)) * 4;
-  if (batch >= p.batch()) return;
-  constexpr int kAtOnce = P::kSplitK == kAny || P::kSplitK > 16 ? 16 : P::kSplitK;
-  const unsigned marked = p.has_extras ? marks_of_four(p, marks, batch, row, column) : 0;
   float x[4] = {};
 #pragma unroll 1
-  for (int first = 0; first < p.slices(); first += kAtOnce) {
-    float4 parts[kAtOnce] = {};  // all asked for before the first is added
+  for (int first = member; first < slices; first += kSlicesAtOnce * team) {
+    float4 parts[kSlicesAtOnce] = {};  // all asked for before the first is added
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      if (first + i < p.slices())
-        parts[i] = __ldcg(reinterpret_cast<float4*>(partials + partial_index(p, batch, first + i, row, column)));
+    for (int i = 0; i < kSlicesAtOnce; ++i, from += apart)
+      if (first + i * team < slices) parts[i] = __ldcg(reinterpret_cast<const float4*>(from));
     float group[4] = {};  // two short chains drift less than one long one
 #pragma unroll
     for (const float4& part : parts) group[0] += part.x, group[1] += part.y, group[2] += part.z, group[3] += part.w;
 #pragma unroll
     for (int i = 0; i < 4; ++i) x[i] += group[i];
   }
+#pragma unroll 1
+  for (int distance = 1; distance < team; distance *= 2)
+    for (float& sum : x) sum += __shfl_xor_sync(~0u, sum, distance);
+  if (member || !slices) return;
+  const unsigned marked = p.has_extras ? marks_of_four(p, marks, batch, row, column) : 0;
   Columns<P>(p, batch, column, 15 & ~marked).put(row, x);
 }
 
 template <typename P, typename AnyMarks = NoMarks>
 void queue_reduction(Queue& queue, const P& p, float* partials, const AnyMarks& marks = {}) {
   if constexpr (P::kSplitK != 1) {
-    const int64_t fours = int64_t(p.batch()) * p.m() * ceil_div(p.n(), 4);
-    const int blocks = int((fours + kReduceThreads - 1) / kReduceThreads);
+    const int64_t threads = int64_t(p.batch()) * p.m() * ceil_div(p.n(), 4) << team_bits_for(p.slices());
+    const int blocks = int((threads + kReduceThreads - 1) / kReduceThreads);
     if (p.slices() > 1) queue.launch<add_slices<P, AnyMarks>>({blocks, kReduceThreads}, p, partials, marks);
   }
 }

@@ -20,8 +20,8 @@ struct Summer<B, Route::kSplitInRegisters> {
 
   __device__ explicit Summer(int warp) : scales(warp) {}
 
-  // While one warpgroup splits a k-block, the tensor cores work for the other. The pace is set by the length of a
-  // warp's own chain of instructions. So it tests the next stage's barrier early, and waits only if that test failed.
+  // A k-block is two steps of 16 terms, and each is split while the tensor cores multiply the one before. A warp's own
+  // chain of instructions can set the pace, so it tests the next stage's barrier early, and waits only if that failed.
   template <typename Unused, typename Fetch>
   __device__ __forceinline__ void sum(const P& p, int blocks, Shared& shared, typename B::Place& place, Sums& total,
                                       Unused, Fetch fetch) {
@@ -36,6 +36,8 @@ struct Summer<B, Route::kSplitInRegisters> {
     else begin_unset(run), begin_unset(correction);
     if constexpr (!kBanks) clear(total);
     pin(run), pin(correction);
+    Fragment hi[2], lo[2];
+    const auto drain = [&] { wgmma_wait<0>(), pin(run), pin(correction); };
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       const int stage = place.stage;
@@ -44,30 +46,31 @@ struct Summer<B, Route::kSplitInRegisters> {
       splitter.fetch(shared.left[stage]);
       const bool right_shrinks = shrinks(shared, stage);
       place.advance();
-      wgmma_wait<0>(), pin(run), pin(correction);
-      if (splitter.survey(right_shrinks)) shrink(shared, stage, block > 0, total, run, correction);
-      if (fresh && block > 0) {
-        if constexpr (kBanks) bank.promote(run, false);
-        else promote(total, run);
-      }
-      arrived = ready(shared, place.stage).test(place.parity);
-      Fragment hi[2], lo[2];
-      splitter.split(0, hi[0], lo[0]), splitter.split(1, hi[1], lo[1]);
-      pin(run), pin(correction);
-      wgmma_fence();
-#pragma unroll
-      for (int step = 0; step < 2; ++step) {
+      if (splitter.survey(right_shrinks)) drain(), shrink(shared, stage, block > 0, total, run, correction);
+      const auto multiply = [&](int step) {
+        wgmma_fence();
         B::wgmma(run, hi[step], descriptor<Right>(shared.right[stage], step), kBanks || step > 0 || !fresh);
         B::wgmma(correction, lo[step], descriptor<Right>(shared.right[stage], step), step > 0 || block > 0);
         if (Right::kSplit) B::wgmma(correction, hi[step], descriptor<Right>(shared.right[stage], step + 2), true);
+        wgmma_commit();
+      };
+      wgmma_wait<1>(), splitter.split(0, hi[0], lo[0]);
+      if (fresh && block > 0) {
+        drain();
+        if constexpr (kBanks) bank.promote(run, false);
+        else promote(total, run);
+        pin(run);
       }
-      wgmma_commit();
+      multiply(0);
+      wgmma_wait<1>();
       if (block > 0) release<B::kCluster>(shared.empty[previous]);
+      arrived = ready(shared, place.stage).test(place.parity);
+      splitter.split(1, hi[1], lo[1]);
+      multiply(1);
       if (B::kSplitsInStages) shared.full[stage].arrive();  // it has read the notes, which the next split overwrites
       previous = stage;
     }
-    fetch();
-    wgmma_wait<0>(), pin(run), pin(correction);
+    fetch(), drain();
     release<B::kCluster>(shared.empty[previous]);
     if constexpr (kBanks) bank.promote(run, true);
 #pragma unroll
@@ -101,6 +104,7 @@ struct Summer<B, Route::kSplitInRegisters> {
       if constexpr (!kBanks) total[i] *= factor;
     }
     if constexpr (kBanks) bank.promote(run, false);
+    pin(run), pin(correction);
   }
 };
 

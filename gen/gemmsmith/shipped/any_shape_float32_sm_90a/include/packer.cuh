@@ -1,6 +1,6 @@
 // Chooses and launches the kernels that pack a call's operands.
 #pragma once
-#include "pack.cuh"
+#include "pack_thin.cuh"
 
 namespace gemmsmith {
 
@@ -16,8 +16,15 @@ struct Packer {
   const Kept<Side>& kept;
   const Packing plan = known_or<Side>(packing_for<Side>(p.steps()));
 
+  static constexpr bool kMayBeThin = !kRows && P::kScaled;
+  bool is_thin() const {
+    const int64_t terms = int64_t(p.steps()) * P::kStepK;
+    return kMayBeThin && terms <= kMostThinTerms && Side::lines(p) * terms <= kMostThinValues;
+  }
+
   int blocks() const {
     const int matrices = Side::matrices(p) * p.slices(), lines = Side::source(p, 0).lines;
+    if (is_thin()) return matrices * ceil_div(lines, kThinLines);
     const int pieces = ceil_div(p.steps() * (kRows ? P::kStepK / 4 : 1), plan.cluster * plan.team * plan.hold);
     const int rows = kept ? int(Side::lines(p)) : Side::lines_beforehand(p);
     if (kRows) return ceil_div(rows * pieces, plan.threads / plan.team);
@@ -30,7 +37,7 @@ struct Packer {
 
   // Before any of the call's kernels, which then follow each other without a gap.
   void clear_peaks() const {
-    if (wanted && !kept && plan.surveyed)
+    if (wanted && !kept && plan.surveyed && !is_thin())
       queue.check(cudaMemsetAsync(Side::packed(w).lines, 0, Side::line_bytes(p), queue.stream));
   }
 
@@ -50,6 +57,10 @@ struct Packer {
   void pack() const {
     if constexpr (Side::kPacked) {
       if (!wanted) return;
+      if constexpr (kMayBeThin) {
+        const int warps = ceil_div(p.steps() * (P::kStepK / 4) * kThinLines, 32 * kThinHold);
+        if (is_thin()) return queue.launch<pack_thin<Side>>({blocks(), 32 * warps}, p, w, kept.change);
+      }
       if constexpr (kLongest.surveyed) {
         if (plan.surveyed && kept)
           queue.launch<clear_lines<P>>({32, 256}, Side::packed(w).lines, Side::lines(p), kept.change);

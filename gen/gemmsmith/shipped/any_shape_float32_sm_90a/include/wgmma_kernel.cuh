@@ -49,6 +49,7 @@ __device__ __forceinline__ void load_tiles(const typename B::P& whole, const Wor
     const int &left_line = B::left_line(tile), &right_line = B::right_line(tile);
     if constexpr (Left::kMeanwhile) typename B::Meanwhile{p, w}.await(tile, left_line, B::kBlockM);
     if constexpr (Right::kMeanwhile) typename B::Meanwhile{p, w}.await(tile, right_line, B::kBlockN);
+    job.part.steps = in_place(job.part.steps);  // a known count would be unrolled all the same, and spill
 #pragma unroll 1
     for (int step = 0; step < job.part.steps; ++step, place.advance()) {
       const int block = B::block_at(job.part, step, kOnce);
@@ -168,7 +169,7 @@ wgmma_multiply(const __grid_constant__ typename B::Maps maps, const typename B::
       if constexpr (B::kTakesUnalignedRows) load_tiles<B, false, false>(p, w, maps, shared);
     } else if (B::kPacksMeanwhile && warp % 4) {
       if constexpr (B::kPacksMeanwhile) typename B::Meanwhile{p, w}.pack();
-    } else if (threadIdx.x % 128 == 0) {
+    } else if (warp % 4 == 0 && is_elected()) {
       B::Left::read_once(p) ? load_tiles<B, true>(p, w, maps, shared) : load_tiles<B, false>(p, w, maps, shared);
     }
     __syncwarp();
