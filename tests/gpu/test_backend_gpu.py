@@ -10,6 +10,7 @@ from torch.nn import functional
 import gemmsmith
 from backend_support import FORCE, afresh, assert_alike, compiled, counted, graphs, with_gradients  # noqa: F401
 from gemmsmith.fusing.backend.service import services
+from serving_support import plant_library
 
 WIDTH, SIZE = 1024, 64
 on_hopper = pytest.mark.skipif(
@@ -40,7 +41,7 @@ def step(function, model, x):
 @pytest.mark.parametrize("option", ["none", "triton.cudagraphs", "cpp_wrapper"])
 def test_a_block_is_as_accurate_as_float32_at_each_call(option):
     model = Block().cuda()
-    ours, exact = compiled(model, None if option == "none" else {option: True}), copy.deepcopy(model).double()
+    ours, exact = compiled(model, None if option == "none" else FORCE | {option: True}), copy.deepcopy(model).double()
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     for turn in range(4):  # in Python, by the hook, and for a CUDA graph two replays
         x = torch.randn(8, 512, WIDTH, device="cuda", requires_grad=True)
@@ -52,7 +53,8 @@ def test_a_block_is_as_accurate_as_float32_at_each_call(option):
         for service in services.values():
             service.settle()
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
-    assert {"gelu", "gelu_backward"} <= {name for one in gemmsmith.explain().taken for name in one.operators}
+    fused = {name for one in gemmsmith.explain().taken for name in one.operators}
+    assert option == "none" or {"gelu", "gelu_backward"} <= fused
 
 
 @on_hopper
@@ -73,11 +75,12 @@ def test_attention_with_a_ragged_mask_and_dropout_is_inductors_at_two_lengths():
 @on_hopper
 @torch.no_grad()
 @pytest.mark.usefixtures("graphs")
-def test_q_k_and_v_share_one_packing_whatever_was_in_its_memory():
+def test_q_k_and_v_share_one_packing_whatever_was_in_its_memory(tmp_path):
     def project(x, *weights):
         return [functional.linear(x, weight) for weight in weights]
 
-    ours, weights = compiled(project, None), torch.randn(3, 4096, 4096, device="cuda").unbind()
+    packing_both = {"tuned": plant_library(tmp_path / "library", "cuda")}
+    ours, weights = compiled(project, packing_both), torch.randn(3, 4096, 4096, device="cuda").unbind()
     for turn in range(3):
         x = torch.randn(4096, 4096, device="cuda")
         with counted() as calls:

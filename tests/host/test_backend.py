@@ -21,6 +21,7 @@ from backend_support import (  # noqa: F401
     with_gradients,
     with_lora,
 )
+from support import seed_native
 
 MODELS = ("llama", "gpt2", "bert", "t5", "vit", "experts")
 SIZES = ((2, 9), (3, 14))
@@ -171,7 +172,10 @@ def test_ddp_works_with_its_graph_split_by_buckets(tmp_path):
 
 @thorough
 def test_a_second_start_compiles_nothing_and_explains_the_same(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (cache := tmp_path / "cache").mkdir(mode=0o700)
+    seed_native(cache)
+    monkeypatch.setenv("GEMMSMITH_CACHE", str(cache))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     first, second = (subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True) for _ in range(2))
     assert first.returncode == 0 == second.returncode, first.stderr + second.stderr
     (explanation, first_hits), (again, second_hits) = json.loads(first.stdout), json.loads(second.stdout)

@@ -12,6 +12,8 @@ from gemmsmith.fusing.backend.forcing import best_estimate
 from gemmsmith.library.space import space_of
 from gemmsmith.library.surrogate import features
 from gemmsmith.ops.matmul.call import Signature
+from gemmsmith.ops.matmul.epilogue import Epilogue
+from gemmsmith.ops.matmul.families.wgmma import Wgmma
 from gemmsmith.ops.matmul.graph import Graph
 from gemmsmith.ops.matmul.library.other_sizes import measured
 from gemmsmith.ops.matmul.pointwise import MATH
@@ -25,6 +27,7 @@ NEIGHBOURS = 3
 DOUBT = 0.98  # of a speed-up that is only taken from neighbours
 STAND_IN = 0.9  # and of one that was measured with another config
 LAUNCH_US = 2.0
+STORED_PER_UNIT_US = 12e3  # outputs, through shared memory
 # Instructions. The tensor cores wait for an epilogue, while a kernel of Inductor's computes as it waits for memory.
 COSTLY = dict.fromkeys((*MATH.split(), "sigmoid", "silu", "gelu", "pow", "atan2", "hypot", "fmod", "remainder"), 16)
 COSTLY |= dict.fromkeys(("div", "reciprocal", "rsqrt", "sqrt", "exp", "exp2"), 8)
@@ -93,6 +96,13 @@ def torch_us(call: Signature, device: Device) -> float:
 def epilogue_us(steps: Graph, outputs: int, device: Device) -> float:
     instructions = sum(COSTLY.get(step.operator, 1) for step in steps.steps)
     return outputs * instructions / (device.units * device.ffma_flops_per_unit_us / 2)
+
+
+def storing_us(config: Config, spec: KernelSpec, outputs: int, device: Device) -> float:
+    """What a chain loses where the bare product's tiles would leave by TMA, while the next are summed."""
+    bare = replace(spec, epilogue=Epilogue(bias=True))
+    is_lost = isinstance(config, Wgmma) and config.stores_in_bulk(bare) and not config.stores_in_bulk(spec)
+    return is_lost * outputs / (device.units * STORED_PER_UNIT_US)
 
 
 class Readers(NamedTuple):

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gemmsmith.fusing.backend import gains
 from gemmsmith.fusing.backend.fused import Recipe, Rung
-from gemmsmith.fusing.backend.gains import Product, Readers
+from gemmsmith.fusing.backend.gains import Product, Rated, Readers
 from gemmsmith.fusing.backend.scratch import RESHAPES, Scratch, is_view
 from gemmsmith.fusing.backend.sizes import example, scales_of
 from gemmsmith.fusing.elementwise import is_elementwise
@@ -22,7 +22,6 @@ from gemmsmith.fusing.graph_pass import GraphPass, Group, groups_from
 from gemmsmith.fusing.heads import Head, halves, single, twins
 from gemmsmith.fusing.nodes import is_tensor, shares_memory, tensors_read, val
 from gemmsmith.ops.matmul.epilogue import Epilogue
-from gemmsmith.ops.matmul.graph import Chain
 from gemmsmith.ops.matmul.runtime.gated import both_weights
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.ops.matmul.spec import KernelSpec
@@ -181,7 +180,7 @@ class Search(GraphPass):
         spec = KernelSpec.for_any_shape(*kind, Epilogue(bias=True, chain=chain))
         if not (now := product.rated(spec, shapes[0])):
             return False
-        if not self.force and self.gain_us(group, chain, product, now.speedup) <= 0:
+        if not self.force and self.gain_us(group, spec, product, now) <= 0:
             return False
         rungs: dict[Any, Rung] = {}
         for shape in shapes:
@@ -192,11 +191,12 @@ class Search(GraphPass):
         self.recipes[group.calls[-1]] = Recipe(*kind, ladder, chain, keeps_sums)
         return True
 
-    def gain_us(self, group: Group, chain: Chain, product: Product, speedup: float) -> float:
-        if not speedup:
+    def gain_us(self, group: Group, spec: KernelSpec, product: Product, rated: Rated) -> float:
+        if not (rated.speedup and spec.epilogue.graph):
             return 0.0
-        last, device = group.calls[-1], product.device
-        multiplying_us = gains.torch_us(product.call, device) * len(group.head.b) * (1 / product.speedup - 1 / speedup)
-        launches = len(group.head.b) - self.readers(list(last.users)).fusible
+        last, device, count = group.calls[-1], product.device, len(group.head.b)
+        multiplying_us = gains.torch_us(product.call, device) * count * (1 / product.speedup - 1 / rated.speedup)
+        launches, outputs = count - self.readers(list(last.users)).fusible, val(last).numel()
         saved_us = self.saved_bytes(group) / device.bytes_per_us + launches * gains.LAUNCH_US
-        return multiplying_us + saved_us - gains.epilogue_us(chain.forward, val(last).numel(), device)
+        cost_us = gains.epilogue_us(spec.epilogue.graph, outputs, device)
+        return multiplying_us + saved_us - cost_us - gains.storing_us(rated.config, spec, outputs, device)
