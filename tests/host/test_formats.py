@@ -99,7 +99,7 @@ def test_each_gradient_has_its_operands_format_and_tf32_only_with_a_float32_oper
         ("emit problem.py --dtype-b bfloat16", "--dtype-b does not go with problem.py"),
         ("tune shapes.csv --out-dtype float32", "--out-dtype does not go with shapes.csv"),
         ("tune --any-shape --dtype-b bfloat16", "--dtype-b does not go with --any-shape"),
-        ("tune --any-shape --dtype complex64", "complex64 does not go with --any-shape"),
+        ("tune --any-shape --dtype complex64 --precision tf32", "tf32 does not go with a library .* in complex64"),
     ],
 )
 def test_what_has_no_kernels_is_refused_by_name(tmp_path, words, cause):

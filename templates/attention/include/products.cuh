@@ -19,8 +19,6 @@ __device__ inline uint64_t descriptor(const void* plane, int term_bytes, int lin
   return (shared_address(plane) & 0x3ffff) / 16 | uint64_t(term_bytes / 16) << 16 | uint64_t(line_bytes / 16) << 32;
 }
 
-__device__ inline void sync_group(int warp) { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); }
-
 // A warpgroup's 64 own rows of one tensor, each under its own scale. kHeld of the two planes stay in registers.
 template <int kSize, int kHeld>
 struct OwnRows {

@@ -89,6 +89,9 @@ __device__ inline void tma_store(const CUtensorMap& map, const void* from, int x
 // Until this thread's stores have read their shared memory.
 __device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+// The four warps of a warpgroup. Barrier 0 is the whole block's.
+__device__ inline void sync_group(int warp) { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); }
+
 template <int kCount>
 __device__ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));

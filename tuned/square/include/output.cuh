@@ -22,7 +22,8 @@ template <typename P>
 HOST_DEVICE inline bool does_extras(const P& p) { return p.has_extras && p.slices() == 1; }
 
 // The tanh approximation of GELU is x * sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). ReLU keeps a NaN.
-__device__ __forceinline__ void rectify(float (&values)[4], Rectifier rectifier) {
+template <int kCount>
+__device__ __forceinline__ void rectify(float (&values)[kCount], Rectifier rectifier) {
   if (rectifier == Rectifier::kGelu) {
 #pragma unroll
     for (float& x : values) {
@@ -72,7 +73,7 @@ struct Columns {
     put_plain(row, x);
   }
 
-  // The steps with extras. A load cannot pass a store, so a caller with several rows fetches them all first.
+  // The steps with extras. A load cannot overtake a store, so a caller with several rows fetches them all first.
   using Addends = Run<Element, 4>;
   __device__ __forceinline__ Addends fetch(int row) const {
     const unsigned wanted = p.addend && row < p.m() ? mask : 0;

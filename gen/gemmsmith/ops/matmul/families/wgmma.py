@@ -274,14 +274,15 @@ class Wgmma(OnTensorCores):
         blocks, ring_stalls = plan.slice_terms / step, 0.15 / self.stages
         if every == 4 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
             ring_stalls += 0.03  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
-        if self.register_split:  # the warps' own instructions set the pace
+        if self.register_split:  # the warps' own instructions add to the tensor cores' time
             stalls = 1 + 0.06 / every + ring_stalls + 0.01 * self.stream_k
-            tensor_us = blocks * stalls * (0.3 + self.block_n / 450) * (1.0 if self.block_m == 128 else 0.72)
-        elif self.stage_split:  # and here the splitting warps'
-            tensor_us = blocks * (1 + ring_stalls) * (0.45 + self.block_m * self.block_n / 70e3)
+            tensor_us = blocks * stalls * (0.21 + self.block_n / 320) * (1.0 if self.block_m == 128 else 0.72)
+        elif self.stage_split:  # and here the splitting warps' too
+            tensor_us = blocks * (1 + ring_stalls) * (0.52 + self.block_n / 330) * (1.0 if self.block_m == 128 else 0.72)
         else:
             flops = 2 * self.block_m * self.block_n * plan.slice_terms * spec.passes
-            feeding = max(1.0, 0.5 + 64 / self.block_n) * (1.0 if self.block_m == 128 else 1.25)
+            narrowness = max(0.0, 128 / self.block_n - 1) * (0.5 if spec.passes == 1 else 0.3)
+            feeding = (1 + narrowness) * (1.0 if self.block_m == 128 else 1.25)
             stalls = 1 + PROMOTION_STALLS.get((spec.passes, every), 0) + ring_stalls
             tensor_us = flops * feeding * stalls / device.tensor_flops_per_unit_us
         (left, right), (down, across) = self.stage_bytes(spec), self.cluster_shape(spec)
@@ -289,7 +290,9 @@ class Wgmma(OnTensorCores):
         loading_us = blocks * max(stage_bytes / 65e3, 0.9 / self.stages)
         hidden = self.overlap * (0.3 if not spec.scaled or (every == 1 and blocks >= 16) else -0.1)
         storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
-        tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + 0.5 + storing_us
+        storing_us *= (0.55 if self.stores_in_bulk(spec) else 1) * (2.2 if spec.any_shape and spec.scaled else 1)
+        starting_us = 0.5 + 0.3 * self.register_split + 1.3 * self.stage_split
+        tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + starting_us + storing_us
         tiles_us = waves * tile_us - self.saved_steps(spec, device) * max(tensor_us, loading_us) / blocks
         busy_us = max(tiles_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
         return plan.estimate_us + busy_us - (self.hidden_packing_us(spec, device, waves) if self.pack_meanwhile else 0)

@@ -27,8 +27,6 @@ HOST_DEVICE bool loads_by_tma(const typename B::P& p, const Workspace& w) {
   return Feed<typename B::Left>(p, w).aligned() && (!B::kSplitsInStages || Feed<typename B::Right>(p, w).aligned());
 }
 
-__device__ inline void sync_loaders() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
-
 // The loading role. It is one thread's work, or without kByTma a warpgroup's, which itself copies what is not packed.
 // kOnce is Left::read_once(p). Asking that for each k-block would take issue slots from the warps that sum.
 template <typename B, bool kOnce, bool kByTma = true>
@@ -37,12 +35,13 @@ __device__ __forceinline__ void load_tiles(const typename B::P& whole, const Wor
   using Left = typename B::Left;
   using Right = typename B::Right;
   constexpr bool kRightByTma = kByTma || !B::kSplitsInStages;
+  constexpr int kWarp = 4 * B::kGroups;
   const bool leads = kByTma || threadIdx.x % 128 == 0;
   typename B::Place place;
   for (Dealer<B> dealer;;) {
     Job job;
     if (leads) job = dealer.deal(whole, w, shared, place);
-    if constexpr (!kByTma) __syncwarp(), sync_loaders(), job = shared.jobs[place.stage], sync_loaders();
+    if constexpr (!kByTma) __syncwarp(), sync_group(kWarp), job = shared.jobs[place.stage], sync_group(kWarp);
     if (!job.part.steps) break;
     const auto& p = seen_by(job, whole);
     const Tile& tile = job.tile;
@@ -113,15 +112,15 @@ __device__ __forceinline__ void sum_tiles(const typename B::P& whole, const Work
     };
     Summer<B> summer(warp);
     summer.sum(p, B::P::kStreamK ? steps : p.steps(), shared, place, total, store_waiting, fetch_epilogue);
-    if constexpr (B::P::kStreamK) {
-      if (!join<typename B::P, B::kCluster>(w, job.part, total, summer.scales)) continue;
-    }
+    bool joined = true;
+    if constexpr (B::P::kStreamK) joined = join<typename B::P, B::kCluster>(w, job.part, total, summer.scales);
     if constexpr (B::kSplitsInRegisters) {
       for (int i = 0; i < 2; ++i) out.split[i] = summer.scales.trust(i, p.steps(), B::Left::packed(w));
     }
     if constexpr (B::kStoresInBulk) {
-      if (bulk.store(p, w, maps.c, own_tile(), out.split, total, shared.staging[warp])) continue;
+      if (bulk.store(p, w, maps.c, own_tile(), out.split, total, joined, shared.staging, warp)) continue;
     }
+    if (!joined) continue;
     if constexpr (B::kStoresByTma) out.begin(p, own_tile(), total, staging);
     else out.begin(p, w, own_tile());
     if constexpr (B::kOverlap) waiting = true;
