@@ -42,7 +42,8 @@ def jobs(tmp_path_factory):
             wgmma_case(of(517, 100, 1300), device, register_split=1),  # tiles start at different k-blocks
             wgmma_case(any_shape.at(Shape(1, 133, 133, 1101)), device, split_k=0, register_split=1),  # without TMA
             wgmma_case(any_shape.at(Shape(1, 133, 133, 101)), device, split_k=0, stage_split=1, stages=5),
-            wgmma_case(of(17_500, 36, 40, bias=True), device, stage_split=1, block_n=64),  # a second part is dealt
+            wgmma_case(of(130, 36, 40, 70, bias=True), device, stage_split=1, block_n=64),  # a second part is dealt
+            wgmma_case(of(261, 132, 1301), device, stream_k=1, stages=5),  # cut tiles that leave by TMA
         ]
     libraries = build_cases(cases, tmp_path_factory.mktemp("sanitized"))
     return [(str(path), case.spec.formats, call_for(case.spec)) for case, path in zip(cases, libraries, strict=True)]
