@@ -3,7 +3,7 @@
 //
 // Template: matmul/cuda/simt.cu.j2
 // Config:   simt block_m=32 block_n=32 block_k=16 thread_m=4 thread_n=4 unroll=16 raster=8 split_k=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 250 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.

@@ -2,14 +2,14 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 330 --seed 0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=1 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 250 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
 //     Each value is split into two halves, hi = half(x) and lo = half((x - hi) * 2^11). Together they hold 22 bits
 //     and a sign each, so these conversions are no drop to half precision.
-//     Only B is packed beforehand: A is read where it lies, and scaled and split in registers.
+//     Only A is packed beforehand: B is read where it lies, and scaled and split in registers.
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
@@ -49,7 +49,7 @@ struct Plan : Spec {
   static constexpr int kSummingWarps = 8;  // of a tile
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
-  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
+  static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kSplitInRegisters;
   static constexpr bool kRepairsInFloat64 = true;
   static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = kAny, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
@@ -92,7 +92,7 @@ struct Config {
 // ---- Kernel
 
 using Kernel = Block<Problem, Config>;
-static_assert(sizeof(Kernel::Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Kernel::Shared) == 218112, "Wgmma.smem_bytes disagrees with Shared");
 
 constexpr auto queue_multiply = queue_wgmma<Kernel>;
 

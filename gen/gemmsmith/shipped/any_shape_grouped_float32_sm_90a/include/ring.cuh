@@ -1,0 +1,25 @@
+// A ring of stages in shared memory. One role fills a stage and arrives at its `full` barrier; the summing warps wait
+// for that, read the stage, and arrive at its `empty` barrier.
+#pragma once
+#include "hopper.cuh"
+
+namespace gemmsmith {
+
+// The stage that a role takes next, and the parity with which it waits for that stage's barriers.
+template <int kStages>
+struct RingPlace {
+  int stage = 0, parity = 0;
+  __device__ int previous() const { return (stage ? stage : kStages) - 1; }
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};
+
+// A summing warp tells every block of the cluster that it has read a stage.
+template <int kCluster>
+__device__ inline void release(Barrier& empty) {
+  const int lane = threadIdx.x % 32;
+  if (lane < kCluster) kCluster == 1 ? empty.arrive() : empty.arrive_in_block(lane);
+}
+
+}  // namespace gemmsmith
