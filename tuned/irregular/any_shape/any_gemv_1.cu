@@ -1,10 +1,10 @@
 // C = A @ B of any shape in float32.
 //
 // Template: matmul/cuda/gemv.cu.j2
-// Config:   gemv few=4 thread_lines=8 warps_k=8 unroll=2 split_k=0 swap_ab=0
+// Config:   gemv few=2 thread_lines=4 warps_k=8 unroll=2 split_k=0 swap_ab=1
 // Command:  gemmsmith tune 8205x2949 2949x5921 --name irregular --device cuda --trials 32 --seed 0
 //
-// A has few lines and stays in cache, while B streams through registers once. A block takes kFew
+// B has few lines and stays in cache, while A streams through registers once. A block takes kFew
 // lines of the one and kBlockLines of the other. Its warps divide those lines and k between them, and add up in a
 // fixed order at the end.
 
@@ -29,34 +29,34 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr bool kFewRows = true, kAlongK = Spec::kTransposeB;
+constexpr bool kFewRows = false, kAlongK = !Spec::kTransposeA;
 constexpr bool kPromotes = true;
-constexpr int kThreads = 256, kWarpsK = 8, kUnroll = 2, kFew = 4;
+constexpr int kThreads = 256, kWarpsK = 8, kUnroll = 2, kFew = 2;
 // A warp's lanes lie side by side in memory: along k if that is contiguous, else along the lines, four a lane.
-constexpr int kThreadLines = kAlongK ? 8 : 4;
+constexpr int kThreadLines = kAlongK ? 4 : 4;
 constexpr int kWarpLines = kAlongK ? kThreadLines : 32 * kThreadLines, kWarpTerms = kAlongK ? 128 : 4;
 constexpr int kBlockLines = kThreads / 32 / kWarpsK * kWarpLines, kStepTerms = kWarpsK * kWarpTerms;
 
 struct Plan : Spec {
-  static constexpr int kTileM = kFew, kTileN = kBlockLines, kStepK = kStepTerms;
-  static constexpr int kRaster = 1, kSplitK = kAny, kResidentTiles = 132;
+  static constexpr int kTileM = kBlockLines, kTileN = kFew, kStepK = kStepTerms;
+  static constexpr int kRaster = 1, kSplitK = kAny, kResidentTiles = 264;
   static constexpr bool kStreamK = false;
 };
 using Problem = Tiled<Plan>;
 
 // ---- Kernel
 
-using Few = Spec::FormatA;
-using Many = Spec::FormatB;
+using Few = Spec::FormatB;
+using Many = Spec::FormatA;
 using WarpSums = float[kWarpsK][kFew][kBlockLines];
-static_assert(sizeof(WarpSums) <= 16384, "Gemv.smem_bytes disagrees with WarpSums");
+static_assert(sizeof(WarpSums) <= 8192, "Gemv.smem_bytes disagrees with WarpSums");
 
-__global__ void __launch_bounds__(kThreads, 1) gemv_multiply(const Problem p, float* partials) {
+__global__ void __launch_bounds__(kThreads, 2) gemv_multiply(const Problem p, float* partials) {
   __shared__ WarpSums warp_sums;
   let_next_start();
   const Tile tile = p.tile(blockIdx.x);
-  const auto few = p.operand_a(tile.batch);
-  const auto many = p.operand_b(tile.batch);
+  const auto few = p.operand_b(tile.batch);
+  const auto many = p.operand_a(tile.batch);
   const int first_few = kFewRows ? tile.row : tile.column, first_many = kFewRows ? tile.column : tile.row;
   const int lane = threadIdx.x % 32, warp_k = threadIdx.x / 32 % kWarpsK;
   const int mine = threadIdx.x / 32 / kWarpsK * kWarpLines + (kAlongK ? 0 : lane * 4), line = first_many + mine;

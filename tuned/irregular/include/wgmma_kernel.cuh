@@ -68,6 +68,7 @@ __device__ __forceinline__ void load_tiles(const typename B::P& whole, const Wor
         if constexpr (!kRightByTma) copy_unaligned<Right, B::kBlockN>(p, tile, right_line, block, right);
         full.arrive_after_copies();
       }
+      if (leads && step == max(0, job.part.steps - dealer.kStepsAhead)) dealer.ask(whole, w);
     }
   }
   if (leads) shared.full[place.stage].arrive();  // for the last job
@@ -147,10 +148,10 @@ wgmma_multiply(const __grid_constant__ typename B::Maps maps, const typename B::
   const bool by_tma = loads_by_tma<B>(p, w);
   if (threadIdx.x < B::kStages) {
     shared.full[threadIdx.x].init(1 + 128 * (!by_tma + B::kSplitsInStages * kGroups));
-    shared.dealt[threadIdx.x].init(1);
     shared.empty[threadIdx.x].init(4 * kGroups * B::kCluster);
     if constexpr (B::kSplitsInStages) shared.notes.split[threadIdx.x].init(128);
   }
+  if (B::kCluster > 1 && threadIdx.x - 64 < B::kSlots) shared.dealt[threadIdx.x - 64].init(1);
   if (threadIdx.x == 32 && by_tma) prefetch_map(maps.left), prefetch_map(maps.right);
   __syncthreads();
   if (B::kCluster > 1) cluster_arrive(), cluster_wait();  // the barriers exist before a neighbour signals them

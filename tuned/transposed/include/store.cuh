@@ -56,6 +56,11 @@ struct StagedStore {
   // Stores the panels from `first` to before `end`.
   __device__ __forceinline__ void store(const P& p, const Workspace& w, const float (&sums)[kWidth / 2],
                                         Staging& staging, int first = 0, int end = kPanels) const {
+    // Rows of 16-bit values that are not aligned take many short stores, which should not each wait for a test.
+    if constexpr (!P::kScaled && P::kLdc != kAny && P::kLdc % 4 && !P::kActivation) {
+      if (tile.row + 16 <= p.m() && tile.column + kWidth <= p.n())
+        return store_by<kRaggedStep, true>(p, w, sums, staging, first, end);
+    }
     if constexpr (P::kLdc != kAny || kRaggedStep == 1)
       store_by<P::kLdc % 4 ? kRaggedStep : 1>(p, w, sums, staging, first, end);
     else if (is_ragged(p)) store_by<kRaggedStep>(p, w, sums, staging, first, end);
@@ -119,7 +124,8 @@ struct StagedStore {
     }
   }
 
-  template <int kStep>
+  // kInside says that no output lies past an edge of C.
+  template <int kStep, bool kInside = false>
   __device__ __forceinline__ void store_by(const P& p, const Workspace& w, const float (&sums)[kWidth / 2],
                                            Staging& staging, int first, int end) const {
     constexpr int kUnroll = P::kActivation ? 2 : kRows * kRowLanes / 32;
@@ -130,7 +136,8 @@ struct StagedStore {
       if (panel < first || panel >= end) continue;
       const int top = kSwapped ? tile.row + 32 * panel : in_place(tile.row) + panel % 2 * (kSplitsA ? 1 : 8);
       const int column = offset + (kSwapped ? tile.column : in_place(tile.column) + panel / 2 * kColumns);
-      const Columns<P, kStep, kAligned> out(p, w.partials, tile, column);
+      Columns<P, kStep, kAligned> out(p, w.partials, tile, column);
+      if constexpr (kInside) out.mask = 15;
       stage(sums, panel, lane, staging);
       __syncwarp();  // the panel is staged
       [[maybe_unused]] Trust rows, columns[4];
@@ -150,6 +157,7 @@ struct StagedStore {
         float x[4];
         read<kStep>(&staging.rows[i][offset], x);
         if constexpr (P::kScaled) screen.unscale(x, __shfl_sync(~0u, rows.unscale, kLanesARow * i), columns);
+        if constexpr (kInside) __builtin_assume(row < p.m());
         if (!has_extras) out.put_plain(row, x);
       }
       if constexpr (P::kScaled) {

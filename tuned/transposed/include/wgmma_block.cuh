@@ -67,6 +67,7 @@ struct Block : Config {
   static constexpr int kCluster = kClusterM * kClusterN;
   static constexpr int kGroups = kBlockM / 64;  // the summing warpgroups
   static constexpr int kThreads = 128 * (kGroups + 1 + kSplitsInStages);
+  static constexpr int kSlots = kStages + 1;  // for the tickets that one block of a cluster sends to the other
 
   // Two summing warpgroups need registers from the others.
   static constexpr bool kHasRoom = P::kPasses > 1 && !Config::kOverlap && (!kSplitsInRegisters || kBlockN < 128);
@@ -87,9 +88,9 @@ struct Block : Config {
   struct alignas(1024) Shared {
     uint8_t left[kStages][kBlockM * Left::kBlockBytes], right[kStages][kBlockN * Right::kBlockBytes];
     typename Bulk::Staging staging[4 * kGroups];
-    Job jobs[kStages], held_jobs[4 * (kGroups + kSplitsInStages)];  // see jobs.cuh, also for `dealt`
-    Barrier full[kStages], empty[kStages], dealt[kStages];
-    int dealt_parts[kStages];
+    Job jobs[kStages], held_jobs[4 * (kGroups + kSplitsInStages)];  // see jobs.cuh, also for the tickets
+    Barrier full[kStages], empty[kStages], dealt[kSlots];
+    int tickets[kSlots];
     SplitNotes<Config, kSplitsInStages> notes;
   };
 

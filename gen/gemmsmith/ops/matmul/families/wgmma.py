@@ -274,10 +274,10 @@ class Wgmma(OnTensorCores):
         blocks, ring_stalls = plan.slice_terms / step, 0.15 / self.stages
         if every == 4 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
             ring_stalls += 0.03  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
-        if self.register_split:  # the warps' own instructions add to the tensor cores' time
+        if self.register_split:  # the warps' own instructions set the pace
             stalls = 1 + 0.06 / every + ring_stalls + 0.01 * self.stream_k
-            tensor_us = blocks * stalls * (0.21 + self.block_n / 320) * (1.0 if self.block_m == 128 else 0.72)
-        elif self.stage_split:  # and here the splitting warps' too
+            tensor_us = blocks * stalls * (0.26 + self.block_n / 430) * (1.0 if self.block_m == 128 else 0.72)
+        elif self.stage_split:  # and here the splitting warps'
             tensor_us = blocks * (1 + ring_stalls) * (0.52 + self.block_n / 330) * (1.0 if self.block_m == 128 else 0.72)
         else:
             flops = 2 * self.block_m * self.block_n * plan.slice_terms * spec.passes
@@ -290,7 +290,8 @@ class Wgmma(OnTensorCores):
         loading_us = blocks * max(stage_bytes / 65e3, 0.9 / self.stages)
         hidden = self.overlap * (0.3 if not spec.scaled or (every == 1 and blocks >= 16) else -0.1)
         storing_us = self.block_m * self.block_n / 12e3 * (1 - hidden * (waves > 1))
-        storing_us *= (0.55 if self.stores_in_bulk(spec) else 1) * (2.2 if spec.any_shape and spec.scaled else 1)
+        storing_us *= 0.55 if self.stores_in_bulk(spec) and self.stages >= 5 else 1  # fewer lose what it gains
+        storing_us *= 2.2 if spec.any_shape and spec.scaled else 1
         starting_us = 0.5 + 0.3 * self.register_split + 1.3 * self.stage_split
         tile_us = max(tensor_us, loading_us) + 0.05 * loading_us + starting_us + storing_us
         tiles_us = waves * tile_us - self.saved_steps(spec, device) * max(tensor_us, loading_us) / blocks
@@ -309,7 +310,7 @@ class Wgmma(OnTensorCores):
     def ring_bytes(self, spec: KernelSpec) -> int:
         """All the shared memory but the staging."""
         stage = sum(self.stage_bytes(spec)) + JOB_BYTES + 28 + self.stage_split * 268
-        return self.stages * stage + (self.block_m // 16 + 4 * self.stage_split) * JOB_BYTES + 8
+        return self.stages * stage + (self.block_m // 16 + 4 * self.stage_split) * JOB_BYTES + 20
 
     def smem_bytes(self, spec: KernelSpec) -> int:
         if self.stores_by_tma(spec):

@@ -15,13 +15,16 @@ struct Summer<B, Route::kSplitInRegisters> {
   using Sums = typename B::Sums;
   // Beside a splitting warpgroup, three sets of the widest sums do not fit in registers.
   static constexpr bool kBanks = B::kSplitsInStages && B::kBlockN > 96;
+  // Two warpgroups with wide tiles do best in turns: one splits a whole k-block while the tensor cores work for the
+  // other. Otherwise each of a k-block's two steps is split while the one before is multiplied.
+  static constexpr bool kInTurns = B::kGroups == 2 && B::kBlockN > 64 && !B::kSplitsInStages;
   Splitter<Feed<typename B::Left>::kKMajor> scales;
   Bank<B::kBlockN / 2> bank;
 
   __device__ explicit Summer(int warp) : scales(warp) {}
 
-  // A k-block is two steps of 16 terms, and each is split while the tensor cores multiply the one before. A warp's own
-  // chain of instructions can set the pace, so it tests the next stage's barrier early, and waits only if that failed.
+  // A warp's own chain of instructions can set the pace, so it tests the next stage's barrier early, and waits only if
+  // that failed.
   template <typename Unused, typename Fetch>
   __device__ __forceinline__ void sum(const P& p, int blocks, Shared& shared, typename B::Place& place, Sums& total,
                                       Unused, Fetch fetch) {
@@ -46,27 +49,36 @@ struct Summer<B, Route::kSplitInRegisters> {
       splitter.fetch(shared.left[stage]);
       const bool right_shrinks = shrinks(shared, stage);
       place.advance();
-      if (splitter.survey(right_shrinks)) drain(), shrink(shared, stage, block > 0, total, run, correction);
+      const bool any_shrinks = splitter.survey(right_shrinks);
+      const auto split = [&](int step) { splitter.split(step, hi[step], lo[step]); };
       const auto multiply = [&](int step) {
-        wgmma_fence();
         B::wgmma(run, hi[step], descriptor<Right>(shared.right[stage], step), kBanks || step > 0 || !fresh);
         B::wgmma(correction, lo[step], descriptor<Right>(shared.right[stage], step), step > 0 || block > 0);
         if (Right::kSplit) B::wgmma(correction, hi[step], descriptor<Right>(shared.right[stage], step + 2), true);
-        wgmma_commit();
       };
-      wgmma_wait<1>(), splitter.split(0, hi[0], lo[0]);
-      if (fresh && block > 0) {
+      if constexpr (kInTurns) {
         drain();
-        if constexpr (kBanks) bank.promote(run, false);
-        else promote(total, run);
-        pin(run);
+        if (block > 0) release<B::kCluster>(shared.empty[previous]);
+        if (any_shrinks) shrink(shared, stage, block > 0, total, run, correction);
+        if (fresh && block > 0) promote(total, run);
+        arrived = ready(shared, place.stage).test(place.parity);
+        split(0), split(1), pin(run), pin(correction);
+        wgmma_fence(), multiply(0), multiply(1), wgmma_commit();
+      } else {
+        if (any_shrinks) drain(), shrink(shared, stage, block > 0, total, run, correction);
+        wgmma_wait<1>(), split(0);
+        if (fresh && block > 0) {
+          drain();
+          if constexpr (kBanks) bank.promote(run, false);
+          else promote(total, run);
+          pin(run);
+        }
+        wgmma_fence(), multiply(0), wgmma_commit(), wgmma_wait<1>();
+        if (block > 0) release<B::kCluster>(shared.empty[previous]);
+        arrived = ready(shared, place.stage).test(place.parity);
+        split(1);
+        wgmma_fence(), multiply(1), wgmma_commit();
       }
-      multiply(0);
-      wgmma_wait<1>();
-      if (block > 0) release<B::kCluster>(shared.empty[previous]);
-      arrived = ready(shared, place.stage).test(place.parity);
-      splitter.split(1, hi[1], lo[1]);
-      multiply(1);
       if (B::kSplitsInStages) shared.full[stage].arrive();  // it has read the notes, which the next split overwrites
       previous = stage;
     }

@@ -16,34 +16,49 @@ __device__ inline bool is_elected() {
 
 template <typename B>
 class Dealer {
+  using P = typename B::P;
+
  public:
+  static constexpr int kStepsAhead = 4;  // so long before a job's loads end, the next is asked for
+
   // Waits until the stage is empty. A job with no steps is the last.
-  __device__ __forceinline__ Job deal(const typename B::P& p, const Workspace& w, typename B::Shared& shared,
+  __device__ __forceinline__ Job deal(const P& p, const Workspace& w, typename B::Shared& shared,
                                       const typename B::Place& place) {
-    const int count = B::part_count(p, w), clusters = gridDim.x / B::kCluster;
-    const bool leads = blockIdx.x % B::kCluster == 0;
-    if (index_ < 0) index_ = blockIdx.x / B::kCluster;
-    else if (!B::P::kScaled || count <= clusters) index_ += clusters;  // no kernel before a 16-bit one clears a counter
-    else if (leads) await_previous(), index_ = clusters + atomicAdd(w.parts_taken, 1);
-    shared.empty[place.stage].wait(place.parity ^ 1);
-    if (B::kCluster > 1 && B::P::kScaled && count > clusters) share(shared, place.stage, leads);
+    if (B::kCluster > 1 && is_dynamic(p, w)) share(shared);
     Job job = {};
-    if (index_ < count) job.part = B::part_at(p, w, index_), job.tile = B::my_tile(p, job.part.tile);
+    if (const int index = clusters() + ticket_; index < B::part_count(p, w))
+      job.part = B::part_at(p, w, index), job.tile = B::my_tile(p, job.part.tile);
+    shared.empty[place.stage].wait(place.parity ^ 1);
     return shared.jobs[place.stage] = job;
   }
 
- private:
-  // The stage is empty in the whole cluster, so the other block has read the last number that was sent beside it.
-  __device__ __forceinline__ void share(typename B::Shared& shared, int stage, bool leads) {
-    static_assert(B::kCluster <= 2);
-    if (leads) return shared.dealt[stage].send_to_block(1, &shared.dealt_parts[stage], index_);
-    shared.dealt[stage].arrive_expecting(sizeof(index_));
-    shared.dealt[stage].wait(parities_ >> stage & 1);
-    parities_ ^= 1 << stage, index_ = shared.dealt_parts[stage];
+  // Once in each job. It does not wait for the answer.
+  __device__ __forceinline__ void ask(const P& p, const Workspace& w) {
+    if (!is_dynamic(p, w)) ticket_ += clusters();
+    else if (leads()) await_previous(), ticket_ = atomicInc(w.parts_taken, ~0u);
   }
 
-  int index_ = -1;
-  unsigned parities_ = 0;  // of each stage's `dealt`
+ private:
+  __device__ static int clusters() { return gridDim.x / B::kCluster; }
+  __device__ static bool leads() { return blockIdx.x % B::kCluster == 0; }
+  // No kernel before a 16-bit one clears a counter.
+  __device__ static bool is_dynamic(const P& p, const Workspace& w) {
+    return P::kScaled && B::part_count(p, w) > clusters();
+  }
+
+  // The other block has begun all but the last kStages jobs, so it has read what this slot held before.
+  __device__ __forceinline__ void share(typename B::Shared& shared) {
+    static_assert(B::kCluster <= 2);
+    const unsigned slot = messages_ % B::kSlots, parity = messages_ / B::kSlots & 1;
+    ++messages_;
+    if (leads()) return shared.dealt[slot].send_to_block(1, &shared.tickets[slot], ticket_);
+    shared.dealt[slot].arrive_expecting(sizeof(ticket_));
+    shared.dealt[slot].wait(parity);
+    ticket_ = shared.tickets[slot];
+  }
+
+  int ticket_ = int(blockIdx.x / B::kCluster) - clusters();  // counts the parts after each cluster's first
+  unsigned messages_ = 0;
 };
 
 // The product as a job sees it, and the workspace as that one does. A grouped product overloads both.

@@ -171,6 +171,7 @@ HOST_DEVICE constexpr int team_bits_for(int slices) {
 // With extras, a marked output is left to repair, which may need it as its addend.
 template <typename P, typename AnyMarks>
 __global__ void __launch_bounds__(kReduceThreads, 6) add_slices(const P p, float* partials, const AnyMarks marks) {
+  constexpr int kAtOnce = P::kSplitK == kAny || P::kSplitK > kSlicesAtOnce ? kSlicesAtOnce : P::kSplitK;
   let_next_start();
   const unsigned bits = team_bits_for(p.slices()), team = 1 << bits, member = threadIdx.x & team - 1;
   const unsigned across = ceil_div(p.n(), 4), index = blockIdx.x * (kReduceThreads >> bits) + (threadIdx.x >> bits);
@@ -181,10 +182,10 @@ __global__ void __launch_bounds__(kReduceThreads, 6) add_slices(const P p, float
   await_previous();
   float x[4] = {};
 #pragma unroll 1
-  for (int first = member; first < slices; first += kSlicesAtOnce * team) {
-    float4 parts[kSlicesAtOnce] = {};  // all asked for before the first is added
+  for (int first = member; first < slices; first += kAtOnce * team) {
+    float4 parts[kAtOnce] = {};  // all asked for before the first is added
 #pragma unroll
-    for (int i = 0; i < kSlicesAtOnce; ++i, from += apart)
+    for (int i = 0; i < kAtOnce; ++i, from += apart)
       if (first + i * team < slices) parts[i] = __ldcg(reinterpret_cast<const float4*>(from));
     float group[4] = {};  // two short chains drift less than one long one
 #pragma unroll
