@@ -274,11 +274,12 @@ class Wgmma(OnTensorCores):
         blocks, ring_stalls = plan.slice_terms / step, 0.15 / self.stages
         if every == 4 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
             ring_stalls += 0.03  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
+        crowding = 1.0 if self.block_m == 128 else 0.72
         if self.register_split:  # the warps' own instructions set the pace
             stalls = 1 + 0.06 / every + ring_stalls + 0.01 * self.stream_k
-            tensor_us = blocks * stalls * (0.26 + self.block_n / 430) * (1.0 if self.block_m == 128 else 0.72)
+            tensor_us = blocks * stalls * (0.26 + self.block_n / 430) * crowding
         elif self.stage_split:  # and here the splitting warps'
-            tensor_us = blocks * (1 + ring_stalls) * (0.52 + self.block_n / 330) * (1.0 if self.block_m == 128 else 0.72)
+            tensor_us = blocks * (1 + ring_stalls) * (0.52 + self.block_n / 330) * crowding
         else:
             flops = 2 * self.block_m * self.block_n * plan.slice_terms * spec.passes
             narrowness = max(0.0, 128 / self.block_n - 1) * (0.5 if spec.passes == 1 else 0.3)
