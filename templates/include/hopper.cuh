@@ -57,8 +57,8 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, Barrier& done,
                ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z),        \
                "h"(uint16_t((1 << kBlocks) - 1)), "l"(policy) : "memory")
   if (once) {
-    uint64_t evict_first;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
+    uint64_t evict_first;  // made at each load, since keeping it takes two of the loading thread's few registers
+    asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
     if constexpr (kBlocks == 1) TMA_LOAD(".L2::cache_hint", ", %7", evict_first);
     else TMA_LOAD(".multicast::cluster.L2::cache_hint", ", %6, %7", evict_first);
   } else {

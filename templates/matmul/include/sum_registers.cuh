@@ -18,6 +18,8 @@ struct Summer<B, Route::kSplitInRegisters> {
   // Two warpgroups with wide tiles do best in turns: one splits a whole k-block while the tensor cores work for the
   // other. Otherwise each of a k-block's two steps is split while the one before is multiplied.
   static constexpr bool kInTurns = B::kGroups == 2 && B::kBlockN > 64 && !B::kSplitsInStages;
+  // With stream-K in a cluster, no register is left to remember the stage before, so it is worked out again.
+  static constexpr bool kRemembers = !P::kStreamK || B::kCluster == 1;
   Splitter<Feed<typename B::Left>::kKMajor> scales;
   Bank<B::kBlockN / 2> bank;
 
@@ -44,6 +46,7 @@ struct Summer<B, Route::kSplitInRegisters> {
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       const int stage = place.stage;
+      if constexpr (!kRemembers) previous = place.previous();
       const bool fresh = (block & (every - 1)) == 0;
       if (!arrived) ready(shared, stage).wait(place.parity);
       splitter.fetch(shared.left[stage]);
@@ -83,7 +86,7 @@ struct Summer<B, Route::kSplitInRegisters> {
       previous = stage;
     }
     fetch(), drain();
-    release<B::kCluster>(shared.empty[previous]);
+    release<B::kCluster>(shared.empty[kRemembers ? previous : place.previous()]);
     if constexpr (kBanks) bank.promote(run, true);
 #pragma unroll
     for (int i = 0; i < B::kBlockN / 2; ++i) total[i] = corrected(kBanks ? run[i] : total[i] + run[i], correction[i]);
