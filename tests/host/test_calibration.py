@@ -1,11 +1,13 @@
 """Calibration, and libraries that are installed in the cache."""
 
+import errno
 import json
 import os
 import subprocess
 import sys
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from gemmsmith.library import search
 from gemmsmith.runtime import toolchain
 from gemmsmith.serving import calibration, calibration_search, program, using
 from gemmsmith.serving.catalogue import Catalogue
+from gemmsmith.serving.turns import TURNS
 from gemmsmith.targets import probe
 from gemmsmith.targets.device import NOMINAL
 from serving_support import plant_library
@@ -121,6 +124,38 @@ def test_a_search_that_meets_other_work_keeps_nothing(cache, monkeypatch):
     assert steps.count("timing") == 3 and list((cache / "libraries").iterdir()) == []
 
 
+@pytest.mark.parametrize("error", [gemmsmith.GemmsmithError, gemmsmith.InputError, KeyboardInterrupt])
+def test_a_failed_search_is_not_resumed_into_the_same_failure(cache, monkeypatch, error):
+    def tune(request, *_):
+        (partial := request.out / f".{request.name}.partial").mkdir()
+        (partial / "trials.jsonl").write_text("every candidate has failed")
+        raise error("planted")
+
+    monkeypatch.setattr(calibration_search, "tune", tune)
+    with pytest.raises(error):
+        calibration_search.calibrate(probe.describe(torch.device("cpu")), None, lambda: 1, print)
+    assert len(list(cache.rglob("trials.jsonl"))) == (error is not gemmsmith.GemmsmithError)
+
+
+def test_what_the_program_has_set_up_neither_stops_the_search_nor_reaches_it(monkeypatch, searches, tmp_path):
+    seen = "' '.join(sorted({'CUDA_LAUNCH_BLOCKING', 'CUDA_VISIBLE_DEVICES'} & {*os.environ}))"
+    searches(f"import json, os; print(json.dumps(['timing', 'shapes'])); print(json.dumps(['busy', {seen}]))")
+    with_gpu(monkeypatch)
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path / "lib"])
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=(log := []).append))
+    (notice,) = told()
+    assert "not calibrated, as CUDA_VISIBLE_DEVICES." in notice and "timing: shapes" in "".join(log)
+
+
+def test_the_search_gets_all_cores_though_openmp_has_bound_the_program():
+    code = "import torch; from gemmsmith.serving.calibration import program_cores; print(program_cores())"
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"OMP_PROC_BIND": "true"}, capture_output=True
+    )
+    assert json.loads(result.stdout) == sorted(os.sched_getaffinity(0)), result.stderr
+
+
 def test_it_takes_an_idle_gpu_with_room_and_this_ranks_first(monkeypatch):
     loads, free = [90, 0, 0, 0, 0], ["80000", "80000", "100", "80000", "[N/A]"]
     monkeypatch.setattr(probe, "visible_gpus", lambda: [A100, NOMINAL["sm_86"], A100, A100, A100])
@@ -179,6 +214,23 @@ def test_where_it_cannot_it_says_once_what_to_do(monkeypatch, searches, cache, t
     assert obstacle in notice and not orders()
 
 
+def test_a_cache_with_no_locks_says_what_to_do(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(calibration.fcntl, "flock", flock)
+    with_gpu(monkeypatch)
+    (notice,) = told()
+    assert "No locks available): set GEMMSMITH_CACHE to another folder" in notice
+
+
+def test_under_run_a_block_does_not_give_the_advice_again(monkeypatch, searches):
+    orders = searches("")
+    with_gpu(monkeypatch)
+    monkeypatch.setattr(TURNS, "command", "run")
+    assert told() == ["gemmsmith: torch runs untouched"] and not orders()
+
+
 def test_a_busy_gpu_is_tried_again_by_the_next_run_but_not_by_this_job(monkeypatch, searches):
     orders = searches(ending("busy", "planted"))
     with_gpu(monkeypatch)
@@ -196,8 +248,8 @@ def test_a_failure_does_not_cost_every_run_its_time(monkeypatch, searches, code)
     for _ in range(2):
         as_a_new_process()
         assert "planted cause" in told()[0] and len(orders()) == 1
-    with gemmsmith.use(calibrate=True):
-        assert len(orders()) == 2
+    told(calibrate=True)
+    assert len(orders()) == 2
     monkeypatch.setattr(calibration, "FAILURE_LASTS_S", 0), as_a_new_process()
     assert told() and len(orders()) == 3
 
@@ -216,17 +268,18 @@ def test_an_installed_library_serves_with_no_argument(tmp_path, cache, searches)
     assert (stats.hits, orders(), list(map(str, (cache / "libraries").iterdir()))) == (1, [], [row["installed"]])
 
 
-@pytest.mark.parametrize("damage", ["cut short", "later format", "open to all"])
+@pytest.mark.parametrize("damage", ["cut short", "later format", "open to all", "open folder", "source cut short"])
 def test_a_library_that_cannot_be_used_stops_no_program_and_can_be_replaced(tmp_path, monkeypatch, searches, damage):
     orders, folder = searches(""), plant_library(tmp_path / "any", "cpu")
     replace(read_library(folder), device=A100).write(folder)
     in_process("install", folder)
     (manifest,) = (one / "manifest.json" for one in installed_libraries()[0])
     later = json.dumps(json.loads(manifest.read_text()) | {"format": 99})
-    manifest.chmod(0o666) if damage == "open to all" else manifest.write_text(later if "later" in damage else later[:9])
+    path = {"open folder": manifest.parent, "source cut short": manifest.with_name("only.cpp")}.get(damage, manifest)
+    path.chmod(0o777) if "open" in damage else path.write_text(later if "later" in damage else later[:9])
     with_gpu(monkeypatch)
     (notice,) = told()
-    assert str(manifest) in notice and "`gemmsmith calibrate` makes it again" in notice and not orders()
+    assert str(path) in notice and "`gemmsmith calibrate` makes it again" in notice and not orders()
     assert in_process("install", folder).returncode == 0 and installed_libraries()[1] == {}
 
 

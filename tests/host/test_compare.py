@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,7 @@ from gemmsmith.ops.attention.spec import AttentionShape, AttentionSpec
 from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.serving import comparing, reruns
 from gemmsmith.serving.prospects import prospect_of
+from gemmsmith.serving.using import Service
 from gemmsmith.targets.device import NOMINAL
 from planted import planted_attention, planted_source
 from serving_support import either_hook, plant_library  # noqa: F401
@@ -175,8 +177,10 @@ def test_wrong_attention_is_called_out(device, tmp_path, plant, roles):
     assert verdicts == ({"forward": True, "gradients": False} if len(roles) == 2 else {"forward": False})
 
 
-def test_the_figures_are_those_of_the_calls(device, tmp_path):
-    """The planted kernel sleeps for 20 ms, and only lower bounds do not depend on this machine."""
+def test_the_figures_are_those_of_the_calls(device, tmp_path, request):
+    """The planted kernel sleeps for 20 ms. On a busy machine, torch's threads may wait as long for each other."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     folder = plant_library(tmp_path / "slow", device, partial(planted_source, "steady", notes=tmp_path))
     a, b = matrices(device, (30, 64), (64, 40))
     began = time.monotonic()
@@ -246,6 +250,24 @@ def test_where_nothing_can_serve_it_tells_what_runs_and_what_would_gain(device, 
     assert rows["matmul"]["torch_us"] > 0 and rows["matmul"]["shipped_gain"] > 1
     assert rows["matmul"]["command"].startswith("gemmsmith tune 2048x768 768x1024")
     assert rows["matmul"]["command"] in str(stats).partition("What could gain")[2]
+
+
+def test_a_gpu_of_rocms_is_left_alone(tmp_path, monkeypatch):
+    """Describing it would raise, in the middle of the program's call."""
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    hooked = Service(tmp_path, False, comparison=comparing.Comparison(print)).hooked
+    assert hooked["matmul"] == hooked["attention"] == {"cpu"}
+
+
+def test_a_fork_does_not_wait_for_a_thread_of_its_parent():
+    def compile_a_kernel():
+        with comparison.aside("compiling", torch.device("cpu")):
+            return "done"
+
+    comparison = comparing.Comparison(print)
+    comparison.pid += 1
+    with ThreadPoolExecutor() as pool, comparison.lock:
+        assert pool.submit(compile_a_kernel).result(10) == "done"
 
 
 def test_peak_rates_bound_what_a_gpu_could_gain():

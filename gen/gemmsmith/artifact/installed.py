@@ -43,7 +43,10 @@ def installed_libraries() -> tuple[dict[Path, Library], dict[Path, str]]:
                 trusted(path)
             if kind_of(manifest.parent) != Library.kind:
                 raise InputError(f"{manifest} is damaged")
-            found[manifest.parent] = read_once(manifest.parent, manifest.read_bytes())
+            library = read_once(manifest.parent, manifest.read_bytes())
+            if edited := library.edited_sources(manifest.parent):
+                raise InputError(f"{manifest.parent / edited[0]} is not as it was measured")
+            found[manifest.parent] = library
         except (InputError, OSError) as error:
             unusable[manifest.parent] = str(error)
     return found, unusable
@@ -80,4 +83,6 @@ def place_for(spec: BaseSpec, device: Device) -> Destination:
     destination = Destination(writable_home(), installed_name(spec, device))
     if kind_of(destination.folder) != Library.kind:
         remove_tree(destination.folder)
+    elif not destination.folder.is_symlink():
+        destination.folder.chmod(0o755)  # the new folder gets this one's mode, which may be what made it unusable
     return destination

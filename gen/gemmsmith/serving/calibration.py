@@ -1,13 +1,13 @@
 """Makes the library that a device lacks, and keeps it in the cache. calibration_search.py does the work."""
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -18,10 +18,11 @@ from gemmsmith.artifact.installed import installed_libraries, installed_name, wr
 from gemmsmith.artifact.library import Library
 from gemmsmith.library.request import LibraryRequest
 from gemmsmith.protocol.operator import BaseSpec
-from gemmsmith.runtime.compiling import usable_cores
+from gemmsmith.runtime.cache import cached_library
+from gemmsmith.runtime.compiling import Aside
 from gemmsmith.runtime.tether import tethered
 from gemmsmith.runtime.toolchain import find_compiler, missing_compiler
-from gemmsmith.serving.native import native_hook
+from gemmsmith.serving.native import hook_recipe
 from gemmsmith.serving.program import PACKAGE_ROOT
 from gemmsmith.targets.device import Device
 from gemmsmith.version import VERSION
@@ -33,10 +34,13 @@ LINE_EVERY_S = 15.0  # in a log
 JOB_START_S = 300.0  # within which the ranks of one job ask
 FAILURE_LASTS_S = 86_400.0
 AGAIN = "`gemmsmith calibrate` tries again"
+# One run may be debugged with these. They would distort timings that all later runs depend on.
+DEBUGGING = ("CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 
 Say = Callable[[str], None]
 
-_outcomes: dict[Path, str] = {}  # of this process's attempts that failed: `use` may be entered at every step
+# Of this process's attempts that failed, by folder and whether they insisted: `use` may be entered at every step.
+_outcomes: dict[tuple[Path, bool], str] = {}
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,9 @@ class Progress:
 
     def __init__(self) -> None:
         self.began, self.printed = time.monotonic(), dict[str, float]()
-        self.terminal, self.width = bool(sys.stderr and sys.stderr.isatty()), 0
+        self.terminal, self.width = False, 0
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have put a logger there
+            self.terminal = sys.stderr.isatty()
 
     def show(self, step: str, detail: str) -> None:
         now = time.monotonic()
@@ -139,17 +145,29 @@ def search_path() -> str:
     """This process's, but for the program's own folder, where a module may have the name of one that we import."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     own = {Path.cwd(), *([Path(script).resolve().parent] if script else [])} - {PACKAGE_ROOT.resolve()}
-    return os.pathsep.join([*(one for one in sys.path if Path(one).resolve() not in own), str(PACKAGE_ROOT)])
+    folders = (one for one in sys.path if isinstance(one, str))  # imports pass over a Path too
+    return os.pathsep.join([*(one for one in folders if Path(one).resolve() not in own), str(PACKAGE_ROOT)])
+
+
+def program_cores() -> list[int]:
+    """With OMP_PROC_BIND, importing torch has bound this thread to the first of OpenMP's places."""
+    cores, openmp = os.sched_getaffinity(0), ctypes.CDLL(None)
+    for place in range(openmp.omp_get_num_places() if hasattr(openmp, "omp_get_num_places") else 0):
+        openmp.omp_get_place_proc_ids(place, members := (ctypes.c_int * openmp.omp_get_place_num_procs(place))())
+        cores.update(members)
+    return sorted(cores)
 
 
 def search(order: Order, seconds: float) -> Failure | None:
     """In a process of its own, so that this one starts no CUDA, draws no number and keeps no memory."""
-    words = json.dumps({"device": asdict(order.device), "index": order.index, "seconds": seconds, "began": time.time()})
+    means = {"cores": program_cores(), "seconds": seconds, "began": time.time()}
+    words = json.dumps({"device": asdict(order.device), "index": order.index} | means)
     command, progress = [sys.executable, "-P", "-m", SEARCH, words], Progress()
     outcome: dict[str, str] = {}
     with contextlib.ExitStack() as stack:
         errors = stack.enter_context(tempfile.TemporaryFile())
-        environment = os.environ | {"PYTHONPATH": search_path()}
+        environment = {name: value for name, value in os.environ.items() if name not in DEBUGGING}
+        environment["PYTHONPATH"] = search_path()
         process = stack.enter_context(tethered(command, env=environment, stdout=subprocess.PIPE, stderr=errors))
         stack.callback(progress.clear)
         assert process.stdout
@@ -174,37 +192,50 @@ def search(order: Order, seconds: float) -> Failure | None:
 
 
 def default_seconds(device: Device) -> float:
-    stretch = min(max(CORES / usable_cores(), 1), MOST_STRETCH) if device.kind == "cuda" else 1
+    stretch = min(max(CORES / len(program_cores()), 1), MOST_STRETCH) if device.kind == "cuda" else 1
     return SECONDS[device.kind] * stretch
 
 
 def calibrate(order: Order, say: Say) -> str | None:
     """Returns None once the cache has a library for the device. Or else the cause and what to do, as sentences."""
-    device, insists = order.device, order.insists
-    asked_at, name = time.time(), installed_name(calibrated_spec(device), device)
+    device = order.device
     if not find_compiler(device.arch):
         return f"It cannot be calibrated: {missing_compiler(device.arch)}"
     try:
-        folder = writable_home() / name
-        if folder in _outcomes and not insists:
-            return _outcomes[folder]
-        waiting = f"gemmsmith: waiting for another process, which calibrates for {device.name}"
-        with turn(folder.with_name(f".{name}.lock"), lambda: None if job() else say(waiting)) as notes:
-            found, unusable = installed_libraries()
-            if any(covers(library, device) for library in found.values()) and not order.afresh:
-                return None
-            if folder in unusable and not insists:  # it may be a later release's
-                return f"Its library cannot be used ({unusable[folder]}). `gemmsmith calibrate` makes it again"
-            if not (failure := read_failure(notes)) or not failure.holds(asked_at, insists):
-                failure = attempt(order, folder, say)
-                notes.truncate(0)
-                notes.write(json.dumps(asdict(failure)) if failure else "")
+        folder = writable_home() / installed_name(calibrated_spec(device), device)
     except OSError as error:
         return f"It cannot be calibrated: {error}"
-    if not failure:
-        return None
-    _outcomes[folder] = failure.advice
-    return failure.advice
+    if not (advice := _outcomes.get((folder, order.insists))):
+        try:
+            advice = in_turn(order, folder, say)
+        except OSError as error:  # such as a full disk, or one with no locks
+            advice = f"It cannot be calibrated in {folder.parent} ({error}): set GEMMSMITH_CACHE to another folder"
+    if advice:
+        _outcomes[folder, order.insists] = advice
+    return advice
+
+
+def in_turn(order: Order, folder: Path, say: Say) -> str | None:
+    """As `calibrate`. Another process may have done the work by then, or failed at it."""
+    device, asked_at = order.device, time.time()
+    waiting = f"gemmsmith: waiting for another process, which calibrates for {device.name}"
+    with turn(folder.with_name(f".{folder.name}.lock"), lambda: None if job() else say(waiting)) as notes:
+        found, unusable = installed_libraries()
+        if any(covers(library, device) for library in found.values()) and not order.afresh:
+            return None
+        if folder in unusable and not order.insists:  # it may be a later release's
+            return f"Its library cannot be used ({unusable[folder]}). `gemmsmith calibrate` makes it again"
+        if not (failure := read_failure(notes)) or not failure.holds(asked_at, order.insists):
+            failure = attempt(order, folder, say)
+            notes.truncate(0)
+            notes.write(json.dumps(asdict(failure)) if failure else "")
+    return failure.advice if failure else None
+
+
+def build_hook() -> None:
+    """It loads nothing, since after Ctrl-C the program may go on and load the hook by itself."""
+    with contextlib.suppress(OSError, RuntimeError):  # native_hook will tell
+        cached_library(*hook_recipe())
 
 
 def attempt(order: Order, folder: Path, say: Say) -> Failure | None:
@@ -212,9 +243,9 @@ def attempt(order: Order, folder: Path, say: Say) -> Failure | None:
     way_out = " To go without, pass calibrate=False, or --no-calibrate to `run`." * (not order.insists)
     say(f"gemmsmith: calibrating for {device.name}, once. It takes about {seconds:.0f} s.{way_out}")
     # The hook is needed next. It is compiled while the search compiles too, which is before any timing.
-    hook = threading.Thread(target=lambda: device.kind == "cuda" and native_hook(), daemon=True)
-    hook.start()
+    hook = Aside(build_hook, "gemmsmith's hook") if device.kind == "cuda" else None
     if not (failure := search(order, seconds)):
         say(f"gemmsmith: calibrated. Later runs find the library in {folder}")
-    hook.join()
+    if hook:
+        hook.join()
     return failure

@@ -15,7 +15,7 @@ import torch
 
 from gemmsmith.artifact.destination import remove_tree
 from gemmsmith.artifact.installed import place_for, seal
-from gemmsmith.errors import GemmsmithError
+from gemmsmith.errors import GemmsmithError, InputError
 from gemmsmith.library.request import LibraryRequest
 from gemmsmith.library.search import Watch, tune
 from gemmsmith.targets import probe
@@ -79,7 +79,7 @@ def watching_load(where: torch.device, watch: Watch) -> Watch:
 
 
 def calibrate(device: Device, index: int | None, seconds_left: Callable[[], float], watch: Watch) -> None:
-    """An interrupted search is resumed. Of one that met other work, nothing is kept."""
+    """An interrupted search is resumed. Of one that met other work or failed, nothing is kept."""
     destination = place_for(LibraryRequest().specs(device.kind)[0], device)
     try:
         where, folder = idle_one(device, index), destination.folder
@@ -87,18 +87,21 @@ def calibrate(device: Device, index: int | None, seconds_left: Callable[[], floa
             device=str(where), seconds=seconds_left(), out=folder.parent, name=folder.name, force=True
         )
         tune(request, watching_load(where, watch), seal)
-    except Busy:
+    except InputError:  # it has not begun, and the folder may be another writer's
+        raise
+    except (Busy, GemmsmithError):  # kernels that failed for want of memory, say, would never be tried again
         remove_tree(destination.partial)
         raise
 
 
-def main(device: dict[str, Any], index: int | None, seconds: float, began: float) -> None:
+def main(device: dict[str, Any], index: int | None, cores: list[int], seconds: float, began: float) -> None:
     def tell(step: str, detail: str = "") -> None:
         print(json.dumps([step, detail]), flush=True)
 
     def seconds_left() -> float:
         return max(round(seconds - max(time.time() - began, 0)), seconds / 2)
 
+    os.sched_setaffinity(0, cores)  # for the compilers and the worker
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(int(min(seconds, 1e8)) + STUCK_S)
     try:

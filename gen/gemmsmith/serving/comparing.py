@@ -93,7 +93,7 @@ class Comparison:
     @contextlib.contextmanager
     def aside(self, activity: str, where: torch.device) -> Iterator[None]:
         """Time that is not the program's. The work that it has queued on this stream still is."""
-        with self.lock:
+        with self.lock if os.getpid() == self.pid else contextlib.nullcontext():  # a fork may lack the lock's holder
             if where.type == "cuda" and not is_capturing(where):
                 self.gpus.add(where)
                 torch.cuda.current_stream(where).synchronize()

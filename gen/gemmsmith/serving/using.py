@@ -86,7 +86,8 @@ class Service:
         if comparison:
             self.server = ComparingServer(self.catalogue, self.stats, self.hooked, comparison)
             self.stats.summarize = functools.partial(Summary, comparison)
-            self.hooked = {name: {"cpu", "cuda"} for name, operator in operators().items() if operator.sites}
+            kinds = {"cpu"} if torch.version.hip else {"cpu", "cuda"}  # ROCm's GPUs go by that name too
+            self.hooked = {name: kinds for name, operator in operators().items() if operator.sites}
 
     def provide_for(self, device: Device, calibrate: bool | None) -> str | None:
         """Calibrates if that is called for. Returns what to do about a device that is left without a library."""
@@ -162,7 +163,7 @@ def warn_once(notices: Iterable[str | None]) -> None:
 
 def say(text: str) -> None:
     """Not by a warning, which a filter may turn into an error in the middle of the program's call."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, AttributeError):
         print(text, file=sys.stderr, flush=True) if sys.stderr else None
 
 
@@ -200,9 +201,11 @@ class use(contextlib.ContextDecorator):
             stats = Stats()
         else:
             own = Comparison(say) if self.compare and not Comparison.of_command else None
-            # `run` has had its say before the program began.
-            calibrate = False if TURNS.command == "run" and self.calibrate is None else self.calibrate
+            settled = TURNS.command == "run" and not self.calibrate  # it has had its say before the program began
+            calibrate = False if settled else self.calibrate
             service = Service(self.folder, self.any_shape, None, own or Comparison.of_command, calibrate)
+            if settled:
+                service.lacking.clear()
             warn_once(service.notices())
             block.enter_context(TURNS.for_block(service.running))
             block.enter_context(own.clock() if own else contextlib.nullcontext())
