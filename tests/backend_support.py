@@ -11,7 +11,7 @@ from torch._inductor import config
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 
 from gemmsmith.fusing.backend import entry
-from gemmsmith.fusing.backend.service import services
+from gemmsmith.fusing.backend.service import Service, services
 
 FORCE = {"force": True}
 WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -44,6 +44,14 @@ def graphs(monkeypatch):
     monkeypatch.setattr(entry, "compile_fx", functools.partial(entry.compile_fx, inner_compile=only_our_pass))
     with config.patch(pattern_matcher=False), torch._functorch.config.patch(enable_autograd_cache=False):
         yield seen
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """torch stands in for them, so nothing is built."""
+    monkeypatch.setattr(Service, "build_aside", lambda *_: None)
+    monkeypatch.setattr(Service, "hook_if_built", lambda _: None)
+    monkeypatch.setattr(Service, "choose", lambda *_: "left to torch")
 
 
 @contextlib.contextmanager

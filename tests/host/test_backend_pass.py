@@ -218,6 +218,7 @@ def test_the_fast_path_of_an_encoder_layer_is_opened(tuned, norm_first):
             ours = compiled(layer, tuned)(x, **masks)
         torch.testing.assert_close(ours, layer(x, **masks), equal_nan=True)
         assert calls == {"served": 4}
+    assert any("erf" in chain for chain in chains())
 
 
 def test_a_tie_takes_a_chain_only_if_its_timed_neighbours_leave_a_gain(tmp_path):

@@ -7,8 +7,7 @@ import torch
 from torch.nn import functional
 
 import gemmsmith
-from backend_support import afresh, assert_alike, compiled, graphs, with_gradients  # noqa: F401
-from gemmsmith.fusing.backend.service import Service
+from backend_support import afresh, assert_alike, compiled, graphs, no_kernels, with_gradients  # noqa: F401
 
 WIDTH, STEPS, QUICK = 8, 9, 4
 SEEDS = [*range(QUICK), *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(QUICK, 120))]
@@ -55,12 +54,9 @@ def program(seed):
     return run
 
 
-@pytest.mark.usefixtures("graphs")
+@pytest.mark.usefixtures("graphs", "no_kernels")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph_keeps_its_results_and_gradients(seed, monkeypatch):
-    monkeypatch.setattr(Service, "build_aside", lambda *_: None)
-    monkeypatch.setattr(Service, "hook_if_built", lambda _: None)
-    monkeypatch.setattr(Service, "choose", lambda *_: "left to torch")
+def test_a_random_graph_keeps_its_results_and_gradients(seed):
     function, training, dynamic = program(seed), seed % 2 == 0, seed % 4 > 1
     weights = [torch.nn.Parameter(0.3 * torch.randn(shape), training) for shape in [(2 * WIDTH, WIDTH), 2 * WIDTH] * 2]
     ours = compiled(function, dynamic=dynamic, fullgraph=True)

@@ -14,7 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmsmith.fusing.backend import mirrors, sharing
+from gemmsmith.fusing.backend import encoder, mirrors, sharing
 from gemmsmith.fusing.backend.explanation import note
 from gemmsmith.fusing.backend.forcing import kind_of
 from gemmsmith.fusing.backend.fused import Jobs, jobs_for
@@ -26,7 +26,7 @@ from gemmsmith.fusing.backend.service import Service, services
 from gemmsmith.fusing.backend.splicing import splice
 from gemmsmith.fusing.graph_pass import Group
 from gemmsmith.fusing.nodes import name_of, product, val
-from gemmsmith.ops.matmul.call import SCALED_OR_ADDED, Signature
+from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.problem import REAL_FORMATS
 from gemmsmith.runtime.toolchain import find_compiler
 
@@ -70,6 +70,12 @@ def is_librarys(choice: Choice) -> bool:
     return not isinstance(choice.picks, str) and choice.picks[0].kernel.spec.any_shape
 
 
+def written_name(step: fx.Node) -> str:
+    """Of the operator that it was decomposed from, unless that is a whole layer."""
+    name = getattr(step.meta.get("original_aten"), "_opname", None)
+    return name_of(step) if name in (None, encoder.LAYER._opname) else str(name).strip("_")
+
+
 @dataclass
 class Taking:
     """One run of the pass."""
@@ -104,7 +110,7 @@ class Taking:
     def product(self, node: fx.Node, choice: Choice) -> Product | None:
         """None if it can take no chain."""
         call, where = choice.call, val(node).device
-        if not isinstance(call, Signature) or call.obstacle not in (None, SCALED_OR_ADDED):
+        if not isinstance(call, Signature) or call.obstacle:
             return None
         device = self.service.kernels_for(where).device
         libraries = self.service.libraries(where).values()
@@ -129,8 +135,8 @@ class Taking:
         places = [search.place_of(x) for x in group.head.calls if x.target is product]
         recipe, first = search.recipes[group.calls[-1]], search.products[places[0]]
         steps = (search.scratch.origin(x) or x for x in group.steps)
-        names = (str(getattr(x.meta.get("original_aten"), "_opname", name_of(x))).strip("_") for x in steps)
-        operators = tuple(name for name, _ in itertools.groupby(name for name in names if name not in CASTS))
+        names = (name for name in map(written_name, steps) if name not in CASTS)
+        operators = tuple(name for name, _ in itertools.groupby(names))
         remark = "a gated pair" * group.head.paired
         for place in places:
             call = search.products[place].call

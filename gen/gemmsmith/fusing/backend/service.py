@@ -5,6 +5,7 @@ import copy
 import functools
 import hashlib
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -20,8 +21,8 @@ from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.fusing.backend import forcing
 from gemmsmith.fusing.backend.fused import PAIR, FusedCall, FusedSite, Jobs
 from gemmsmith.protocol.operator import BaseCall, operators
-from gemmsmith.runtime.cache import cached_library, find_library
-from gemmsmith.runtime.compiling import Aside
+from gemmsmith.runtime.cache import cached_libraries, cached_library, find_library
+from gemmsmith.runtime.compiling import Aside, usable_cores
 from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving import builds
@@ -81,6 +82,26 @@ def as_for_torchs(site: BaseSite) -> Callable[..., Any]:
     return constrain
 
 
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph has its casts written out, yet backward() may be called under autocast."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return function(*arguments, **options)
+
+    return call
+
+
+def build_in_turns(jobs: Sequence[builds.BuildJob]) -> None:
+    """A few at a time. Builds hold a lock, so one that a call waits for would otherwise come after all of these."""
+    for arch in {job.arch for job in jobs}:
+        codes, cores = builds.unbuilt([job.code for job in jobs if job.arch == arch], arch), usable_cores()
+        for first in range(0, len(codes), cores):
+            time.sleep(POLL_S)  # for whoever waits to take the lock
+            with contextlib.suppress(RuntimeError), builds.one_process_at_a_time():  # `load` will tell
+                cached_libraries(codes[first : first + cores], arch)
+
+
 class Service(Server):
     """Calls run in Python until the hook has been compiled, which nothing waits for."""
 
@@ -88,7 +109,8 @@ class Service(Server):
         super().__init__(catalogue, Stats(hooked=True))
         self.force, self.namespace = force, namespace
         self.library = new_library("FRAGMENT", namespace)
-        self.builders: list[threading.Thread] = []
+        self.builders: list[threading.Thread] = []  # of the kernels that this run needs
+        self.later_builders: list[threading.Thread] = []
         self.unhooked: list[tuple[Any, BaseSite]] = []
         self.hook_builder: threading.Thread | None = None
         self.sites = {site.aten: site for op in operators() for site in sites_of(op) if has_mirror(site)}
@@ -98,6 +120,7 @@ class Service(Server):
 
     def define(self, site: BaseSite, by_torch: Any, fake: Any, constraint: Callable[..., Any]) -> Any:
         @hidden_from_dynamo
+        @without_autocast
         def kernel(*arguments: Any, **options: Any) -> Any:
             if self.unhooked:
                 self.hook_if_built()
@@ -113,7 +136,7 @@ class Service(Server):
             self.library.impl(name, device.upper(), kernel, False)
         self.library.impl(name, "Autograd", torch.library.fallthrough_kernel, False)
         operator = getattr(getattr(torch.ops, self.namespace), name).default
-        torch.library.register_fake(operator, lambda *arguments, **options: fake(*arguments, **options))
+        torch.library.register_fake(operator, without_autocast(fake))
         lowering.make_fallback(operator, constraint, warn=False)
         self.unhooked.append((operator, copy.copy(site)))
         return operator
@@ -139,7 +162,7 @@ class Service(Server):
 
     def settle(self) -> None:
         """Waits for all that is being compiled beside the program."""
-        for builder in (*self.builders, self.start_hook()):
+        for builder in (*self.builders, *self.later_builders, self.start_hook()):
             builder.join()
         self.hook_if_built()
 
@@ -179,13 +202,20 @@ class Service(Server):
         needed, later = (dict.fromkeys(job for jobs in wanted for job in jobs[turn]) for turn in range(2))
 
         def build() -> None:
-            for jobs in (needed, later):
-                with contextlib.suppress(OSError, RuntimeError):  # `load` will tell
-                    builds.build(jobs, hook=False)
+            with contextlib.suppress(OSError, RuntimeError):  # `load` will tell
+                builds.build(needed, hook=False)
+
+        def build_later() -> None:
+            first.join()
+            with contextlib.suppress(OSError):  # also once the program has ended
+                build_in_turns([job for job in later if job not in needed])
 
         if needed or later:
             self.start_hook()
-            self.builders = [*(one for one in self.builders if one.is_alive()), Aside(build, "gemmsmith's kernels")]
+            first = Aside(build, "gemmsmith's kernels")
+            second = Aside(build_later, "gemmsmith's kernels for other sizes")
+            self.builders = [*(one for one in self.builders if one.is_alive()), first]
+            self.later_builders = [*(one for one in self.later_builders if one.is_alive()), second]
 
     def load(self, site: BaseSite, pick: Pick, companions: Callable[[], Sequence[Pick]]) -> Any:
         while (busy := [one for one in self.builders if one.is_alive()]) and not find_library(*builds.build_of(pick)):

@@ -21,14 +21,20 @@ _addresses = itertools.count(1 << 60, 256)  # aligned, each its own, and where n
 
 
 def plain(x: Any, scale: float = 1) -> Any:
+    """A guessed size is at least 1, though `length - 5` or `rows // (length // 4)` may make no sense at a guess."""
     if not isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
         return x
     sizes = x.node.shape_env
     known = sizes.backed_var_to_val if hasattr(sizes, "backed_var_to_val") else sizes.var_to_val
     hints = {symbol: known.get(symbol, UNKNOWN_SIZE) for symbol in x.node.expr.free_symbols}
-    if scale != 1 and isinstance(x, torch.SymInt):
-        hints = {symbol: max(2, int(hint * scale)) for symbol, hint in hints.items()}
-    return x.node.pytype(x.node.expr.xreplace(hints))
+    is_size, is_guess = isinstance(x, torch.SymInt), scale != 1 or not hints.keys() <= known.keys()
+    try:
+        if scale != 1 and is_size:
+            hints = {symbol: max(2, int(hint * scale)) for symbol, hint in hints.items()}
+        value = x.node.pytype(x.node.expr.xreplace(hints))
+    except (ArithmeticError, AssertionError, TypeError, ValueError):  # also for a jagged length, which is no number
+        return x.node.pytype(1)
+    return max(1, value) if is_size and is_guess else value
 
 
 def is_dense(x: Any) -> bool:
@@ -61,8 +67,14 @@ def varies(*values: Any) -> bool:
     return has_free_symbols([x for x in tree_leaves(values) if is_dense(x)])
 
 
+def reach(x: Tensor, scale: float) -> int:
+    """About how many elements it has or spans, whichever is more."""
+    spans = (plain(size, scale) * plain(step, scale) for size, step in zip(x.shape, x.stride(), strict=True))
+    return int(max([plain(x.numel(), scale), *spans]))
+
+
 def scales_of(*values: Any) -> list[float]:
     """The first is 1."""
     tensors = [x for x in tree_leaves(values) if is_dense(x)]
     scales = SCALES if varies(tensors) else [1.0]
-    return [one for one in scales if one <= 1 or all(plain(x.numel(), one) < MOST_ELEMENTS for x in tensors)]
+    return [one for one in scales if one <= 1 or all(reach(x, one) < MOST_ELEMENTS for x in tensors)]
