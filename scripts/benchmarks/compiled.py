@@ -8,6 +8,7 @@ The baseline's compile includes any kernels that `use` still has to build.
 import contextlib
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from benchmarks.models import seeded
 from benchmarks.programs import PROGRAMS
 from benchmarks.studies import GPU, error
 from benchmarks.table import cause, print_head, print_row
+from gemmsmith.artifact.installed import installed_libraries, writable_home
 from gemmsmith.fusing.backend.entry import backend
 from gemmsmith.fusing.backend.service import services
 from gemmsmith.targets import timing
@@ -37,11 +39,20 @@ HEADINGS = (
 )
 
 
+def with_nothing_built(cache: str) -> None:
+    """Installed libraries are in the build cache too, and both sides must have the same."""
+    installed, _ = installed_libraries()
+    os.environ["GEMMSMITH_CACHE"] = cache
+    for library in installed:
+        shutil.copytree(library, writable_home() / library.name)
+
+
 def work(name: str, ours: bool, folder: str, pipe: Connection) -> None:
     """Sends its compile's seconds and samples of its results, and then a step's microseconds whenever it is asked."""
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
-    os.environ |= {"GEMMSMITH_CACHE": f"{folder}/gemmsmith"} if ours else {}
     try:
+        if ours:
+            with_nothing_built(f"{folder}/gemmsmith")
         torch.set_float32_matmul_precision(PROGRAMS[name].precision)
         torch.manual_seed(0)
         with GPU:
