@@ -20,7 +20,8 @@ from gemmsmith.codegen.build import build_all
 from gemmsmith.codegen.render import kernel_source
 from gemmsmith.library import search
 from gemmsmith.library.request import LibraryRequest
-from gemmsmith.ops.grouped import harness
+from gemmsmith.ops.grouped import harness, rerunning
+from gemmsmith.ops.grouped.contract import spans_of
 from gemmsmith.ops.grouped.harness import GroupedHarness
 from gemmsmith.ops.grouped.runtime.grouped_plans import grouped_shape
 from gemmsmith.ops.grouped.runtime.grouped_shape import GroupedShape
@@ -160,6 +161,27 @@ def test_compare_judges_the_programs_own_groups(cpu_library):
     served = [row for row in stats.compared if row["served"]]
     assert len(served) == len(stats.compared) == 4 and all(row["within_contract"] for row in served), stats
     assert sorted(0 < row["error"] < 1e-7 for row in served) == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "place"),
+    [
+        (((512, 16), (5, 16, 200)), (141, 77)),
+        (((5, 200, 16), (16, 512)), (77, 141)),
+        (((200, 512), (512, 200)), (2, 141, 77)),
+        (((200, 512), (512, 200)), (1, 141, 77)),  # of the empty group
+    ],
+)
+def test_compare_finds_one_wrong_output_in_any_group(sizes, place):
+    a, b = (torch.randn(one, generator=torch.Generator().manual_seed(0)) for one in sizes)
+    offsets = torch.tensor([120, 120, 220, 300, 400], dtype=torch.int32)
+    torchs = torch._grouped_mm(a, b, offsets)
+    ours, spans = torchs.clone(), spans_of(offsets, 512)
+    if torchs.ndim == 2:
+        torchs.narrow(a.ndim - 2, 400, 112).fill_(torch.nan)  # which torch leaves unwritten
+    assert rerunning.judge(a, b, spans, ours, torchs).passed
+    ours[place] += 0.01
+    assert not rerunning.judge(a, b, spans, ours, torchs).passed
 
 
 def test_a_miss_leaves_torchs_loop_to_the_products_kernels_and_its_flops_count_once(tmp_path, either_hook):  # noqa: F811

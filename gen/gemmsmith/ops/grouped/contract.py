@@ -13,6 +13,8 @@ from gemmsmith.ops.matmul.spec import KernelSpec
 SAMPLED = 1 << 12  # outputs of a group
 EXACT = Errors(0.0, 0.0, True)
 
+Place = tuple[int, int, int]  # a group, and a row and a column of its result
+
 
 def spans_of(offsets: Tensor, rows: int) -> list[range]:
     """What the kernels make of any offsets."""
@@ -35,13 +37,17 @@ def hard_groups(spans: Sequence[range]) -> list[int]:
     return sorted({filled[0], max(filled, key=lambda group: len(spans[group])), filled[-1]}) if filled else []
 
 
-def judge(name: str, a: Tensor, b: Tensor, spans: Sequence[range], ours: Tensor, torchs: Tensor) -> Verdict:
+def judge(
+    name: str, a: Tensor, b: Tensor, spans: Sequence[range], ours: Tensor, torchs: Tensor, *suspects: Place
+) -> Verdict:
     """Groups with equally long sums are judged together, since the error of a few outputs is mostly luck."""
     pools: dict[int, list[tuple[Tensor, contract.Reference]]] = defaultdict(list)
-    for group in hard_groups(spans):
+    for group in sorted({*hard_groups(spans), *(place[0] for place in suspects)}):
         x, y, result = group_of(a, b, ours, group, spans[group])
         spec = KernelSpec.of(x.shape[1], y.shape[2], x.shape[2])
         sample = contract.OutputSample(spec, group, a.device, SAMPLED)
+        for _, row, column in (place for place in suspects if place[0] == group):
+            sample.include(0, row, column)
         theirs = sample.of_output(group_of(a, b, torchs, group, spans[group])[2])
         reference = contract.reference(spec, sample, x, y, None, None, theirs)
         pools[x.shape[2]].append((sample.of_output(result).flatten(), flattened(reference)))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.ops.grouped.contract import judge, spans_of
+from gemmsmith.ops.grouped.contract import spans_of
+from gemmsmith.ops.grouped.rerunning import judge
 from gemmsmith.ops.grouped.runtime.grouped_function import mismatch
 from gemmsmith.ops.grouped.runtime.grouped_plans import grouped_plan, grouped_shape, is_column_major
 from gemmsmith.ops.grouped.runtime.grouped_shape import GroupedShape
@@ -68,7 +69,7 @@ class Site(BaseSite):
         rerun = super().rerun(call, x, launch)
         if not (rerun and launch):
             return rerun
-        return rerun._replace(judge=partial(judge, "the program's", x[0], x[1], spans_of(x[2], call.shape.rows)))
+        return rerun._replace(judge=partial(judge, x[0], x[1], spans_of(x[2], call.shape.rows)))
 
     def in_parts(self, x: Any, note: Callable[[Callable[[], Any]], Any]) -> Any:
         return note(partial(self.aten, *x))
