@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -172,6 +173,14 @@ def empty_cache(tmp_path, monkeypatch):
 def without_compiler(monkeypatch):
     for module in (cache, builds):
         monkeypatch.setattr(module, "find_compiler", lambda arch: None)
+
+
+@on_cpu
+def test_a_build_tells_its_progress_to_a_logger_in_the_place_of_stderr(library, device, empty_cache, monkeypatch):
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=(log := []).append))
+    with gemmsmith.use(library) as stats:
+        attend(*heads(device, 2, 2))
+    assert stats.hits == 1 and "2 of 2 done" in "".join(log)
 
 
 @on_cpu

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from gemmsmith.artifact.trials import TRIALS, Trial, append_trials, read_trials
 from gemmsmith.codegen import render
 from gemmsmith.errors import GemmsmithError
 from gemmsmith.ops.matmul.problem import Problem
-from gemmsmith.tuning import kernel_tuner, tuner
+from gemmsmith.tuning import kernel_tuner, tasks, tuner
 from gemmsmith.tuning.request import Request
 from gemmsmith.tuning.worker import Worker
 from planted import wait_until
@@ -110,6 +111,12 @@ def test_ctrl_c(tmp_path, winner, moment):
     assert contents(winner) == before
     if moment == "measuring":
         assert [trial.stage for trial in read_trials(tmp_path / ".demo.partial" / TRIALS)].count("search") == 6
+
+
+def test_a_worker_starts_though_the_program_has_put_a_path_object_on_sys_path(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.path", [*sys.path, tmp_path])
+    with Worker("cpu") as worker:
+        assert worker.call(tasks.describe)[0].arch == "cpu"
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,7 @@ def calibrate(
     index = parse_device_name(device_name) if device_name is not None and device_name != "cuda" else None
 
     from gemmsmith.serving import calibration  # these import torch
-    from gemmsmith.serving.using import say
+    from gemmsmith.serving.saying import say
     from gemmsmith.targets import probe
 
     device = probe.describe(probe.resolve(device_name))

@@ -58,7 +58,8 @@ def run(
         check_stats_file(stats)
 
     from gemmsmith.serving.comparing import Comparison  # these import torch
-    from gemmsmith.serving.using import Service, say
+    from gemmsmith.serving.saying import say
+    from gemmsmith.serving.using import Service
 
     service = Service(tuned, any_shape=True, comparison=Comparison(say) if compare else None, calibrate=calibrate)
     for notice in filter(None, service.notices()):

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving.catalogue import Catalogue
 from gemmsmith.serving.native import hook_recipe, native_hook
 from gemmsmith.serving.providers import Pick, Provider, picks
+from gemmsmith.serving.saying import is_terminal, say
 
 
 class BuildJob(NamedTuple):
@@ -75,13 +75,13 @@ def one_process_at_a_time() -> Iterator[None]:
 
 def progress(total: int) -> Callable[..., None]:
     """What to call after each build. A terminal gets a running count, and a log a few lines."""
-    terminal, counter = bool(sys.stderr and sys.stderr.isatty()), itertools.count()
+    terminal, counter = is_terminal(), itertools.count()
 
     def advance(*_: object) -> None:
         done = next(counter)
         if terminal or done * 4 // total > (done - 1) * 4 // total:
             text = f"gemmsmith: compiling, once for this machine: {done} of {total} done"
-            print(text, end="\r" if terminal and done < total else "\n", file=sys.stderr, flush=True)
+            say(text, "\r" if terminal and done < total else "\n")
 
     advance()
     return advance

@@ -22,6 +22,7 @@ from gemmsmith.runtime.cache import cached_library
 from gemmsmith.runtime.compiling import Aside
 from gemmsmith.runtime.tether import tethered
 from gemmsmith.runtime.toolchain import find_compiler, missing_compiler
+from gemmsmith.serving import saying
 from gemmsmith.serving.native import hook_recipe
 from gemmsmith.serving.program import PACKAGE_ROOT
 from gemmsmith.targets.device import Device
@@ -118,27 +119,21 @@ class Progress:
 
     def __init__(self) -> None:
         self.began, self.printed = time.monotonic(), dict[str, float]()
-        self.terminal, self.width = False, 0
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have put a logger there
-            self.terminal = sys.stderr.isatty()
+        self.terminal, self.width = saying.is_terminal(), 0
 
     def show(self, step: str, detail: str) -> None:
         now = time.monotonic()
         line = f"gemmsmith: {now - self.began:3.0f} s  {step}: {detail}"
         if self.terminal:
-            self.write(f"\r{line[:79]:{self.width}}")
+            saying.say(f"\r{line[:79]:{self.width}}", end="")
             self.width = len(line[:79])
         elif now >= self.printed.get(step, -LINE_EVERY_S) + LINE_EVERY_S:
-            self.write(f"{line}\n")
+            saying.say(line)
             self.printed[step] = now
 
-    def write(self, text: str) -> None:
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
-            sys.stderr.write(text)
-            sys.stderr.flush()
-
     def clear(self) -> None:
-        self.write(f"\r{'':{self.width}}\r" * bool(self.width))
+        if self.width:
+            saying.say(f"\r{'':{self.width}}", end="\r")
 
 
 def search_path() -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from gemmsmith.serving.comparison_summary import Summary
 from gemmsmith.serving.intercept import intercepted
 from gemmsmith.serving.native import native_hook
 from gemmsmith.serving.providers import ANOTHER_DEVICE, Provider, another_torch
+from gemmsmith.serving.saying import say
 from gemmsmith.serving.server import Server
 from gemmsmith.serving.sites import in_block
 from gemmsmith.serving.stats import NOT_BUILT, Stats
@@ -159,12 +159,6 @@ def warn_once(notices: Iterable[str | None]) -> None:
         if notice and notice not in _said:
             _said.add(notice)
             warnings.warn(f"gemmsmith: {notice}", stacklevel=3)
-
-
-def say(text: str) -> None:
-    """Not by a warning, which a filter may turn into an error in the middle of the program's call."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        print(text, file=sys.stderr, flush=True) if sys.stderr else None
 
 
 class use(contextlib.ContextDecorator):

@@ -104,7 +104,7 @@ class Worker:
         self._output = output = self._process.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self.device or ""]
         environment = {name: value for name, value in os.environ.items() if name not in self.unset}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        environment["PYTHONPATH"] = os.pathsep.join(one for one in sys.path if one and isinstance(one, str))
         with theirs:
             process = tethered(command, pass_fds=[theirs.fileno()], env=environment, stdout=output, stderr=output)
             self._tether = self._process.enter_context(process)
