@@ -38,16 +38,17 @@ def hard_groups(spans: Sequence[range]) -> list[int]:
 
 
 def judge(
-    name: str, a: Tensor, b: Tensor, spans: Sequence[range], ours: Tensor, torchs: Tensor, *suspects: Place
+    name: str, a: Tensor, b: Tensor, spans: Sequence[range], ours: Tensor, torchs: Tensor, suspect: Place | None = None
 ) -> Verdict:
     """Groups with equally long sums are judged together, since the error of a few outputs is mostly luck."""
     pools: dict[int, list[tuple[Tensor, contract.Reference]]] = defaultdict(list)
-    for group in sorted({*hard_groups(spans), *(place[0] for place in suspects)}):
+    groups = hard_groups(spans)
+    for group in sorted({*groups, suspect[0]}) if suspect else groups:
         x, y, result = group_of(a, b, ours, group, spans[group])
         spec = KernelSpec.of(x.shape[1], y.shape[2], x.shape[2])
         sample = contract.OutputSample(spec, group, a.device, SAMPLED)
-        for _, row, column in (place for place in suspects if place[0] == group):
-            sample.include(0, row, column)
+        if suspect and suspect[0] == group:
+            sample.include(0, *suspect[1:])
         theirs = sample.of_output(group_of(a, b, torchs, group, spans[group])[2])
         reference = contract.reference(spec, sample, x, y, None, None, theirs)
         pools[x.shape[2]].append((sample.of_output(result).flatten(), flattened(reference)))
