@@ -66,7 +66,7 @@ def in_other_formats(spec, seed):
 
 def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 12000, 40000), varied=None):
     draw = random.Random(f"{family} {seed}")
-    dtype, precision = KINDS[0 if family == "cpu" else seed % len(KINDS)]
+    dtype, precision = KINDS[0 if family in ("cpu", "direct") else seed % len(KINDS)]
     while True:
         step = draw.choice([1, 8])
         m, n, k = (draw.randint(1, top // step) * step for top in (largest, largest, draw.choice(longest)))
@@ -92,6 +92,13 @@ def random_case(family, seed, device, largest=700, longest=(100, 600, 3000, 1200
 def wgmma_case(spec, device, **knobs):
     config = FAMILIES["wgmma"](**{"promote_every": int(spec.scaled)} | knobs)
     assert list(config.violations(spec.real, device)) == []
+    return Case(spec, config, device)
+
+
+def direct_case(spec, device, **knobs):
+    at_launch = {"split_k": 0, "cluster": 0} if spec.any_shape else {"promote_every": 1}
+    config = FAMILIES["direct"](**at_launch | knobs)
+    assert list(config.violations(spec, device)) == []
     return Case(spec, config, device)
 
 

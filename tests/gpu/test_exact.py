@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cases import Case, build_cases, described, wgmma_case
+from cases import Case, build_cases, described, direct_case, wgmma_case
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.runtime.kernel import Launcher
 from gemmsmith.ops.matmul.runtime.selector import Shape
@@ -19,6 +19,8 @@ WAYS = {
     "registers, swapped": ({"register_split": 1, "swap_ab": 1, "stream_k": 1}, False, False),
     "stages": ({"stage_split": 1, "stages": 5}, True, False),
     "stages, swapped": ({"stage_split": 1, "swap_ab": 1, "block_n": 64, "cluster": 1}, False, True),
+    "direct": ({}, False, True),
+    "direct, narrow": ({"block_m": 64, "block_n": 32}, True, False),
     "mma": (None, False, True),
 }
 SIZES = [(300, 264, 40), (2100, 1101, 1203), (132, 260, 70_000)]  # the last is cut along k, and surveyed
@@ -28,10 +30,12 @@ SIZES = [(300, 264, 40), (2100, 1101, 1203), (132, 260, 70_000)]  # the last is 
 def kernels(tmp_path_factory):
     _, device = described("cuda", "wgmma")
     cases = []
-    for knobs, *layouts in WAYS.values():
+    for way, (knobs, *layouts) in WAYS.items():
         spec = ANY_SHAPE.at(Shape(1, 1024, 1024, 1024, *layouts))
         if knobs is None:
             cases.append(Case(spec, next(iter(ranked_configs(spec, device, "mma"))), device))
+        elif way.startswith("direct"):
+            cases.append(direct_case(spec, device, **knobs))
         else:
             cases.append(wgmma_case(spec, device, split_k=0, promote_every=4, **knobs))
     libraries = build_cases(cases, tmp_path_factory.mktemp("exact"))

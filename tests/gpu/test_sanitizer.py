@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import build_cases, call_for, in_other_formats, random_case, structured, wgmma_case
+from cases import build_cases, call_for, direct_case, in_other_formats, random_case, structured, wgmma_case
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.runtime.convention import Call
@@ -24,8 +24,9 @@ def jobs(tmp_path_factory):
     device = probe.describe(probe.resolve("cuda"))
     families = [name for name, kind in FAMILIES.items() if kind.suits(KernelSpec.of(1, 1, 1), device)]
     cases = [random_case(family, seed, device, 200, (100, 700)) for family in families for seed in (0, 1, 2, 4)]
-    cases += [random_case(family, seed, device, 300, (100,), structured) for family in families[:2] for seed in (0, 1)]
-    cases += [random_case(one, seed, device, 150, (300,), in_other_formats) for one in families for seed in (0, 2)]
+    cases += [random_case(family, seed, device, 300, (100,), structured) for family in families[:3] for seed in (0, 1)]
+    mixing = [family for family in families if family != "direct"]
+    cases += [random_case(one, seed, device, 150, (300,), in_other_formats) for one in mixing for seed in (0, 2)]
     if "wgmma" in families:
         of, any_shape = KernelSpec.of, KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
         cases += [
@@ -44,6 +45,8 @@ def jobs(tmp_path_factory):
             wgmma_case(any_shape.at(Shape(1, 133, 133, 101)), device, split_k=0, stage_split=1, stages=5),
             wgmma_case(of(130, 36, 40, 70, bias=True), device, stage_split=1, block_n=64),  # a second part is dealt
             wgmma_case(of(261, 132, 1301), device, stream_k=1, stages=5),  # cut tiles that leave by TMA
+            direct_case(any_shape.at(Shape(1, 133, 132, 1101, transpose_b=True)), device),  # in a cluster, without TMA
+            direct_case(any_shape.at(Shape(2, 132, 100, 420, transpose_a=True)), device, block_n=96),
         ]
     libraries = build_cases(cases, tmp_path_factory.mktemp("sanitized"))
     return [(str(path), case.spec.formats, call_for(case.spec)) for case, path in zip(cases, libraries, strict=True)]

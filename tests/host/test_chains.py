@@ -263,7 +263,7 @@ def contract_failures(cases, where, folder):
 
 
 @pytest.mark.parametrize(
-    ("target", "family"), [("cpu", "cpu"), *(("cuda", x) for x in ("wgmma", "mma", "simt", "gemv"))]
+    ("target", "family"), [("cpu", "cpu"), *(("cuda", x) for x in ("wgmma", "direct", "mma", "simt", "gemv"))]
 )
 def test_random_kernels_with_random_chains_keep_the_contract(target, family, tmp_path):
     where = probe.resolve(target)

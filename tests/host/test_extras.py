@@ -26,6 +26,7 @@ KERNELS = {
     "in_slabs": ("float32", "wgmma", {"overlap": 1, "cluster": 1}),
     "in_bulk": ("float32", "wgmma", {"register_split": 1, "stages": 5, "block_n": 96, "cluster": 1}),
     "swapped": ("float32", "wgmma", {"register_split": 1, "swap_ab": 1, "cluster": 1}),
+    "direct": ("float32", "direct", {"cluster": 0}),
     "mma_bfloat16": ("bfloat16", "mma", {}),
     "simt": ("float32", "simt", {"block_m": 32, "block_n": 128, "block_k": 8, "thread_m": 8, "thread_n": 8}),
     "gemv": ("float32", "gemv", {"few": 4}),

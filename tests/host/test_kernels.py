@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cases import MIXED, Case, build_cases, described, in_other_formats, random_case, wgmma_case
+from cases import MIXED, Case, build_cases, described, direct_case, in_other_formats, random_case, wgmma_case
 from gemmsmith.ops.matmul.checks import inputs
 from gemmsmith.ops.matmul.checks.harness import Harness
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.operator import ranked_configs
 
-GPU_CASES = {"wgmma": 20, "mma": 10, "simt": 5, "gemv": 10}
+GPU_CASES = {"wgmma": 20, "direct": 12, "mma": 10, "simt": 5, "gemv": 10}
 EVERY_FAMILY = [("cpu", "cpu"), *(("cuda", family) for family in GPU_CASES)]
 
 
@@ -48,7 +48,7 @@ def test_one_ragged_layer(target, family, tmp_path):
     assert all_failures([Case(spec, next(iter(ranked_configs(spec, device, family))), device)], where, tmp_path) == []
 
 
-@pytest.mark.parametrize(("target", "family"), EVERY_FAMILY[1:])
+@pytest.mark.parametrize(("target", "family"), [pair for pair in EVERY_FAMILY[1:] if "direct" not in pair])
 def test_random_cases_in_mixed_and_complex_formats(target, family, tmp_path):
     where, device = described(target, family)
     cases = [random_case(family, seed, device, 500, (100, 600, 3000), in_other_formats) for seed in range(len(MIXED))]
@@ -102,7 +102,7 @@ def test_thin_products_whose_tiles_start_at_different_k_blocks(target, tmp_path)
     assert all_failures(cases, where, tmp_path) == []
 
 
-@pytest.mark.parametrize(("target", "family"), [("cpu", "cpu"), ("cuda", "wgmma")])
+@pytest.mark.parametrize(("target", "family"), [("cpu", "cpu"), ("cuda", "wgmma"), ("cuda", "direct")])
 def test_the_shortest_k_of_each_promotion_interval_and_a_single_output(target, family, tmp_path):
     where, device = described(target, family)
     side = 96 if target == "cpu" else 1024
@@ -127,6 +127,19 @@ def test_operands_split_in_registers_and_overlapped_stores_when_a_block_has_seve
         wgmma_case(of(1500, 2004, 30), device, overlap=1, block_n=96),
         wgmma_case(of(1500, 4008, 1100, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
         wgmma_case(of(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
+    ]
+    assert all_failures(cases, where, tmp_path) == []
+
+
+@pytest.mark.parametrize("target", ["cuda"])
+def test_blocks_that_share_k_in_a_cluster(target, tmp_path):
+    where, device = described(target, "direct")
+    of = KernelSpec.of
+    cases = [
+        direct_case(of(260, 1000, 1030, transpose_b=True, bias=True, activation="gelu"), device, cluster=6),
+        direct_case(of(131, 203, 1701, transpose_a=True, dynamic="k"), device, cluster=8, block_n=96, promote_every=4),
+        direct_case(of(3, 70, 700, batch=3, shared_b=True), device, cluster=4, block_m=64, block_n=32),
+        direct_case(of(300, 260, 600, out_dtype="float16"), device, cluster=3, block_n=64),
     ]
     assert all_failures(cases, where, tmp_path) == []
 

@@ -47,6 +47,8 @@ PICKS = {
     "wgmma-mixed": ("wgmma", of(4096, 4096, 4096, dtype_b="bfloat16")),
     "wgmma-complex": ("wgmma", of(4096, 4096, 4096, transpose_a=True, dtype="complex64")),
     "wgmma-ranges": ("wgmma", of(512, 512, 64, batch=96, transpose_b=True, dynamic="batch,m,n")),
+    "direct": ("direct", of(256, 1024, 1024, transpose_b=True, bias=True, activation="gelu")),
+    "direct-any-shape": ("direct", ANY_SHAPE.at(Shape(1, 2048, 1024, 1024, transpose_a=True))),
     "mma": ("mma", of(4096, 4096, 4096)),
     "simt": ("simt", of(4096, 4096, 4096)),
     "gemv": ("gemv", of(64, 1, 1 << 20, transpose_b=True)),
@@ -80,7 +82,7 @@ def check(case, folder):
 
     # Anything else that is exported could be confused with its namesake in another kernel's library.
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", build.library], text=True)
-    exported = ["convention", "launch", "workspace_bytes", *["packed_bytes"] * case.config.tensor_cores]
+    exported = ["convention", "launch", "workspace_bytes", *["packed_bytes"] * case.config.packs]
     exported += ["takes_extras"] * case.spec.takes_extras
     assert set(symbols.split()) == {f"gemmsmith_{name}" for name in exported}
 

@@ -15,7 +15,7 @@ constexpr float kLeastRoundings = 16.f;
 // At worst, all together may move it by a quarter of what k roundings usually do, max(16, sqrt(k)) * 2^-24, or at
 // TF32's precision by an eighth of one TF32 rounding.
 template <typename Side>
-float doubt_each(const typename Side::P& p) {
+HOST_DEVICE float doubt_each(const typename Side::P& p) {
   const float roundings = fmaxf(kLeastRoundings, sqrtf(float(p.k())));
   return Side::P::kPasses == 1 ? 16.f : (Side::kSplit ? 48.f : 65536.f) / roundings;
 }

@@ -10,6 +10,13 @@ namespace gemmsmith {
 
 constexpr int kPanelBytes = 64 * 128;
 
+// One lane of a warp. The compiler then knows that it is alone, and feeds TMA from the warp's uniform registers.
+__device__ inline bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
 // Whether the tensor cores find a term's lines side by side in a stage, and not a line's terms.
 template <typename Side>
 constexpr bool kAcrossLines = !Feed<Side>::kKMajor && !Side::P::kScaled;

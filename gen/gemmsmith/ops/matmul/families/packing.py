@@ -190,7 +190,7 @@ packing = functools.lru_cache(maxsize=256)(PackingPlan)
 
 
 class OnTensorCores(tiling.Tiled):
-    tensor_cores = True
+    tensor_cores = packs = True
     block_m: int
     block_n: int
 

@@ -14,6 +14,7 @@ from gemmsmith.targets.device import Device
 LAUNCH_US = 2.0
 AT_LAUNCH = 0  # as split_k: each launch chooses, by its shape
 SPLITS = (AT_LAUNCH, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
+WHOLE_SPLITS = tuple(sorted({*SPLITS, 6, 11, 22, 33}))  # these fill an H100's or H200's 132 multiprocessors exactly
 DEFAULT_RASTER = 8
 
 
@@ -30,6 +31,7 @@ class Tiled(Config):
     # No kernel of the family needs more than so many tiles a multiprocessor, of so many outputs, to keep it busy.
     fullest: ClassVar[tuple[int, int]]
     any_shape_splits: ClassVar[tuple[int, ...]] = (AT_LAUNCH,)
+    packs: ClassVar[bool] = False  # whether its calls go through include/pipeline.cuh
 
     @abstractmethod
     def tile(self, spec: KernelSpec) -> Tile: ...

@@ -13,14 +13,12 @@ from gemmsmith.ops.matmul.families.packing import (
     block_k,
     staging_bytes,
 )
+from gemmsmith.ops.matmul.families.promotion import LEAST_K_FOR_PROMOTION, RANGE_MARGIN, promotion_faults, promotions
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.config import ceil_div, knob
 from gemmsmith.targets.device import Device
 
-# From which k on a promotion interval keeps the accuracy contract.
-LEAST_K_FOR_PROMOTION = {1: 0, 2: 256, 4: 1024}
-RANGE_MARGIN = 1.5  # at that very k some shapes fail it, and only a fixed k is checked by itself
 # As a share of the time with both operands packed, by passes and interval.
 PROMOTION_STALLS = {(3, 1): 0.08, (3, 2): 0.025, (3, 4): 0.015, (2, 1): 0.2, (2, 2): 0.09, (2, 4): 0.03}
 MOST_STAGE_SPLITS = 24  # of one line, by the tiles that read it. With more, packing is sooner done
@@ -30,7 +28,6 @@ TMA_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the store, with 16-bit outp
 SWAPPED_STAGING_BYTES = 32 * 20 * 4  # and with A and B swapped
 SMEM_BYTES = 232448  # of a block, on every Hopper
 JOB_BYTES = 32
-SPLITS = tuple(sorted({*tiling.SPLITS, 6, 11, 22, 33}))  # these fill the 132 multiprocessors of an H100 or H200 exactly
 
 
 def may_stream(spec: KernelSpec) -> bool:
@@ -51,7 +48,7 @@ class Wgmma(OnTensorCores):
     cluster: int = knob(1, 2, default=2, coarse=True)
     promote_every: int = knob(0, 1, 2, 4, 8, 16, default=4)
     raster: int = knob(1, 4, 8, 16, default=tiling.DEFAULT_RASTER)
-    split_k: int = knob(*SPLITS, default=1, coarse=True)
+    split_k: int = knob(*tiling.WHOLE_SPLITS, default=1, coarse=True)
     # Whether the left operand is split in registers instead of being packed. The tensor cores take only that one from
     # registers, so to spare B the kernel swaps them and multiplies B.T by A.T; block_m then counts columns of C.
     register_split: int = knob(0, 1, default=0, coarse=True)
@@ -178,11 +175,7 @@ class Wgmma(OnTensorCores):
         return {name: purpose for name, used, purpose in parts if used}
 
     def promotions(self, spec: KernelSpec) -> list[tuple[int, int]]:
-        """The intervals that the kernel chooses between by k, the longest first, each with its least k."""
-        if spec.k.fixed or spec.passes == 1:
-            return [(self.promote_every, 0)]
-        allowed = [every for every in reversed(LEAST_K_FOR_PROMOTION) if every <= self.promote_every]
-        return [(every, int(LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN)) for every in allowed]
+        return promotions(spec, self.promote_every)
 
     def oriented(self, spec: KernelSpec) -> Shape:
         """The sizes as the tensor cores see them."""
@@ -245,9 +238,7 @@ class Wgmma(OnTensorCores):
 
     def faults(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if spec.passes > 1:
-            k = spec.k.hi if spec.any_shape else spec.k.typical
-            if k < LEAST_K_FOR_PROMOTION.get(self.promote_every, k + 1):
-                yield f"promoting every {self.promote_every} k-blocks is too inexact at this k"
+            yield from promotion_faults(spec, self.promote_every)
             if self.block_n > 128:
                 yield "three sets of sums would not fit in registers"
         elif spec.scaled:
