@@ -36,6 +36,7 @@ def jobs(tmp_path_factory):
             wgmma_case(of(261, 133, 300), device, register_split=1),
             wgmma_case(of(261, 132, 301), device, register_split=1, swap_ab=1),
             wgmma_case(of(261, 136, 200, dtype="bfloat16", bias=True), device, overlap=1),
+            wgmma_case(of(261, 259, 200, dtype="bfloat16", bias=True), device),  # rows that are shifted as they leave
             wgmma_case(of(261, 132, 300), device, stage_split=1, stages=5),
             wgmma_case(of(17_000, 125, 9), device, pack_meanwhile=1, cluster=1, block_n=32),
             wgmma_case(of(261, 133, 1301), device, stream_k=1),

@@ -28,7 +28,7 @@ KERNELS = {
     "streamed": ("float32", "wgmma", {"stream_k": 1}, False, True),
     "streamed_split": ("float32", "wgmma", {"stream_k": 1, "register_split": 1, "cluster": 1}, False, False),
     "direct": ("float32", "direct", {"cluster": 0}, False, True),
-    "direct_across": ("float32", "direct", {"cluster": 0, "block_n": 96, "stages": 5}, True, False),
+    "direct_across": ("float32", "direct", {"cluster": 0, "block_n": 96}, True, False),
     "direct_small": ("float32", "direct", {"cluster": 0, "block_m": 64, "block_n": 64, "stages": 3}, False, False),
     "wgmma_bfloat16": ("bfloat16", "wgmma", {"promote_every": 0}, True, True),
     "mma": ("float32", "mma", {"promote_steps": 1}, True, False),

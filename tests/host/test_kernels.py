@@ -126,6 +126,8 @@ def test_operands_split_in_registers_and_overlapped_stores_when_a_block_has_seve
         wgmma_case(of(20_000, 40, 64, dynamic="m"), device, **split_a, block_n=64),  # B's one block clears no marks
         wgmma_case(of(1500, 2004, 30), device, overlap=1, block_n=96),
         wgmma_case(of(1500, 4008, 1100, dtype="bfloat16", bias=True), device, overlap=1, block_n=256, stages=4),
+        wgmma_case(of(1500, 4007, 200, dtype="bfloat16", bias=True), device, block_n=256, stages=4),  # shifted rows
+        wgmma_case(of(301, 1026, 72, batch=3, dtype="float16"), device),
         wgmma_case(of(700, 1000, 72, batch=5, dtype="float16"), device, overlap=1, block_n=192, stages=4),
     ]
     assert all_failures(cases, where, tmp_path) == []

@@ -16,7 +16,7 @@ class Build:
     library: Path | None
     error: str = ""  # why there is no library
     registers: int | None = None  # a thread's, in the hungriest kernel
-    spill_bytes: int = 0
+    spill_bytes: int = 0  # of local memory, which also holds any array that is indexed at run time
 
 
 def require_compiler(arch: str) -> Compiler:
@@ -45,5 +45,5 @@ def read_build(result: Path | str) -> Build:
     return Build(
         result,
         registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=None),
-        spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        spill_bytes=sum(map(int, re.findall(r"(\d+) bytes stack frame", log))),
     )

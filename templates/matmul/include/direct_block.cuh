@@ -9,47 +9,80 @@ namespace gemmsmith {
 constexpr int kLargestCluster = 8;
 
 // How many blocks should share each tile's k, or 1 if `slices` that a further kernel adds would end sooner. Costs are
-// in steps of k. A cluster lies within one group of multiprocessors, so large ones leave some idle.
-inline int balanced_cluster(int64_t tiles, int steps, int resident, int slices) {
-  constexpr int kTileCost = 6, kGatherCost = 4, kReductionCost = 9;
+// in thirds of a step of k. A multiprocessor holds `together` blocks, which slow each other by a third each. A cluster
+// lies within one group of multiprocessors, so large ones leave some idle.
+inline int balanced_cluster(int64_t tiles, int steps, int units, int together, int slices) {
+  constexpr int kTileCost = 5, kGatherCost = 3, kReductionCost = 18;
   const auto cost = [&](int parts, int room, int more) {
-    return (tiles * parts + room - 1) / room * (ceil_div(steps, parts) + kTileCost + more);
+    const int64_t each = (tiles * parts + room - 1) / room, waves = (each + together - 1) / together;
+    return (each + 2 * waves) * (ceil_div(steps, parts) + kTileCost + more);
   };
-  int64_t least = cost(slices, resident, 0) + (slices > 1) * (kReductionCost + slices / 12);
+  int64_t least = cost(slices, units, 0) + (slices > 1) * (kReductionCost + slices / 4);
   int best = 1;
-  for (int size = 2; size <= kLargestCluster && size <= steps && tiles < 2 * resident; ++size) {
-    const int room = resident - (size > 2) * resident * (size - 1) / 26;
-    const int64_t own = cost(size, room, kGatherCost - kGatherCost / size);
+  for (int size = 2; size <= kLargestCluster && size <= steps && tiles < 2 * units * together; ++size) {
+    const int64_t own = cost(size, units - (size > 2) * units * (size + 2) / 35, kGatherCost - kGatherCost / size);
     if (own < least) least = own, best = size;
   }
   return best;
 }
 
-// A product whose k is cut into slices, or shared by the blocks of a cluster, but not both.
-template <typename Plan, int kCluster>
-struct Clustered : Tiled<Plan> {
-  static constexpr int kPasses = 3;
-  static constexpr bool kScaled = true;
-  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kSplitInStages;
-  int given_cluster = kCluster, block_steps;
+// Divides by multiplying. A block's four divisions would otherwise delay its first load by most of a microsecond.
+struct Divisor {
+  unsigned by = 1, factor = 0, shift = 0;
 
-  explicit Clustered(const Call& call) : Tiled<Plan>(call) {
-    if constexpr (kCluster == kAny) {
-      const int steps = ceil_div(this->k(), Plan::kStepK);
-      const int64_t tiles = call.batch * ceil_div(this->m(), Plan::kTileM) * ceil_div(this->n(), Plan::kTileN);
-      given_cluster = balanced_cluster(tiles, steps, Plan::kResidentTiles, this->slices());
-      if (given_cluster > 1) this->given_slices = 1, this->given_steps = steps;
-    }
-    block_steps = ceil_div(this->steps(), given_cluster);
+  Divisor() = default;
+  explicit Divisor(int by) : by(by) {
+    while (1u << shift < this->by) ++shift;
+    factor = unsigned((((uint64_t(1) << shift) - by) << 32) / by + 1);
   }
 
-  HOST_DEVICE int cluster() const { return known_or(kCluster, given_cluster); }
+  // Returns the remainder, and leaves the quotient in `x`, which is below 2^31.
+  __device__ int take_from(unsigned& x) const {
+    const unsigned whole = x;
+    x = (__umulhi(x, factor) + x) >> shift;
+    return whole - x * by;
+  }
 };
 
 // One block's share of the product.
 struct Share {
   Tile tile;
-  int rank, first_step;  // in its cluster, and in the tile's slice
+  int rank;  // in its cluster
+};
+
+// A product whose k is cut into slices, or shared by the blocks of a cluster, but not both.
+template <typename Plan, int kCluster, int kTogether>
+struct Clustered : Tiled<Plan> {
+  static constexpr int kPasses = 3, kResidentBlocks = kTogether;
+  static constexpr bool kScaled = true;
+  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kSplitInStages;
+  Divisor ranks, down, across, deep;
+  int block_steps, block_rows;  // that a block sums, and that it adds up for its cluster
+  Packed side = {};             // for its doubt_each
+
+  explicit Clustered(const Call& call)
+      : Tiled<Plan>(call), down(ceil_div(this->m(), Plan::kTileM)), across(ceil_div(this->n(), Plan::kTileN)) {
+    int cluster = kCluster;
+    if constexpr (kCluster == kAny) {
+      const int steps = ceil_div(this->k(), Plan::kStepK);
+      const int64_t tiles = call.batch * down.by * across.by;
+      cluster = balanced_cluster(tiles, steps, Plan::kResidentTiles / kTogether, kTogether, this->slices());
+      if (cluster > 1) this->given_slices = 1, this->given_steps = steps;
+    }
+    ranks = Divisor(cluster), deep = Divisor(this->slices());
+    block_steps = ceil_div(this->steps(), cluster), block_rows = ceil_div(std::min(this->m(), Plan::kTileM), cluster);
+    side.doubt_each = doubt_each<SideB<Clustered>>(*this);
+  }
+
+  HOST_DEVICE int cluster() const { return known_or(kCluster, int(ranks.by)); }
+
+  __device__ Share share() const {
+    unsigned index = blockIdx.x;
+    const int rank = ranks.take_from(index);
+    if (this->skips()) return {this->tile(index), rank};
+    const int row = down.take_from(index), column = across.take_from(index), slice = deep.take_from(index);
+    return {{int(index), slice, row * Plan::kTileM, column * Plan::kTileN}, rank};
+  }
 };
 
 template <typename Problem, typename Config>
@@ -66,33 +99,27 @@ struct DirectBlock : Config {
   static constexpr int kPlainN = kBlockN == 96 ? 128 : kBlockN, kPlainThreadM = kPlainN == 128 ? 8 : 4;
   using Plain = FfmaTile<kBlockM, kPlainN, 16, kPlainThreadM, kPlainN / 2 / kPlainThreadM, 8, true>;
 
-  struct Stages {
-    uint8_t left[kStages][kBlockM * 128], right[kStages][kBlockN * 128];  // as float32
+  struct Operands {
+    uint8_t stages[kStages][kBlockM + kBlockN][128];  // A's lines and then B's, as float32
+    uint8_t halves[kSplitBuffers][kBlockN * 128];     // B, split
   };
   struct Results {
-    alignas(16) float sums[kBlockM][kBlockN + 8];  // padded against bank conflicts
+    using Row = float[kBlockN + 8];  // padded against bank conflicts
+    alignas(16) Row sums[kBlockM], gathered[kBlockM + kLargestCluster - 1];  // its own, and its rows of each block's
     typename Plain::Shared plain;
     int listed[kMostListed], doubted;
   };
-  static_assert(sizeof(Results) <= sizeof(Stages));
+  static_assert(sizeof(Results) <= sizeof(Operands));
 
   struct alignas(1024) Shared {
     union {
-      Stages stages;
+      Operands operands;
       Results results;
     };
-    uint8_t halves[kSplitBuffers][kBlockN * 128];  // B, split
-    float factors[kSplitBuffers][kBlockN];         // for each column's sums, before those halves are multiplied
+    float factors[kBlockN];  // for each column's sums
     Trust rows[kBlockM], columns[kBlockN];
-    Barrier full[kStages];
+    Barrier full[kStages], gathered;
   };
-
-  // It is worked out afresh after the summing, which has no registers to spare.
-  __device__ static Share share(const P& p) {
-    unsigned cluster, rank;
-    asm volatile("mov.u32 %0, %%clusterid.x; mov.u32 %1, %%cluster_ctarank;" : "=r"(cluster), "=r"(rank));
-    return {p.tile(cluster), int(rank), int(rank) * p.block_steps};
-  }
 };
 
 }  // namespace gemmsmith

@@ -1,6 +1,7 @@
-// Takes a block's sums to C. It unscales them into shared memory, sums again those that cannot stand, and adds its share
-// of the rows from all the blocks of its cluster.
+// Takes a block's sums to C. They are unscaled into shared memory. Each block of a cluster then gets its share of the
+// rows from all the others, adds them in the order of k, and stores them.
 #pragma once
+#include "direct_repair.cuh"
 #include "direct_sum.cuh"
 
 namespace gemmsmith {
@@ -8,147 +9,128 @@ namespace gemmsmith {
 // It does not wait for the thread's stores.
 __device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
-__device__ inline float4 load_quad_from_cluster(uint32_t from) {
-  float4 x;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(from) : "memory");
-  return x;
+// Copies to the same addresses in another block of the cluster, whose own copy of `done` expects the bytes.
+__device__ inline void copy_to_block(int rank, void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(address_in_block(to, rank)), "r"(shared_address(from)), "r"(bytes),
+               "r"(address_in_block(&done, rank)) : "memory");
 }
 
 template <typename B>
 struct DirectStore {
   using P = typename B::P;
-  static constexpr int kBlockM = B::kBlockM, kBlockN = B::kBlockN, kThreads = B::kThreads;
+  using Sums = typename B::Sums;
+  using Row = typename B::Results::Row;
+  static constexpr int kAcross = B::kBlockN / 4, kApart = B::kThreads / kAcross;
 
   const P& p;
   typename B::Shared& shared;
   const Share share;
+  const int warp;
 
-  __device__ __forceinline__ void store(const typename B::Sums& sums, float* partials) const {
-    __syncthreads();  // the lines are noted, and the stages have been read
-    if (__syncthreads_or(!stage<true>(sums))) stage<false>(sums), repair();
-    if (p.cluster() > 1) cluster_arrive(), cluster_wait();  // all blocks' sums are final
-    add_blocks(partials);
-    if (p.cluster() > 1) cluster_arrive_relaxed(), cluster_wait();  // a block must outlive the reads of its sums
+  __device__ __forceinline__ void store(Sums& sums, const Trusts& trusts, float* partials) const {
+    const bool all_stand = screen(sums, trusts);
+    if (p.cluster() > 1) cluster_arrive_relaxed();  // the operands' place is free
+    if (all_stand) unscale(sums, trusts);
+    stage(sums);
+    if (!all_stand) DirectRepair<B>{p, shared, share}.run();
+    if (p.cluster() > 1) show_to_tma();
+    const int column = share.tile.column + threadIdx.x % kAcross * 4;
+    if (p.rows_in_quads() && !does_extras(p)) finish(Columns<P, 1, true>(p, partials, share.tile, column));
+    else finish(Columns<P>(p, partials, share.tile, column));
   }
 
  private:
-  // Returns whether all of the warp's sums are sure to stand.
-  template <bool kUnscaled>
-  __device__ __forceinline__ bool stage(const typename B::Sums& sums) const {
-    const unsigned top = threadIdx.x / 4 * 2, left = threadIdx.x % 4 * 4;
-    const Trust rows[] = {shared.rows[top], shared.rows[top + 1]};
-    Trust worst_columns[4];
-    Screen screen;
+  // Notes the lines in shared memory, and returns whether all of the block's sums are sure to stand.
+  __device__ __forceinline__ bool screen(const Sums& sums, const Trusts& trusts) const {
+    const unsigned first = threadIdx.x / 4 * 2;
+    bool odd = false, lossy = false;
 #pragma unroll
-    for (int sixteen = 0; sixteen < kBlockN / 16; ++sixteen) {
-      alignas(16) Trust columns[4];
-#pragma unroll
-      for (int j = 0; j < 4; j += 2)
-        reinterpret_cast<float4&>(columns[j]) = reinterpret_cast<float4&>(shared.columns[left + 16 * sixteen + j]);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) worst_columns[j] = sixteen ? worst(worst_columns[j], columns[j]) : columns[j];
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        float x[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) x[j] = sums[DirectSummer<B>::sum_at(row, sixteen, j)];
-        if (kUnscaled) screen.unscale(x, rows[row].unscale, columns);
-        reinterpret_cast<float4&>(shared.results.sums[top + row][left + 16 * sixteen]) = Float32::narrow(x);
-      }
+    for (int i = 0; i < 2; ++i) {
+      const Trust row = trusts.rows[i], column = trusts.columns[i];
+      if (threadIdx.x % 4 == 0) shared.rows[first + i] = row;
+      if (threadIdx.x % 4 == 0 && first < B::kBlockN)
+        shared.columns[first + i] = column, shared.factors[first + i] = column.unscale * column.unscale;
+      const Trust both = worst(row, column);
+      odd |= !is_moderate(row) | !is_moderate(column) | are_wide_integers(both, both) | (both.doubt > most_doubt());
+      lossy |= both.doubt > 0.f;
     }
-    return kUnscaled && screen.passes(worst(rows[0], rows[1]), worst_columns);
+    if (!__syncthreads_or(odd | lossy)) return true;
+    return !__syncthreads_or(odd || !(least_magnitude(sums) >= 2 * most_doubt()));
   }
 
-  __device__ int first_k() const { return (share.tile.slice * p.steps() + share.first_step) * P::kStepK; }
-  __device__ int terms() const { return min(p.block_steps * P::kStepK, p.k() - first_k()); }
+  // That of a line whose values are all lossy.
+  __device__ float most_doubt() const { return p.block_steps * P::kStepK * p.side.doubt_each; }
 
-  __device__ __forceinline__ void repair() const {
+  __device__ __forceinline__ void unscale(Sums& sums, const Trusts& trusts) const {
+#pragma unroll
+    for (int sixteen = 0; sixteen < B::kBlockN / 16; ++sixteen) {
+      float factors[4];
+      Float32::widen(reinterpret_cast<float4*>(shared.factors)[4 * sixteen + threadIdx.x % 4], factors);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& sum = sums[sum_at(i / 4, sixteen, i % 4)];
+        sum = sum * (trusts.rows[i / 4].unscale * trusts.rows[i / 4].unscale) * factors[i % 4];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void stage(const Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < B::kBlockN / 8; ++i) {
+      const auto sum = [&](int column) { return sums[sum_at(i % 2, i / 2, column)]; };
+      float4* row = reinterpret_cast<float4*>(shared.results.sums[threadIdx.x / 4 * 2 + i % 2]);
+      row[i / 2 * 4 + threadIdx.x % 4] = {sum(0), sum(1), sum(2), sum(3)};
+    }
+  }
+
+  // How many rows a block of the cluster adds up.
+  __device__ int rows_of(int rank) const {
+    return max(0, min(p.block_rows, min(B::kBlockM, p.m() - share.tile.row) - rank * p.block_rows));
+  }
+
+  // A warp sends to each other block.
+  __device__ __forceinline__ void gather() const {
+    cluster_wait();
     auto& results = shared.results;
-    if (threadIdx.x == 0) results.doubted = 0;
-    __syncthreads();  // the scaled sums are staged
-#pragma unroll 2
-    for (unsigned output = threadIdx.x; output < kBlockM * kBlockN; output += kThreads) {
-      const int row = output / kBlockN, column = output % kBlockN;
-      const Trust one = shared.rows[row], other = shared.columns[column];
-      float& sum = results.sums[row][column];
-      if (!can_stand(sum, one, other) && share.tile.row + row < p.m() && share.tile.column + column < p.n()) {
-        if (const int place = atomicAdd(&results.doubted, 1); place < B::kMostListed) results.listed[place] = output;
-      }
-      sum = unscaled(sum, one.unscale * other.unscale);
-    }
-    __syncthreads();  // the list is complete
-    results.doubted <= B::kMostListed ? sum_listed() : sum_all();
-    __syncthreads();
-  }
-
-  // A warp takes each.
-  __device__ __forceinline__ void sum_listed() const {
-    const auto a = p.operand_a(share.tile.batch);
-    const auto b = p.operand_b(share.tile.batch);
+    if (threadIdx.x == 0) shared.gathered.arrive_expecting((p.cluster() - 1) * rows_of(share.rank) * sizeof(Row));
 #pragma unroll 1
-    for (int place = threadIdx.x / 32; place < shared.results.doubted; place += kThreads / 32) {
-      const unsigned output = shared.results.listed[place], row = output / kBlockN, column = output % kBlockN;
-      double sum = 0.;
-#pragma unroll 8
-      for (int k = first_k() + threadIdx.x % 32; k < first_k() + terms(); k += 32)
-        sum += double(a.load(a.at(share.tile.row + row, k))) * b.load(b.at(share.tile.column + column, k));
-      for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-      if (threadIdx.x % 32 == 0) shared.results.sums[row][column] = float(sum);
-    }
+    for (int rank = warp; rank < p.cluster(); rank += B::kThreads / 32)
+      if (rank != share.rank && rows_of(rank) && is_elected())
+        copy_to_block(rank, results.gathered[share.rank * p.block_rows], results.sums[rank * p.block_rows],
+                      rows_of(rank) * sizeof(Row), shared.gathered);
+    shared.gathered.wait(0);
+    cluster_arrive_relaxed();
   }
 
-  __device__ __forceinline__ void sum_all() const {
-    using Plain = typename B::Plain;
-    const Tile& tile = share.tile;
-    typename Plain::Sums sums = {};
-    Plain::sum(shared.results.plain, p.operand_a(tile.batch), p.operand_b(tile.batch), tile.row, tile.column, first_k(),
-               terms(), sums, run_terms(p.k()));
-    each_four<Plain>(sums, [&](int column) {
-      return [&, column](int row, float (&x)[4]) {
-        if (column < kBlockN) reinterpret_cast<float4&>(shared.results.sums[row][column]) = Float32::narrow(x);
-      };
-    });
-  }
-
-  // A thread takes four columns of a few rows at a time, and adds the blocks' sums in the order of k.
-  __device__ __forceinline__ void add_blocks(float* partials) const {
-    constexpr int kAcross = kBlockN / 4, kApart = kThreads / kAcross, kAtOnce = P::kActivation ? 2 : 4;
-    if (threadIdx.x >= kAcross * kApart) return;
-    const int rows = min(kBlockM, p.m() - share.tile.row), each = ceil_div(rows, p.cluster());
-    const int end = min(rows, (share.rank + 1) * each), column = threadIdx.x % kAcross * 4;
-    const Columns<P> out(p, partials, share.tile, share.tile.column + column);
-#pragma unroll 1
-    for (int first = share.rank * each + threadIdx.x / kAcross; first < end; first += kAtOnce * kApart) {
-      const auto row = [&](int i) { return first + i * kApart < end ? share.tile.row + first + i * kApart : p.m(); };
-      [[maybe_unused]] typename Columns<P>::Addends addends[kAtOnce];
-      if constexpr (P::kExtras) {
-        if (out.has_extras()) {
+  // A thread takes four columns of a few rows at a time.
+  template <bool kAligned>
+  __device__ __forceinline__ void finish(const Columns<P, 1, kAligned>& out) const {
+    constexpr int kAtOnce = P::kActivation ? 2 : 4;
+    __syncthreads();  // the block's sums are final
+    if (p.cluster() > 1) gather();
+    const int rows = threadIdx.x < kAcross * kApart ? rows_of(share.rank) : 0;
+    const int top = share.tile.row + share.rank * p.block_rows;
+    const auto add_from = [&](int rank, int first, float (&x)[kAtOnce][4]) {
+      const Row* from = (rank == share.rank ? shared.results.sums : shared.results.gathered) + rank * p.block_rows;
 #pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) addends[i] = out.fetch(row(i));
-        }
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Row& row = from[min(first + i * kApart, rows - 1)];
+        const float4 part = reinterpret_cast<const float4*>(row)[threadIdx.x % kAcross];
+        x[i][0] += part.x, x[i][1] += part.y, x[i][2] += part.z, x[i][3] += part.w;
       }
+    };
+#pragma unroll 1
+    for (int first = threadIdx.x / kAcross; first < rows; first += kAtOnce * kApart) {
+      const auto row = [&](int i) { return first + i * kApart < rows ? top + first + i * kApart : p.m(); };
       float x[kAtOnce][4] = {};
 #pragma unroll 1
-      for (int rank = 0; rank < p.cluster(); rank += 2) {
-        float4 parts[2][kAtOnce] = {};  // all asked for before the first is added
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const uint32_t from = address_in_block(&shared.results.sums[first][column], min(rank + j, p.cluster() - 1));
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i)
-            if (rank + j < p.cluster() && first + i * kApart < end)
-              parts[j][i] = load_quad_from_cluster(from + i * kApart * sizeof(shared.results.sums[0]));
-        }
-#pragma unroll
-        for (int i = 0; i < 2 * kAtOnce; ++i) {
-          const float4 part = parts[i / kAtOnce][i % kAtOnce];
-          float(&sum)[4] = x[i % kAtOnce];
-          sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
-        }
-      }
-      if constexpr (P::kExtras) {
+      for (int rank = 0; rank < p.cluster(); ++rank) add_from(rank, first, x);
+      if constexpr (P::kExtras && !kAligned) {
         if (out.has_extras()) {
+          typename Columns<P>::Addends addends[kAtOnce];
+#pragma unroll
+          for (int i = 0; i < kAtOnce; ++i) addends[i] = out.fetch(row(i));
 #pragma unroll
           for (int i = 0; i < kAtOnce; ++i) out.combine(x[i], addends[i]), out.finish(row(i), x[i]);
           continue;
@@ -157,6 +139,7 @@ struct DirectStore {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) out.put_plain(row(i), x[i]);
     }
+    if (p.cluster() > 1) cluster_wait();  // a block must outlive the copies of its sums
   }
 };
 

@@ -8,108 +8,50 @@
 
 namespace gemmsmith {
 
-// Fills stages in panels of 32 lines: by TMA, one panel a warp, or where rows are not aligned a value at a time.
-template <typename B>
-class PanelLoader {
-  using P = typename B::P;
-  using Left = typename B::Left;
-  using Right = typename B::Right;
-  static constexpr int kLeftPanels = B::kBlockM / 32, kRightPanels = B::kBlockN / 32;
-
- public:
-  // What the host works out. An operand that is not loaded by TMA has no panels.
-  struct Sources {
-    CUtensorMap left, right;
-    int left_panels, right_panels, copies;
-
-    Sources(Queue& queue, const P& p) : left(), right() {
-      const Feed<Left> a(p, {});
-      const Feed<Right> b(p, {});
-      left_panels = a.aligned() * kLeftPanels, right_panels = b.aligned() * kRightPanels;
-      copies = !left_panels || !right_panels;
-      if (left_panels) left = operand_map(queue, a, 32, 1);
-      if (right_panels) right = operand_map(queue, b, 32, 1);
-    }
-  };
-
-  const P& p;
-  const Sources& from;
-  const Share share;
-  const int warp;
-
-  // A barrier of the block must follow.
-  __device__ static void set_up(const Sources& from, typename B::Shared& shared) {
-    if (threadIdx.x == 32 && from.left_panels) prefetch_map(from.left);
-    if (threadIdx.x == 64 && from.right_panels) prefetch_map(from.right);
-    if (threadIdx.x < B::kStages)
-      shared.full[threadIdx.x].init(from.left_panels + from.right_panels + from.copies * B::kThreads);
-  }
-
-  __device__ __forceinline__ void load(typename B::Shared& shared, int step, int stage) const {
-    Barrier& full = shared.full[stage];
-    uint8_t *left = shared.stages.left[stage], *right = shared.stages.right[stage];
-    const int block = share.first_step + step;
-    if (warp < from.left_panels) load_panel<Left>(from.left, share.tile.row, warp, block, left, full);
-    else if (unsigned(warp - kLeftPanels) < from.right_panels)
-      load_panel<Right>(from.right, share.tile.column, warp - kLeftPanels, block, right, full);
-    if (__builtin_expect(from.copies, false)) {
-      if (!from.left_panels) copy<Left, B::kBlockM>(share.tile.row, block, left);
-      if (!from.right_panels) copy<Right, B::kBlockN>(share.tile.column, block, right);
-      full.arrive_after_copies();
-    }
-  }
-
- private:
-  template <typename Side>
-  __device__ __forceinline__ void load_panel(const CUtensorMap& map, int line, int panel, int block, uint8_t* to,
-                                             Barrier& full) const {
-    if (!is_elected()) return;
-    full.arrive_expecting(32 * 128);
-    load_share<Side, 32, 1>(p, map, share.tile, line + 32 * panel, block, to + panel * 32 * 128, full, false);
-  }
-
-  template <typename Side, int kLines>
-  __device__ __forceinline__ void copy(int line, int block, uint8_t* to) const {
-#pragma unroll 1
-    for (int first = warp / 4 * 32; first < kLines; first += B::kThreads / 4)
-      copy_unaligned<Side, 32>(p, share.tile, in_place(line) + first, block, to + first * 128);
-  }
-};
-
 // A splitter's lanes hold neighbouring lines, and the tensor cores want them eight apart. So each 16 lines of A and B
 // go in as the even ones and then the odd ones. That leaves a thread with two rows of four neighbouring columns.
+__device__ constexpr int sum_at(int row, int sixteen, int column) {
+  return 8 * sixteen + column % 2 * 4 + 2 * row + column / 2;
+}
+
+// Of the two rows and the two columns that a thread has helped to split.
+struct Trusts {
+  Trust rows[2], columns[2];
+};
+
 template <typename B>
-struct DirectSummer {
-  using Shared = typename B::Shared;
+class DirectSummer {
   using Sums = typename B::Sums;
   using Right = typename B::Right;
 
-  __device__ static constexpr int sum_at(int row, int sixteen, int column) {
-    return 8 * sixteen + column % 2 * 4 + 2 * row + column / 2;
+ public:
+  __device__ DirectSummer(typename B::Shared& shared, int warp)
+      : shared_(shared), warp_(warp), rows_(warp), columns_(warp) {
+    const unsigned lane = threadIdx.x % 32;
+    own_halves_ = in_place((16 * warp + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16);
+    if (Feed<typename B::Left>::kKMajor == Feed<Right>::kKMajor) columns_.origin = rows_.origin;  // saves registers
   }
 
-  Shared& shared;
-  const int warp;
-  Splitter<Feed<typename B::Left>::kKMajor> rows{warp};
-  Splitter<Feed<Right>::kKMajor> columns{warp};
-  bool columns_shrink = false;
-
-  // Leaves the scaled sums in `total`, and what is known of their lines in shared memory.
-  __device__ __forceinline__ void sum(const PanelLoader<B>& loader, Sums& total) {
-    const int steps = loader.p.block_steps, every = B::promote_every(loader.p.k());
-#pragma unroll 1
-    for (int step = 0; step < min(steps, B::kStages); ++step) loader.load(shared, step, step);
+  // Leaves the scaled sums in `total`. Each step multiplies one k-block, and splits B for the next. The warps' own
+  // instructions add to the tensor cores' time, so B is split as if no scale had to shrink, and again if one had to.
+  template <typename Loader>
+  __device__ __forceinline__ Trusts sum(const typename B::P& p, const Loader& loader, Sums& total) {
+    const int steps = p.block_steps, every = B::promote_every(p.k());
+#pragma unroll
+    for (int step = 0; step < B::kStages; ++step)
+      if (step < steps) loader.load(shared_, step, step);
     Sums run, correction;
     clear(total), clear(run), clear(correction), pin(run), pin(correction);
     Fragment hi[2], lo[2];
     RingPlace<B::kStages> place;
     RingPlace<B::kSplitBuffers> buffer;
     const auto drain = [&] { wgmma_wait<0>(), pin(run), pin(correction); };
-    shared.full[0].wait(0);
-    survey_columns(0, 0), split_columns(0, 0), split_columns(0, 1);
+    bool overflows = true;  // as if B's first values had been split, and had overflowed
+    shared_.full[0].wait(0);
+    fetch_rows(0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const uint8_t* halves = shared.halves[buffer.stage];
+      const uint8_t* halves = shared_.operands.halves[buffer.stage];
       const bool fresh = (step & (every - 1)) == 0;
       const auto multiply = [&](int half) {
         wgmma_fence();
@@ -118,58 +60,71 @@ struct DirectSummer {
         B::wgmma(correction, hi[half], descriptor<Right>(halves, half + 2), true);
         wgmma_commit();
       };
-      rows.fetch(shared.stages.left[place.stage]);
-      const bool shrinks = rows.survey(columns_shrink);
-      if (has_columns()) show_to_tma();
+      const int stage = place.stage;
+      if (step + 1 < steps) place.advance();  // the last stage is split once more, which changes nothing
+      const bool arrived = shared_.full[place.stage].test(place.parity);
+      overflows |= rows_.survey_own();
+      show_to_tma();
       // B is split, the stage has been read, and the tensor cores are done with the buffer that is written next.
-      if (__syncthreads_or(shrinks)) drain(), shrink(buffer.stage, step > 0, total, run, correction);
-      wgmma_wait<1>(), rows.split(0, hi[0], lo[0]);
+      if (__syncthreads_or(overflows)) {
+        drain(), shrink_columns(stage, buffer.stage);
+        fetch_rows(stage);  // again, since there were no registers to keep them in
+        const float factors[] = {rows_.shrink(0), rows_.shrink(1)};
+        if (step > 0) shrink_sums(factors, total, run, correction);
+        __syncthreads();
+      }
+      if (!arrived) shared_.full[place.stage].wait(place.parity);
+      wgmma_wait<1>(), rows_.split(0, hi[0], lo[0]);
       if (fresh && step > 0) drain(), promote(total, run), pin(run);
-      multiply(0);
-      if (step + B::kStages < steps) loader.load(shared, step + B::kStages, place.stage);
-      wgmma_wait<1>(), rows.split(1, hi[1], lo[1]);
-      // After the last stage, that one is split again, which changes nothing.
-      if (step + 1 < steps) place.advance();
       buffer.advance();
-      shared.full[place.stage].wait(place.parity);
-      survey_columns(place.stage, buffer.stage);
+      if (has_columns()) fetch_columns(place.stage);
+      multiply(0);
+      wgmma_wait<1>(), rows_.split(1, hi[1], lo[1]);
       multiply(1);
-      split_columns(buffer.stage, 0);
-      split_columns(buffer.stage, 1);
+      overflows = has_columns() && columns_.survey_own();
+      if (has_columns()) split_columns(buffer.stage, 0);
+      wgmma_wait<1>(), fetch_rows(place.stage);  // into the first half's registers
+      if (has_columns()) split_columns(buffer.stage, 1);
+      if (step + B::kStages < steps) loader.load(shared_, step + B::kStages, stage);
     }
-    note_lines(steps, {nullptr, nullptr, doubt_each<Right>(loader.p)});
+    Trusts trusts;
+    rows_.trust(steps, p.side, trusts.rows);
+    if (has_columns()) columns_.trust(steps, p.side, trusts.columns);
+    else trusts.columns[0] = trusts.columns[1] = trusts.rows[0];
     drain();
 #pragma unroll
     for (int i = 0; i < B::kBlockN / 2; ++i) total[i] = corrected(total[i] + run[i], correction[i]);
+    return trusts;
   }
 
  private:
-  __device__ bool has_columns() const { return B::kBlockN == B::kBlockM || 16 * warp < B::kBlockN; }
-  __device__ static unsigned lane() { return in_place(threadIdx.x) % 32; }
+  __device__ bool has_columns() const { return B::kBlockN == B::kBlockM || 16 * warp_ < B::kBlockN; }
 
-  __device__ __forceinline__ void survey_columns(int stage, int buffer) {
-    if (!has_columns()) return;
-    columns.fetch(shared.stages.right[stage]);
-    float2 factors = {1.f, 1.f};
-    if ((columns_shrink = columns.survey(false))) factors = {columns.shrink(0), columns.shrink(1)};
-    if (const unsigned thread = in_place(threadIdx.x); thread % 4 == 0)
-      reinterpret_cast<float2*>(shared.factors[buffer])[thread / 4] = factors;
+  __device__ __forceinline__ void fetch_rows(int stage) { rows_.fetch(shared_.operands.stages[stage][0]); }
+  __device__ __forceinline__ void fetch_columns(int stage) {
+    columns_.fetch(shared_.operands.stages[stage][B::kBlockM]);
   }
 
   __device__ __forceinline__ void split_columns(int buffer, int half) const {
-    if (!has_columns()) return;
     Fragment hi, lo;
-    columns.split(half, hi, lo);
-    const unsigned lane = this->lane(), offset = (16 * warp + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
-    store_matrices(shared.halves[buffer] + (offset ^ 32 * half), hi);
-    store_matrices(shared.halves[buffer] + (offset ^ 32 * (half + 2)), lo);
+    columns_.split(half, hi, lo);
+    store_matrices(shared_.operands.halves[buffer] + (own_halves_ ^ 32 * half), hi);
+    store_matrices(shared_.operands.halves[buffer] + (own_halves_ ^ 32 * (half + 2)), lo);
   }
 
-  // Some line of either operand needs a smaller scale from this step on.
-  __device__ __forceinline__ void shrink(int buffer, bool has_sums, Sums& total, Sums& run, Sums& correction) {
-    const float row_factors[] = {rows.shrink(0), rows.shrink(1)};
-    if (!has_sums) return;
-    const volatile float* column_factors = shared.factors[buffer] + lane() % 4 * 4;
+  __device__ __forceinline__ void shrink_columns(int stage, int buffer) {
+    if (!has_columns()) return;
+    fetch_columns(stage), columns_.survey_own();
+    const float2 factors = {columns_.shrink(0), columns_.shrink(1)};
+    if (const unsigned thread = in_place(threadIdx.x); thread % 4 == 0)
+      reinterpret_cast<float2*>(shared_.factors)[thread / 4] = factors;
+    split_columns(buffer, 0), split_columns(buffer, 1), show_to_tma();
+  }
+
+  __device__ __forceinline__ void shrink_sums(const float (&row_factors)[2], Sums& total, Sums& run,
+                                              Sums& correction) const {
+    __syncthreads();  // the factors are there
+    const volatile float* column_factors = shared_.factors + in_place(threadIdx.x) % 4 * 4;
 #pragma unroll
     for (int j = 0; j < B::kBlockN / 4; ++j) {
       const float column_factor = column_factors[j / 4 * 16 + j % 4];
@@ -183,15 +138,11 @@ struct DirectSummer {
     pin(run), pin(correction);
   }
 
-  __device__ __forceinline__ void note_lines(int steps, const Packed& side) const {
-    const unsigned thread = in_place(threadIdx.x);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Trust row = rows.trust(i, steps, side), column = columns.trust(i, steps, side);
-      if (thread % 4 == 0) shared.rows[thread / 2 + i] = row;
-      if (thread % 4 == 0 && has_columns()) shared.columns[thread / 2 + i] = column;
-    }
-  }
+  typename B::Shared& shared_;
+  const int warp_;
+  Splitter<Feed<typename B::Left>::kKMajor> rows_;
+  Splitter<Feed<Right>::kKMajor> columns_;
+  uint32_t own_halves_;  // where in a buffer this lane's row of the first matrix goes
 };
 
 }  // namespace gemmsmith

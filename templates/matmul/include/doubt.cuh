@@ -15,7 +15,7 @@ constexpr float kLeastRoundings = 16.f;
 // At worst, all together may move it by a quarter of what k roundings usually do, max(16, sqrt(k)) * 2^-24, or at
 // TF32's precision by an eighth of one TF32 rounding.
 template <typename Side>
-HOST_DEVICE float doubt_each(const typename Side::P& p) {
+float doubt_each(const typename Side::P& p) {
   const float roundings = fmaxf(kLeastRoundings, sqrtf(float(p.k())));
   return Side::P::kPasses == 1 ? 16.f : (Side::kSplit ? 48.f : 65536.f) / roundings;
 }
@@ -77,6 +77,19 @@ constexpr float kLargest = 0x1p127f;  // from here up, a result might have been 
 constexpr float kExactIntegers = 0x1.01p24f;  // 2^24, and the most that a sum below it can be off
 
 __device__ inline float unscaled(float sum, float factor) { return sum * factor * factor; }
+
+// Under moderate scales no sum overflows as it is unscaled, and doing that by the row and then by the column rounds
+// only once.
+__device__ inline bool is_moderate(Trust x) { return (fabsf(x.unscale) >= 0x1p-32f) & (fabsf(x.unscale) <= 0x1p15f); }
+
+// NaN if any is.
+template <int kCount>
+__device__ __forceinline__ float least_magnitude(const float (&sums)[kCount]) {
+  float least = INFINITY;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm("min.NaN.f32 %0, %0, %1;" : "+f"(least) : "f"(fabsf(sums[i])));
+  return least;
+}
 
 // A scaled sum cannot overflow, so its Inf or NaN comes from the operands'. That is the right one, unless it is the NaN
 // of an Inf times a value that was lost.

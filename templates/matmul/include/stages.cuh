@@ -17,6 +17,13 @@ __device__ inline bool is_elected() {
   return elected;
 }
 
+// The shuffle keeps the address in a register. Working it out again would delay every k-block.
+template <typename Shared>
+__device__ __forceinline__ Shared& held_shared_memory() {
+  extern __shared__ Shared memory[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
+}
+
 // Whether the tensor cores find a term's lines side by side in a stage, and not a line's terms.
 template <typename Side>
 constexpr bool kAcrossLines = !Feed<Side>::kKMajor && !Side::P::kScaled;

@@ -12,20 +12,21 @@ from gemmsmith.targets.device import Device
 STEP_TERMS, LINE_BYTES, SPLIT_BUFFERS, LARGEST_CLUSTER = 32, 128, 3, 8
 
 
-def room_for(cluster: int, resident: int) -> int:
-    """How many blocks run at once, in clusters of that size."""
-    return resident - (cluster > 2) * resident * (cluster - 1) // 26
+def crowding(blocks: int, cluster: int, units: int, together: int) -> int:
+    """The time that they all take, in thirds of what one takes alone."""
+    each = ceil_div(blocks, units - (cluster > 2) * units * (cluster + 2) // 35)
+    return each + 2 * ceil_div(each, together)
 
 
-def balanced_cluster(tiles: int, steps: int, resident: int, slices: int) -> int:
+def balanced_cluster(tiles: int, steps: int, units: int, together: int, slices: int) -> int:
     """Mirrors its namesake in include/direct_block.cuh."""
 
     def cost(size: int) -> int:
-        parts, more = (size, 4 - 4 // size) if size > 1 else (slices, 0)
-        own = ceil_div(tiles * parts, room_for(size, resident)) * (ceil_div(steps, parts) + 6 + more)
-        return own + (size == 1 < slices) * (9 + slices // 12)
+        parts, more = (size, 3 - 3 // size) if size > 1 else (slices, 0)
+        own = crowding(tiles * parts, size, units, together) * (ceil_div(steps, parts) + 5 + more)
+        return own + (size == 1 < slices) * (18 + slices // 4)
 
-    return min(range(1, 1 + min(LARGEST_CLUSTER, steps)), key=cost) if tiles < 2 * resident else 1
+    return min(range(1, 1 + min(LARGEST_CLUSTER, steps)), key=cost) if tiles < 2 * units * together else 1
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Direct(tiling.Tiled):
         if self.cluster != tiling.AT_LAUNCH:
             return self.cluster
         tiles, steps = tile_count(spec.shape, self.block_m, self.block_n), ceil_div(spec.shape.k, STEP_TERMS)
-        return balanced_cluster(tiles, steps, self.resident_tiles(spec, device), super().slices(spec, device))
+        together, slices = self.resident_blocks(spec, device), super().slices(spec, device)
+        return balanced_cluster(tiles, steps, device.units, together, slices)
 
     def slices(self, spec: KernelSpec, device: Device) -> int:
         return 1 if self.blocks_a_tile(spec, device) > 1 else super().slices(spec, device)
@@ -93,17 +95,15 @@ class Direct(tiling.Tiled):
         blocks = spec.tiles(self.block_m, self.block_n) * slices * cluster
         steps = ceil_div(spec.shape.k, STEP_TERMS * slices * cluster)
         every = next(every for every, least_k in self.promotions(spec) if spec.shape.k >= least_k)
-        step_us = (0.3 + self.block_n / 400) * (1 + 0.2 / every + 0.1 / self.stages)
+        step_us = (0.28 + self.block_m / 640 + self.block_n / 450) * (1 + 0.15 / every + 0.3 / self.stages**2)
         if every > 1 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
             step_us *= 1.1  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
-        sharing = min(self.resident_blocks(spec, device), ceil_div(blocks, device.units))
-        tile_us = steps * step_us * (0.3 + 0.7 * sharing * self.block_m / 128) + 3
-        tile_us += self.block_m * self.block_n / 12e3 * (2.5 - 1.5 / cluster)
-        waves = ceil_div(blocks, room_for(cluster, self.resident_tiles(spec, device)))
-        busy_us = max(waves * tile_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * waves * tile_us)
+        tile_us = steps * step_us + 2.2 + self.block_m * self.block_n / 8e3 * (1.9 - 0.9 / cluster)
+        tiles_us = tile_us * crowding(blocks, cluster, device.units, self.resident_blocks(spec, device)) / 3
+        busy_us = max(tiles_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * tiles_us)
         return tiling.LAUNCH_US + busy_us + tiling.reduction_us(spec.shape, slices, device)
 
     def smem_bytes(self, spec: KernelSpec) -> int:
         lines = self.block_m + self.block_n
-        stages, split = self.stages * (lines * LINE_BYTES + 8), SPLIT_BUFFERS * self.block_n * (LINE_BYTES + 4)
-        return ceil_div(stages + split + 8 * lines, 1024) * 1024
+        operands = (self.stages * lines + SPLIT_BUFFERS * self.block_n) * LINE_BYTES
+        return operands + ceil_div(4 * self.block_n + 8 * (lines + self.stages + 1), 1024) * 1024
