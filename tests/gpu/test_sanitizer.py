@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import build_cases, call_for, direct_case, in_other_formats, random_case, structured, wgmma_case
+from cases import Case, build_cases, call_for, direct_case, in_other_formats, random_case, structured, wgmma_case
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.runtime.convention import Call
@@ -27,8 +27,11 @@ def jobs(tmp_path_factory):
     cases += [random_case(family, seed, device, 300, (100,), structured) for family in families[:3] for seed in (0, 1)]
     mixing = [family for family in families if family != "direct"]
     cases += [random_case(one, seed, device, 150, (300,), in_other_formats) for one in mixing for seed in (0, 2)]
+    of, any_shape = KernelSpec.of, KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
+    cases += [
+        Case(any_shape.at(shape), FAMILIES["dots"](), device) for shape in (Shape(9, 3, 5, 301), Shape(1, 2, 7, 9001))
+    ]
     if "wgmma" in families:
-        of, any_shape = KernelSpec.of, KernelSpec.for_any_shape("float32", "full", Epilogue(bias=True))
         cases += [
             wgmma_case(of(261, 133, 1101), device, promote_every=4),  # clusters in packing and in multiplying
             wgmma_case(of(261, 133, 1101), device, overlap=1),

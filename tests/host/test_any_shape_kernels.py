@@ -34,6 +34,9 @@ KERNELS = {
     "mma": ("float32", "mma", {"promote_steps": 1}, True, False),
     "mma_float16": ("float16", "mma", {}, False, False),
     "simt": ("float32", "simt", {"thread_m": 4, "thread_n": 4, "block_n": 64}, True, False),
+    "few_dots": ("float32", "dots", {}, False, True),
+    "few_dots_across": ("float32", "dots", {}, True, False),
+    "few_dots_bfloat16": ("bfloat16", "dots", {}, False, False),
     "few_rows": ("float32", "gemv", {"few": 4}, False, False),
     "few_columns": ("float32", "gemv", {"few": 2, "thread_lines": 2, "swap_ab": 1}, False, True),
 }
@@ -42,6 +45,7 @@ TARGETS = [("cpu" if name == "cpu" else "cuda", name) for name in KERNELS]
 INNER_SIZES = (136, 383, 384, 1535, 1536, 1900, 16384)
 # A slice of each length for which packing has another kernel, with so many tiles that k is not split.
 LONG_SLICES = (4100, 8200, 32800)
+THIN = (Shape(3001, 3, 1, 84), Shape(1, 1, 16, 300_001), Shape(137, 1, 13, 640), Shape(1, 5003, 2, 777))
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +81,7 @@ def laid_out(spec, shape):
 def test_ragged_batched_and_padded_calls(built, target, name):
     spec, library, where = built(target, name)
     calls = [*coverage.ANY_SHAPES, *((Shape(1, 70, 44, k), 0) for k in INNER_SIZES)]
+    calls += [(shape, 0) for shape in THIN] if target == "cuda" else []
     if target == "cuda" and not name.startswith("few"):
         calls += [(Shape(1, 2048, 2047 + k % 3, k), 0) for k in LONG_SLICES]
     for shape, padding in calls:

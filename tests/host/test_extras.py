@@ -29,6 +29,7 @@ KERNELS = {
     "direct": ("float32", "direct", {"cluster": 0}),
     "mma_bfloat16": ("bfloat16", "mma", {}),
     "simt": ("float32", "simt", {"block_m": 32, "block_n": 128, "block_k": 8, "thread_m": 8, "thread_n": 8}),
+    "dots": ("float32", "dots", {}),
     "gemv": ("float32", "gemv", {"few": 4}),
 }
 CRAMPED_BYTES = 64 << 20  # of a device's memory, so that the large product below is done in slabs

@@ -176,7 +176,14 @@ def test_a_run_time_k_keeps_plain_chains_short_or_single(family, precision):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_family_has_kernels_for_any_shape(dtype):
     ranked = ranked_configs(KernelSpec.for_any_shape(dtype, "full", Epilogue()), HOPPER)
-    assert {config.family for config in ranked} == {"wgmma", "mma", "simt", "gemv", *["direct"] * (dtype == "float32")}
+    assert {config.family for config in ranked} == {
+        "wgmma",
+        "mma",
+        "simt",
+        "gemv",
+        "dots",
+        *["direct"] * (dtype == "float32"),
+    }
     assert {config.split_k for config in ranked if config.family != "simt"} == {AT_LAUNCH}
 
 

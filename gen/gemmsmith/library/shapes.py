@@ -48,10 +48,13 @@ def timed_shapes(spec: BaseSpec, device: Device, seed: int, longest_us: float) -
 def loops_us(device_us: Table, host_us: Table, torch_device_us: Table, torch_host_us: Table) -> tuple[Table, Table]:
     """Ours and torch's. A loop runs at the pace of the slower of device and host.
 
-    Host time is a gain only where torch's is sure to be longer, because it runs many operators for the call.
+    A search overstates torch's host time. So that is a gain only where it is sure to be longer, because torch runs many
+    operators for the call. Where it runs one, the gain is at least what it would be if its host took no time.
     """
+    torch_us = np.maximum(torch_device_us, torch_host_us)
     ours_us = np.maximum(device_us, np.minimum(np.maximum(host_us, torch_host_us) + HOOK_US, host_us + PYTHON_US))
-    return ours_us, np.maximum(torch_device_us, torch_host_us)
+    at_most_us = np.maximum(device_us, host_us + HOOK_US) * torch_us / torch_device_us
+    return np.where(torch_host_us < PYTHON_US / 2, np.minimum(ours_us, at_most_us), ours_us), torch_us
 
 
 def importance(shapes: Sequence[Shape], torch_us: Table) -> Table:

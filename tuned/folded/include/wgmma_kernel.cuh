@@ -115,9 +115,7 @@ __device__ __forceinline__ void sum_tiles(const typename B::P& whole, const Work
     summer.sum(p, B::P::kStreamK ? steps : p.steps(), shared, place, total, store_waiting, fetch_epilogue);
     bool joined = true;
     if constexpr (B::P::kStreamK) joined = join<typename B::P, B::kCluster>(w, job.part, total, summer.scales);
-    if constexpr (B::kSplitsInRegisters) {
-      for (int i = 0; i < 2; ++i) out.split[i] = summer.scales.trust(i, p.steps(), B::Left::packed(w));
-    }
+    if constexpr (B::kSplitsInRegisters) summer.scales.trust(p.steps(), B::Left::packed(w), out.split);
     if constexpr (B::kStoresInBulk) {
       if (bulk.store(p, w, maps.c, own_tile(), out.split, total, joined, shared.staging, warp)) continue;
     }
@@ -135,8 +133,7 @@ template <typename B>
 __device__ __forceinline__ typename B::Shared& shared_memory() {
   extern __shared__ typename B::Shared memory[];
   if constexpr (!B::kSplitsInRegisters) return *memory;
-  // The shuffle keeps the address in a register. Working it out again would delay every k-block.
-  else return *static_cast<typename B::Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
+  else return held_shared_memory<typename B::Shared>();
 }
 
 template <typename B>

@@ -26,7 +26,7 @@ struct Evidence {
     uint32_t nonzeros = 0;
     bool whole = true;
 #pragma unroll
-    for (const float value : x) nonzeros += value != 0.f, whole &= is_whole(value);
+    for (int i = 0; i < kCount; ++i) nonzeros += x[i] != 0.f, whole &= is_whole(x[i]);
     counts += min(nonzeros, 2u) + !whole * kOneFraction;
   }
 

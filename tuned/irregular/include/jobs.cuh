@@ -7,13 +7,6 @@
 
 namespace gemmsmith {
 
-// One lane of a warp. The compiler then knows that it is alone, and feeds TMA from the warp's uniform registers.
-__device__ inline bool is_elected() {
-  int elected;
-  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
-  return elected;
-}
-
 template <typename B>
 class Dealer {
   using P = typename B::P;

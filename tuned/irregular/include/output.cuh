@@ -37,6 +37,12 @@ __device__ __forceinline__ void rectify(float (&values)[kCount], Rectifier recti
   }
 }
 
+// The compiler may turn an assignment of a float4 into four stores.
+__device__ inline void store_quad(float* to, float4 x) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+}
+__device__ inline void store_quad(uint16_t* to, uint2 x) { *reinterpret_cast<uint2*>(to) = x; }
+
 // Where the sums of four columns go. All that does not depend on the row is decided once, so that the unrolled code
 // for a row stays short. With kAligned, rows are whole quads and all four columns are wanted.
 template <typename P, int kStep = 1, bool kAligned = false>
@@ -147,7 +153,7 @@ struct Columns {
 
   template <typename As>
   __device__ __forceinline__ void write(typename As::Element* at, const float (&x)[4]) const {
-    if (in_quads) *reinterpret_cast<typename As::Quad*>(at) = As::narrow(x);
+    if (in_quads) store_quad(at, As::narrow(x));
 #pragma unroll
     for (int i = 0; i < 4 * !kAligned; ++i)
       if (!in_quads && mask >> i & 1) at[i * kStep] = As::narrow(x[i]);

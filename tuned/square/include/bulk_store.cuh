@@ -90,9 +90,6 @@ struct BulkStore {
   }
 
  private:
-  // Under moderate scales no sum overflows as it is unscaled, and doing that by the row and then by the column rounds
-  // only once.
-  __device__ static bool is_moderate(Trust x) { return (fabsf(x.unscale) >= 0x1p-32f) & (fabsf(x.unscale) <= 0x1p15f); }
   __device__ static const Notes& notes_of(const Staging* group, int panel) { return group[panel % 4].notes[panel / 4]; }
 
   // A factor includes alpha, which costs no bit while both are moderate. Where one is not, the doubt is infinite.
@@ -119,10 +116,7 @@ struct BulkStore {
     const float doubt = fmaxf(row.doubt, column.doubt);
     if (doubt == INFINITY || are_wide_integers(row, column)) return false;
     if (doubt <= 0.f) return true;
-    float least = INFINITY;
-#pragma unroll
-    for (const float sum : sums) asm("min.NaN.f32 %0, %0, %1;" : "+f"(least) : "f"(fabsf(sum)));
-    return __all_sync(~0u, least >= row.doubt + column.doubt);
+    return __all_sync(~0u, least_magnitude(sums) >= row.doubt + column.doubt);
   }
 
   __device__ __forceinline__ static void unscale(const Trust (&rows)[2], const Staging* group, unsigned lane,

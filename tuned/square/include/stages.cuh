@@ -10,6 +10,20 @@ namespace gemmsmith {
 
 constexpr int kPanelBytes = 64 * 128;
 
+// One lane of a warp. The compiler then knows that it is alone, and feeds TMA from the warp's uniform registers.
+__device__ inline bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
+// The shuffle keeps the address in a register. Working it out again would delay every k-block.
+template <typename Shared>
+__device__ __forceinline__ Shared& held_shared_memory() {
+  extern __shared__ Shared memory[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
+}
+
 // Whether the tensor cores find a term's lines side by side in a stage, and not a line's terms.
 template <typename Side>
 constexpr bool kAcrossLines = !Feed<Side>::kKMajor && !Side::P::kScaled;

@@ -54,6 +54,10 @@ class Direct(tiling.Tiled):
     def tile(self, spec: KernelSpec) -> tiling.Tile:
         return tiling.Tile(self.block_m, self.block_n, STEP_TERMS)
 
+    def niche(self, spec: KernelSpec) -> tuple[str | int, ...]:
+        """A small product wants the tile that fills the device best."""
+        return self.family, self.block_m, self.block_n
+
     def promotions(self, spec: KernelSpec) -> list[tuple[int, int]]:
         return promotions(spec, self.promote_every)
 

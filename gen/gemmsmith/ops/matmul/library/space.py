@@ -44,7 +44,7 @@ class Space(BaseSpace):
     )
     switches: ClassVar = {"few_rows": 3.0, "wide_along_k": 1.4, "transpose_a": 0.7, "transpose_b": 1.2}
     candidates: ClassVar = {"cuda": 64, "cpu": 8}
-    kernels: ClassVar = {"cuda": (17, 20), "cpu": (1, 3)}
+    kernels: ClassVar = {"cuda": (20, 24), "cpu": (1, 3)}
     maps: ClassVar = {
         "the lesser of m and n, and k": {"narrow_side": "min(m, n)", "k": "k"},
         "the result's two sides": {"narrow_side": "min(m, n)", "wide_side": "max(m, n)"},

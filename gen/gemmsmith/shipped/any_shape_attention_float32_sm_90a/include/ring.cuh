@@ -15,11 +15,13 @@ struct RingPlace {
   }
 };
 
-// A summing warp tells every block of the cluster that it has read a stage.
+// A summing warp tells its block that it has read a stage, and in a cluster of two also the other.
 template <int kCluster>
 __device__ inline void release(Barrier& empty) {
-  const int lane = threadIdx.x % 32;
-  if (lane < kCluster) kCluster == 1 ? empty.arrive() : empty.arrive_in_block(lane);
+  static_assert(kCluster <= 2);
+  if (threadIdx.x % 32) return;
+  empty.arrive();
+  if (kCluster > 1) empty.arrive_in_block(~blockIdx.x & 1);
 }
 
 }  // namespace gemmsmith

@@ -78,6 +78,19 @@ constexpr float kExactIntegers = 0x1.01p24f;  // 2^24, and the most that a sum b
 
 __device__ inline float unscaled(float sum, float factor) { return sum * factor * factor; }
 
+// Under moderate scales no sum overflows as it is unscaled, and doing that by the row and then by the column rounds
+// only once.
+__device__ inline bool is_moderate(Trust x) { return (fabsf(x.unscale) >= 0x1p-32f) & (fabsf(x.unscale) <= 0x1p15f); }
+
+// NaN if any is.
+template <int kCount>
+__device__ __forceinline__ float least_magnitude(const float (&sums)[kCount]) {
+  float least = INFINITY;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm("min.NaN.f32 %0, %0, %1;" : "+f"(least) : "f"(fabsf(sums[i])));
+  return least;
+}
+
 // A scaled sum cannot overflow, so its Inf or NaN comes from the operands'. That is the right one, unless it is the NaN
 // of an Inf times a value that was lost.
 __device__ inline bool can_stand(float sum, Trust one, Trust other) {

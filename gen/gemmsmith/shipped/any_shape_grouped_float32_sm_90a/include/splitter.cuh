@@ -77,11 +77,13 @@ struct Splitter {
     }
   }
 
-  // Returns whether any of the warp's lines needs a smaller scale, or any lane says `also`.
-  __device__ bool survey(bool also) {
+  // Returns whether this lane's values need a smaller scale.
+  __device__ bool survey_own() {
     const int first = lines[0].survey(values[0]), second = lines[1].survey(values[1]);
-    return __any_sync(~0u, lines[0].overflows(first) | lines[1].overflows(second) | also);
+    return lines[0].overflows(first) | lines[1].overflows(second);
   }
+  // The same for all of the warp's, or whether any lane says `also`.
+  __device__ bool survey(bool also) { return __any_sync(~0u, survey_own() | also); }
 
   __device__ float shrink(int line) {
     int peak = finite_peak(values[line]);
@@ -117,7 +119,18 @@ struct Splitter {
             lines[0].factor_from(x.x), lines[1].factor_from(x.y)};
   }
 
-  __device__ Trust trust(int line, int blocks, const Packed& side) const {
+  // Of both lines. Usually every lane has seen a fraction and nothing lossy, and then nothing need be counted.
+  __device__ __forceinline__ void trust(int blocks, const Packed& side, Trust (&trusts)[2]) const {
+    const auto is_usual = [](const RunningScale& line) { return !line.may_be_whole() & !line.lossy(); };
+    if (__all_sync(~0u, is_usual(lines[0]) & is_usual(lines[1]))) {
+      for (int i = 0; i < 2; ++i) trusts[i] = {power_of_two(-lines[i].half_shift()), 0.f};
+    } else {
+      trusts[0] = counted_trust(0, blocks, side), trusts[1] = counted_trust(1, blocks, side);
+    }
+  }
+
+ private:
+  __device__ Trust counted_trust(int line, int blocks, const Packed& side) const {
     const unsigned four = 15u << (threadIdx.x % 32 / 4 * 4);
     const auto lanes = [&](bool condition) { return __popc(__ballot_sync(~0u, condition) & four); };
     const RunningScale& mine = lines[line];

@@ -1,6 +1,7 @@
 // Takes a warp's sums from the tensor cores' layout to stores along rows of C.
 #pragma once
 #include "doubt.cuh"
+#include "ragged_store.cuh"
 
 namespace gemmsmith {
 
@@ -56,10 +57,9 @@ struct StagedStore {
   // Stores the panels from `first` to before `end`.
   __device__ __forceinline__ void store(const P& p, const Workspace& w, const float (&sums)[kWidth / 2],
                                         Staging& staging, int first = 0, int end = kPanels) const {
-    // Rows of 16-bit values that are not aligned take many short stores, which should not each wait for a test.
-    if constexpr (!P::kScaled && P::kLdc != kAny && P::kLdc % 4 && !P::kActivation) {
-      if (tile.row + 16 <= p.m() && tile.column + kWidth <= p.n())
-        return store_by<kRaggedStep, true>(p, w, sums, staging, first, end);
+    if constexpr (!P::kScaled && sizeof(*p.c) == 2 && kColumns == 128 && P::kLdc % 4 && !P::kActivation) {
+      if (!p.rows_in_quads() && !p.has_extras && p.slices() == 1 && tile.column + kWidth <= p.n())
+        return store_ragged<P, kWidth>(p, tile, sums, staging);
     }
     if constexpr (P::kLdc != kAny || kRaggedStep == 1)
       store_by<P::kLdc % 4 ? kRaggedStep : 1>(p, w, sums, staging, first, end);
@@ -124,8 +124,7 @@ struct StagedStore {
     }
   }
 
-  // kInside says that no output lies past an edge of C.
-  template <int kStep, bool kInside = false>
+  template <int kStep>
   __device__ __forceinline__ void store_by(const P& p, const Workspace& w, const float (&sums)[kWidth / 2],
                                            Staging& staging, int first, int end) const {
     constexpr int kUnroll = P::kActivation ? 2 : kRows * kRowLanes / 32;
@@ -137,7 +136,6 @@ struct StagedStore {
       const int top = kSwapped ? tile.row + 32 * panel : in_place(tile.row) + panel % 2 * (kSplitsA ? 1 : 8);
       const int column = offset + (kSwapped ? tile.column : in_place(tile.column) + panel / 2 * kColumns);
       Columns<P, kStep, kAligned> out(p, w.partials, tile, column);
-      if constexpr (kInside) out.mask = 15;
       stage(sums, panel, lane, staging);
       __syncwarp();  // the panel is staged
       [[maybe_unused]] Trust rows, columns[4];
@@ -157,7 +155,6 @@ struct StagedStore {
         float x[4];
         read<kStep>(&staging.rows[i][offset], x);
         if constexpr (P::kScaled) screen.unscale(x, __shfl_sync(~0u, rows.unscale, kLanesARow * i), columns);
-        if constexpr (kInside) __builtin_assume(row < p.m());
         if (!has_extras) out.put_plain(row, x);
       }
       if constexpr (P::kScaled) {
