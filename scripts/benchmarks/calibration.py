@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -27,6 +27,7 @@ from gemmsmith.serving.using import Service
 from gemmsmith.targets import timing
 
 MOST_SECONDS, LEAST_HEADLINE_GAIN, LEAST_SHARE = 120, 2.0, 0.85
+ONLY_ON_HOPPER = ("wgmma", "direct")
 PROGRAM = """
 import json, time, torch, gemmsmith
 from gemmsmith.tuning.harness import checksum
@@ -44,15 +45,15 @@ def verdict(met: bool) -> str:
 
 
 @contextlib.contextmanager
-def calibrated(without_family: str | None, keep_in: Path) -> Iterator[Service]:
+def calibrated(without: Sequence[str], keep_in: Path) -> Iterator[Service]:
     """Runs a program twice from an empty cache. Yields what serves from the library that its first run has made."""
     with tempfile.TemporaryDirectory() as scratch:
         package, cache = Path(scratch, "site", "gemmsmith"), Path(scratch, "cache")
         shutil.copytree(Path(gemmsmith.__file__).parent, package, ignore=shutil.ignore_patterns("shipped"))
-        if without_family:
-            with (package / "ops" / "matmul" / "families" / "__init__.py").open("a") as families:
-                families.write(f"del FAMILIES[{without_family!r}]\n")
-        environment = os.environ | {"PYTHONPATH": str(package.parent), "GEMMSMITH_CACHE": str(cache)}
+        with (package / "ops" / "matmul" / "families" / "__init__.py").open("a") as families:
+            families.writelines(f"del FAMILIES[{family!r}]\n" for family in without)
+        search_path = os.pathsep.join([str(package.parent), *sys.path])
+        environment = os.environ | {"PYTHONPATH": search_path, "GEMMSMITH_CACHE": str(cache)}
         run = partial(subprocess.run, [sys.executable, "-c", PROGRAM], env=environment, stdout=subprocess.PIPE)
         first, second = (json.loads(run(check=True).stdout) for _ in range(2))
         if not (folders := list(cache.glob("libraries/[!.]*"))):
@@ -73,7 +74,7 @@ def calibrated(without_family: str | None, keep_in: Path) -> Iterator[Service]:
 
 def calibration_as_a100(out: Path, trials: int | None) -> None:
     """With only the families that an A100 has."""
-    with calibrated("wgmma", out / "calibrated_as_a100") as own:
+    with calibrated(ONLY_ON_HOPPER, out / "calibrated_as_a100") as own:
         print_head("The headline shapes, back to back", ("name", "speed-up"))
         ratios = []
         for name in HEADLINE:
@@ -103,7 +104,7 @@ def calibration(out: Path, trials: int | None) -> None:
     """With all families, beside the shipped library."""
     torchs, shipped = layer_times_us(None), layer_times_us(service())
     torch.cuda.empty_cache()
-    with calibrated(None, out / "calibrated") as own:
+    with calibrated((), out / "calibrated") as own:
         ours = layer_times_us(own)
     print_head("Layers: geometric means of the speed-up", ("", "shipped", "calibrated", "share", "goal"))
     for clock, name in enumerate(("in bursts", "in a loop")):
