@@ -11,7 +11,8 @@ from hypothesis import settings
 
 from gemmsmith.artifact.sources import native_build
 from gemmsmith.runtime.cache import cached_libraries, cached_library
-from gemmsmith.serving.builds import all_builds
+from gemmsmith.serving.builds import kernel_builds
+from gemmsmith.serving.catalogue import Catalogue
 from support import ROOT, SMOKE, arch_of, cli, module_maker, needs_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -66,7 +67,8 @@ def _slow_builds(pytestconfig, whole_run, environment):
     if pytestconfig.option.file_or_dir or pytestconfig.option.keyword:
         return
     if os.environ.get("PYTEST_XDIST_WORKER") == "gw1" and torch.cuda.is_available():
-        shipped = [build.code for build in all_builds([]) if build.arch == arch_of("cuda")]
+        builds = kernel_builds(Catalogue([], shipped=True).providers, False)  # of float32
+        shipped = [build.code for build in builds if build.arch == arch_of("cuda")]
         cached_libraries(shipped, arch_of("cuda"))
     with one_at_a_time(whole_run / "native.lock"), contextlib.suppress(RuntimeError):
         cached_library(*native_build())  # a failure shows in the tests that need it

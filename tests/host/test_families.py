@@ -10,6 +10,7 @@ from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families import FAMILIES
 from gemmsmith.ops.matmul.families.packing import PackingPlan
 from gemmsmith.ops.matmul.families.tiling import AT_LAUNCH
+from gemmsmith.ops.matmul.problem import Problem
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.operator import ranked_configs
 from gemmsmith.targets.device import NOMINAL
@@ -65,6 +66,15 @@ def test_k_limits_the_promotion_interval(spec, intervals):
 def test_the_last_wave_is_cut_only_where_no_bits_are_promised(options, cut):
     configs = FAMILIES["wgmma"].legal(KernelSpec.of(1536, 1536, 4096, **options), HOPPER)
     assert any(config.stream_k for config in configs) == cut
+
+
+@pytest.mark.parametrize("role", ["forward", "grad_a"])
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_no_config_for_dynamic_rows_lets_a_rows_bits_depend_on_its_place(role, transpose_a):
+    spec = Problem((1536, 1536), (1536, 4096), transpose_a, dynamic="m").spec(role)
+    configs = ranked_configs(spec, HOPPER)
+    assert "direct" not in {config.family for config in configs}
+    assert not any(one.stream_k or one.staggers(spec) for one in configs if one.family == "wgmma")
 
 
 def test_tf32_keeps_plain_chains_short():

@@ -49,7 +49,7 @@ class Direct(tiling.Tiled):
     def suits(cls, spec: KernelSpec, device: Device) -> bool:
         """How a sum is repaired depends on those around it, so it cannot keep the bits of dynamic rows."""
         is_split = spec.passes == 3 and not spec.real.embedded
-        return device.arch == "sm_90a" and is_split and (spec.m.fixed or spec.any_shape)
+        return device.arch == "sm_90a" and is_split and not tiling.has_dynamic_rows(spec)
 
     def tile(self, spec: KernelSpec) -> tiling.Tile:
         return tiling.Tile(self.block_m, self.block_n, STEP_TERMS)

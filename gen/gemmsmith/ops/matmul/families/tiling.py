@@ -109,6 +109,11 @@ def balanced_slices(tiles: int, steps: int, resident: int, saved_if_whole: int =
     return best
 
 
+def has_dynamic_rows(spec: KernelSpec) -> bool:
+    """Whether a row must have the same bits in any batch. In the gradient of a transposed A, the rows are columns."""
+    return not spec.any_shape and (not spec.m.fixed or spec.ranges == ("n",))
+
+
 def slice_terms(shape: Shape, slices: int, step: int) -> int:
     return ceil_div(ceil_div(shape.k, step), slices) * step
 

@@ -32,7 +32,7 @@ JOB_BYTES = 32
 
 def may_stream(spec: KernelSpec) -> bool:
     """Stream-K's counts are cleared with the marks. It makes a row's bits depend on its place among the tiles."""
-    return spec.scaled and spec.result.structure == "full" and (spec.m.fixed or spec.any_shape)
+    return spec.scaled and spec.result.structure == "full" and not tiling.has_dynamic_rows(spec)
 
 
 @dataclass(frozen=True)
