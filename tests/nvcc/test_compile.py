@@ -103,6 +103,13 @@ def test_the_cost_models_pick_does_not_spill(family, spec, tmp_path):
     assert check(Case(spec, next(iter(ranked_configs(spec, HOPPER, family))), HOPPER), tmp_path).spill_bytes == 0
 
 
+@pytest.mark.parametrize("precision", ["full", "tf32"])
+def test_a_kernel_whose_tiles_leave_by_tma_is_not_serialised(precision, tmp_path):
+    spec = KernelSpec.for_any_shape("float32", precision, Epilogue(bias=True)).at(Shape(1, 999, 999, 999))
+    config = next(x for x in ranked_configs(spec, HOPPER, "wgmma") if x.stores_in_bulk(spec) and not x.stream_k)
+    check(Case(spec, config, HOPPER), tmp_path)
+
+
 def test_a_librarys_kernel_for_symmetric_products_builds(tmp_path):
     spec = LibraryRequest("bfloat16").specs("cuda")[1].at(Shape(1, 4096, 4096, 4096, transpose_b=True))
     check(Case(spec, next(iter(ranked_configs(spec, HOPPER, "wgmma"))), HOPPER), tmp_path)

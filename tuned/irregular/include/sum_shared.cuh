@@ -63,8 +63,8 @@ struct Summer {
 
   __device__ __forceinline__ void sum_tf32(int every, int blocks, Shared& shared, Place& place, Sums& total) const {
     Bank<B::kBlockN / 2> bank;
-    // Otherwise what join() wrote would count as part of the wgmma pipeline, which the compiler would then serialise.
-    if constexpr (P::kStreamK) clear(total), pin(total);
+    // Otherwise what join() or the store wrote would count as part of the wgmma pipeline, which would be serialised.
+    if constexpr (P::kStreamK || B::kStoresInBulk) clear(total), pin(total);
 #pragma unroll 1
     for (int first = 0; first < blocks; first += every) {
       const auto issue = [&](auto multiply, int i) {
