@@ -116,6 +116,23 @@ def test_one_tie_does_not_leave_all_of_its_region_to_torch():
     assert not served[0] and served[20:].all()
 
 
+def test_a_held_out_shape_that_loses_is_not_served():
+    timed, loser = [Shape(1, 1000 + 50 * step, 2000, 2000) for step in range(100)], 47
+    samples = [Sample(0, stored(x), 0.0, (400.0, 10.0), [(500.0 if x is timed[loser] else 100.0, 10.0)]) for x in timed]
+    timings, settings = fitting.Timings(SPACE, samples), fitting.Settings()
+    blind, final = timings.fit([0], settings, timings.known), timings.final_fit([0], settings)
+    assert [timings.apply(leaves, np.array([loser, 95]))[1].tolist() for leaves in (blind, final)] == [
+        [True, True],
+        [False, True],
+    ]
+
+
+@pytest.mark.parametrize(("host_us", "gain"), [(12.0, 21 / 13), (19.0, 21 / 19), (26.0, 24 / 28)])
+def test_a_call_that_the_host_issues_quickly_keeps_its_gain_on_the_device(host_us, gain):
+    sample = Sample(0, stored(Shape(1, 250, 1000, 1000)), 0.0, (21.0, 24.0), [(13.0, host_us)])
+    assert math.exp(fitting.Timings(SPACE, [sample]).gain.item()) == pytest.approx(gain)
+
+
 def test_predictions_tell_a_narrow_side_of_768_from_one_of_1536():
     """Packing an operand starts to beat splitting it in every tile between the two, and models have such sizes."""
     timed = [shape for _, shape in itertools.islice(timed_shapes(ANY, HOPPER, 0, 3e4), 800)]

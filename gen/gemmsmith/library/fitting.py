@@ -21,7 +21,7 @@ from gemmsmith.protocol.operator import Shape
 MOST_REGIONS, TIMED_A_REGION = 200, 8  # before each is cut into what is served and what is not
 DENSITY, TRIAL_DENSITY = 20, 2  # predicted shapes for each timed one: in the last fit, and while Optuna searches
 FOLDS = 3
-HELD_OUT = 8  # one shape in this many has no part in any choice
+HELD_OUT = 8  # one shape in this many has no part in any choice, unless it would be served at a loss
 LATENCY_US = 2.0  # of any call, as a module's user measures it
 FLOOR, FLOOR_COST = 0.88, 15.0  # a module's ratio to torch, and the cost of each e-fold below it
 LOSS_COST = 150.0  # in validation, of serving a shape that loses
@@ -127,6 +127,16 @@ class Timings(Costs):
             evidence = Evidence(self.space, *known, settings.margin, least_shapes, settings.reach)
             leaves += (FittedRegion(part.bounds, pick, part.speedup, part.timed) for part in evidence.parts(leaf))
         return leaves
+
+    def final_fit(self, chosen: Sequence[int], settings: Settings) -> list[FittedRegion]:
+        """On the known shapes, and on any held-out one that would otherwise be served at a loss."""
+        rows = self.known
+        while True:
+            leaves, others = self.fit(chosen, settings, rows), np.setdiff1d(self.held_out, rows)
+            picks, served = self.apply(leaves, others)
+            if not len(losses := others[served & (self.gain[picks, others] < 0)]):
+                return leaves
+            rows = np.union1d(rows, losses)
 
     def apply(self, leaves: Sequence[FittedRegion], rows: Rows) -> tuple[Rows, NDArray[np.bool_]]:
         """Each shape's candidate, and whether `use` would serve it."""

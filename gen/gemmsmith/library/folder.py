@@ -42,7 +42,7 @@ def refit(folder: Path, trials: int = 100) -> Library:
             raise InputError(f"{folder / TRIALS} does not hold the timings of the library's kernels")
         timings, numbers = Timings(space_of(spec), log.samples), list(map(log.candidates.index, kernels))
         settings = fitting.search(timings, numbers, (len(numbers), len(numbers)), library.seed, trials, None)
-        leaves = timings.fit(numbers, settings, timings.known)
+        leaves = timings.final_fit(numbers, settings)
         for number, member in zip(numbers, own, strict=True):
             entries.append(replace(member, regions=[leaf.area for leaf in leaves if leaf.candidate == number]))
         held_out += (replace(outcome, spec=library.specs.index(spec)) for outcome in timings.outcomes(leaves))

@@ -238,7 +238,7 @@ class LibrarySearch:
                 allowed = [one.candidate for one in self.log.checks if one.checksum and one.candidate in allowed]
             allowed = sorted(set(allowed)) or self.sound()
             chosen = timings.choose(allowed, settings, [number for number in chosen if number in allowed])
-            leaves = timings.fit(chosen, settings, timings.known)
+            leaves = timings.final_fit(chosen, settings)
             if self.passes(timings, leaves):
                 return leaves
 

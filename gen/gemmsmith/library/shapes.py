@@ -49,11 +49,12 @@ def loops_us(device_us: Table, host_us: Table, torch_device_us: Table, torch_hos
     """Ours and torch's. A loop runs at the pace of the slower of device and host.
 
     A search overstates torch's host time. So that is a gain only where it is sure to be longer, because torch runs many
-    operators for the call. Where it runs one, the gain is at least what it would be if its host took no time.
+    operators for the call. Where it runs one, the gain is at least what it would be if its host took no time. Ours was
+    timed from Python, which takes longer than the hook.
     """
     torch_us = np.maximum(torch_device_us, torch_host_us)
     ours_us = np.maximum(device_us, np.minimum(np.maximum(host_us, torch_host_us) + HOOK_US, host_us + PYTHON_US))
-    at_most_us = np.maximum(device_us, host_us + HOOK_US) * torch_us / torch_device_us
+    at_most_us = np.maximum(device_us, host_us) * torch_us / torch_device_us
     return np.where(torch_host_us < PYTHON_US / 2, np.minimum(ours_us, at_most_us), ours_us), torch_us
 
 

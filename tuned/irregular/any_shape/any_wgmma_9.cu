@@ -1,14 +1,14 @@
 // C = A @ B of any shape in float32, for sm_90a.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=1 promote_every=4 raster=8 split_k=0 register_split=0 swap_ab=0 overlap=0 stage_split=1 pack_meanwhile=0 stream_k=0
+// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=1 promote_every=4 raster=8 split_k=0 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
 // Command:  gemmsmith tune 8205x2949 2949x5921 --name irregular --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
 //     Each value is split into two halves, hi = half(x) and lo = half((x - hi) * 2^11). Together they hold 22 bits
 //     and a sign each, so these conversions are no drop to half precision.
-//     Nothing is packed beforehand: both operands are read where they lie, and scaled and split on their way.
+//     Only B is packed beforehand: A is read where it lies, and scaled and split in registers.
 //  2. Multiply. hi*hi is summed apart from hi*lo + lo*hi. Tensor cores truncate as they accumulate, so short runs of
 //     the first are added up in ordinary float32. The split and this promotion are Ootomo and Yokota's (2022).
 //  3. Doubt. Values far below their line's peak lose bits in FP16. How many there are bounds the harm to
@@ -22,7 +22,6 @@
 #include "../include/pipeline.cuh"
 #include "../include/wgmma_kernel.cuh"
 #include "../include/sum_registers.cuh"  // splits one operand in registers, and sums
-#include "../include/stage_splitter.cuh"  // splits the other in its stages
 #include "../include/store.cuh"  // stores a tile through shared memory
 #include "../include/bulk_store.cuh"  // stores most tiles by TMA instead
 
@@ -49,7 +48,7 @@ struct Plan : Spec {
   static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
-  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kSplitInStages;
+  static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
   static constexpr bool kRepairsInFloat64 = true;
   static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = kAny, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
@@ -61,7 +60,7 @@ struct Config {
   static constexpr int kClusterM = 1, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
   static constexpr bool kStoresInBulk = true;  // there is room to stage a whole tile for TMA
-  static constexpr bool kStaggers = false;  // tiles may start at different k-blocks
+  static constexpr bool kStaggers = true;  // tiles may start at different k-blocks
   static constexpr bool kAnyShape = true, kTakesUnalignedRows = true;
   static constexpr int kHeldOperand = -1;  // the epilogue's operand that is loaded ahead, or -1
 
@@ -92,7 +91,7 @@ struct Config {
 // ---- Kernel
 
 using Kernel = Block<Problem, Config>;
-static_assert(sizeof(Kernel::Shared) == 231424, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Kernel::Shared) == 230400, "Wgmma.smem_bytes disagrees with Shared");
 
 constexpr auto queue_multiply = queue_wgmma<Kernel>;
 

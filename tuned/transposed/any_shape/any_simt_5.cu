@@ -1,7 +1,7 @@
 // C = A @ B of any shape in float32.
 //
 // Template: matmul/cuda/simt.cu.j2
-// Config:   simt block_m=16 block_n=256 block_k=8 thread_m=8 thread_n=8 unroll=8 raster=8 split_k=1
+// Config:   simt block_m=16 block_n=64 block_k=32 thread_m=4 thread_n=4 unroll=32 raster=8 split_k=0
 // Command:  gemmsmith tune 2048x8192 4096x8192 --transpose-b --name transposed --device cuda --trials 32 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
@@ -28,14 +28,14 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 16, kBlockN = 256, kBlockK = 8;
-constexpr int kThreadM = 8, kThreadN = 8, kUnroll = 8;
-constexpr int kResidentBlocks = 5;
-constexpr bool kPromotes = false;
+constexpr int kBlockM = 16, kBlockN = 64, kBlockK = 32;
+constexpr int kThreadM = 4, kThreadN = 4, kUnroll = 32;
+constexpr int kResidentBlocks = 6;
+constexpr bool kPromotes = true;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM, kTileN = kBlockN, kStepK = kBlockK;
-  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 660;
+  static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 792;
   static constexpr bool kStreamK = false;
 };
 using Problem = Tiled<Plan>;
@@ -43,7 +43,7 @@ using Problem = Tiled<Plan>;
 // ---- Kernel
 
 using Block = FfmaTile<kBlockM, kBlockN, kBlockK, kThreadM, kThreadN, kUnroll, kPromotes>;
-static_assert(sizeof(Block::Shared) == 17920, "Simt.smem_bytes disagrees with Shared");
+static_assert(sizeof(Block::Shared) == 22528, "Simt.smem_bytes disagrees with Shared");
 
 // A thread's addends are fetched for as many of its rows at once as its registers allow.
 template <typename P>

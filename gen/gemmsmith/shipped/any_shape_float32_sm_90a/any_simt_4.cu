@@ -2,8 +2,8 @@
 // Where the call asks for it, a bias is added after the whole sum.
 //
 // Template: matmul/cuda/simt.cu.j2
-// Config:   simt block_m=64 block_n=16 block_k=16 thread_m=4 thread_n=4 unroll=16 raster=8 split_k=0
-// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 250 --seed 0
+// Config:   simt block_m=128 block_n=16 block_k=8 thread_m=4 thread_n=8 unroll=8 raster=8 split_k=1
+// Command:  gemmsmith tune --any-shape --dtype float32 --device cuda --seconds 200 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.
@@ -29,14 +29,14 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 // ---- Config
 
-constexpr int kBlockM = 64, kBlockN = 16, kBlockK = 16;
-constexpr int kThreadM = 4, kThreadN = 4, kUnroll = 16;
+constexpr int kBlockM = 128, kBlockN = 16, kBlockK = 8;
+constexpr int kThreadM = 4, kThreadN = 8, kUnroll = 8;
 constexpr int kResidentBlocks = 8;
-constexpr bool kPromotes = true;
+constexpr bool kPromotes = false;
 
 struct Plan : Spec {
   static constexpr int kTileM = kBlockM, kTileN = kBlockN, kStepK = kBlockK;
-  static constexpr int kRaster = 8, kSplitK = kAny, kResidentTiles = 1056;
+  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 1056;
   static constexpr bool kStreamK = false;
 };
 using Problem = Tiled<Plan>;
@@ -44,7 +44,7 @@ using Problem = Tiled<Plan>;
 // ---- Kernel
 
 using Block = FfmaTile<kBlockM, kBlockN, kBlockK, kThreadM, kThreadN, kUnroll, kPromotes>;
-static_assert(sizeof(Block::Shared) == 11264, "Simt.smem_bytes disagrees with Shared");
+static_assert(sizeof(Block::Shared) == 9728, "Simt.smem_bytes disagrees with Shared");
 
 // A thread's addends are fetched for as many of its rows at once as its registers allow.
 template <typename P>

@@ -2,7 +2,7 @@
 //
 // Template: grouped/cuda/wgmma.cu.j2
 // Config:   grouped_wgmma block_m=128 block_n=128 stages=6 cluster=1 stage_split=0
-// Command:  gemmsmith tune --any-shape --grouped --dtype float32 --device cuda --seconds 55 --seed 0
+// Command:  gemmsmith tune --any-shape --grouped --dtype float32 --device cuda --seconds 40 --seed 0
 
 // The other layout of B builds this file with a value of its own.
 #ifndef TRANSPOSE_B

@@ -1,8 +1,8 @@
 // C = A @ B of any shape, in groups of terms, in float32, for sm_90a. All sizes are given at run time.
 //
 // Template: grouped/cuda/wgmma.cu.j2
-// Config:   grouped_wgmma block_m=128 block_n=128 stages=5 cluster=2 stage_split=1
-// Command:  gemmsmith tune --any-shape --grouped --dtype float32 --device cuda --seconds 55 --seed 0
+// Config:   grouped_wgmma block_m=64 block_n=64 stages=8 cluster=1 stage_split=1
+// Command:  gemmsmith tune --any-shape --grouped --dtype float32 --device cuda --seconds 40 --seed 0
 
 // The other layout of B builds this file with a value of its own.
 #ifndef TRANSPOSE_B
@@ -49,8 +49,8 @@ struct Spec : Formats<Float32, Float32, Float32> {
 // ---- Config
 
 struct Plan : Spec {
-  static constexpr int kTileM = 256, kTileN = 128, kStepK = 32;
-  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 66;
+  static constexpr int kTileM = 64, kTileN = 64, kStepK = 32;
+  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 132;
   static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
@@ -63,8 +63,8 @@ using Problem = Tiled<Plan>;
 using Groups = Grouped<Unsliced<Plan, true>>;
 
 struct Config {
-  static constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
-  static constexpr int kClusterM = 2, kClusterN = 1;
+  static constexpr int kBlockM = 64, kBlockN = 64, kStages = 8;
+  static constexpr int kClusterM = 1, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
   static constexpr bool kStoresInBulk = true;  // there is room to stage a whole tile for TMA
   static constexpr bool kStaggers = false;  // tiles may start at different k-blocks
@@ -74,23 +74,17 @@ struct Config {
   // How many k-blocks the tensor cores sum before the sum is promoted to ordinary float32, or 0 for all.
   __device__ static int promote_every(int k) { return k >= 1536 ? 4 : k >= 384 ? 2 : 1; }
 
-  // d = a @ b, plus d if `accumulate`, for 64 x 128 sums of 16 terms. a is in registers, and b describes shared memory.
-  __device__ __forceinline__ static void wgmma(float (&d)[64], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+  // d = a @ b, plus d if `accumulate`, for 64 x 64 sums of 16 terms. a is in registers, and b describes shared memory.
+  __device__ __forceinline__ static void wgmma(float (&d)[32], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
     asm volatile(
-        "{ .reg .pred keep; setp.ne.b32 keep, %64, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+        "{ .reg .pred keep; setp.ne.b32 keep, %32, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-        "}, {%66, %67, %68, %69}, %65, keep, 1, 1, 0; }"
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+        "}, {%34, %35, %36, %37}, %33, keep, 1, 1, 0; }"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
-          "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
-          "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
-          "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
-          "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
-          "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
+          "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31])
         : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
 };
@@ -98,7 +92,7 @@ struct Config {
 // ---- Kernel
 
 using Kernel = Block<Groups, Config>;
-static_assert(sizeof(Kernel::Shared) == 231424, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Kernel::Shared) == 150528, "Wgmma.smem_bytes disagrees with Shared");
 
 }  // namespace
 }  // namespace gemmsmith
