@@ -10,7 +10,7 @@ from gemmsmith.tuning.search import Search
 
 @pytest.fixture(scope="module")
 def estimates():
-    return ranked_configs(KernelSpec.of(1024, 1024, 1024), nominal_device("sm_90a"))
+    return ranked_configs(KernelSpec.of(1536, 1536, 1536), nominal_device("sm_90a"))
 
 
 def explore(estimates, trials, time_us, seed=0, known=()):

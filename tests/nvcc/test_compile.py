@@ -67,9 +67,8 @@ def covering_sample(family):
     while wanted or devices:
         device = devices.pop() if devices else HOPPER
         pool.sort(key=lambda choice: -len(wanted & choice[2]))
-        spec, config, values = pool.pop(
-            next(i for i, one in enumerate(pool) if not any(one[1].violations(one[0], device)))
-        )
+        spec, config, values = chosen = next(one for one in pool if not any(one[1].violations(one[0], device)))
+        pool.remove(chosen), pool.append(chosen)
         cases.append(Case(spec, config, device))
         wanted -= values
     return cases

@@ -43,7 +43,7 @@ class Space(BaseSpace):
         *((name, 0.5 if name == "alignment" else 0.3, 3) for name in ALIGNMENTS),
     )
     switches: ClassVar = {"few_rows": 3.0, "wide_along_k": 1.4, "transpose_a": 0.7, "transpose_b": 1.2}
-    candidates: ClassVar = {"cuda": 64, "cpu": 8}
+    candidates: ClassVar = {"cuda": 72, "cpu": 8}
     kernels: ClassVar = {"cuda": (20, 24), "cpu": (1, 3)}
     maps: ClassVar = {
         "the lesser of m and n, and k": {"narrow_side": "min(m, n)", "k": "k"},
