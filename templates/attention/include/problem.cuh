@@ -29,7 +29,8 @@ struct Problem : AttentionCall {
   explicit Problem(const AttentionCall& call) : AttentionCall(call), group(heads / key_heads) {
     const int64_t steps = mask.batch_step | mask.head_step | mask.row_step;
     mask_in_quads = mask_key_step == 1 && steps % 4 == 0 && reinterpret_cast<uintptr_t>(mask.data) % 16 == 0;
-    octave_scale = fabsf(scale) * kLog2E, octave = octave_scale ? fabs(double(scale)) / octave_scale : 0;
+    octave_scale = fabsf(scale) * kLog2E;  // even if it is 0, a row's top score may be rounded up to one octave
+    octave = octave_scale >= 0x1p-126f ? fabs(double(scale)) / octave_scale : log(2.);
     keep_scale = float(1 / (1 - double(dropout)));
     if (random.on_host) random = {random.used_seed(), random.used_offset()};
     last_dropped = 0;
