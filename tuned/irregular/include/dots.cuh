@@ -16,7 +16,7 @@ struct Dots : Tiled<Plan> {
   int64_t teams;  // in each slice
   int team_bits = 0, member_shift;
 
-  explicit Dots(const Call& call) : Base(call), teams(call.batch * this->m() * (this->n() / kWidth)) {
+  explicit Dots(const Call& call) : Base(call), teams(call.batch * this->m() * across()) {
     const int64_t k = this->k(), room = int64_t(Plan::kResidentTiles) * kDotThreads;
     const bool along_k = this->m() >= this->n() ? Base::A::kKMajor : Base::B::kKMajor;
     int most_bits = kDotThreadBits;
@@ -31,6 +31,9 @@ struct Dots : Tiled<Plan> {
     this->given_steps = ceil_div(steps, idle < 2 ? 1 : int(idle < most_slices ? idle : most_slices));
     this->given_slices = ceil_div(steps, this->given_steps);
   }
+
+  // Teams in a row. A bare product may end in half a pair.
+  HOST_DEVICE int across() const { return this->n() / kWidth + this->n() % kWidth; }
 };
 
 template <typename P>
@@ -42,7 +45,7 @@ __global__ void __launch_bounds__(kDotThreads, 4) dots_multiply(const P p, float
   const unsigned block = p.slices() > 1 ? blockIdx.x / p.slices() : blockIdx.x, slice = blockIdx.x - block * p.slices();
   const uint64_t team = (uint64_t(block) << kDotThreadBits - p.team_bits) +
                         (p.member_shift ? threadIdx.x & ~members : threadIdx.x >> p.team_bits);
-  const uint64_t across = p.n() / P::kWidth, line = team / across, batch = line / p.m();
+  const uint64_t across = p.across(), line = team / across, batch = line / p.m();
   const Tile at = {int(batch), int(slice), int(line - batch * p.m()), int(team - line * across) * P::kWidth};
   const int first_k = at.slice * p.steps() * P::kStepK;
   const int terms = team < p.teams ? min(p.steps() * P::kStepK, p.k() - first_k) : 0;
@@ -60,7 +63,7 @@ __global__ void __launch_bounds__(kDotThreads, 4) dots_multiply(const P p, float
       x[i] = first + i * size < terms ? P::FormatA::widen(a.load(from_a)) : 0.f;
 #pragma unroll
     for (int j = 0; j < P::kWidth; ++j) {
-      auto from_b = b.at(at.column + j, first_k + first);
+      auto from_b = b.at(j && at.column + 1 < p.n() ? at.column + 1 : at.column, first_k + first);
 #pragma unroll
       for (int i = 0; i < kTermsAtOnce; ++i, from_b = from_b + b.along(size))
         y[i][j] = first + i * size < terms ? P::FormatB::widen(b.load(from_b)) : 0.f;

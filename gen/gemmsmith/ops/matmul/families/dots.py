@@ -44,7 +44,7 @@ class Dots(tiling.Tiled):
     def division(self, spec: KernelSpec, device: Device) -> Division:
         """Mirrors Dots in include/dots.cuh."""
         shape, room = spec.shape, self.resident_tiles(spec, device) << THREAD_BITS
-        teams, k, bits = shape.outputs >> spec.epilogue.paired, shape.k, 0
+        teams, k, bits = shape.batch * shape.m * ceil_div(shape.n, 1 + spec.epilogue.paired), shape.k, 0
         along_k = not shape.transpose_a if shape.m >= shape.n else shape.transpose_b
         most_bits = THREAD_BITS if along_k else max(3, THREAD_BITS - (teams // shape.batch - 1).bit_length())
         while bits < most_bits and teams << bits < 1 << 36:
