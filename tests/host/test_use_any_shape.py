@@ -101,7 +101,8 @@ def due(call, operands, epilogue):
 def test_every_call_gives_torchs_result_and_is_counted(library, device, either_hook, free_passes, epilogue, request):
     if not epilogue:
         request.getfixturevalue("in_passes")
-    cases = []
+    in_columns = "addmm", [((4, 5), "transposed"), ((4, 8), "dense"), ((8, 5), "dense")], {}, "in place", (4, 5)
+    cases = [(in_columns, *perform(in_columns, device))]  # which the draws may miss
     for name in ("mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"):
         settings(max_examples=60)(given(calls(name))(lambda call: cases.append((call, *perform(call, device)))))()
     with gemmsmith.use(library) as counts:

@@ -35,7 +35,7 @@ def build(
     jobs: Annotated[int | None, Option(help="Compilers to run at once. By default one a core.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile all that the folders, the shipped library and `use` can need into the cache. Needs no GPU.
+    """Compile all that the folders, the shipped libraries and `use` can need into the cache. Needs no GPU.
 
     A machine that gets a copy of the cache, which GEMMSMITH_CACHE names, then needs no compiler.
     """

@@ -45,7 +45,7 @@ def run(
     script: Program,
     arguments: Arguments = None,
     tuned: Annotated[
-        Path | None, Option(metavar="DIR", help="Winners and libraries to try before the shipped library.")
+        Path | None, Option(metavar="DIR", help="Winners and libraries to try before the shipped ones.")
     ] = None,
     stats: Annotated[Path | None, Option(metavar="FILE", help="Also write the summary there, as JSON.")] = None,
     compare: Annotated[bool, Option("--compare", help=COMPARE_HELP)] = False,

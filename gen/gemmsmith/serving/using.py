@@ -164,7 +164,7 @@ def warn_once(notices: Iterable[str | None]) -> None:
 class use(contextlib.ContextDecorator):
     """Inside the block, torch's products and attention run on our kernels wherever those were measured to be faster.
 
-    They come from `folder`, or with no folder from the shipped library. With `any_shape` they come from both, in that
+    They come from `folder`, or with no folder from the shipped libraries. With `any_shape` they come from both, in that
     order. Entering gives the block's `Stats`.
 
     With `compare`, the first calls of each kind are also run by torch, timed and judged. `print(stats)` then tells of
