@@ -19,6 +19,11 @@ struct RingPlace {
 template <int kCluster>
 __device__ inline void release(Barrier& empty) {
   static_assert(kCluster <= 2);
+  // CUDA 12.4 spills in the way below. This one is as right, though racecheck does not follow it.
+  if constexpr (kCluster > 1 && __CUDACC_VER_MAJOR__ < 13) {
+    if (const int lane = threadIdx.x % 32; lane < kCluster) empty.arrive_in_block(lane);
+    return;
+  }
   if (threadIdx.x % 32) return;
   empty.arrive();
   if (kCluster > 1) empty.arrive_in_block(~blockIdx.x & 1);
