@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gemmsmith.ops.matmul.families import tiling
-from gemmsmith.ops.matmul.families.promotion import LEAST_K_FOR_PROMOTION, RANGE_MARGIN, promotion_faults, promotions
+from gemmsmith.ops.matmul.families.promotion import LEAST_K_FOR_PROMOTION, Promoting, is_near_the_edge
 from gemmsmith.ops.matmul.spec import KernelSpec, tile_count
 from gemmsmith.protocol.config import ceil_div, knob
 from gemmsmith.targets.device import Device
@@ -30,7 +30,7 @@ def balanced_cluster(tiles: int, steps: int, units: int, together: int, slices: 
 
 
 @dataclass(frozen=True)
-class Direct(tiling.Tiled):
+class Direct(tiling.Tiled, Promoting):
     family = "direct"
     template = "matmul/cuda/direct.cu.j2"
     tensor_cores = True
@@ -58,9 +58,6 @@ class Direct(tiling.Tiled):
         """A small product wants the tile that fills the device best."""
         return self.family, self.block_m, self.block_n
 
-    def promotions(self, spec: KernelSpec) -> list[tuple[int, int]]:
-        return promotions(spec, self.promote_every)
-
     def resident_blocks(self, spec: KernelSpec, device: Device) -> int:
         return tiling.resident_blocks(2 * self.block_m, self.block_n * 3 // 2 + 72, self.smem_bytes(spec), device)
 
@@ -86,7 +83,7 @@ class Direct(tiling.Tiled):
             yield "a warp splits only 16 columns"
         if self.stages == 3 and self.block_m == 128:
             yield "the finished tile does not fit in the stages' place"
-        yield from promotion_faults(spec, self.promote_every)
+        yield from self.promotion_faults(spec)
 
     def waste(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if self.oversized("block_m", spec.shape.m) or self.oversized("block_n", spec.shape.n):
@@ -98,10 +95,10 @@ class Direct(tiling.Tiled):
         slices, cluster = self.slices(spec, device), self.blocks_a_tile(spec, device)
         blocks = spec.tiles(self.block_m, self.block_n) * slices * cluster
         steps = ceil_div(spec.shape.k, STEP_TERMS * slices * cluster)
-        every = next(every for every, least_k in self.promotions(spec) if spec.shape.k >= least_k)
+        every = self.typical_promotion(spec)
         step_us = (0.28 + self.block_m / 640 + self.block_n / 450) * (1 + 0.15 / every + 0.3 / self.stages**2)
-        if every > 1 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
-            step_us *= 1.1  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
+        if is_near_the_edge(every, spec.shape.k):
+            step_us *= 1.1
         tile_us = steps * step_us + 2.2 + self.block_m * self.block_n / 8e3 * (1.9 - 0.9 / cluster)
         tiles_us = tile_us * crowding(blocks, cluster, device.units, self.resident_blocks(spec, device)) / 3
         busy_us = max(tiles_us, spec.traffic_bytes / device.bytes_per_us + 0.1 * tiles_us)

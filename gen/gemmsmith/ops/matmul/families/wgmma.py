@@ -13,7 +13,7 @@ from gemmsmith.ops.matmul.families.packing import (
     block_k,
     staging_bytes,
 )
-from gemmsmith.ops.matmul.families.promotion import LEAST_K_FOR_PROMOTION, RANGE_MARGIN, promotion_faults, promotions
+from gemmsmith.ops.matmul.families.promotion import LEAST_K_FOR_PROMOTION, Promoting, is_near_the_edge
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.config import ceil_div, knob
@@ -36,7 +36,7 @@ def may_stream(spec: KernelSpec) -> bool:
 
 
 @dataclass(frozen=True)
-class Wgmma(OnTensorCores):
+class Wgmma(OnTensorCores, Promoting):
     family = "wgmma"
     template = "matmul/cuda/wgmma.cu.j2"
     fullest = (4, 128 * 256)
@@ -174,9 +174,6 @@ class Wgmma(OnTensorCores):
         ]
         return {name: purpose for name, used, purpose in parts if used}
 
-    def promotions(self, spec: KernelSpec) -> list[tuple[int, int]]:
-        return promotions(spec, self.promote_every)
-
     def oriented(self, spec: KernelSpec) -> Shape:
         """The sizes as the tensor cores see them."""
         return Shape(spec.shape.batch, spec.shape.n, spec.shape.m, spec.shape.k) if self.swap_ab else spec.shape
@@ -238,7 +235,7 @@ class Wgmma(OnTensorCores):
 
     def faults(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if spec.passes > 1:
-            yield from promotion_faults(spec, self.promote_every)
+            yield from self.promotion_faults(spec)
             if self.block_n > 128:
                 yield "three sets of sums would not fit in registers"
         elif spec.scaled:
@@ -261,10 +258,10 @@ class Wgmma(OnTensorCores):
     def estimate_us(self, spec: KernelSpec, device: Device) -> float:
         plan, (rows, columns, step) = self.packing(spec, device), self.tile(spec)
         waves = ceil_div(spec.tiles(rows, columns) * plan.slices, self.resident_tiles(spec, device))
-        every = next(every for every, least_k in self.promotions(spec) if spec.shape.k >= least_k)
+        every = self.typical_promotion(spec)
         blocks, ring_stalls = plan.slice_terms / step, 0.15 / self.stages
-        if every == 4 and spec.shape.k < LEAST_K_FOR_PROMOTION[every] * RANGE_MARGIN:
-            ring_stalls += 0.03  # so that `emit`, which checks nothing, keeps its distance from the contract's edge
+        if every == 4 and is_near_the_edge(every, spec.shape.k):
+            ring_stalls += 0.03
         crowding = 1.0 if self.block_m == 128 else 0.72
         if self.register_split:  # the warps' own instructions set the pace
             stalls = 1 + 0.06 / every + ring_stalls + 0.01 * self.stream_k
