@@ -2,7 +2,7 @@
 
 Compiling takes far longer than timing. So each side of each program has a process of its own, several compile at once,
 and then they take turns on the GPU. All start with empty caches of Inductor's, and ours with nothing built.
-The baseline's compile includes any kernels that `use` still has to build.
+Each side first runs one step eagerly, the baseline under `use`, so that its compile is Inductor's alone.
 """
 
 import contextlib
@@ -57,10 +57,15 @@ def work(name: str, ours: bool, folder: str, pipe: Connection) -> None:
         torch.manual_seed(0)
         with GPU:
             step = PROGRAMS[name].make()
-        step = replace(step, forward=torch.compile(step.forward, backend=backend if ours else "inductor"))
-        if dtype := PROGRAMS[name].autocast:
-            step = replace(step, forward=torch.autocast("cuda", dtype)(step.forward))
+        dtype = PROGRAMS[name].autocast
+        autocast = torch.autocast("cuda", dtype, enabled=bool(dtype))
+        eager, step = (
+            replace(step, forward=autocast(one))
+            for one in (step.forward, torch.compile(step.forward, backend=backend if ours else "inductor"))
+        )
         with gemmsmith.use() if name in UNDER_USE and not ours else contextlib.nullcontext():
+            eager()
+            torch.cuda.empty_cache()
             compile_s = timing.wall_us(step, GPU, 1) / 1e6
             for one in services.values():
                 one.settle()

@@ -111,3 +111,15 @@ def test_grouped_heads_take_memory_that_is_linear_in_the_length(library):
         ours = step(attend, *tensors, is_causal=True, enable_gqa=True)
     assert roles_served(stats) == BOTH and torch.cuda.max_memory_allocated() - before < 10 * tensors[0].nbytes
     assert_near(ours, step(in_float64, *tensors, is_causal=True, enable_gqa=True))
+
+
+@pytest.mark.parametrize("size", [10, 30, 1000])
+def test_a_key_with_all_of_a_rows_weight_gets_that_rows_gradient(library, size):
+    """The scores run from thousands to millions, so a pass that rounded one otherwise would give it another weight."""
+    k, v, grad = (x.detach() for x in leaves("cuda", *[(2, 3, 200, SIZE)] * 3))
+    k = size * SIZE**0.5 * torch.nn.functional.normalize(k, dim=3)
+    q = (k + size * 0.1 * torch.randn_like(k)).flip(2)
+    with gemmsmith.use(library) as stats:
+        attend(q, k, v.requires_grad_(), scale=0.125).backward(grad)
+    assert roles_served(stats) == BOTH
+    assert (v.grad - grad.flip(2)).norm() <= 1e-6 * grad.norm()

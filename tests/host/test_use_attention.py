@@ -451,3 +451,20 @@ def test_a_math_path_call_that_stays_has_its_products_served_and_counted_once(li
         attend(*tensors)
     assert (stats.hits, stats.reasons) == (2, {"not tuned": 1})  # there is no kernel for its gradients
     assert stats.flops == stats.flops_served == 4 * 3 * 70 * 90 * SIZE
+
+
+def test_ring_attention_gets_the_gradients_of_some_keys_under_the_logsumexp_of_all(library, device):
+    q, k, v = (x.detach() for x in heads(device, keys=192))
+    grad, shards = torch.randn_like(q), list(zip(k.chunk(2, 2), v.chunk(2, 2), strict=True))
+    if device == "cuda":
+        out, sums, *seeds = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+        backward = aten._scaled_dot_product_efficient_attention_backward
+        rest = (None, out, sums, *seeds, 0.0, [True, True, True, False])
+    else:
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        rest = (*aten._scaled_dot_product_flash_attention_for_cpu(q, k, v), 0.0, False)
+    with gemmsmith.use(library) as stats:
+        ours = [backward(grad, q, *shard, *rest)[:3] for shard in shards]
+    assert roles_served(stats) == ["gradients"] * 2
+    for results, shard in zip(ours, shards, strict=True):
+        assert_near(results, backward(grad, q, *shard, *rest)[:3])

@@ -112,7 +112,8 @@ struct CpuPass {
   // Behind delta, the workspace holds what makes each row of P sum to 1 in spite of logsumexp's rounding.
   float& normaliser(int64_t query) const { return p.delta()[p.query_index(p.batch, 0, 0) + query]; }
 
-  // Delta comes from a sweep of its own, and not from O, so that it has the very roundings of what it is taken from.
+  // A whole row's delta comes from a sweep of its own, and not from O, so that it has the very roundings of what it is
+  // taken from.
   void query_gradient() {
     const auto each_slope = [&](auto visit) {
       each_row_and_tile([&](int i, int head, int start, int streamed, float (&scores)[kRows]) {
@@ -128,6 +129,11 @@ struct CpuPass {
     });
     for (int i = 0; i < count; ++i) {
       const int64_t query = p.query_index(batch, own_head, own + i);
+      if (!is_whole_row(rows[i].weight, p.logsumexp_at(batch, own_head, own + i))) {
+        const float *out = row_of(p.out, batch, own_head, own + i), *grad = row_of(p.grad_out, batch, own_head, own + i);
+        rows[i].weight = 1, rows[i].slope = 0;
+        for (int j = 0; j < p.value_size; ++j) rows[i].slope += double(out[j]) * grad[j];
+      }
       normaliser(query) = rows[i].weight = rows[i].weight == 0 ? 0 : 1 / rows[i].weight;
       p.delta()[query] = rows[i].slope *= rows[i].weight;
     }

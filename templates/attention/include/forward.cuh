@@ -79,7 +79,7 @@ struct Forward {
       if (!group_is_hidden(p, patch)) {
         Scores scores;
         Weights weights;
-        q.start_dots(scores, stage(now).first);
+        q.template start_dots<Problem<Spec>::kOwnLo>(scores, stage(now).first);
         const Tile tile = softmax(scores, stage(now));
         weights.split(scores);
         pin_words(weights), finish_first(tile.sum[0] + tile.sum[1]);  // or the scores would keep their registers
@@ -178,7 +178,7 @@ struct Forward {
       out.each([&](float sum, int r, int i) {
         stands &= fabsf(sum) >= needed[r] || out.column(i) + lane_column() >= p.second_size();
       });
-    const Mark mark = Mark(__reduce_max_sync(~0u, !softmax_stands ? kRepairAll : !stands ? kRepairOutput : kStands));
+    const Mark mark = Mark(__reduce_max_sync(~0u, !softmax_stands ? kRepairAll : !stands ? kRepairFirst : kStands));
     if (lane() == 0 && patch.own < p.queries)
       work.marks[(int64_t(patch.batch) * p.heads + patch.head) * work.bands + patch.own / kWarpRows] = mark;
   }

@@ -46,8 +46,8 @@ struct OwnRows {
     if constexpr (kHeld < 2) show_to_tma(), sync_group(warp);
   }
 
-  // Starts the dot product of each own row with each row of a tile.
-  template <int kRows>
+  // Starts the dot product of each own row with each row of a tile. kOwnLo is the term that has the own rows' lo.
+  template <int kOwnLo, int kRows>
   __device__ __forceinline__ void start_dots(Fragment<kRows>& dots, const SplitTile<kRows, kSize>& tile) const {
     const uint64_t hi = descriptor(&tile.hi, 128, 16 * kSize), lo = hi + sizeof(tile.hi) / 16;
     const uint64_t own = descriptor(planes, 128, 16 * kSize);
@@ -56,11 +56,11 @@ struct OwnRows {
     for (int term = 0; term < 3; ++term)
 #pragma unroll
       for (int k = 0; k < kSize / 16; ++k) {
-        const uint64_t right = (term == 1 ? lo : hi) + 16 * k;
-        if (kHeld >= (term ? 1 : 2))
-          Dots<kRows>::wgmma(dots.x, term ? halves.hi[k] : halves.lo[k], right, term || k);
+        const uint64_t right = (term == 1 - kOwnLo ? lo : hi) + 16 * k;
+        if (kHeld >= (term != kOwnLo ? 1 : 2))
+          Dots<kRows>::wgmma(dots.x, term != kOwnLo ? halves.hi[k] : halves.lo[k], right, term || k);
         else
-          Dots<kRows>::wgmma(dots.x, own + (term ? sizeof(*planes) / 16 : 0) + 16 * k, right, term || k);
+          Dots<kRows>::wgmma(dots.x, own + (term != kOwnLo ? sizeof(*planes) / 16 : 0) + 16 * k, right, term || k);
       }
     wgmma_commit();
   }

@@ -36,6 +36,7 @@ __device__ inline void mma_tf32(float* sums, uint32_t a0, uint32_t a1, uint32_t 
 }
 
 // Adds 16 terms to each of 16 x 16 sums. A lane brings four terms of each of its two rows and its two columns.
+template <int kOwnLo = 0>
 __device__ __forceinline__ void add_terms(float* sums, float4 row_0, float4 row_1, float4 column_0, float4 column_1) {
   const Tf32Pair a[2][4] = {{row_0.x, row_1.x, row_0.y, row_1.y}, {row_0.z, row_1.z, row_0.w, row_1.w}};
   const Tf32Pair b[2][4] = {{column_0.x, column_0.y, column_0.z, column_0.w},
@@ -47,8 +48,8 @@ __device__ __forceinline__ void add_terms(float* sums, float4 row_0, float4 row_
     for (int k = 0; k < 2; ++k)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto left = [&](int i) { return term ? a[k][i].hi : a[k][i].lo; };
-        const auto right = [&](int i) { return term == 1 ? b[half][2 * k + i].lo : b[half][2 * k + i].hi; };
+        const auto left = [&](int i) { return term != kOwnLo ? a[k][i].hi : a[k][i].lo; };
+        const auto right = [&](int i) { return term == 1 - kOwnLo ? b[half][2 * k + i].lo : b[half][2 * k + i].hi; };
         mma_tf32(fresh + 4 * half, left(0), left(1), left(2), left(3), right(0), right(1));
       }
 #pragma unroll
@@ -150,7 +151,8 @@ struct Repair {
     Scores sums = {};
 #pragma unroll
     for (int k = 0; k < kSize / 16; ++k)
-      add_terms(sums.x, own.quads[0][k][lane()], own.quads[1][k][lane()], others.quad(0, k), others.quad(1, k));
+      add_terms<Problem<Spec>::kOwnLo>(sums.x, own.quads[0][k][lane()], own.quads[1][k][lane()], others.quad(0, k),
+                                       others.quad(1, k));
     return sums;
   }
 
@@ -240,7 +242,7 @@ struct Repair {
       if constexpr (kOwnsKeys) add_weighed(grad_second, scores, p.grad_out, p.second_size(), patch);
     });
     store(shared.first, grad_first, kOwnsKeys ? p.grad_k : p.grad_q, p.first_size(), p.scale);
-    if constexpr (kOwnsKeys) store(shared.second, grad_second, p.grad_v, p.second_size(), keep_scale());
+    if (kOwnsKeys && mark == kRepairAll) store(shared.second, grad_second, p.grad_v, p.second_size(), keep_scale());
   }
 
   template <int kSize>
@@ -255,7 +257,7 @@ template <typename Spec>
 __device__ inline Mark mark_of(const Work<Spec>& work, int band) {
   if constexpr (Spec::kPass == kForward) return work.marks[band];
   const Verdict* verdicts = work.verdicts + band / work.bands * work.kVerdictsEach;
-  return verdicts[0].stands() & verdicts[work.kVerdictsEach - 1].stands() ? kStands : kRepairAll;
+  return !verdicts[work.kVerdictsEach - 1].stands() ? kRepairAll : !verdicts[0].stands() ? kRepairFirst : kStands;
 }
 
 template <typename Spec>

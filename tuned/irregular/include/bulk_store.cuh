@@ -1,5 +1,6 @@
 // Stores a warp's 16 x kWidth float32 sums by TMA, which sends them while the next tile is summed. It takes the usual
 // case: sums that can all stand, under moderate scales, with no addend but a bias. StagedStore takes any other.
+// Sums that an epilogue follows are only staged here, for finisher.cuh.
 //
 // The four warps of a warpgroup have the same columns, so each works out a quarter of what all need to know of them.
 #pragma once
@@ -31,6 +32,7 @@ struct BulkStore {
   float bias[kTurns];
 
   HOST_DEVICE static bool suits(const P& p) {
+    if (P::kActivation && !p.activate && (p.exchanged || p.sums)) return false;
     if constexpr (P::kExtras) return p.slices() > 1 || (p.c_is_orderly && !p.addend);
     else return p.slices() > 1 || p.rows_in_quads();
   }
@@ -52,15 +54,14 @@ struct BulkStore {
     for (int i = 0; i < kTurns; ++i) {
       const int column = min(tile.column + min(128 * i + thread, kWidth - 1), p.n() - 1);
       column_lines[i] = load_line<SideB<P>>(p, w, tile, column);
-      bias[i] = P::kBias && p.bias && p.slices() == 1 ? __ldg(p.bias + column) : -0.f;
+      bias[i] = P::kBias && p.bias && p.slices() == 1 ? __ldg(p.bias + (column ^ p.exchanged)) : -0.f;
     }
   }
 
   // All warps of the warpgroup call it, also those whose sums are not `wanted`. Returns whether it took this warp's.
-  // Either way, the tile before has left the staging.
-  __device__ __forceinline__ bool store(const P& p, const Workspace& w, const CUtensorMap& map, const Tile& tile,
-                                        const Trust (&split)[2], Sums& sums, bool wanted, Staging* stagings,
-                                        int warp) const {
+  // Either way, TMA is done with the staging.
+  __device__ __forceinline__ bool take(const P& p, const Workspace& w, const Trust (&split)[2], Sums& sums, bool wanted,
+                                       Staging* stagings, int warp) const {
     if (!suits(p)) return false;
     const unsigned lane = in_place(threadIdx.x) % 32;
     const Staging* group = stagings + warp / 4 * 4;
@@ -79,14 +80,16 @@ struct BulkStore {
       if (does_extras(p)) rectify(sums, p.rectifier);
     }
     stage(sums, lane, stagings[warp]);
+    return true;
+  }
+
+  __device__ __forceinline__ static void send(const P& p, const CUtensorMap& map, const Tile& tile, Staging& staging) {
     show_to_tma();
     __syncwarp();  // all are staged
-    if (lane == 0) {
+    if (in_place(threadIdx.x) % 32) return;
 #pragma unroll
-      for (int i = 0; i < kPanels; ++i)
-        tma_store(map, stagings[warp].panels[i], tile.column + 32 * i, tile.row, tile.batch * p.slices() + tile.slice);
-    }
-    return true;
+    for (int i = 0; i < kPanels; ++i)
+      tma_store(map, staging.panels[i], tile.column + 32 * i, tile.row, tile.batch * p.slices() + tile.slice);
   }
 
  private:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from gemmsmith.fusing.backend.mirrors import choice_for
-from gemmsmith.fusing.backend.service import DEVICE_TYPES, Service
-from gemmsmith.fusing.backend.sizes import example, hollow, is_dense, plain, scales_of
+from gemmsmith.fusing.backend.mirrors import linear_taken
+from gemmsmith.fusing.backend.service import Service
+from gemmsmith.fusing.backend.sizes import is_dense
 from gemmsmith.ops.attention.serving.fast_path import Arguments, compact_mask, is_valid, merged
 
 LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
@@ -53,19 +53,9 @@ def layer(source: Tensor, width: int, heads: int, *others: Any) -> Any:
     return x
 
 
-def is_worth_opening(source: Tensor, weight: Tensor, service: Service) -> bool:
-    """Whether we would take the product that projects its input, at some size."""
-    site, width = service.sites[torch.ops.aten.mm.default], plain(source.shape[-1])
-    for scale in scales_of(source) if is_dense(source) and source.device.type in DEVICE_TYPES else ():
-        rows = hollow((math.prod(plain(size, scale) for size in source.shape[:-1]), width), (width, 1), source)
-        found = choice_for(site, site.bind((rows, example(weight).T), {}), service)
-        if found and not isinstance(found.picks, str):
-            return True
-    return False
-
-
 def decompositions(graph: fx.Graph, service: Service) -> dict[Any, Callable[..., Any]]:
-    """For Dynamo's graph."""
+    """For Dynamo's graph, if we would take the product that projects a layer's input."""
     layers = [x for x in graph.nodes if x.target is torch._transformer_encoder_layer_fwd]
     given = ([node.args[place].meta["example_value"] for place in (0, 3)] for node in layers)
-    return {LAYER: layer} if any(is_worth_opening(source, weight, service) for source, weight in given) else {}
+    taken = (is_dense(source) and linear_taken(source.shape[:-1], weight, service) for source, weight in given)
+    return {LAYER: layer} if any(taken) else {}

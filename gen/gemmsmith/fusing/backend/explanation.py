@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch._dynamo.utils import counters
 
-PREFIX = "gemmsmith "
+PREFIX, REMARK = "gemmsmith ", "gemmsmith_remark"
 
 
 class Outcome(NamedTuple):
@@ -34,7 +34,14 @@ def layer_of(node: fx.Node) -> str:
     return ".".join("*" if name.isdigit() else name for name in names if name != "_modules").lstrip("*.")
 
 
-def note(node: fx.Node, call: str, flops: int, **details: Any) -> None:
+def remark_on(node: fx.Node, remark: str) -> None:
+    """For its note, which may be made in a later graph."""
+    node.meta[REMARK] = "; ".join(filter(None, (node.meta.get(REMARK), remark)))
+
+
+def note(node: fx.Node, call: str, flops: int, remark: str = "", **details: Any) -> None:
+    remark_on(node, remark)
+    details["remark"] = node.meta[REMARK]
     is_backward = any(x.name.startswith("tangents") for x in node.graph.find_nodes(op="placeholder"))
     outcome = Outcome("backward" if is_backward else "forward", layer_of(node), call, flops, **details)
     counters["inductor"][PREFIX + json.dumps(outcome[:-1])] += 1

@@ -11,7 +11,6 @@ import math
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from torch._inductor import ir
 from torch._inductor.select_algorithm import realize_inputs
 
 from gemmsmith.fusing.backend.forcing import AT_ANY_COST, rendered
+from gemmsmith.fusing.backend.own import OwnSite
 from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.evaluation import activated
@@ -38,7 +38,7 @@ from gemmsmith.runtime.regions import ENDLESS, MAX_SIZE, Region
 from gemmsmith.serving.builds import BuildJob
 from gemmsmith.serving.providers import Pick, Provider
 from gemmsmith.serving.shortage import need_of
-from gemmsmith.serving.sites import BaseSite, Launch, Result
+from gemmsmith.serving.sites import Launch, Result
 from gemmsmith.targets.device import Device
 
 A, RECIPE, B, BIAS, ODD, PACKED, OPERANDS = range(7)  # places among the arguments
@@ -178,17 +178,10 @@ def with_sharing(plan: LaunchPlan, launcher: Launcher, x: Arguments, sharing: Sh
     return plan._replace(parameters=bytes(parameters), inputs=[*plan.inputs, Input(slot)])
 
 
-class FusedSite(BaseSite):
+class FusedSite(OwnSite):
     overload = "fused"
     optional = ", Tensor? ".join(["", "bias", "odd", "packed", *(f"p{index}" for index in range(MOST_OPERANDS))])
     schema = f"(Tensor a, str recipe, Tensor b{optional}) -> (Tensor, Tensor, Tensor)"
-
-    def __init__(self, namespace: str) -> None:
-        self.namespace = namespace
-
-    @cached_property
-    def aten(self) -> Any:
-        return getattr(torch.ops, self.namespace).fused.default
 
     def key(self, x: Sequence[Any]) -> Hashable:
         return super().key(x), x[ODD] is None or are_near(x[B], x[ODD])
@@ -229,8 +222,7 @@ class FusedSite(BaseSite):
         outputs = [Result(next(numbers)) if one else Result() for one in given.outputs]
         return Launch(picks[0].kernel.label, [plan], need_of(plan), places, outputs)
 
-    @staticmethod
-    def by_torch(*arguments: Any) -> tuple[Tensor | None, ...]:
+    def by_torch(self, *arguments: Any, **_: Any) -> tuple[Tensor | None, ...]:
         """For an empty product, and when the kernel cannot run. Kernels find that zeros are no packed copy."""
         x = Arguments.of(arguments)
         sums = x.a @ (x.b if x.odd is None else interleaved(x.b, x.odd))
@@ -243,12 +235,10 @@ class FusedSite(BaseSite):
         values = activated(x.recipe.epilogue, sums, operands, sums.dtype), sums, sums.new_zeros(())
         return tuple(one and one.allocate(sums.device).copy_(y) for one, y in zip(x.outputs, values, strict=True))
 
-    @staticmethod
-    def fake(*arguments: Any) -> tuple[Tensor | None, ...]:
+    def fake(self, *arguments: Any, **_: Any) -> tuple[Tensor | None, ...]:
         return tuple(one and one.allocate(arguments[A].device) for one in Arguments.of(arguments).outputs)
 
-    @staticmethod
-    def constrain(node: fx.Node, *arguments: Any, **options: Any) -> tuple[list[Any], Mapping[str, Any]]:
+    def constrain(self, node: fx.Node, *arguments: Any, **options: Any) -> tuple[list[Any], Mapping[str, Any]]:
         """The matrices as Inductor would give them to mm, and the rest dense."""
         stored = [realize_inputs(x) if isinstance(x, ir.IRNode) else x for x in arguments]
         for place in (BIAS, *range(OPERANDS, len(stored))):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import fx
@@ -14,7 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmsmith.fusing.backend import encoder, mirrors, sharing
+from gemmsmith.fusing.backend import encoder, joining, mirrors, sharing
 from gemmsmith.fusing.backend.explanation import note
 from gemmsmith.fusing.backend.forcing import kind_of
 from gemmsmith.fusing.backend.fused import Jobs, jobs_for
@@ -33,6 +33,7 @@ from gemmsmith.runtime.toolchain import find_compiler
 PACKAGE = Path(__file__).parents[2]
 UNSERVED = re.compile("scaled_dot_product|attention|grouped_mm|scaled_mm|int_mm|transformer_encoder|rnn|convolution")
 VARIES = "its sizes vary, and each call goes to the faster side"
+JOINED = "it writes the three gradients side by side"
 CASTS = ("to", "to_copy", "clone", "convert_element_type")
 
 
@@ -47,6 +48,7 @@ def code_digest() -> bytes:
 class InductorPass(CustomGraphPass):
     """Inductor copies its settings, so this holds only names."""
 
+    setting: ClassVar[str] = "post_grad_custom_pre_pass"
     namespace: str
     circumstances: str
     earlier: Any  # the passes that the program has put in this place
@@ -63,7 +65,10 @@ class InductorPass(CustomGraphPass):
         for one in self.others:
             one(graph)
         with _disable_current_modes(), unset_fake_temporarily():
-            Taking(graph, services[self.namespace]).run()
+            self.run(graph, services[self.namespace])
+
+    def run(self, graph: fx.Graph, service: Service) -> None:
+        Taking(graph, service).run()
 
 
 def is_librarys(choice: Choice) -> bool:
@@ -157,6 +162,10 @@ class Taking:
             note(node, str(call), call.flops, reason=now)
             return
         mixed = any(isinstance(one.picks, str) for one in found)
-        note(node, str(call), call.flops, remark="; ".join(filter(None, (remark, VARIES * mixed))))
+        whole = joining.destination(node) if node.target in self.service.joined else None
+        note(node, str(call), call.flops, "; ".join(filter(None, (remark, VARIES * mixed, JOINED * bool(whole)))))
         self.jobs.append(mirrors.jobs_for(node, found))
-        mirrors.redirect(node, self.service)
+        if whole:
+            joining.join(node, whole, self.service.joined[node.target])
+        else:
+            mirrors.redirect(node, self.service)

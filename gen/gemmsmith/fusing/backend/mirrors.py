@@ -3,6 +3,7 @@
 So the kernel is chosen anew for each size, and a size at which torch is faster goes to torch.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -67,6 +68,23 @@ def choice_for(site: BaseSite, x: Sequence[Any], service: Service) -> Choice | N
     providers = service.providers(call, x[0].device)
     picks: list[Pick] | str = first_that_works(providers, call, site.shapes(call, x), list)
     return Choice(call, NO_LIBRARY if picks == NOT_TUNED else picks)
+
+
+def is_taken(site: BaseSite, operands: Sequence[torch.Tensor], service: Service) -> BaseCall | None:
+    """The call on these traced tensors, if we would take it at some size."""
+    for scale in scales_of(operands) if all(is_dense(x) and x.device.type in DEVICE_TYPES for x in operands) else ():
+        found = choice_for(site, site.bind(example(operands, scale), {}), service)
+        if found and not isinstance(found.picks, str):
+            return found.call
+    return None
+
+
+def linear_taken(rows: Sequence[Any], weight: torch.Tensor, service: Service) -> BaseCall | None:
+    """The same for a linear layer, whose input has these leading sizes."""
+    with weight.fake_mode:  # type: ignore[attr-defined]
+        terms = math.prod(weight.shape[1:])
+        operands = weight.new_empty(math.prod(rows), terms), weight.new_empty(weight.shape[0], terms).T
+    return is_taken(service.sites[torch.ops.aten.mm.default], operands, service)
 
 
 def jobs_for(node: fx.Node, found: Sequence[Choice]) -> Jobs:

@@ -195,8 +195,7 @@ class Search(GraphPass):
         if not (rated.speedup and spec.epilogue.graph):
             return 0.0
         last, device, count = group.calls[-1], product.device, len(group.head.b)
-        multiplying_us = gains.torch_us(product.call, device) * count * (1 / product.speedup - 1 / rated.speedup)
+        bare_us, own_us = (gains.torch_us(product.call, device) * count / x.speedup for x in (product, rated))
         launches, outputs = count - self.readers(list(last.users)).fusible, val(last).numel()
         saved_us = self.saved_bytes(group) / device.bytes_per_us + launches * gains.LAUNCH_US
-        cost_us = gains.epilogue_us(spec.epilogue.graph, outputs, device)
-        return multiplying_us + saved_us - cost_us - gains.storing_us(rated.config, spec, outputs, device)
+        return bare_us + saved_us - own_us - gains.epilogue_us(rated.config, spec, outputs, own_us, device)

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
-from torch._inductor import ir, lowering
-from torch._inductor.select_algorithm import realize_inputs
+from torch._inductor import lowering
 
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import MANIFEST
-from gemmsmith.fusing.backend import forcing
+from gemmsmith.fusing.backend import forcing, joining
 from gemmsmith.fusing.backend.fused import PAIR, FusedCall, FusedSite, Jobs
+from gemmsmith.fusing.backend.grouped import GroupedSite
+from gemmsmith.fusing.backend.own import OwnSite, as_for_torchs
 from gemmsmith.protocol.operator import BaseCall, operators
 from gemmsmith.runtime.cache import cached_libraries, cached_library, find_library
 from gemmsmith.runtime.compiling import Aside, usable_cores
@@ -67,21 +67,6 @@ def has_mirror(site: BaseSite) -> bool:
     return not (site.composite or site.aten._schema.is_mutable)
 
 
-def as_for_torchs(site: BaseSite) -> Callable[..., Any]:
-    """A layout constraint by which a mirror gets the strides that Inductor would give torch's operator."""
-
-    def constrain(node: fx.Node, *arguments: Any, **options: Any) -> Any:
-        if theirs := lowering.maybe_layout_constraints(site.aten):
-            mirror, node.target = node.target, site.aten
-            try:
-                return theirs(node, *arguments, **options)
-            finally:
-                node.target = mirror
-        return [realize_inputs(x) if isinstance(x, ir.IRNode) else x for x in arguments], options
-
-    return constrain
-
-
 def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     """A graph has its casts written out, yet backward() may be called under autocast."""
 
@@ -114,11 +99,29 @@ class Service(Server):
         self.unhooked: list[tuple[Any, BaseSite]] = []
         self.hook_builder: threading.Thread | None = None
         self.sites = {site.aten: site for op in operators() for site in sites_of(op) if has_mirror(site)}
-        self.mirrors = {aten: self.define(site, aten, aten, as_for_torchs(site)) for aten, site in self.sites.items()}
-        site = FusedSite(namespace)
-        self.fused = self.define(site, site.by_torch, site.fake, site.constrain)
+        self.mirrors = {aten: self.define_mirror(site) for aten, site in self.sites.items()}
+        self.fused = self.define_own(FusedSite(namespace)).aten
+        self.joined = {kind.torchs: self.define_own(kind(namespace)) for kind in joining.SITES}
+        self.grouped = self.define_own(GroupedSite(namespace))
+        self.sites[self.grouped.aten], self.mirrors[self.grouped.aten] = self.grouped, self.grouped.aten
 
-    def define(self, site: BaseSite, by_torch: Any, fake: Any, constraint: Callable[..., Any]) -> Any:
+    def define_mirror(self, site: BaseSite) -> Any:
+        aten, name = site.aten, site.overload.strip("_").replace(".", "_")
+        self.declare(name, str(aten._schema), aten)
+        self.library.impl(name, "Autograd", torch.library.fallthrough_kernel, False)
+        return self.implement(name, site, aten, aten, as_for_torchs(aten))
+
+    def define_own(self, site: OwnSite) -> OwnSite:
+        self.declare(site.overload, site.schema, site.torchs)
+        site.register_gradients(self.library)
+        self.implement(site.overload, site, site.by_torch, site.fake, site.constrain)
+        return site
+
+    def declare(self, name: str, schema: str, like: Any) -> None:
+        random = [tag for tag in getattr(like, "tags", ()) if tag == torch.Tag.nondeterministic_seeded]
+        self.library.define(name + schema[schema.index("(") :], "", random)
+
+    def implement(self, name: str, site: BaseSite, by_torch: Any, fake: Any, constraint: Callable[..., Any]) -> Any:
         @hidden_from_dynamo
         @without_autocast
         def kernel(*arguments: Any, **options: Any) -> Any:
@@ -128,13 +131,8 @@ class Service(Server):
             call = site.describe(x, x[0].device.type)
             return self.serve(site, call, x, otherwise) if call else otherwise()
 
-        name = site.overload.strip("_").replace(".", "_")
-        schema, tags = (site.schema, ()) if isinstance(site, FusedSite) else (str(site.aten._schema), site.aten.tags)
-        random = [tag for tag in tags if tag == torch.Tag.nondeterministic_seeded]
-        self.library.define(name + schema[schema.index("(") :], "", random)
         for device in DEVICE_TYPES:
             self.library.impl(name, device.upper(), kernel, False)
-        self.library.impl(name, "Autograd", torch.library.fallthrough_kernel, False)
         operator = getattr(getattr(torch.ops, self.namespace), name).default
         torch.library.register_fake(operator, without_autocast(fake))
         lowering.make_fallback(operator, constraint, warn=False)
@@ -195,7 +193,9 @@ class Service(Server):
         main = [one for one in devices if one.type == "cuda"] or [one for one in devices if one.type == "cpu"]
         for kernels in map(self.kernels_for, () if self.force else main):
             if all(one.objection for one in kernels.providers):
-                warn_once([f"no library beats torch on {kernels.device.name}, so all is left to Inductor. {MAKE_ONE}"])
+                warn_once(
+                    [f"no library beats torch on {kernels.device.name}, so products stay with Inductor. {MAKE_ONE}"]
+                )
 
     def build_aside(self, wanted: Sequence[Jobs]) -> None:
         """While Inductor compiles the rest of the graph."""

@@ -144,4 +144,6 @@ using Kernel = Passes<ForwardSpec>;
 extern "C" int64_t gemmsmith_workspace_bytes(const AttentionCall* call) { return Kernel::workspace_bytes(*call); }
 
 // Returns null, or the reason for a failure.
-extern "C" const char* gemmsmith_launch(const AttentionCall* call) { return Kernel::launch(*call); }
+extern "C" const char* gemmsmith_launch(const AttentionCall* call) {
+  return Kernel::launch(call->with_all_gradients());
+}

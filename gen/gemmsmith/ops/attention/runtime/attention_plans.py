@@ -19,6 +19,7 @@ from gemmsmith.runtime.plan import Input, LaunchPlan, Layout, Output, is_readabl
 # A plan's inputs, of which those at the end may be left out. A forward pass that is given no seed draws one.
 INPUTS = ("q", "k", "v", "mask", "seed_from", "offset_from", "out", "logsumexp", "grad_out", "logsumexp_rest")
 SEEDS = ("seed_to", "offset_to")
+GRADIENTS = "gradients"  # a result of (batch, length, values) that holds all three
 
 
 class Options(NamedTuple):
@@ -93,6 +94,10 @@ def describe(call: AttentionCall, name: str, layout: Layout, is_input: bool) -> 
             call.mask_key_step = steps[3]
         if name == "logsumexp":
             call.logsumexp_rows = layout.shape[2]
+    elif name == GRADIENTS:
+        _, length, width = layout.shape
+        for part, size in ((call.grad_q, call.size), (call.grad_k, call.size), (call.grad_v, call.value_size)):
+            part.steps[:] = length * width, size, width
     elif name in ("seed_from", "seed_to"):
         call.random.on_host = layout.on_host
 
@@ -121,7 +126,7 @@ def plan_for(
     writes = []
     for name, layout in (results or results_of(role, inputs, options)).items():
         describe(call, name, layout, is_input=False)
-        writes.append(Output(slot_of(name), layout))
+        writes.append(Output(slot_of("grad_q" if name == GRADIENTS else name), layout))
     draw = None
     if options.dropout and not any(reads[4:5]):
         numbers = round_up(q.shape[:3].numel() * k.shape[2], 4)

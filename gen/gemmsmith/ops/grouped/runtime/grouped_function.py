@@ -66,13 +66,8 @@ def mismatch(a: Tensor, b: Tensor, offsets: Tensor | None) -> str | None:
     return f"the numbers of groups differ: {counts[0]} and {counts[-1]}" if counts[0] != counts[-1] else None
 
 
-def define_grouped_mm(kernels: GroupedKernels) -> Callable[..., Tensor]:
-    namespace = free_namespace(kernels.sources, "grouped_mm")
-    name = f"{namespace}::grouped_mm"
-    torch.library.define(name, "(Tensor a, Tensor b, Tensor offsets) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(name, ("cpu", "cuda"), kernels.run)
-    torch.library.register_fake(name, empty_result)
-    multiply: Callable[..., Tensor] = getattr(torch.ops, namespace).grouped_mm.default
+def register_gradients(multiply: Any) -> None:
+    """Of an operator that takes A, B and the offsets."""
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """The products of GroupedShape.gradients."""
@@ -84,8 +79,18 @@ def define_grouped_mm(kernels: GroupedKernels) -> Callable[..., Tensor]:
         return of_a, of_b, None
 
     torch.library.register_autograd(
-        name, backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+        multiply, backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
     )
+
+
+def define_grouped_mm(kernels: GroupedKernels) -> Callable[..., Tensor]:
+    namespace = free_namespace(kernels.sources, "grouped_mm")
+    name = f"{namespace}::grouped_mm"
+    torch.library.define(name, "(Tensor a, Tensor b, Tensor offsets) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, ("cpu", "cuda"), kernels.run)
+    torch.library.register_fake(name, empty_result)
+    multiply: Callable[..., Tensor] = getattr(torch.ops, namespace).grouped_mm.default
+    register_gradients(multiply)
 
     def grouped_mm(
         mat_a: Tensor,

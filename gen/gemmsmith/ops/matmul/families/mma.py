@@ -9,6 +9,8 @@ from gemmsmith.ops.matmul.spec import KernelSpec
 from gemmsmith.protocol.config import ceil_div, knob
 from gemmsmith.targets.device import Device
 
+LONGEST_IN_SINGLE_STEPS = 1 << 15  # terms of one slice
+
 
 @dataclass(frozen=True)
 class Mma(OnTensorCores):
@@ -56,6 +58,9 @@ class Mma(OnTensorCores):
     def waste(self, spec: KernelSpec, device: Device) -> Iterator[str]:
         if self.oversized("block_m", max(spec.shape.m, 64)) or self.oversized("block_n", max(spec.shape.n, 64)):
             yield "the tile is larger than the problem needs"
+        is_long = self.split_k and spec.k.hi > LONGEST_IN_SINGLE_STEPS * self.split_k
+        if spec.passes > 1 and self.promote_steps == 1 and device.capability == 90 and is_long:
+            yield "on constant inputs, so many additions can drift too far for the contract"
         yield from tiling.split_waste(spec.shape, self.split_k, self.tile(spec), 8 * device.units)
         yield from tiling.raster_waste(spec.shape, self.raster, self.block_m, self.block_n)
 

@@ -149,10 +149,14 @@ class Wgmma(OnTensorCores, Promoting):
         return bool(self.overlap) and not spec.scaled
 
     def stores_in_bulk(self, spec: KernelSpec) -> bool:
-        """Whether float32 tiles leave by TMA. They do wherever the stages leave room for a whole one."""
-        plain = spec.scaled and spec.result.format == "float32" and not spec.epilogue.graph
+        """Whether float32 tiles are staged whole, and leave while the next is summed. That takes room for one."""
         room = self.ring_bytes(spec) + 4 * self.block_m * self.block_n <= SMEM_BYTES
-        return plain and room and not (self.swap_ab or self.overlap)
+        busy = self.swap_ab or self.overlap or (spec.epilogue.graph and (self.unpacked or self.pack_meanwhile))
+        return spec.scaled and spec.result.format == "float32" and room and not busy
+
+    def hands_over(self, spec: KernelSpec) -> bool:
+        """Whether idle warps then do the epilogue. They need registers that splitting and packing meanwhile take."""
+        return bool(spec.epilogue.graph) and self.stores_in_bulk(spec)
 
     def takes_unaligned_rows(self, spec: KernelSpec) -> bool:
         """Whether an operand that is not packed may have rows that TMA cannot load."""
@@ -170,6 +174,7 @@ class Wgmma(OnTensorCores, Promoting):
             ("pack_meanwhile", self.pack_meanwhile, "packs most of one operand while the first tiles are summed"),
             ("store", not self.stores_by_tma(spec), "stores a tile through shared memory"),
             ("bulk_store", self.stores_in_bulk(spec), "stores most tiles by TMA instead"),
+            ("finisher", self.hands_over(spec), "does their epilogue while the next tile is summed"),
             ("tma_store", self.stores_by_tma(spec), "stores a tile by TMA"),
         ]
         return {name: purpose for name, used, purpose in parts if used}
@@ -308,4 +313,5 @@ class Wgmma(OnTensorCores, Promoting):
             staging = 16 * self.block_n * 4
         else:
             staging = SWAPPED_STAGING_BYTES if self.swap_ab else staging_bytes(self.block_n)
-        return ceil_div(self.ring_bytes(spec) + self.block_m // 16 * staging, 1024) * 1024
+        handover = self.hands_over(spec) * (24 + self.block_m // 16 * 20)
+        return ceil_div(self.ring_bytes(spec) + handover + self.block_m // 16 * staging, 1024) * 1024

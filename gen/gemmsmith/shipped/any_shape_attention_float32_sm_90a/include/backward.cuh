@@ -44,6 +44,7 @@ struct Backward {
   float rests[2];   // of own queries' logsumexp, negated and in octaves
   float deltas[2];  // of own queries
   float excess[2];  // the lane's share of the sum of their dS
+  float weight[2];  // and of their P
   int dominant[2];  // the key that has most of such a row's weight, in the lane that has met it, or -1
   Range streamed_range;
   Gradient<Spec::kSize> grad_first;
@@ -109,7 +110,7 @@ struct Backward {
     patch = {job.batch, job.head, job.row + kWarpRows * warp}, own_head = job.head;
     if constexpr (!kOwnsKeys) rows.out.each([&](float& term, int, int i) { term *= rows.second.x[i]; });
     for (int r = 0; r < 2; ++r) {
-      shifts[r] = rows.shifts[r], rests[r] = rows.rests[r] * -kLog2E, excess[r] = 0.f, dominant[r] = -1;
+      shifts[r] = rows.shifts[r], rests[r] = rows.rests[r] * -kLog2E, excess[r] = weight[r] = 0.f, dominant[r] = -1;
       if constexpr (!kOwnsKeys) deltas[r] = row_sum(rows.out.lane_sum(r));
     }
     first.split(rows.first, warp), second.split(rows.second, warp);
@@ -124,15 +125,16 @@ struct Backward {
       p.delta()[p.query_index(patch.batch, patch.head, query)] = lane() % 2 ? deltas[1] : deltas[0];
   }
 
-  // A row of dS sums to 0. It misses that by about 2^-22 of delta, since tensor cores truncate both O and dO V^T, and
-  // where K or Q has a mean, that excess would outweigh all other errors. So the last tile takes it back, if it holds
-  // its share of the row's weight, and the pass for dK gets a delta that has none.
+  // A whole row of dS sums to 0. It misses that by about 2^-22 of delta, since tensor cores truncate both O and dO V^T,
+  // and where K or Q has a mean, that excess would outweigh all other errors. So the last tile takes it back, if it
+  // holds its share of the row's weight, and the pass for dK gets a delta that has none.
   __device__ __forceinline__ void balance(Scores& slopes, const Scores& probabilities, bool last) {
-    for (int r = 0; r < 2; ++r) excess[r] += slopes.lane_sum(r);
+    for (int r = 0; r < 2; ++r) excess[r] += slopes.lane_sum(r), weight[r] += probabilities.lane_sum(r);
     if (!last) return;
     float shares[2];
     for (int r = 0; r < 2; ++r) {
-      const float total = row_sum(excess[r]);
+      const bool whole = is_whole_row(row_sum(weight[r]), shifts[r]);
+      const float sum = row_sum(excess[r]), total = whole ? sum : 0.f;
       shares[r] = __fdividef(total, fmaxf(row_sum(probabilities.lane_sum(r)), __fdividef(Spec::kBlockN / 4, p.keys)));
       deltas[r] += total, excess[r] = total, dominant[r] = row_max(dominant[r]);
       if (dominant[r] >= 0) shares[r] = 0.f;
@@ -159,8 +161,8 @@ struct Backward {
 
   __device__ __forceinline__ void add(const Stage<Spec>& stage, bool last) {
     Scores scores, slopes;  // they become P and dS
-    first.start_dots(scores, stage.first);
-    second.start_dots(slopes, stage.second);
+    first.template start_dots<Problem<Spec>::kOwnLo>(scores, stage.first);
+    second.template start_dots<Problem<Spec>::kOwnLo>(slopes, stage.second);
     Scores mask;
     if constexpr (Spec::kMask == kFullMask) mask = load_mask<Spec::kBlockN>(p, patch);
     const Kept<Spec, Spec::kBlockN> kept(p, patch);

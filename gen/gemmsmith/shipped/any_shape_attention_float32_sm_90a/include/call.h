@@ -45,6 +45,12 @@ HOST_DEVICE inline float* row_of(const Strided& x, int batch, int head, int row)
   return x.data + batch * x.batch_step + head * x.head_step + row * x.row_step;
 }
 
+// Whether a row of P that sums to `weight` is whole, but for roundings. Ring attention asks for the gradients of some of
+// the keys at a time, under the output and logsumexp of all.
+HOST_DEVICE inline bool is_whole_row(float weight, float logsumexp) {
+  return !(weight < 1.f - 0x1p-21f * (32.f + fabsf(logsumexp)));
+}
+
 // Dropout's place among torch's random numbers.
 struct Random {
   uint64_t seed, offset;
@@ -63,7 +69,7 @@ struct AttentionCall {
   void* workspace;  // as many bytes as gemmsmith_workspace_bytes asks for
   void* stream;
   Strided q, k, v, mask, out;
-  Strided grad_out, grad_q, grad_k, grad_v;
+  Strided grad_out, grad_q, grad_k, grad_v;  // where the last two are null, they follow dQ in each of its rows
   Strided grad_mask;  // may be null. It is dense but for the padding of its rows
   Strided logsumexp;  // of one column. The forward pass writes none if it is null
   // Null, or what rounding took from logsumexp, with the same steps. Where a mask of -1e9 hides a whole row, that is
@@ -77,6 +83,13 @@ struct AttentionCall {
   int32_t size, value_size;  // multiples of 4
   int32_t causal;
   int32_t logsumexp_rows;  // those past the queries are +inf. At most padded_queries()
+
+  AttentionCall with_all_gradients() const {
+    AttentionCall call = *this;
+    if (grad_q.data && !grad_k.data)
+      call.grad_k.data = row_of(grad_q, 0, heads, 0), call.grad_v.data = row_of(grad_q, 0, heads + key_heads, 0);
+    return call;
+  }
 
   HOST_DEVICE int64_t logsumexp_index(int sequence, int head, int query) const {
     return sequence * logsumexp.batch_step + head * logsumexp.head_step + query * logsumexp.row_step;

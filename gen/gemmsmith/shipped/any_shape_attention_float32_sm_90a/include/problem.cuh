@@ -18,6 +18,9 @@ struct Patch {
 template <typename Spec>
 struct Problem : AttentionCall {
   static constexpr bool kOwnsKeys = Spec::kPass == kKeyGrad;
+  // Every pass adds the term with Q's lo first, so that all come to the same scores. Where one key has all of a row's
+  // weight, a score that was truncated otherwise than logsumexp's would leave that weight off 1.
+  static constexpr int kOwnLo = kOwnsKeys;
 
   int group;                 // heads of Q for each head of K and V
   bool mask_in_quads;        // whether the mask can be read 16 bytes at a time

@@ -13,9 +13,10 @@ struct Verdict {
   }
 };
 
-// Of a band of the forward pass. The gradients' scores are truncated as the forward pass's were, and the two errors
-// cancel in P only if logsumexp came from those scores. So it stays wherever it can.
-enum Mark : uint8_t { kStands, kRepairOutput, kRepairAll };
+// Which of a pass's results are repaired. The second is logsumexp or dV. The gradients' scores are truncated as the
+// forward pass's were, and the two errors cancel in P only if logsumexp came from the same scores. So those two stay
+// wherever they can.
+enum Mark : uint8_t { kStands, kRepairFirst, kRepairAll };
 
 struct Span {
   int begin, end;

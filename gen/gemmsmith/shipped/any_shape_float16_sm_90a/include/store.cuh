@@ -34,6 +34,21 @@ struct StagedStore {
   // Extras go that way too, so that they add no code to the usual way, and an addend may have any strides.
   __device__ static bool is_ragged(const P& p) { return !p.rows_in_quads() || does_extras(p); }
 
+  // Brings the epilogue's operands that vary by row and column to L2, all at once. It loads them a few at a time.
+  __device__ __forceinline__ static void prefetch_operands(const P& p, const Tile& tile) {
+    if (!p.activate || p.slices() > 1) return;
+    P::each_input([&](auto input) {
+      using Operand = decltype(input);
+      constexpr int kLine = 128 / sizeof(typename Operand::Value) << P::kPaired;  // columns of sums
+      constexpr int kAcross = ceil_div(kSwapped ? 16 : kWidth, kLine), kLines = kAcross * (kSwapped ? kWidth : 16);
+#pragma unroll 1
+      for (int i = lane_here(); Operand::kByRow && Operand::kByColumn && i < kLines; i += 32) {
+        const int row = tile.row + i / kAcross, column = tile.column + i % kAcross * kLine;
+        if (row < p.m() && column < p.n()) prefetch_to_l2(Operand::at(p, tile.batch, row, column >> P::kPaired));
+      }
+    });
+  }
+
   // Asks for the lines, and does not wait for them.
   __device__ __forceinline__ void begin(const P& p, const Workspace& w, const Tile& part) {
     tile = part;

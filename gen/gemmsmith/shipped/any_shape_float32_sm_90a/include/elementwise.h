@@ -90,7 +90,7 @@ template <int kIndex, typename Stored, int kAxes>
 struct Input {
   using Value = Stored;
   static constexpr int kNumber = kIndex;
-  static constexpr bool kByRow = kAxes & kAlongM;
+  static constexpr bool kByRow = kAxes & kAlongM, kByColumn = kAxes & kAlongN;
 
   template <int kInputs>
   DEVICE static const Value* at(const Inputs<kInputs>& from, int batch, int row, int column) {
