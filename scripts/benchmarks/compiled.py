@@ -2,7 +2,7 @@
 
 Compiling takes far longer than timing. So each side of each program has a process of its own, several compile at once,
 and then they take turns on the GPU. All start with empty caches of Inductor's, and ours with nothing built.
-Each side first runs one step eagerly, the baseline under `use`, so that its compile is Inductor's alone.
+A baseline under `use` first runs one step eagerly, which builds its kernels, so that its compile is Inductor's alone.
 """
 
 import contextlib
@@ -29,10 +29,10 @@ from gemmsmith.fusing.backend.entry import backend
 from gemmsmith.fusing.backend.service import services
 from gemmsmith.targets import timing
 
-AT_ONCE, ROUNDS, STEPS, SAMPLE = 2, 4, 4, 1 << 16
+AT_ONCE, ROUNDS, STEPS, SAMPLE = 3, 4, 6, 1 << 16
 GOALS, LEAST = {"vit": 1.08, "llama_bf16": 1.03, "llama_bf16_weights": 1.03}, 0.98
 MOST_COMPILE_RATIO = 1.5
-UNDER_USE = {name for name in PROGRAMS if "bf16" not in name}  # the others' baseline is torch.compile alone
+UNDER_USE = {name for name in PROGRAMS if "llama_bf16" not in name}  # `use` serves nothing of those
 HEADINGS = (
     *("program", "baseline", "torch.compile", "our backend", "gain", "FLOPs taken", "products with a chain"),
     *("cold compile: Inductor, ours", "difference: result, gradients"),
@@ -63,9 +63,11 @@ def work(name: str, ours: bool, folder: str, pipe: Connection) -> None:
             replace(step, forward=autocast(one))
             for one in (step.forward, torch.compile(step.forward, backend=backend if ours else "inductor"))
         )
-        with gemmsmith.use() if name in UNDER_USE and not ours else contextlib.nullcontext():
-            eager()
-            torch.cuda.empty_cache()
+        with contextlib.ExitStack() as stack:
+            if name in UNDER_USE and not ours:
+                stack.enter_context(gemmsmith.use())
+                eager()
+                torch.cuda.empty_cache()
             compile_s = timing.wall_us(step, GPU, 1) / 1e6
             for one in services.values():
                 one.settle()

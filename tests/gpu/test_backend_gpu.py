@@ -108,3 +108,15 @@ def test_a_gate_at_sizes_that_vary(dtype, within, training):
         assert_alike([result.double()], [gate(*(x.double() for x in tensors))], within)
         assert calls == {"served": 1 + training}
     assert ("a gated pair" in {one.remark for one in gemmsmith.explain().taken}) != training
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_causal_mask_is_dropped_from_attention_that_stays_with_torch(dtype):
+    def attend(q, k, v):
+        places = torch.arange(q.shape[2], device=q.device)
+        return functional.scaled_dot_product_attention(q, k, v, places <= places[:, None])
+
+    tensors = [torch.randn(2, 4, 256, SIZE, device="cuda", dtype=dtype, requires_grad=True) for _ in range(3)]
+    results, expected = (with_gradients(one, tensors, *tensors) for one in (compiled(attend, None), attend))
+    assert_alike([x.float() for x in results], [x.float() for x in expected], 1e-2)
+    assert [one.remark for one in gemmsmith.explain().left] == ["its mask was causal, and is dropped"] * 2

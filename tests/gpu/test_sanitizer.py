@@ -49,7 +49,7 @@ def jobs(tmp_path_factory):
             wgmma_case(any_shape.at(Shape(1, 133, 133, 101)), device, split_k=0, stage_split=1, stages=5),
             wgmma_case(of(130, 36, 40, 70, bias=True), device, stage_split=1, block_n=64),  # a second part is dealt
             wgmma_case(of(261, 132, 1301), device, stream_k=1, stages=5),  # cut tiles that leave by TMA
-            wgmma_case(of(130, 36, 40, 70, bias=True, activation="gelu"), device, block_n=64),  # idle warps finish
+            wgmma_case(of(130, 36, 40, 70, bias=True, activation="gelu"), device, block_n=64),  # it keeps its sums
             direct_case(any_shape.at(Shape(1, 133, 132, 1101, transpose_b=True)), device),  # in a cluster, without TMA
             direct_case(any_shape.at(Shape(2, 132, 100, 420, transpose_a=True)), device, block_n=96),
         ]

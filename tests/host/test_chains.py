@@ -300,21 +300,24 @@ def test_chains_in_the_stores_that_random_kernels_seldom_take(target, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cuda"])
-def test_chains_that_idle_warps_finish(target, tmp_path):
+def test_chains_in_tiles_that_leave_by_tma(target, tmp_path):
     where = probe.resolve(target)
     if (device := probe.describe(where)).arch != "sm_90a":
         pytest.skip("needs Hopper")
     of, tf32 = KernelSpec.of, {"promote_every": 16, "stages": 4}
+    gelu = Function(lambda x, scale: torch.nn.functional.gelu(x) * scale, (EpilogueInput("mn"),))
+    kinds = (EpilogueInput("bmn", "bfloat16"), EpilogueInput("n"), EpilogueInput("bm", "bool"))
+    mixed = Function(lambda x, whole, columns, rows: torch.where(rows, x * columns, whole.float()), kinds)
     plain = [
-        (wgmma_case(of(2100, 4004, 200, transpose_b=True), device, stages=5), GATED),  # several tiles for each block
-        (wgmma_case(of(2100, 4004, 70), device, stages=5, cluster=1), residual("float32")),
-        (wgmma_case(of(1500, 2004, 1100), device, stages=5, stream_k=1), random_function(2)),
-        (wgmma_case(of(300, 500, 1100), device, stages=5, split_k=2), random_function(2)),
-        (wgmma_case(of(333, 200, 90, batch=40), device, block_m=64, block_n=96), random_function(3)),
-        (wgmma_case(of(1500, 2004, 300, precision="tf32"), device, **tf32), swiglu()),
+        (wgmma_case(of(2100, 4004, 200, transpose_b=True), device, stages=5), mixed),  # several tiles for each block
+        (wgmma_case(of(2101, 4004, 72), device, stages=5, cluster=1, register_split=1), mixed),
+        (wgmma_case(of(1500, 2004, 1100), device, stages=5, stream_k=1), gelu),
+        (wgmma_case(of(300, 500, 1100), device, stages=5, split_k=2), gelu),
+        (wgmma_case(of(333, 200, 92, batch=40), device, block_m=64, block_n=64, stage_split=1), mixed),
+        (wgmma_case(of(1500, 2004, 300, precision="tf32"), device, **tf32), residual()),
     ]
     cases = [with_chain(*pair) for pair in plain]
-    assert all(case.config.hands_over(case.spec) for case in cases)
+    assert all(case.config.stores_in_bulk(case.spec) for case in cases)
     assert contract_failures(cases, where, tmp_path) == []
 
 

@@ -51,7 +51,7 @@ struct Plan : Spec {
   static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kPackedMeanwhile;
   static constexpr int kLinesBeforehand = 1152;
   static constexpr bool kRepairsInFloat64 = true;
-  static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = 1, kResidentPatches = 264;
+  static constexpr int kPatchM = 64, kPatchN = 128, kRepairSlices = 2, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;
 };
 using Problem = Tiled<Plan>;

@@ -9,7 +9,7 @@
 
 namespace gemmsmith {
 
-constexpr int kHeldTerms = 16, kFanIn = 8, kMostPrefetched = 8;
+constexpr int kHeldTerms = 16, kFanIn = 8;
 
 // Some twenty copies of it would make the whole source a third slower to compile.
 template <typename P>
@@ -27,7 +27,7 @@ struct Repair {
   using Dense = std::conditional_t<kInFloat64, DmmaTile<kRows, kColumns>,
                                    FfmaTile<kRows, kColumns, 64 / kThreadSide, kThreadSide, kThreadSide, 8>>;
   static constexpr int kThreads = Dense::kThreads, kBlocks = 256 / kThreads;
-  static_assert(4 * kMostSparseMarks <= kThreads && kMostPrefetched <= kMostSparseMarks);
+  static_assert(4 * kMostSparseMarks <= kThreads);
 
   struct Shared {
     typename Dense::Shared tile;
@@ -66,7 +66,6 @@ struct Repair {
         shared.found[slot++] = word * 32 + __ffs(bits) - 1;
     }
     __syncthreads();  // the list is complete
-    if (shared.found_count <= kMostPrefetched) prefetch_listed();
     if (shared.found_count <= kMostSparseMarks) sum_listed();
     else sum_all();
     if (kSlices != 1) add_slices();
@@ -84,22 +83,6 @@ struct Repair {
       if (p.has_extras) return put_with_extras(p, corner.batch, row, column, mask, Float32::narrow(x));
     }
     Columns<P>(p, corner.batch, column, mask).put_plain(row, x);
-  }
-
-  // One warp sums so few outputs, and would wait for memory at every step. The others ask for their terms ahead.
-  __device__ __forceinline__ void prefetch_listed() const {
-    if constexpr (!P::kComplex) {
-      if (in_place(threadIdx.x) < 32) return;
-      const auto a = p.operand_a(batch());
-      const auto b = p.operand_b(batch());
-#pragma unroll 1
-      for (int k = first_k() + threadIdx.x - 32; k < first_k() + terms(); k += kThreads - 32)
-#pragma unroll 1
-        for (int i = 0; i < shared.found_count; ++i) {
-          prefetch_to_l2(a.at(top() + shared.found[i] / kColumns, k));
-          prefetch_to_l2(b.at(left() + shared.found[i] % kColumns, k));
-        }
-    }
   }
 
   // Four lanes take each output, and all go through k together, so that what they share is still in cache.

@@ -16,8 +16,6 @@ template <typename Side>
 struct PackerMeanwhile;
 template <typename B>
 struct StageSplitter;
-template <typename B>
-struct Finisher;
 // Sums one tile. It is in sum_shared.cuh or sum_registers.cuh, by where the left operand is split.
 template <typename B, Route kRoute = B::Left::kRoute>
 struct Summer;
@@ -45,16 +43,6 @@ struct SplitNotes<Config, true> {
   Shrinking shrinking[Config::kStages];
 };
 
-// What the summing warps tell the finishing ones.
-template <int kWarps>
-struct Handover {
-  Barrier staged, finished;
-  Tile tiles[kWarps];    // each with the warp's own first row
-  int parities[kWarps];  // of the last tile that each has handed over
-  unsigned taken;        // panels of that tile
-  bool ended;
-};
-
 // A block's share of one part.
 struct alignas(16) Job {
   Tile tile;
@@ -74,7 +62,6 @@ struct Block : Config {
   static constexpr bool kSplitsInStages = Right::kRoute == Route::kSplitInStages;
   static constexpr bool kPacksMeanwhile = Left::kMeanwhile || Right::kMeanwhile;
   static constexpr bool kStoresByTma = Config::kOverlap && !P::kScaled;
-  static constexpr bool kHandsOver = Config::kStoresInBulk && P::kActivation;
   static constexpr bool kFetchesEpilogue = kStoresByTma && P::kBias;  // its operands load while the tile is summed
 
   static constexpr int kCluster = kClusterM * kClusterN;
@@ -85,8 +72,7 @@ struct Block : Config {
   // Two summing warpgroups need registers from the others.
   static constexpr bool kHasRoom = P::kPasses > 1 && !Config::kOverlap && (!kSplitsInRegisters || kBlockN < 128);
   static constexpr int kSplittingRegisters = 56;
-  static constexpr int kLoadingRegisters =
-      kPacksMeanwhile ? 72 : kHandsOver ? 56 : kSplitsInStages || kHasRoom ? 40 : 24;
+  static constexpr int kLoadingRegisters = kPacksMeanwhile ? 72 : kSplitsInStages || kHasRoom ? 40 : 24;
   static constexpr int kSummingRegisters =
       ((kSplitsInStages ? 512 - kSplittingRegisters : 504) - kLoadingRegisters) / 2;
 
@@ -105,7 +91,7 @@ struct Block : Config {
     Job jobs[kStages], held_jobs[4 * (kGroups + kSplitsInStages)];  // see jobs.cuh, also for the tickets
     Barrier full[kStages], empty[kStages], dealt[kSlots];
     int tickets[kSlots];
-    std::conditional_t<kHandsOver, Handover<4 * kGroups>, SplitNotes<Config, kSplitsInStages>> notes;
+    SplitNotes<Config, kSplitsInStages> notes;
   };
 
   // A tile's first line in the left operand and in the right one.

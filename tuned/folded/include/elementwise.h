@@ -55,6 +55,22 @@ struct Half {
 
 DEVICE float to_half(float x) { return float(Half::of(x)); }
 
+// As in GELU. On a GPU it has half of erff's instructions: the polynomial is a fit of log2 erfc, which leaves that off
+// by 6e-8, and falls without end.
+DEVICE float one_plus_erf(float x) {
+#ifdef __CUDACC__
+  constexpr float kLogTail[] = {-3.75127602e-5f, 3.88362823e-4f, -1.3266264e-3f, -1.00627542e-3f,
+                                2.84277275e-2f,  -0.148548618f,  -0.918404698f,  -1.6279093f};
+  float tail = kLogTail[0];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) tail = fmaf(tail, fabsf(x), kLogTail[i]);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(tail * fabsf(x)));
+  return x < 0.f ? tail : 2.f - tail;
+#else
+  return 1.f + erff(x);
+#endif
+}
+
 // With the divisor's sign.
 DEVICE float floored_remainder(float x, float y) {
   const float rest = fmodf(x, y);

@@ -15,7 +15,6 @@ from gemmsmith.ops.matmul.call import Signature
 from gemmsmith.ops.matmul.epilogue import Epilogue
 from gemmsmith.ops.matmul.families.wgmma import Wgmma
 from gemmsmith.ops.matmul.library.other_sizes import measured
-from gemmsmith.ops.matmul.pointwise import MATH
 from gemmsmith.ops.matmul.runtime.selector import Shape
 from gemmsmith.ops.matmul.spec import ELEMENT_BYTES, KernelSpec, is_scaled
 from gemmsmith.protocol.config import Config
@@ -26,12 +25,9 @@ NEIGHBOURS = 3
 DOUBT = 0.98  # of a speed-up that is only taken from neighbours
 STAND_IN = 0.9  # and of one that was measured with another config
 LAUNCH_US = 2.0
-STORED_PER_UNIT_US = 8e3  # outputs, where the bare product's would leave by TMA while the next tile is summed
-LOADED_PER_UNIT_US = 5e3  # and of an operand that is as large
-BESIDE, ON_THREE_WARPS = 0.5, 2.5  # times as long as where the summing warps do the epilogue
-# Instructions. They delay the tensor cores, while a kernel of Inductor's computes as it waits for memory.
-COSTLY = dict.fromkeys((*MATH.split(), "sigmoid", "silu", "gelu", "pow", "atan2", "hypot", "fmod", "remainder"), 16)
-COSTLY |= dict.fromkeys(("div", "reciprocal", "rsqrt", "sqrt", "exp", "exp2"), 8)
+OF_PEAK = 0.88  # of the memory's speed, which Inductor's kernels reach
+# For each output of a multiprocessor: to load an operand as large, and to do without the TMA stores of the bare product.
+LOADING_IN_BULK_US, LOADING_US, STAGING_US = 1.4e-4, 2.4e-4, 0.8e-4
 
 
 class Rated(NamedTuple):
@@ -94,17 +90,14 @@ def torch_us(call: Signature, device: Device) -> float:
     return LAUNCH_US + max(call.flops / rate, call.shape.elements * ELEMENT_BYTES[call.dtype] / device.bytes_per_us)
 
 
-def epilogue_us(config: Config, spec: KernelSpec, outputs: int, product_us: float, device: Device) -> float:
-    """What a chain adds to a product that takes that long."""
-    steps = spec.epilogue.graph.steps if spec.epilogue.graph else ()
-    instructions = sum(COSTLY.get(step.operator, 1) for step in steps)
-    computing_us = outputs * instructions / (device.units * device.ffma_flops_per_unit_us / 2)
-    reads = any(one.axes.endswith("mn") for one in spec.epilogue.operands)
-    loading_us = reads * outputs / (device.units * LOADED_PER_UNIT_US)
-    if isinstance(config, Wgmma) and config.hands_over(spec):  # to three warps, which work beside the next tile
-        return max(BESIDE * computing_us, ON_THREE_WARPS * (computing_us + loading_us) - product_us)
-    loses_bulk = isinstance(config, Wgmma) and config.stores_in_bulk(replace(spec, epilogue=Epilogue(bias=True)))
-    return computing_us + loading_us + loses_bulk * outputs / (device.units * STORED_PER_UNIT_US)
+def epilogue_us(config: Config, spec: KernelSpec, outputs: int, device: Device) -> float:
+    """What a chain adds to a product. The tensor cores wait for it, while Inductor's kernel waits only for memory."""
+    instructions = spec.epilogue.graph.instructions if spec.epilogue.graph else 0
+    bare = replace(spec, epilogue=Epilogue(bias=True))
+    in_bulk, bare_in_bulk = (isinstance(config, Wgmma) and config.stores_in_bulk(one) for one in (spec, bare))
+    reads = sum(one.axes.endswith("mn") for one in spec.epilogue.operands)
+    each_us = reads * (LOADING_IN_BULK_US if in_bulk else LOADING_US) + (bare_in_bulk and not in_bulk) * STAGING_US
+    return outputs * (each_us + 2 * instructions / device.ffma_flops_per_unit_us) / device.units
 
 
 class Readers(NamedTuple):

@@ -5,7 +5,6 @@ A mask that the graph computes from no input is the same in every call, and can 
 """
 
 import functools
-import math
 import operator
 from typing import Any, cast
 
@@ -18,7 +17,7 @@ from gemmsmith.fusing.nodes import val
 aten = torch.ops.aten
 KERNELS = ("efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
 OPERATORS = [getattr(aten, f"_scaled_dot_product_{x}{part}").default for x in KERNELS for part in ("", "_backward")]
-HIDDEN = -1e30  # or less. No score makes up for that
+HIDDEN, HIDDEN_IN_16_BITS = -1e30, -65504.0  # or less. torch gives cuDNN the second for a mask's False
 
 
 def is_fixed(node: fx.Node) -> bool:
@@ -57,7 +56,7 @@ def is_causal(mask: fx.Node) -> bool | None:
     if x.shape[-2] != x.shape[-1]:
         return None
     later = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
-    limit = HIDDEN if torch.finfo(x.dtype).min < HIDDEN else -math.inf
+    limit = HIDDEN_IN_16_BITS if x.itemsize == 2 else HIDDEN
     return bool(torch.where(later, x <= limit, x == 0).all()) or None
 
 

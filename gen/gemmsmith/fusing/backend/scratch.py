@@ -79,6 +79,8 @@ class Scratch:
             elif is_view(node):
                 copy.meta["elementwise"] = False
         restate_products(self.graph, REAL_FORMATS)
+        counts = itertools.accumulate(x.target is product for x in self.graph.nodes)
+        self.products_before = dict(zip(self.graph.nodes, counts, strict=True))
 
     def origin(self, node: fx.Node) -> fx.Node | None:
         """None for one that restating has added."""

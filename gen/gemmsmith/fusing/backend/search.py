@@ -147,8 +147,9 @@ class Search(GraphPass):
         def behind_views(node: fx.Node) -> list[fx.Node]:
             return [x for user in node.users for x in behind_views(user)] if is_view(node) else [node]
 
-        ends = (x for user in users for x in behind_views(user))
-        return Readers.of([self.is_kernel(x) for x in ends if not isinstance(val(x), int)])
+        ends = [x for user in users for x in behind_views(user) if not isinstance(val(x), int)]
+        are_apart = len({self.scratch.products_before.get(x) for x in ends}) > 1  # as the two that read a residual sum
+        return Readers.of([*map(self.is_kernel, ends), *[True] * are_apart])
 
     def extra_bytes(self, operand: fx.Node, group: Group) -> int:
         """To store and load one that Inductor would compute where it is needed, or read where it lies."""
@@ -156,7 +157,7 @@ class Search(GraphPass):
         while is_view(source):
             source = source.all_input_nodes[0]
         others = [x for x in self.outside(group, source, operand) if not (is_view(x) and x <= operand)]
-        is_stored = self.is_kernel(source) or self.readers(others).kernels
+        is_stored = self.is_kernel(source) or self.readers([*others, *(set(operand.users) & set(group.steps))]).kernels
         return 0 if is_stored and val(operand).is_contiguous() else 2 * int(val(operand).nbytes)
 
     def saved_bytes(self, group: Group) -> int:
@@ -197,5 +198,5 @@ class Search(GraphPass):
         last, device, count = group.calls[-1], product.device, len(group.head.b)
         bare_us, own_us = (gains.torch_us(product.call, device) * count / x.speedup for x in (product, rated))
         launches, outputs = count - self.readers(list(last.users)).fusible, val(last).numel()
-        saved_us = self.saved_bytes(group) / device.bytes_per_us + launches * gains.LAUNCH_US
-        return bare_us + saved_us - own_us - gains.epilogue_us(rated.config, spec, outputs, own_us, device)
+        saved_us = self.saved_bytes(group) / (gains.OF_PEAK * device.bytes_per_us) + launches * gains.LAUNCH_US
+        return bare_us + saved_us - own_us - gains.epilogue_us(rated.config, spec, outputs, device)

@@ -3,7 +3,7 @@
 import re
 
 from gemmsmith.ops.matmul.epilogue import ACTIVATIONS
-from gemmsmith.ops.matmul.graph import NUMBER, Step
+from gemmsmith.ops.matmul.graph import NUMBER, Graph, Step
 from gemmsmith.ops.matmul.pointwise import APPROXIMATIONS, CASTS, OPERATORS
 
 CPP_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "Brain", "bool": "bool"}
@@ -17,9 +17,20 @@ def cpp_value(text: str) -> str:
     return f"(-{literal})" if text.startswith("-") else literal
 
 
-def cpp_step(step: Step, approximate: bool) -> str:
+def cpp_steps(graph: Graph, approximate: bool) -> list[tuple[str, str]]:
+    """Each name, and its expression. A GELU comes decomposed, and its 1 + erf is made one step again."""
     table = {name.replace("-", "_"): activation.cpp for name, activation in ACTIVATIONS.items()} | OPERATORS
-    return (table | APPROXIMATIONS if approximate else table)[step.operator].format(*map(cpp_value, step.arguments))
+    table |= {"one_plus_erf": "one_plus_erf({0})"} | (APPROXIMATIONS if approximate else {})
+    erfs = {step.name: step.arguments for step in graph.steps if step.operator == "erf"}
+
+    def merged(step: Step) -> Step:
+        others = [x for x in step.arguments if cpp_value(x) != "1.0f"]
+        is_one = step.operator == "add" and len(others) == 1 and others[0] in erfs
+        return Step(step.name, "one_plus_erf", erfs[others[0]]) if is_one else step
+
+    steps = tuple(map(merged, graph.steps))
+    needed = Graph(steps, graph.outputs).needs(*graph.outputs)
+    return [(x.name, table[x.operator].format(*map(cpp_value, x.arguments))) for x in steps if x.name in needed]
 
 
 def python_literal(text: str) -> str:

@@ -4,7 +4,7 @@ sources, so every name and literal is checked here."""
 import re
 from dataclasses import dataclass
 
-from gemmsmith.ops.matmul.pointwise import OPERATORS, arity
+from gemmsmith.ops.matmul.pointwise import INSTRUCTIONS, OPERATORS, arity
 from gemmsmith.ops.matmul.runtime.convention import MOST_OPERANDS
 
 DTYPES = ("float32", "float16", "bfloat16", "bool")
@@ -62,6 +62,10 @@ class Graph:
 
     def reads(self, name: str) -> bool:
         return name in self.needs(*self.outputs)
+
+    @property
+    def instructions(self) -> int:
+        return sum(INSTRUCTIONS.get(step.operator, 1) for step in self.steps)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def migrate_knobs(family: str, knobs: dict[str, Any]) -> dict[str, Any]:
     return knobs | {name: knobs.get(name, 0) for name in ADDED_KNOBS.get(family, ())}
 
 
-for spelling in ("cpp_value", "cpp_step", "python_value", "python_step", "python_primitive"):
+for spelling in ("cpp_value", "cpp_steps", "python_value", "python_step", "python_primitive"):
     ENVIRONMENT.filters[spelling] = getattr(expressions, spelling)
 ENVIRONMENT.globals.update(ACTIVATIONS=ACTIVATIONS, CPP_TYPES=expressions.CPP_TYPES, convention=convention)
 

@@ -35,11 +35,16 @@ OPERATORS = {
     "sigmoid": "1.f / (1.f + expf(-{0}))",
     "silu": "{0} / (1.f + expf(-{0}))",
     "relu": "{0} < 0.f ? 0.f : {0}",
-    "gelu": "0.5f * {0} * (1.f + erff({0} * 0.70710678f))",
+    "gelu": "0.5f * {0} * one_plus_erf({0} * 0.70710678f)",
 }
 
 # Where the result has 16 bits, a GPU's own approximations are ample, at a third of the instructions.
 APPROXIMATIONS = {"sigmoid": "__fdividef(1.f, 1.f + __expf(-{0}))", "silu": "__fdividef({0}, 1.f + __expf(-{0}))"}
+
+# About how many instructions a GPU takes, where that is more than one.
+INSTRUCTIONS = dict.fromkeys((*MATH.split(), "sigmoid", "silu", "gelu", "gelu_tanh", "atan2", "hypot"), 16)
+INSTRUCTIONS |= dict.fromkeys(("div", "reciprocal", "rsqrt", "sqrt", "exp", "exp2"), 8)
+INSTRUCTIONS |= dict.fromkeys(("pow", "sin", "cos", "tan", "fmod", "remainder"), 40)
 
 
 def arity(operator: str) -> int:

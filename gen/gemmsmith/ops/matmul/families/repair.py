@@ -9,6 +9,7 @@ from gemmsmith.protocol.config import ceil_div
 from gemmsmith.targets.device import Device
 
 STEP_TERMS, LONGEST_CHAIN = 32, 2048
+SHORTEST_SLICE, MOST_SHORT = 2048, 4
 
 
 class Repair(NamedTuple):
@@ -33,6 +34,7 @@ class Repair(NamedTuple):
             return self.fixed_slices
         patches = tile_count(shape, self.rows, self.columns)
         slices = tiling.balanced_slices(patches, ceil_div(shape.k, STEP_TERMS), self.resident)
+        slices = max(slices, min(MOST_SHORT, shape.k // max(shape.m, shape.n, SHORTEST_SLICE)))
         return slices if slices == 1 or self.in_float64 else max(slices, ceil_div(shape.k, LONGEST_CHAIN))
 
     def bytes_for(self, shape: Shape) -> tuple[int, list[int]]:

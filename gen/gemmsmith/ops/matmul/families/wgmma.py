@@ -28,6 +28,7 @@ TMA_STAGING_BYTES = 16 * 64 * 2  # a warp's panel in the store, with 16-bit outp
 SWAPPED_STAGING_BYTES = 32 * 20 * 4  # and with A and B swapped
 SMEM_BYTES = 232448  # of a block, on every Hopper
 JOB_BYTES = 32
+MOST_UNROLLED_INSTRUCTIONS = 64  # of an epilogue that is written out for each of a thread's sums
 
 
 def may_stream(spec: KernelSpec) -> bool:
@@ -149,14 +150,12 @@ class Wgmma(OnTensorCores, Promoting):
         return bool(self.overlap) and not spec.scaled
 
     def stores_in_bulk(self, spec: KernelSpec) -> bool:
-        """Whether float32 tiles are staged whole, and leave while the next is summed. That takes room for one."""
+        """Whether float32 tiles leave by TMA. They do wherever the stages leave room for a whole one."""
+        graph = spec.epilogue.graph
+        is_short = not graph or (graph.instructions <= MOST_UNROLLED_INSTRUCTIONS and not spec.epilogue.paired)
+        plain = spec.scaled and spec.result.format == "float32" and is_short
         room = self.ring_bytes(spec) + 4 * self.block_m * self.block_n <= SMEM_BYTES
-        busy = self.swap_ab or self.overlap or (spec.epilogue.graph and (self.unpacked or self.pack_meanwhile))
-        return spec.scaled and spec.result.format == "float32" and room and not busy
-
-    def hands_over(self, spec: KernelSpec) -> bool:
-        """Whether idle warps then do the epilogue. They need registers that splitting and packing meanwhile take."""
-        return bool(spec.epilogue.graph) and self.stores_in_bulk(spec)
+        return plain and room and not (self.swap_ab or self.overlap)
 
     def takes_unaligned_rows(self, spec: KernelSpec) -> bool:
         """Whether an operand that is not packed may have rows that TMA cannot load."""
@@ -174,7 +173,6 @@ class Wgmma(OnTensorCores, Promoting):
             ("pack_meanwhile", self.pack_meanwhile, "packs most of one operand while the first tiles are summed"),
             ("store", not self.stores_by_tma(spec), "stores a tile through shared memory"),
             ("bulk_store", self.stores_in_bulk(spec), "stores most tiles by TMA instead"),
-            ("finisher", self.hands_over(spec), "does their epilogue while the next tile is summed"),
             ("tma_store", self.stores_by_tma(spec), "stores a tile by TMA"),
         ]
         return {name: purpose for name, used, purpose in parts if used}
@@ -313,5 +311,4 @@ class Wgmma(OnTensorCores, Promoting):
             staging = 16 * self.block_n * 4
         else:
             staging = SWAPPED_STAGING_BYTES if self.swap_ab else staging_bytes(self.block_n)
-        handover = self.hands_over(spec) * (24 + self.block_m // 16 * 20)
-        return ceil_div(self.ring_bytes(spec) + handover + self.block_m // 16 * staging, 1024) * 1024
+        return ceil_div(self.ring_bytes(spec) + self.block_m // 16 * staging, 1024) * 1024

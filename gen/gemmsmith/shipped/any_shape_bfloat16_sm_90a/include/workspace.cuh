@@ -88,12 +88,15 @@ HOST_DEVICE constexpr int float32_slices(int slices, int k) {
   return slices > 1 && slices < ceil_div(k, kLongestChain) ? ceil_div(k, kLongestChain) : slices;
 }
 
-// Repair cuts k where the patches alone would leave much of the device idle.
+// Repair cuts k where the patches alone would leave much of the device idle. It also cuts a long k, along which one
+// marked output would keep one warp busy for long, as far as the slices' sums are no larger than the lesser operand.
 template <typename P>
 int repair_slices(const P& p) {
-  constexpr int kStepTerms = 32;
+  constexpr int kStepTerms = 32, kShortestSlice = 2048, kMostShort = 4;
   int slices = P::kRepairSlices;
-  if (slices == kAny) slices = balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches);
+  if (slices == kAny)
+    slices = std::max(balanced_slices(patch_count(p), ceil_div(p.k(), kStepTerms), P::kResidentPatches),
+                      std::min(kMostShort, p.k() / std::max({p.m(), p.n(), kShortestSlice})));
   return repairs_in_float64(p) ? slices : float32_slices(slices, p.k());
 }
 

@@ -1,6 +1,6 @@
 // The persistent kernel that multiplies on Hopper. B is a Block, and its warpgroups have these roles:
 //  - The first one or two sum 64 lines of the tile each, and store them.
-//  - In the next, one thread fills the ring by TMA. Three of its warps may pack an operand, or do the epilogue.
+//  - In the next, one thread fills the ring by TMA. Three of its warps may pack an operand meanwhile.
 //  - A further one may split the right operand in each stage before it is summed.
 #pragma once
 #include "jobs.cuh"
@@ -118,16 +118,7 @@ __device__ __forceinline__ void sum_tiles(const typename B::P& whole, const Work
     if constexpr (B::P::kStreamK) joined = join<typename B::P, B::kCluster>(w, job.part, total, summer.scales);
     if constexpr (B::kSplitsInRegisters) summer.scales.trust(p.steps(), B::Left::packed(w), out.split);
     if constexpr (B::kStoresInBulk) {
-      bool hands_over = false;
-      if constexpr (B::kHandsOver) {
-        if ((hands_over = Finisher<B>::has_work(p))) Finisher<B>{p, shared}.await(warp);
-      }
-      const bool taken = bulk.take(p, w, out.split, total, joined, shared.staging, warp);
-      if constexpr (B::kHandsOver) {
-        if (hands_over) Finisher<B>{p, shared}.hand_over(own_tile(), taken, warp);
-      }
-      if (taken && !hands_over) bulk.send(p, maps.c, own_tile(), shared.staging[warp]);
-      if (taken) continue;
+      if (bulk.store(p, w, maps.c, own_tile(), out.split, total, joined, shared.staging, warp)) continue;
     }
     if (!joined) continue;
     if constexpr (B::kStoresByTma) out.begin(p, own_tile(), total, staging);
@@ -136,9 +127,6 @@ __device__ __forceinline__ void sum_tiles(const typename B::P& whole, const Work
     else out.store(p, w, total, staging);
   }
   store_waiting(0, 1);
-  if constexpr (B::kHandsOver) {
-    if (Finisher<B>::has_work(whole)) Finisher<B>{whole, shared}.end(warp);
-  }
   if constexpr (B::kStoresByTma || B::kStoresInBulk) tma_store_wait();  // shared memory must outlive the stores
 }
 
@@ -163,9 +151,6 @@ wgmma_multiply(const __grid_constant__ typename B::Maps maps, const typename B::
   }
   if (B::kCluster > 1 && threadIdx.x - 64 < B::kSlots) shared.dealt[threadIdx.x - 64].init(1);
   if (threadIdx.x == 32 && by_tma) prefetch_map(maps.left), prefetch_map(maps.right);
-  if constexpr (B::kHandsOver) {
-    if (threadIdx.x == 96) Finisher<B>{p, shared}.init();
-  }
   __syncthreads();
   if (B::kCluster > 1) cluster_arrive(), cluster_wait();  // the barriers exist before a neighbour signals them
   let_next_start();
@@ -182,10 +167,6 @@ wgmma_multiply(const __grid_constant__ typename B::Maps maps, const typename B::
       if constexpr (B::kTakesUnalignedRows) load_tiles<B, false, false>(p, w, maps, shared);
     } else if (B::kPacksMeanwhile && warp % 4) {
       if constexpr (B::kPacksMeanwhile) typename B::Meanwhile{p, w}.pack();
-    } else if (B::kHandsOver && warp % 4) {
-      if constexpr (B::kHandsOver) {
-        if (Finisher<B>::has_work(p)) Finisher<B>{p, shared}.finish_tiles();
-      }
     } else if (warp % 4 == 0 && is_elected()) {
       B::Left::read_once(p) ? load_tiles<B, true>(p, w, maps, shared) : load_tiles<B, false>(p, w, maps, shared);
     }

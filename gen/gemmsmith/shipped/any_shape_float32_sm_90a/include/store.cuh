@@ -34,7 +34,7 @@ struct StagedStore {
   // Extras go that way too, so that they add no code to the usual way, and an addend may have any strides.
   __device__ static bool is_ragged(const P& p) { return !p.rows_in_quads() || does_extras(p); }
 
-  // Brings the epilogue's operands that vary by row and column to L2, all at once. It loads them a few at a time.
+  // Brings the epilogue's operands that vary by row and column to L2, so that it waits for memory only once.
   __device__ __forceinline__ static void prefetch_operands(const P& p, const Tile& tile) {
     if (!p.activate || p.slices() > 1) return;
     P::each_input([&](auto input) {

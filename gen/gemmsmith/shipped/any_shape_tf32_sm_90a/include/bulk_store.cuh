@@ -1,6 +1,5 @@
 // Stores a warp's 16 x kWidth float32 sums by TMA, which sends them while the next tile is summed. It takes the usual
 // case: sums that can all stand, under moderate scales, with no addend but a bias. StagedStore takes any other.
-// Sums that an epilogue follows are only staged here, for finisher.cuh.
 //
 // The four warps of a warpgroup have the same columns, so each works out a quarter of what all need to know of them.
 #pragma once
@@ -32,7 +31,7 @@ struct BulkStore {
   float bias[kTurns];
 
   HOST_DEVICE static bool suits(const P& p) {
-    if (P::kActivation && !p.activate && (p.exchanged || p.sums)) return false;
+    if (P::kActivation && p.sums && !p.activate) return false;
     if constexpr (P::kExtras) return p.slices() > 1 || (p.c_is_orderly && !p.addend);
     else return p.slices() > 1 || p.rows_in_quads();
   }
@@ -54,14 +53,15 @@ struct BulkStore {
     for (int i = 0; i < kTurns; ++i) {
       const int column = min(tile.column + min(128 * i + thread, kWidth - 1), p.n() - 1);
       column_lines[i] = load_line<SideB<P>>(p, w, tile, column);
-      bias[i] = P::kBias && p.bias && p.slices() == 1 ? __ldg(p.bias + (column ^ p.exchanged)) : -0.f;
+      bias[i] = P::kBias && p.bias && p.slices() == 1 ? __ldg(p.bias + column) : -0.f;
     }
   }
 
   // All warps of the warpgroup call it, also those whose sums are not `wanted`. Returns whether it took this warp's.
-  // Either way, TMA is done with the staging.
-  __device__ __forceinline__ bool take(const P& p, const Workspace& w, const Trust (&split)[2], Sums& sums, bool wanted,
-                                       Staging* stagings, int warp) const {
+  // Either way, the tile before has left the staging.
+  __device__ __forceinline__ bool store(const P& p, const Workspace& w, const CUtensorMap& map, const Tile& tile,
+                                        const Trust (&split)[2], Sums& sums, bool wanted, Staging* stagings,
+                                        int warp) const {
     if (!suits(p)) return false;
     const unsigned lane = in_place(threadIdx.x) % 32;
     const Staging* group = stagings + warp / 4 * 4;
@@ -79,17 +79,18 @@ struct BulkStore {
     if constexpr (P::kExtras) {
       if (does_extras(p)) rectify(sums, p.rectifier);
     }
+    if constexpr (P::kActivation) {
+      if (p.activate && p.slices() == 1) activate(p, tile, lane, sums);
+    }
     stage(sums, lane, stagings[warp]);
-    return true;
-  }
-
-  __device__ __forceinline__ static void send(const P& p, const CUtensorMap& map, const Tile& tile, Staging& staging) {
     show_to_tma();
     __syncwarp();  // all are staged
-    if (in_place(threadIdx.x) % 32) return;
+    if (lane == 0) {
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i)
-      tma_store(map, staging.panels[i], tile.column + 32 * i, tile.row, tile.batch * p.slices() + tile.slice);
+      for (int i = 0; i < kPanels; ++i)
+        tma_store(map, stagings[warp].panels[i], tile.column + 32 * i, tile.row, tile.batch * p.slices() + tile.slice);
+    }
+    return true;
   }
 
  private:
@@ -136,10 +137,45 @@ struct BulkStore {
     }
   }
 
+  // A lane has sums of two rows.
+  __device__ static int row_of(unsigned lane, int half) {
+    return Staged::kSplitsA ? lane / 4 * 2 + half : lane / 4 + 8 * half;
+  }
+
+  // The epilogue, on the sums where they are. Those that are kept leave first, and not by TMA. The registers that the
+  // tensor cores have left take the operands, which are all asked for before the first is needed. Past the edge of C it
+  // reads those at the edge, and TMA drops the outputs.
+  __device__ __forceinline__ static void activate(const P& p, const Tile& tile, unsigned lane, Sums& sums) {
+    static_assert(!P::kPaired);
+    constexpr int kPairs = kWidth / 4, kAtOnce = P::kInputs > 2 ? kPairs / 4 : P::kInputs > 1 ? kPairs / 2 : kPairs;
+    const int left = tile.column + lane % 4 * 2;
+    const int rows[] = {tile.row + row_of(lane, 0), tile.row + row_of(lane, 1)};
+#pragma unroll
+    for (int first = 0; first < kPairs; first += kAtOnce) {
+      InputValues<P, 2> operands[kAtOnce];
+#pragma unroll
+      for (int i = first; i < first + kAtOnce; ++i)
+        operands[i - first].load_all(p, tile.batch, min(rows[i % 2], p.m() - 1), min(left + i / 2 * 8, p.n() - 2));
+#pragma unroll
+      for (int i = first; i < first + kAtOnce; ++i) {
+        float* x = sums + 2 * i;
+        const int64_t index = tile.batch * p.c_step() + rows[i % 2] * p.ldc() + left + i / 2 * 8;
+        store_pair_if(p.sums && rows[i % 2] < p.m() && left + i / 2 * 8 < p.n(), p.sums + index, x);
+        for (int j = 0; j < 2; ++j) x[j] = P::activation(x + j, operands[i - first].values[j]);
+      }
+    }
+  }
+
+  // With no branch, which would keep the compiler from mixing one pair's instructions with the next one's.
+  __device__ static void store_pair_if(bool wanted, float* to, const float* x) {
+    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v2.f32 [%1], {%2, %3}; }"
+                 ::"r"(int(wanted)), "l"(to), "f"(x[0]), "f"(x[1]));
+  }
+
   __device__ __forceinline__ static void stage(const Sums& sums, unsigned lane, Staging& staging) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const unsigned row = Staged::kSplitsA ? lane / 4 * 2 + half : lane / 4 + 8 * half;
+      const unsigned row = row_of(lane, half);
       const uint32_t origin = row * 128 + (lane % 4 * 8 ^ row % 8 * 16);
 #pragma unroll
       for (int i = 0; i < kWidth / 8; ++i) {
