@@ -26,7 +26,7 @@ DOUBT = 0.98  # of a speed-up that is only taken from neighbours
 STAND_IN = 0.9  # and of one that was measured with another config
 LAUNCH_US = 2.0
 OF_PEAK = 0.88  # of the memory's speed, which Inductor's kernels reach
-# For each output of a multiprocessor: to load an operand as large, and to do without the TMA stores of the bare product.
+# For each output of a multiprocessor: to load an operand as large, and to do without the bare product's TMA stores.
 LOADING_IN_BULK_US, LOADING_US, STAGING_US = 1.4e-4, 2.4e-4, 0.8e-4
 
 
