@@ -2,7 +2,6 @@
 
 import math
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.nn import functional
 
 import gemmsmith
 from backend_support import afresh, assert_alike, compiled, graphs, no_kernels  # noqa: F401
-from gemmsmith.fusing.backend import service
+from gemmsmith.fusing.backend import building
 from gemmsmith.fusing.backend.fused import Jobs
 from gemmsmith.serving import builds
 
@@ -76,25 +75,25 @@ def test_a_backward_pass_under_autocast_keeps_the_dtypes_of_its_graph():
     assert_alike(gradients, torch.autograd.grad(function(*tensors).square().sum(), tensors))
 
 
-def test_a_kernel_that_is_needed_goes_ahead_of_those_for_other_sizes(monkeypatch, tmp_path):
-    built, begun, asked = [], threading.Event(), threading.Event()
+def test_a_kernel_that_is_needed_waits_for_no_other_and_is_built_once(monkeypatch, tmp_path):
+    built, begun, done = [], threading.Event(), threading.Event()
 
     def build(codes, *_, **__):
-        if "later 0" in codes:
+        if "forward" in codes:
             begun.set()
-            assert asked.wait(60)
+            assert done.wait(60)
         built.extend(codes)
 
     monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(service, "usable_cores", lambda: 1)
-    for module in (service, builds):
+    for module in (building, builds):
         monkeypatch.setattr(module, "cached_libraries", build)
-    ours = SimpleNamespace(builders=[], later_builders=[], start_hook=lambda: None)
+    builders = building.Builders()
     forward, backward, *later = (builds.BuildJob(x, "cpu") for x in ("forward", "backward", *LATER))
-    service.Service.build_aside(ours, [Jobs([forward], [forward, *later])])
+    builders.start([Jobs([forward], [forward, *later])])
     assert begun.wait(60)
-    service.Service.build_aside(ours, [Jobs([backward], [])])
-    asked.set()
-    for builder in (*ours.builders, *ours.later_builders):
-        builder.join()
-    assert sorted(built) == ["backward", "forward", *LATER] and built[0] == "forward" and built[-1] == LATER[-1]
+    builders.start([Jobs([forward, backward], [])])
+    builders.wait_for(backward)
+    assert built == ["backward"]
+    done.set()
+    builders.join()
+    assert built == ["backward", "forward", *LATER]

@@ -5,7 +5,7 @@ import fcntl
 import itertools
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,15 +62,34 @@ def recorded_builds(folders: Iterable[Path], calls: Iterable[BaseCall]) -> list[
     return [build_of(pick) for pick in distinct.values()]
 
 
-@contextlib.contextmanager
-def one_process_at_a_time() -> Iterator[None]:
-    """The ranks of a job start together, and all but the first find the work done. The lock dies with its process."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # the builds say what is wrong with a cache, and some have no locks
-            stack.callback(os.close, folder := os.open(writable_cache(), os.O_RDONLY))
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # or a fork made meanwhile would keep the lock
-        yield
+class Turn:
+    """A process's turn to build, which its threads share. The lock dies with the process."""
+
+    def __init__(self) -> None:
+        self.guard, self.holders, self.stack = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self.guard:
+            if not self.holders:
+                with contextlib.suppress(OSError):  # the builds say what is wrong with a cache, and some have no locks
+                    self.stack.callback(os.close, folder := os.open(writable_cache(), os.O_RDONLY))
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+                    self.stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # or a fork would keep the lock
+            self.holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.guard:
+            self.holders -= 1
+            if not self.holders:
+                self.stack.close()
+
+
+_turns: dict[int, Turn] = {}  # by process, so that a fork has its own
+
+
+def one_process_at_a_time() -> Turn:
+    """The ranks of a job start together, and all but the first find the work done."""
+    return _turns.setdefault(os.getpid(), Turn())
 
 
 def progress(total: int) -> Callable[..., None]:

@@ -5,7 +5,6 @@ import copy
 import functools
 import hashlib
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -17,12 +16,13 @@ from torch._inductor import lowering
 from gemmsmith.artifact.library import Library
 from gemmsmith.artifact.manifest import MANIFEST
 from gemmsmith.fusing.backend import forcing, joining
+from gemmsmith.fusing.backend.building import Builders
 from gemmsmith.fusing.backend.fused import PAIR, FusedCall, FusedSite, Jobs
 from gemmsmith.fusing.backend.grouped import GroupedSite
 from gemmsmith.fusing.backend.own import OwnSite, as_for_torchs
 from gemmsmith.protocol.operator import BaseCall, operators
-from gemmsmith.runtime.cache import cached_libraries, cached_library, find_library
-from gemmsmith.runtime.compiling import Aside, usable_cores
+from gemmsmith.runtime.cache import cached_library
+from gemmsmith.runtime.compiling import Aside
 from gemmsmith.runtime.native_build import hidden_from_dynamo
 from gemmsmith.runtime.toolchain import find_compiler
 from gemmsmith.serving import builds
@@ -37,7 +37,6 @@ from gemmsmith.serving.using import MAKE_ONE, SLOWER, warn_once
 from gemmsmith.targets import probe
 
 DEVICE_TYPES = ("cpu", "cuda")
-POLL_S = 0.2
 
 services: dict[str, "Service"] = {}  # by namespace. Their operators last as long as the process
 
@@ -77,16 +76,6 @@ def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def build_in_turns(jobs: Sequence[builds.BuildJob]) -> None:
-    """A few at a time. Builds hold a lock, so one that a call waits for would otherwise come after all of these."""
-    for arch in {job.arch for job in jobs}:
-        codes, cores = builds.unbuilt([job.code for job in jobs if job.arch == arch], arch), usable_cores()
-        for first in range(0, len(codes), cores):
-            time.sleep(POLL_S)  # for whoever waits to take the lock
-            with contextlib.suppress(RuntimeError), builds.one_process_at_a_time():  # `load` will tell
-                cached_libraries(codes[first : first + cores], arch)
-
-
 class Service(Server):
     """Calls run in Python until the hook has been compiled, which nothing waits for."""
 
@@ -94,8 +83,7 @@ class Service(Server):
         super().__init__(catalogue, Stats(hooked=True))
         self.force, self.namespace = force, namespace
         self.library = new_library("FRAGMENT", namespace)
-        self.builders: list[threading.Thread] = []  # of the kernels that this run needs
-        self.later_builders: list[threading.Thread] = []
+        self.builders = Builders()
         self.unhooked: list[tuple[Any, BaseSite]] = []
         self.hook_builder: threading.Thread | None = None
         self.sites = {site.aten: site for op in operators() for site in sites_of(op) if has_mirror(site)}
@@ -160,8 +148,8 @@ class Service(Server):
 
     def settle(self) -> None:
         """Waits for all that is being compiled beside the program."""
-        for builder in (*self.builders, *self.later_builders, self.start_hook()):
-            builder.join()
+        self.builders.join()
+        self.start_hook().join()
         self.hook_if_built()
 
     def providers(self, call: BaseCall, device: torch.device) -> list[Provider]:
@@ -198,28 +186,12 @@ class Service(Server):
                 )
 
     def build_aside(self, wanted: Sequence[Jobs]) -> None:
-        """While Inductor compiles the rest of the graph."""
-        needed, later = (dict.fromkeys(job for jobs in wanted for job in jobs[turn]) for turn in range(2))
-
-        def build() -> None:
-            with contextlib.suppress(OSError, RuntimeError):  # `load` will tell
-                builds.build(needed, hook=False)
-
-        def build_later() -> None:
-            first.join()
-            with contextlib.suppress(OSError):  # also once the program has ended
-                build_in_turns([job for job in later if job not in needed])
-
-        if needed or later:
+        if any(map(any, wanted)):
             self.start_hook()
-            first = Aside(build, "gemmsmith's kernels")
-            second = Aside(build_later, "gemmsmith's kernels for other sizes")
-            self.builders = [*(one for one in self.builders if one.is_alive()), first]
-            self.later_builders = [*(one for one in self.later_builders if one.is_alive()), second]
+            self.builders.start(wanted)
 
     def load(self, site: BaseSite, pick: Pick, companions: Callable[[], Sequence[Pick]]) -> Any:
-        while (busy := [one for one in self.builders if one.is_alive()]) and not find_library(*builds.build_of(pick)):
-            busy[0].join(POLL_S)
+        self.builders.wait_for(builds.build_of(pick))
         try:
             return super().load(site, pick, tuple)  # the backward graph builds its own
         except (OSError, RuntimeError) as error:
