@@ -144,6 +144,21 @@ def test_autocast_works_and_a_cpu_leaves_its_16_bits_to_inductor():
     assert sum(one.places for one in gemmsmith.explain().left if "bfloat16" in one.call) == 11
 
 
+@thorough
+def test_a_patch_embeddings_result_may_be_changed_in_place_beside_a_view_of_it():
+    def function(x):
+        return (y := layer(x)), y.flatten(2)
+
+    def run(one):
+        y, flat = one(x)
+        return y.relu_().sum() + flat.square().sum()
+
+    layer = nn.Conv2d(3, 8, 4, 4, bias=False).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 16, 16).contiguous(memory_format=torch.channels_last)
+    assert_alike(*(with_gradients(run, [layer.weight], one) for one in (compiled(function), function)))
+    assert len(gemmsmith.explain().taken) == 2
+
+
 class Wide(nn.Module):
     def __init__(self):
         super().__init__()

@@ -107,6 +107,15 @@ def test_any_other_convolution_stays(options):
     assert [one.call for one in gemmsmith.explain().left] == ["convolution", "convolution_backward"]
 
 
+@pytest.mark.usefixtures("no_kernels")
+def test_a_convolution_under_a_transform_stays():
+    def function(x, weights):
+        return torch.func.vmap(lambda weight: functional.conv2d(x, weight, stride=4))(weights)
+
+    x, weights = torch.randn(2, 3, 8, 8), torch.randn(5, 8, 3, 4, 4)
+    torch.testing.assert_close(compiled(function, fullgraph=True)(x, weights), function(x, weights))
+
+
 @pytest.mark.parametrize("with_kernels", [False, True])
 def test_the_experts_of_transformers_are_grouped_products(device, with_kernels, request):
     pytest.importorskip("transformers.integrations.moe")

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from gemmsmith.fusing.backend.mirrors import linear_taken
 from gemmsmith.fusing.backend.service import Service
-from gemmsmith.fusing.backend.sizes import is_dense
+from gemmsmith.fusing.backend.sizes import examples_of
 from gemmsmith.ops.attention.serving.fast_path import Arguments, compact_mask, is_valid, merged
 
 LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
@@ -56,6 +56,6 @@ def layer(source: Tensor, width: int, heads: int, *others: Any) -> Any:
 def decompositions(graph: fx.Graph, service: Service) -> dict[Any, Callable[..., Any]]:
     """For Dynamo's graph, if we would take the product that projects a layer's input."""
     layers = [x for x in graph.nodes if x.target is torch._transformer_encoder_layer_fwd]
-    given = ([node.args[place].meta["example_value"] for place in (0, 3)] for node in layers)
-    taken = (is_dense(source) and linear_taken(source.shape[:-1], weight, service) for source, weight in given)
+    given = filter(None, (examples_of(node.args[0], node.args[3]) for node in layers))
+    taken = (linear_taken(source.shape[:-1], weight, service) for source, weight in given)
     return {LAYER: layer} if any(taken) else {}

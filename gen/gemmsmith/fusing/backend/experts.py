@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from gemmsmith.fusing.backend.mirrors import is_taken
 from gemmsmith.fusing.backend.service import Service, services
-from gemmsmith.fusing.backend.sizes import is_dense
+from gemmsmith.fusing.backend.sizes import examples_of
 
 LOOP = "transformers.grouped_mm_fallback"
 
@@ -26,10 +26,11 @@ def rewrite(node: fx.Node, service: Service) -> None:
         return
     given: dict[str, Any] = dict(zip(("input", "weight", "offs"), node.args, strict=False)) | dict(node.kwargs)
     operands = given["input"], given["weight"], given["offs"]
-    x, weights, offsets = (one.meta["example_value"] for one in operands)
-    in_quads = all(isinstance(size, int) and size % 4 == 0 for size in weights.shape[1:])  # as the gradients need
-    if in_quads and all(map(is_dense, (x, weights, offsets))):
+    if not (examples := examples_of(*operands)):
+        return
+    x, weights, offsets = examples
+    if all(isinstance(size, int) and size % 4 == 0 for size in weights.shape[1:]):  # as the gradients need
         with x.fake_mode:
-            examples = x.contiguous(), weights, offsets.to(torch.int32)
+            examples = [x.contiguous(), weights, offsets.to(torch.int32)]
         if is_taken(service.grouped, examples, service):
             node.target, node.args, node.kwargs = multiply_groups, (service.namespace, *operands), {}

@@ -17,7 +17,7 @@ from gemmsmith.fusing.nodes import val
 aten = torch.ops.aten
 KERNELS = ("efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
 OPERATORS = [getattr(aten, f"_scaled_dot_product_{x}{part}").default for x in KERNELS for part in ("", "_backward")]
-HIDDEN, HIDDEN_IN_16_BITS = -1e30, -65504.0  # or less. torch gives cuDNN the second for a mask's False
+HIDDEN, HIDDEN_FROM_CUDNN = -1e30, -65504.0  # or less. torch gives cuDNN the second for a mask's False
 
 
 def is_fixed(node: fx.Node) -> bool:
@@ -46,7 +46,7 @@ def constant(node: fx.Node) -> Tensor | None:
     return value
 
 
-def is_causal(mask: fx.Node) -> bool | None:
+def is_causal(mask: fx.Node, hidden: float) -> bool | None:
     """False for one that hides nothing, and None for any other."""
     if val(mask).ndim < 2 or not val(mask).is_floating_point() or (x := constant(mask)) is None:
         return None
@@ -56,8 +56,7 @@ def is_causal(mask: fx.Node) -> bool | None:
     if x.shape[-2] != x.shape[-1]:
         return None
     later = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
-    limit = HIDDEN_IN_16_BITS if x.itemsize == 2 else HIDDEN
-    return bool(torch.where(later, x <= limit, x == 0).all()) or None
+    return bool(torch.where(later, x <= hidden, x == 0).all()) or None
 
 
 def simplify(graph: fx.Graph) -> None:
@@ -68,7 +67,8 @@ def simplify(graph: fx.Graph) -> None:
         given = {x.name: x.default_value for x in schema} | dict(zip((x.name for x in schema), node.args, strict=False))
         given |= node.kwargs
         name = "attn_bias" if "attn_bias" in given else "attn_mask"
-        if not isinstance(mask := given[name], fx.Node) or (causal := judged(mask)) is None:
+        hidden = HIDDEN_FROM_CUDNN if "cudnn" in str(node.target) else HIDDEN
+        if not isinstance(mask := given[name], fx.Node) or (causal := judged(mask, hidden)) is None:
             continue
         given |= {name: None, "is_causal": causal or given["is_causal"]}
         node.args = tuple(given[x.name] for x in schema if not x.kwarg_only)

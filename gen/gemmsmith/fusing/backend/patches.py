@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from gemmsmith.fusing.backend.mirrors import linear_taken
 from gemmsmith.fusing.backend.service import Service
-from gemmsmith.fusing.backend.sizes import is_dense
+from gemmsmith.fusing.backend.sizes import examples_of
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 DEFAULTS = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -29,8 +29,9 @@ def patches_of(x: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 def embed_patches(x: Tensor, weight: Tensor, bias: Tensor | None, channels_last: bool) -> Tensor:
+    """A convolution's result is no view. Inductor drops the copy where nobody could tell."""
     result = functional.linear(patches_of(x, weight.shape[2:]), weight.flatten(1), bias).movedim(-1, 1)
-    return result if channels_last else result.contiguous()
+    return result.clone(memory_format=torch.preserve_format if channels_last else torch.contiguous_format)
 
 
 def is_patching(x: Tensor, weight: Tensor, given: dict[str, Any]) -> bool:
@@ -38,7 +39,7 @@ def is_patching(x: Tensor, weight: Tensor, given: dict[str, Any]) -> bool:
         values = given[name] if isinstance(given[name], list | tuple) else [given[name]]
         return list(values) * (len(wanted) if len(values) == 1 else 1) == list(wanted)
 
-    if not (is_dense(x) and x.ndim == weight.ndim and all(isinstance(size, int) for size in weight.shape)):
+    if not (x.ndim == weight.ndim and all(isinstance(size, int) for size in weight.shape)):
         return False
     _, channels, *sizes = weight.shape
     is_plain = given["groups"] == 1 and is_all("padding", [0] * len(sizes)) and is_all("dilation", [1] * len(sizes))
@@ -50,7 +51,9 @@ def rewrite(node: fx.Node, service: Service) -> None:
     if node.target not in CONVOLUTIONS:
         return
     given: dict[str, Any] = DEFAULTS | dict(zip(DEFAULTS, node.args, strict=False)) | dict(node.kwargs)
-    x, weight, result = (one.meta["example_value"] for one in (given["input"], given["weight"], node))
+    if not (examples := examples_of(given["input"], given["weight"], node)):
+        return
+    x, weight, result = examples
     if result.dtype is torch.float32 and is_patching(x, weight, given):
         call = linear_taken((result.shape[0], *result.shape[2:]), weight, service)
         if call and call.precision == "full":

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -39,6 +40,12 @@ def plain(x: Any, scale: float = 1) -> Any:
 
 def is_dense(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+
+
+def examples_of(*nodes: fx.Node) -> list[Any] | None:
+    """For nodes of Dynamo's graph. None unless all are plain tensors: no subclasses, and none under torch.func."""
+    values = [node.meta.get("example_value") for node in nodes]
+    return values if all(isinstance(x, FakeTensor) and is_dense(x) for x in values) else None
 
 
 def hollow(shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Tensor:
