@@ -1,7 +1,7 @@
 // C = (16384x2048).T @ 16384x768 in float32, for sm_90a.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=1 split_k=4 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=4 split_k=1 register_split=1 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
 // Command:  gemmsmith tune 16x1024x2048 2048x768 --name folded --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -42,9 +42,10 @@ struct Spec : Formats<Float32, Float32, Float32> {
 // ---- Config
 
 struct Plan : Spec {
-  static constexpr int kTileM = 256, kTileN = 128, kStepK = 32;
-  static constexpr int kRaster = 1, kSplitK = 4, kResidentTiles = 66;
-  static constexpr bool kStreamK = false;
+  static constexpr int kTileM = 128, kTileN = 128, kStepK = 32;
+  static constexpr int kRaster = 4, kSplitK = 1, kResidentTiles = 132;
+  static constexpr bool kStreamK = true;
+  static constexpr int kSummingWarps = 8;  // of a tile
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kSplitInRegisters, kRouteB = Route::kPacked;
@@ -56,7 +57,7 @@ using Problem = Tiled<Plan>;
 
 struct Config {
   static constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
-  static constexpr int kClusterM = 2, kClusterN = 1;
+  static constexpr int kClusterM = 1, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
   static constexpr bool kStoresInBulk = false;  // there is room to stage a whole tile for TMA
   static constexpr bool kStaggers = true;  // tiles may start at different k-blocks

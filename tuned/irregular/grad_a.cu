@@ -1,7 +1,7 @@
 // C = 8205x5921 @ (2949x5921).T in float32, for sm_90a.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
 // Command:  gemmsmith tune 8205x2949 2949x5921 --name irregular --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -43,12 +43,12 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 struct Plan : Spec {
   static constexpr int kTileM = 256, kTileN = 128, kStepK = 32;
-  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 66;
+  static constexpr int kRaster = 4, kSplitK = 1, kResidentTiles = 66;
   static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPackedMeanwhile, kRouteB = Route::kPacked;
-  static constexpr int kLinesBeforehand = 2048;
+  static constexpr int kLinesBeforehand = 1024;
   static constexpr bool kRepairsInFloat64 = true;
   static constexpr int kPatchM = 128, kPatchN = 64, kRepairSlices = 1, kResidentPatches = 264;
   static constexpr int64_t kWorkspaceLimitBytes = 2147483648;

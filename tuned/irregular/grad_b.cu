@@ -1,7 +1,7 @@
 // C = (8205x2949).T @ 8205x5921 in float32, for sm_90a.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
+// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=2 promote_every=2 raster=16 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
 // Command:  gemmsmith tune 8205x2949 2949x5921 --name irregular --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -22,6 +22,7 @@
 #include "include/wgmma_kernel.cuh"
 #include "include/sum_shared.cuh"  // sums the stages as they are
 #include "include/store.cuh"  // stores a tile through shared memory
+#include "include/bulk_store.cuh"  // stores most tiles by TMA instead
 
 namespace gemmsmith {
 namespace {
@@ -42,7 +43,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 
 struct Plan : Spec {
   static constexpr int kTileM = 256, kTileN = 128, kStepK = 32;
-  static constexpr int kRaster = 4, kSplitK = 1, kResidentTiles = 66;
+  static constexpr int kRaster = 16, kSplitK = 1, kResidentTiles = 66;
   static constexpr bool kStreamK = true;
   static constexpr int kSummingWarps = 16;  // of a tile
   static constexpr int kPasses = 3;
@@ -55,16 +56,16 @@ struct Plan : Spec {
 using Problem = Tiled<Plan>;
 
 struct Config {
-  static constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
+  static constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
   static constexpr int kClusterM = 2, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
-  static constexpr bool kStoresInBulk = false;  // there is room to stage a whole tile for TMA
+  static constexpr bool kStoresInBulk = true;  // there is room to stage a whole tile for TMA
   static constexpr bool kStaggers = false;  // tiles may start at different k-blocks
   static constexpr bool kAnyShape = false, kTakesUnalignedRows = false;
   static constexpr int kHeldOperand = -1;  // the epilogue's operand that is loaded ahead, or -1
 
   // How many k-blocks the tensor cores sum before the sum is promoted to ordinary float32, or 0 for all.
-  __device__ static int promote_every(int k) { return 4; }
+  __device__ static int promote_every(int k) { return 2; }
 
   // d = a @ b, plus d if `accumulate`, for 64 x 128 sums of 16 terms. a and b describe shared memory.
   template <int kTransposeA = 0, int kTransposeB = 0>
@@ -91,7 +92,7 @@ struct Config {
 // ---- Kernel
 
 using Kernel = Block<Problem, Config>;
-static_assert(sizeof(Kernel::Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Kernel::Shared) == 230400, "Wgmma.smem_bytes disagrees with Shared");
 
 constexpr auto queue_multiply = queue_wgmma<Kernel>;
 

@@ -1,8 +1,8 @@
 // C = 4096x4096 @ 4096x4096 in float32, for sm_90a.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=4 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
+// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=1 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=1
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
 //  1. Pack. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value.
@@ -23,6 +23,7 @@
 #include "include/sum_shared.cuh"  // sums the stages as they are
 #include "include/pack_meanwhile.cuh"  // packs most of one operand while the first tiles are summed
 #include "include/store.cuh"  // stores a tile through shared memory
+#include "include/bulk_store.cuh"  // stores most tiles by TMA instead
 
 namespace gemmsmith {
 namespace {
@@ -42,9 +43,10 @@ struct Spec : Formats<Float32, Float32, Float32> {
 // ---- Config
 
 struct Plan : Spec {
-  static constexpr int kTileM = 256, kTileN = 128, kStepK = 32;
-  static constexpr int kRaster = 4, kSplitK = 1, kResidentTiles = 66;
-  static constexpr bool kStreamK = false;
+  static constexpr int kTileM = 128, kTileN = 128, kStepK = 32;
+  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 132;
+  static constexpr bool kStreamK = true;
+  static constexpr int kSummingWarps = 8;  // of a tile
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPackedMeanwhile, kRouteB = Route::kPacked;
@@ -56,10 +58,10 @@ struct Plan : Spec {
 using Problem = Tiled<Plan>;
 
 struct Config {
-  static constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
-  static constexpr int kClusterM = 2, kClusterN = 1;
+  static constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
+  static constexpr int kClusterM = 1, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
-  static constexpr bool kStoresInBulk = false;  // there is room to stage a whole tile for TMA
+  static constexpr bool kStoresInBulk = true;  // there is room to stage a whole tile for TMA
   static constexpr bool kStaggers = false;  // tiles may start at different k-blocks
   static constexpr bool kAnyShape = false, kTakesUnalignedRows = false;
   static constexpr int kHeldOperand = -1;  // the epilogue's operand that is loaded ahead, or -1
@@ -92,7 +94,7 @@ struct Config {
 // ---- Kernel
 
 using Kernel = Block<Problem, Config>;
-static_assert(sizeof(Kernel::Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Kernel::Shared) == 230400, "Wgmma.smem_bytes disagrees with Shared");
 
 constexpr auto queue_multiply = queue_wgmma<Kernel>;
 

@@ -1,7 +1,7 @@
 // C = 2048x8192 @ (4096x8192).T in float32, for sm_90a.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=1
+// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=2 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=1 stream_k=0
 // Command:  gemmsmith tune 2048x8192 4096x8192 --transpose-b --name transposed --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -44,8 +44,7 @@ struct Spec : Formats<Float32, Float32, Float32> {
 struct Plan : Spec {
   static constexpr int kTileM = 256, kTileN = 128, kStepK = 32;
   static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 66;
-  static constexpr bool kStreamK = true;
-  static constexpr int kSummingWarps = 16;  // of a tile
+  static constexpr bool kStreamK = false;
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kPackedMeanwhile;

@@ -1,7 +1,7 @@
 // C = (2048x4096).T @ 2048x8192 in float32, for sm_90a.
 //
 // Template: matmul/cuda/wgmma.cu.j2
-// Config:   wgmma block_m=128 block_n=128 stages=6 cluster=1 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=0
+// Config:   wgmma block_m=128 block_n=128 stages=5 cluster=2 promote_every=4 raster=8 split_k=1 register_split=0 swap_ab=0 overlap=0 stage_split=0 pack_meanwhile=0 stream_k=1
 // Command:  gemmsmith tune 2048x8192 4096x8192 --transpose-b --name transposed --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in four steps:
@@ -22,6 +22,7 @@
 #include "include/wgmma_kernel.cuh"
 #include "include/sum_shared.cuh"  // sums the stages as they are
 #include "include/store.cuh"  // stores a tile through shared memory
+#include "include/bulk_store.cuh"  // stores most tiles by TMA instead
 
 namespace gemmsmith {
 namespace {
@@ -41,9 +42,10 @@ struct Spec : Formats<Float32, Float32, Float32> {
 // ---- Config
 
 struct Plan : Spec {
-  static constexpr int kTileM = 128, kTileN = 128, kStepK = 32;
-  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 132;
-  static constexpr bool kStreamK = false;
+  static constexpr int kTileM = 256, kTileN = 128, kStepK = 32;
+  static constexpr int kRaster = 8, kSplitK = 1, kResidentTiles = 66;
+  static constexpr bool kStreamK = true;
+  static constexpr int kSummingWarps = 16;  // of a tile
   static constexpr int kPasses = 3;
   static constexpr bool kScaled = true;
   static constexpr Route kRouteA = Route::kPacked, kRouteB = Route::kPacked;
@@ -54,10 +56,10 @@ struct Plan : Spec {
 using Problem = Tiled<Plan>;
 
 struct Config {
-  static constexpr int kBlockM = 128, kBlockN = 128, kStages = 6;
-  static constexpr int kClusterM = 1, kClusterN = 1;
+  static constexpr int kBlockM = 128, kBlockN = 128, kStages = 5;
+  static constexpr int kClusterM = 2, kClusterN = 1;
   static constexpr bool kOverlap = false;  // a tile is stored while the next is summed
-  static constexpr bool kStoresInBulk = false;  // there is room to stage a whole tile for TMA
+  static constexpr bool kStoresInBulk = true;  // there is room to stage a whole tile for TMA
   static constexpr bool kStaggers = false;  // tiles may start at different k-blocks
   static constexpr bool kAnyShape = false, kTakesUnalignedRows = false;
   static constexpr int kHeldOperand = -1;  // the epilogue's operand that is loaded ahead, or -1
@@ -90,7 +92,7 @@ struct Config {
 // ---- Kernel
 
 using Kernel = Block<Problem, Config>;
-static_assert(sizeof(Kernel::Shared) == 232448, "Wgmma.smem_bytes disagrees with Shared");
+static_assert(sizeof(Kernel::Shared) == 230400, "Wgmma.smem_bytes disagrees with Shared");
 
 constexpr auto queue_multiply = queue_wgmma<Kernel>;
 

@@ -2,7 +2,7 @@
 //
 // Template: matmul/cuda/direct.cu.j2
 // Config:   direct block_m=64 block_n=64 stages=3 promote_every=4 split_k=0 cluster=0
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // float32 on FP16 tensor cores, in one launch. A block owns one tile, or shares its k with the others of a cluster.
 //  1. Split. Each line (a row of A, a column of B) is scaled by a power of two that suits its largest value so far.

@@ -2,7 +2,7 @@
 //
 // Template: matmul/cuda/dots.cu.j2
 // Config:   dots split_k=0
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // Each output is a dot product of its own, in plain float32, so that a stack of tiny matrices wastes no part of a tile.
 

@@ -2,7 +2,7 @@
 //
 // Template: matmul/cuda/gemv.cu.j2
 // Config:   gemv few=2 thread_lines=4 warps_k=8 unroll=2 split_k=0 swap_ab=1
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // B has few lines and stays in cache, while A streams through registers once. A block takes kFew
 // lines of the one and kBlockLines of the other. Its warps divide those lines and k between them, and add up in a

@@ -2,7 +2,7 @@
 //
 // Template: matmul/cuda/simt.cu.j2
 // Config:   simt block_m=16 block_n=256 block_k=8 thread_m=8 thread_n=8 unroll=8 raster=8 split_k=1
-// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 64 --seed 0
+// Command:  gemmsmith tune 4096x4096 4096x4096 --name square --device cuda --trials 32 --seed 0
 //
 // Register-tiled FFMA. A block owns one tile of C. While it multiplies kBlockK terms out of one half of its shared
 // memory, the next kBlockK are on their way into registers, and from there into the other half.
