@@ -81,6 +81,25 @@ def assert_alike(ours, torchs, within=2e-5):
         assert (one - other).norm() <= within * max(other.norm(), floor)
 
 
+def check(function, *tensors, ours=None, **options):
+    """Returns what has become of our operators' calls."""
+    ours, wanted = ours or compiled(function, **options), [x for x in tensors if x.requires_grad]
+
+    def results(one):
+        return with_gradients(one, wanted, *tensors) if wanted and torch.is_grad_enabled() else [one(*tensors)]
+
+    with counted() as calls:
+        found = results(ours)
+    assert_alike(found, expected := results(function))
+    assert found[0].stride() == expected[0].stride()
+    return calls
+
+
+def settle():
+    for service in services.values():
+        service.settle()
+
+
 def small_model(name):
     """One layer of a model from transformers, with no dropout."""
     import transformers as hub

@@ -8,8 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import gemmsmith
-from backend_support import FORCE, afresh, assert_alike, compiled, counted, graphs, with_gradients  # noqa: F401
-from gemmsmith.fusing.backend.service import services
+from backend_support import FORCE, afresh, assert_alike, compiled, counted, graphs, settle, with_gradients  # noqa: F401
 
 WIDTH, SIZE = 1024, 64
 on_hopper = pytest.mark.skipif(
@@ -51,8 +50,7 @@ def test_a_block_is_as_accurate_as_float32_at_each_call(option, monkeypatch):
             results = step(ours, model, x)
         assert_alike([one.double() for one in results], step(exact, exact, x.detach().double().requires_grad_()), 1e-5)
         assert calls == {"served": 14} or (option == "triton.cudagraphs" and turn > 1 and not calls)
-        for service in services.values():
-            service.settle()
+        settle()
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
     fused = {name for one in gemmsmith.explain().taken for name in one.operators}
     assert option == "none" or {"gelu", "gelu_backward"} <= fused
@@ -87,8 +85,7 @@ def test_q_k_and_v_share_one_packing_whatever_was_in_its_memory():
             results = ours(x, *weights)
         assert_alike([one.double() for one in results], project(x.double(), *(one.double() for one in weights)), 1e-6)
         assert calls == {"served": 3}, turn
-        for service in services.values():
-            service.settle()
+        settle()
     assert [one.remark for one in gemmsmith.explain().taken] == ["3 products share one packing of A"]
 
 

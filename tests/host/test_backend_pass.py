@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gemmsmith
-from backend_support import afresh, assert_alike, compiled, counted, graphs, with_gradients  # noqa: F401
+from backend_support import afresh, assert_alike, check, compiled, counted, graphs, settle, with_gradients  # noqa: F401
 from gemmsmith.artifact.library import Area, HeldOutShape, read_library
 from gemmsmith.fusing.backend import gains
 from gemmsmith.fusing.backend.mirrors import NO_LIBRARY
@@ -32,30 +32,12 @@ def leaves(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-def check(function, *tensors, ours=None, **options):
-    """Returns what has become of our operators' calls."""
-    ours, wanted = ours or compiled(function, **options), [x for x in tensors if x.requires_grad]
-
-    def results(one):
-        return with_gradients(one, wanted, *tensors) if wanted and torch.is_grad_enabled() else [one(*tensors)]
-
-    with counted() as calls:
-        found = results(ours)
-    assert_alike(found, results(function))
-    return calls
-
-
 def chains():
     return sorted((one.graph, *one.operators) for one in gemmsmith.explain().taken if one.operators)
 
 
 def targets(graphs):
     return [str(node.target) for graph in graphs for node in graph.nodes if node.op == "call_function"]
-
-
-def settle():
-    for service in services.values():
-        service.settle()
 
 
 def mlp(x, w1, b1, w2):

@@ -9,33 +9,22 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import gemmsmith
-from backend_support import afresh, assert_alike, compiled, counted, graphs, no_kernels, with_gradients  # noqa: F401
+from attention_support import leaves
+from backend_support import (  # noqa: F401
+    afresh,
+    assert_alike,
+    check,
+    compiled,
+    graphs,
+    no_kernels,
+    settle,
+    with_gradients,
+)
 from gemmsmith.fusing.backend.inductor_pass import JOINED
-from gemmsmith.fusing.backend.service import services
 
 pytestmark = pytest.mark.usefixtures("graphs")
 attend, LENGTH, SIZE = functional.scaled_dot_product_attention, 12, 16
 CAUSAL, NOTHING = "its mask was causal, and is dropped", "its mask hid nothing, and is dropped"
-
-
-def leaves(device, *shapes):
-    return [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
-
-
-def check(function, *tensors, ours=None):
-    """Returns what has become of our operators' calls."""
-    ours, wanted = ours or compiled(function, fullgraph=True), [x for x in tensors if x.requires_grad]
-    with counted() as calls:
-        results = with_gradients(ours, wanted, *tensors)
-    expected = with_gradients(function, wanted, *tensors)
-    assert_alike(results, expected)
-    assert results[0].stride() == expected[0].stride()
-    return calls
-
-
-def settle():
-    for service in services.values():
-        service.settle()
 
 
 def remarks():
@@ -103,7 +92,7 @@ def test_a_patch_embedding_is_torchs_convolution(sizes, channels, data):
 @pytest.mark.parametrize("options", [{"stride": 2}, {"padding": 1}, {"dilation": 2}, {"groups": 2}, {"stride": (4, 2)}])
 def test_any_other_convolution_stays(options):
     x, weight = leaves("cpu", (2, 2 * options.get("groups", 1), 16, 16), (8, 2, 4, 4))
-    check(lambda x, weight: functional.conv2d(x, weight, **{"stride": 4} | options), x, weight)
+    check(lambda x, weight: functional.conv2d(x, weight, **{"stride": 4} | options), x, weight, fullgraph=True)
     assert [one.call for one in gemmsmith.explain().left] == ["convolution", "convolution_backward"]
 
 

@@ -6,7 +6,7 @@ its tensor arguments it changed in place ("written", by index), and that a place
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -55,6 +55,11 @@ def name_of(node: fx.Node) -> str:
 def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
     target: Any = node.target
     return getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
+
+
+def named_arguments(node: fx.Node, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """`defaults` has all the parameters, in their order."""
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def written(node: fx.Node) -> list[fx.Node]:
@@ -124,9 +129,14 @@ def dtype_name(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
+def without_repeats(x: Tensor) -> Tensor:
+    """A stack that repeats one matrix has it only once."""
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride()[:-2])]
+
+
 def layout(x: Tensor) -> tuple[tuple[int, ...], bool]:
-    """The shape as stored, and whether it is used transposed. A stack that repeats one matrix counts it once."""
-    x = x[tuple(slice(None) if stride else slice(1) for stride in x.stride()[:-2])]
+    """The shape as stored, and whether it is used transposed."""
+    x = without_repeats(x)
     transposed = x.ndim > 1 and not x.is_contiguous() and x.mT.is_contiguous()
     return tuple((x.mT if transposed else x).shape), transposed
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from gemmsmith.fusing.backend.mirrors import is_taken
 from gemmsmith.fusing.backend.service import Service, services
 from gemmsmith.fusing.backend.sizes import examples_of
+from gemmsmith.fusing.nodes import named_arguments
 
 LOOP = "transformers.grouped_mm_fallback"
 
@@ -24,8 +25,7 @@ def rewrite(node: fx.Node, service: Service) -> None:
     """A node of Dynamo's graph, if we would take the call."""
     if str(node.target).removesuffix(".default") != LOOP:
         return
-    given: dict[str, Any] = dict(zip(("input", "weight", "offs"), node.args, strict=False)) | dict(node.kwargs)
-    operands = given["input"], given["weight"], given["offs"]
+    operands = named_arguments(node, dict.fromkeys(("input", "weight", "offs"))).values()
     if not (examples := examples_of(*operands)):
         return
     x, weights, offsets = examples

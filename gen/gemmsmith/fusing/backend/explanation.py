@@ -34,13 +34,13 @@ def layer_of(node: fx.Node) -> str:
     return ".".join("*" if name.isdigit() else name for name in names if name != "_modules").lstrip("*.")
 
 
-def remark_on(node: fx.Node, remark: str) -> None:
+def remark_on(node: fx.Node, *remarks: str) -> None:
     """For its note, which may be made in a later graph."""
-    node.meta[REMARK] = "; ".join(filter(None, (node.meta.get(REMARK), remark)))
+    node.meta[REMARK] = "; ".join(filter(None, (node.meta.get(REMARK), *remarks)))
 
 
-def note(node: fx.Node, call: str, flops: int, remark: str = "", **details: Any) -> None:
-    remark_on(node, remark)
+def note(node: fx.Node, call: str, flops: int, *remarks: str, **details: Any) -> None:
+    remark_on(node, *remarks)
     details["remark"] = node.meta[REMARK]
     is_backward = any(x.name.startswith("tangents") for x in node.graph.find_nodes(op="placeholder"))
     outcome = Outcome("backward" if is_backward else "forward", layer_of(node), call, flops, **details)

@@ -14,7 +14,7 @@ from gemmsmith.ops.grouped.site import Site, torch_takes
 class GroupedSite(OwnSite, Site):
     """It takes any strides, and gives zeros in the rows past the last offset."""
 
-    overload, torchs, has_parts = "grouped", torch.ops.aten._grouped_mm.default, False
+    overload, torchs = "grouped", torch.ops.aten._grouped_mm.default
     schema = "(Tensor a, Tensor b, Tensor offsets) -> Tensor"
 
     def describe(self, x: Any, device: str, no_tf32: bool = False) -> Any:

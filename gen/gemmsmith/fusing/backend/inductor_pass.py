@@ -145,13 +145,13 @@ class Taking:
         remark = "a gated pair" * group.head.paired
         for place in places:
             call = search.products[place].call
-            note(place, str(call), call.flops, operators=operators or ("to",), remark=remark)
+            note(place, str(call), call.flops, remark, operators=operators or ("to",))
         self.jobs.append(jobs_for(recipe, search.shapes(group.head)[0], first.device))
 
     def take_siblings(self, siblings: sharing.Siblings, products: dict[fx.Node, Product]) -> None:
         remark = f"{len(siblings.nodes)} products share one packing of {'AB'[siblings.side]}"
         for node in siblings.nodes:
-            note(node, str(products[node].call), products[node].call.flops, remark=remark)
+            note(node, str(products[node].call), products[node].call.flops, remark)
         first = products[siblings.nodes[0]]
         self.jobs.append(jobs_for(siblings.recipe, first.call.shape, first.device))
         sharing.share(siblings, self.service.fused)
@@ -163,7 +163,7 @@ class Taking:
             return
         mixed = any(isinstance(one.picks, str) for one in found)
         whole = joining.destination(node) if node.target in self.service.joined else None
-        note(node, str(call), call.flops, "; ".join(filter(None, (remark, VARIES * mixed, JOINED * bool(whole)))))
+        note(node, str(call), call.flops, remark, VARIES * mixed, JOINED * bool(whole))
         self.jobs.append(mirrors.jobs_for(node, found))
         if whole:
             joining.join(node, whole, self.service.joined[node.target])

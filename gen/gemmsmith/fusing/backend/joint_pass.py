@@ -19,7 +19,7 @@ class JointPass(InductorPass):
         """It also starts the builds of both passes. A product may yet get a chain, so it only takes an idle core."""
         masks.simplify(graph)
         calls = (x for x in graph.nodes if x.op == "call_function" and x.target in service.sites)
-        needed = {x: mirrors.jobs_for(x, found).needed for x in calls if (found := [*mirrors.choices(x, service)])}
+        needed = {x: mirrors.builds_for(now) for x in calls if (now := next(mirrors.choices(x, service), None))}
         sure, likely = (
             list(dict.fromkeys(job for x in needed if (x.target in PRODUCTS) == kind for job in needed[x]))
             for kind in (False, True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from gemmsmith.fusing.backend.explanation import remark_on
-from gemmsmith.fusing.nodes import val
+from gemmsmith.fusing.nodes import named_arguments, val, without_repeats
 
 aten = torch.ops.aten
 KERNELS = ("efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
@@ -50,7 +50,7 @@ def is_causal(mask: fx.Node, hidden: float) -> bool | None:
     """False for one that hides nothing, and None for any other."""
     if val(mask).ndim < 2 or not val(mask).is_floating_point() or (x := constant(mask)) is None:
         return None
-    x = x[tuple(slice(None if step else 1) for step in x.stride()[:-2])]
+    x = without_repeats(x)
     if not x.any():
         return False
     if x.shape[-2] != x.shape[-1]:
@@ -64,8 +64,7 @@ def simplify(graph: fx.Graph) -> None:
     judged = functools.cache(is_causal)
     for node in (x for target in OPERATORS for x in graph.find_nodes(op="call_function", target=target)):
         schema = cast(Any, node.target)._schema.arguments
-        given = {x.name: x.default_value for x in schema} | dict(zip((x.name for x in schema), node.args, strict=False))
-        given |= node.kwargs
+        given = named_arguments(node, {x.name: x.default_value for x in schema})
         name = "attn_bias" if "attn_bias" in given else "attn_mask"
         hidden = HIDDEN_FROM_CUDNN if "cudnn" in str(node.target) else HIDDEN
         if not isinstance(mask := given[name], fx.Node) or (causal := judged(mask, hidden)) is None:

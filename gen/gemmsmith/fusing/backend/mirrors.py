@@ -51,10 +51,14 @@ def choices(node: fx.Node, service: Service) -> Iterator[Choice]:
     place = place_of_operator(node)
     arguments = node.args if place is None else node.args[place + 1 :]
     given = fx.map_arg((arguments, {key: x for key, x in node.kwargs.items() if key != "rng_state"}), val)
+    return choices_for(service.sites[operator_of(node)], given, service)
+
+
+def choices_for(site: BaseSite, given: tuple[Any, Any], service: Service) -> Iterator[Choice]:
+    """The same, for traced arguments and keywords."""
     tensors = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor)]
     if not all(is_dense(x) and x.device.type in DEVICE_TYPES for x in tensors):
         return
-    site = service.sites[operator_of(node)]
     for scale in scales_of(tensors):
         if choice := choice_for(site, site.bind(*example(given, scale)), service):
             yield choice
@@ -72,11 +76,7 @@ def choice_for(site: BaseSite, x: Sequence[Any], service: Service) -> Choice | N
 
 def is_taken(site: BaseSite, operands: Sequence[torch.Tensor], service: Service) -> BaseCall | None:
     """The call on these traced tensors, if we would take it at some size."""
-    for scale in scales_of(operands) if all(is_dense(x) and x.device.type in DEVICE_TYPES for x in operands) else ():
-        found = choice_for(site, site.bind(example(operands, scale), {}), service)
-        if found and not isinstance(found.picks, str):
-            return found.call
-    return None
+    return next((x.call for x in choices_for(site, (operands, {}), service) if not isinstance(x.picks, str)), None)
 
 
 def linear_taken(rows: Sequence[Any], weight: torch.Tensor, service: Service) -> BaseCall | None:
@@ -87,10 +87,13 @@ def linear_taken(rows: Sequence[Any], weight: torch.Tensor, service: Service) ->
     return is_taken(service.sites[torch.ops.aten.mm.default], operands, service)
 
 
+def builds_for(choice: Choice) -> list[builds.BuildJob]:
+    return [] if isinstance(choice.picks, str) else [*map(builds.build_of, choice.picks)]
+
+
 def jobs_for(node: fx.Node, found: Sequence[Choice]) -> Jobs:
-    needed = [] if isinstance(found[0].picks, str) else found[0].picks
     picks = [pick for one in found if not isinstance(one.picks, str) for pick in one.picks]
     kinds = {(x.provider, x.kernel.spec, x.kernel.spec.variant(x.shape)): x for x in picks}
     alike = [x._replace(kernel=one) for x in kinds.values() for one in x.provider.kernels if one.spec == x.kernel.spec]
     later = alike if varies(*map(val, node.all_input_nodes)) else []
-    return Jobs([*map(builds.build_of, needed)], [*map(builds.build_of, later)])
+    return Jobs(builds_for(found[0]), [*map(builds.build_of, later)])

@@ -14,6 +14,7 @@ from torch.nn import functional
 from gemmsmith.fusing.backend.mirrors import linear_taken
 from gemmsmith.fusing.backend.service import Service
 from gemmsmith.fusing.backend.sizes import examples_of
+from gemmsmith.fusing.nodes import named_arguments
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 DEFAULTS = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -50,7 +51,7 @@ def rewrite(node: fx.Node, service: Service) -> None:
     """A node of Dynamo's graph, if we would take its product at float32's full precision."""
     if node.target not in CONVOLUTIONS:
         return
-    given: dict[str, Any] = DEFAULTS | dict(zip(DEFAULTS, node.args, strict=False)) | dict(node.kwargs)
+    given = named_arguments(node, DEFAULTS)
     if not (examples := examples_of(given["input"], given["weight"], node)):
         return
     x, weight, result = examples
